@@ -1,0 +1,1 @@
+"""local-volume-provisioner: publishes and wipes the disks of one node."""

@@ -1,0 +1,1 @@
+"""local-volume-node-cleanup: deletes the claims and PVs of Nodes that are gone."""

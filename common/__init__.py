@@ -1,0 +1,1 @@
+"""What the programs share: the API client, caches, election and process plumbing."""

@@ -1,0 +1,197 @@
+"""A local copy of some objects, kept current by list-and-watch.
+
+The `kubernetes` package's informer has no pages, bookmarks, back-off or synced signal, so this is our own.
+"""
+
+import random
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import structlog
+
+from common.api import Api, Json, Query, watch_events
+from common.errors import ApiError, Expired, Unavailable
+from common.objects import version_of
+from common.pacing import backoff
+from common.resources import Resource
+from common.transport import Response
+
+log = structlog.get_logger()
+
+
+class Versioned(Protocol):
+    @property
+    def version(self) -> int: ...
+
+
+T = TypeVar("T", bound=Versioned)
+
+
+@dataclass(frozen=True, slots=True)
+class Change(Generic[T]):
+    key: str
+    old: T | None
+    new: T | None
+    final: T | None = None  # a deleted object's last state, if the deletion itself was seen
+
+
+def key_of(document: Json) -> str:
+    """`name`, or `namespace/name`."""
+    meta = document["metadata"]
+    return f"{meta['namespace']}/{meta['name']}" if "namespace" in meta else str(meta["name"])
+
+
+class WatchCache(Generic[T]):
+    """`decode` may return None to leave an object out. The callbacks must be quick, and not call the API.
+
+    `any_replica` lists from the server's own cache, which spares etcd a scan of every object of that kind, but
+    comes as one page and can start a little behind.
+    """
+
+    def __init__(
+        self,
+        api: Api,
+        resource: Resource,
+        decode: Callable[[Json], T | None],
+        *,
+        namespace: str = "",
+        query: Query | None = None,
+        metadata_only: bool = False,
+        any_replica: bool = False,
+        on_change: Callable[[Change[T]], None] = lambda change: None,
+        on_sync: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.resource = resource
+        self.error: ApiError | None = None  # why it is not synced
+        self._api = api
+        self._decode = decode
+        self._namespace = namespace
+        self._query = query or {}
+        self._metadata_only = metadata_only
+        self._any_replica = any_replica
+        self._on_change = on_change
+        self._on_sync = on_sync
+        self._items: dict[str, T] = {}
+        self._version = 0
+        self._synced = False
+        self._watch: Response | None = None
+        self._stopped = threading.Event()
+        self.lock = threading.RLock()  # held while `on_change` runs; take it to read both sides at one instant
+
+    @property
+    def synced(self) -> bool:
+        """True only while a watch is open behind a complete list."""
+        return self._synced
+
+    def problems(self) -> list[str]:
+        return [] if self._synced else [str(self.error or f"{self.resource} are not listed yet")]
+
+    def get(self, key: str) -> T | None:
+        return self._items.get(key)
+
+    def values(self) -> list[T]:
+        with self.lock:
+            return list(self._items.values())
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def remember(self, document: Json) -> None:
+        """Takes in the answer to a write or a live read, ahead of the watch."""
+        with self.lock:
+            if version_of(document) > self._version:
+                self._apply(document)
+
+    def run(self) -> None:
+        """Keeps the copy current until `stop`."""
+        failures = 0
+        listed = False
+        while not self._stopped.is_set():
+            began = self._api.clock.monotonic()
+            try:
+                if not listed or (failures and self._server_went_back()):
+                    self._list()
+                    listed = True
+                self._follow()
+                if self._api.clock.monotonic() - began < 1:
+                    raise Unavailable(f"the watch of {self.resource} ended at once")
+                failures = 0
+            except ApiError as error:
+                if self._stopped.is_set():
+                    return
+                was_healthy = self._synced and self._api.clock.monotonic() - began > 10
+                failures = 1 if was_healthy else failures + 1
+                listed = listed and not isinstance(error, Expired)
+                self._lose_sync(error)
+                self._stopped.wait(max(error.retry_after, backoff(failures, 0.2, 10)))
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._synced = False
+        if watch := self._watch:
+            watch.interrupt()
+
+    def _lose_sync(self, error: ApiError) -> None:
+        if self.error is None or self.error.status != error.status:
+            report = log.info if isinstance(error, Expired) else log.warning
+            report("watch interrupted", resource=str(self.resource), error=str(error))
+        self.error = error
+        self._synced = False
+        self._on_sync()
+
+    def _server_went_back(self) -> bool:
+        """After etcd is restored or emptied, a watch from our version would wait in silence."""
+        nothing = {"fieldSelector": "metadata.name=-"}
+        return version_of(next(self._api.pages(self.resource, self._namespace, nothing))) < self._version
+
+    def _list(self) -> None:
+        items, version = self._read({"resourceVersion": "0"} if self._any_replica else {})
+        if self._any_replica and version < self._version:
+            items, version = self._read({})
+        with self.lock:
+            before, self._items, self._version = self._items, items, version
+            for key in before.keys() - items.keys():
+                self._on_change(Change(key, before[key], None))
+            for key, item in items.items():
+                if before.get(key) != item:
+                    self._on_change(Change(key, before.get(key), item))
+
+    def _read(self, options: Query) -> tuple[dict[str, T], int]:
+        items: dict[str, T] = {}
+        version = 0
+        for page in self._api.pages(self.resource, self._namespace, {**self._query, **options}, self._metadata_only):
+            version = version_of(page)
+            for document in page["items"]:
+                if (item := self._decode(document)) is not None:
+                    old = self._items.get(key := key_of(document))
+                    items[key] = old if old is not None and old == item else item  # a relist does not double memory
+        return items, version
+
+    def _follow(self) -> None:
+        query = {**self._query, "resourceVersion": str(self._version), "timeoutSeconds": str(random.randint(300, 600))}
+        self._watch = self._api.watch(self.resource, self._namespace, query, self._metadata_only)
+        if self._stopped.is_set():
+            self._watch.close()
+            return
+        if not self._synced:
+            self._synced, self.error = True, None
+            self._on_sync()
+        for kind, document in watch_events(self._watch):
+            with self.lock:
+                self._version = version_of(document)
+                if kind != "BOOKMARK":
+                    self._apply(document, deleted=kind == "DELETED")
+
+    def _apply(self, document: Json, deleted: bool = False) -> None:
+        key = key_of(document)
+        old, item = self._items.get(key), self._decode(document)
+        if old is not None and old.version > version_of(document):
+            return  # `remember` got here first
+        if deleted or item is None:
+            if self._items.pop(key, None) is not None:
+                self._on_change(Change(key, old, None, item))
+        elif old != item:
+            self._items[key] = item
+            self._on_change(Change(key, old, item))

@@ -1,0 +1,106 @@
+"""The life of a daemon: its threads, its probes and its ordered stop."""
+
+import argparse
+import platform
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+import prometheus_client
+import structlog
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
+
+from common import flags, logs
+from common.api import Api
+from common.clock import Clock
+from common.errors import UsageError
+from common.pacing import RateLimit
+from common.server import Reply, Server, verdict
+from common.transport import Transport
+
+log = structlog.get_logger()
+
+STOP_PATIENCE = 20.0  # inside the 30 s that a pod gets by default
+Check = Callable[[], list[str]]  # what is wrong, a line each
+
+
+def run_program(program: str, body: Callable[[], int]) -> NoReturn:
+    """Exits with what `body` returns, or with one line for a mistake of the user's."""
+    try:
+        sys.exit(body())
+    except UsageError as error:
+        print(f"{program}: {logs.printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+
+
+class Daemon:
+    """Loops start in the order that they were added and stop in reverse, so add the elector before what acts."""
+
+    def __init__(self, program: str, metric_prefix: str, options: argparse.Namespace, clock: Clock) -> None:
+        agent = f"{program}/{flags.version()}"
+        transport = Transport(agent, clock, options.kubeconfig, server=options.kube_api_endpoint)
+        logs.configure(options.v)
+        self.api = Api(transport, clock, RateLimit(options.kube_api_qps, options.kube_api_burst, clock))
+        self.lease = flags.lease_settings(options, transport.namespace)
+        self.registry = CollectorRegistry()
+        self.ready_checks: list[Check] = []
+        self.health_checks: list[Check] = [self._dead_loops]
+        self._prefix = metric_prefix
+        self._clock = clock
+        self._loops: list[tuple[threading.Thread, Callable[[], None] | None]] = []
+        self._stopping = threading.Event()
+
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        ProcessCollector(registry=self.registry)
+        build = Gauge(f"{metric_prefix}_build_info", "The version", ["version", "python"], registry=self.registry)
+        build.labels(flags.version(), platform.python_version()).set(1)
+        if options.listen_address:
+            routes = {
+                options.metrics_path: self._metrics,
+                "/ready": lambda: verdict([line for check in self.ready_checks for line in check()]),
+                "/healthz": lambda: verdict([line for check in self.health_checks for line in check()]),
+            }
+            self.add_loop("http", Server(options.listen_address, routes).run)
+
+    def add_loop(self, name: str, run: Callable[[], None], stop: Callable[[], None] | None = None) -> None:
+        """`run` must not return before `stop` is called. A loop with no `stop` ends with the process."""
+
+        def guarded() -> None:
+            try:
+                run()
+            except Exception:
+                log.exception("a loop died, so /healthz fails", loop=name)
+
+        self._loops.append((threading.Thread(target=guarded, name=name, daemon=True), stop))
+
+    def export_leadership(self, leading: Callable[[], bool]) -> None:
+        Gauge(f"{self._prefix}_leader", "1 while this process leads", registry=self.registry).set_function(leading)
+
+    def run(self) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._stopping.set())
+        log.info("starting", version=flags.version())
+        for thread, _ in self._loops:
+            thread.start()
+        self._stopping.wait()
+        log.info("stopping")
+        deadline = self._clock.monotonic() + STOP_PATIENCE
+        for thread, stop in reversed(self._loops):
+            if stop:
+                stop()
+                thread.join(max(0, deadline - self._clock.monotonic()))
+                if thread.is_alive():
+                    log.error("a loop did not stop in time", loop=thread.name)
+                    return 1
+        return 0
+
+    def _dead_loops(self) -> list[str]:
+        if self._stopping.is_set():
+            return []
+        dead = [thread.name for thread, _ in self._loops if thread.ident and not thread.is_alive()]
+        return [f"the {name} loop has died; see the log" for name in dead]
+
+    def _metrics(self) -> Reply:
+        return 200, "text/plain; version=0.0.4; charset=utf-8", prometheus_client.generate_latest(self.registry)

@@ -1,0 +1,46 @@
+"""The labels and annotations that the programs write and read. All are public interface."""
+
+import hashlib
+
+PREFIX = "local-volume-provisioner/"
+
+HOSTNAME = "kubernetes.io/hostname"
+PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
+
+# Labels on PVs.
+NODE = PREFIX + "node"  # label_value(the Node's name); also on the agent's Lease
+SHARED_DISK = PREFIX + "shared-disk"  # a hash of the identity of a disk that several nodes see
+KIND = PREFIX + "kind"
+ROTATIONAL = PREFIX + "rotational"
+MODEL = PREFIX + "model"  # a label cut to fit, and an annotation in full
+
+# Annotations on PVs.
+NODE_NAME = PREFIX + "node-name"
+DISK = PREFIX + "disk"  # the identity of the disk that the PV stands for
+SERIAL = PREFIX + "serial"
+HELD = PREFIX + "held"  # why the volume is reserved
+HELD_FOR = PREFIX + "held-for"  # the claimRef UID that reserves it; the hold ends when the claimRef changes
+HEALTH = PREFIX + "health"  # "<Word>: <detail>", absent while healthy
+STATUS = PREFIX + "status"  # "Wiping: ...", "Waiting: ..." or "Failed: ..." on a released volume
+WIPED = PREFIX + "wiped"  # what the wipe before this PV achieved
+CLEANUP = PREFIX + "cleanup"  # set by operators: "approved" or "never"
+CLEANUP_STATUS = PREFIX + "cleanup-status"  # "<Word>: <why the cleanup controller leaves this stale PV>"
+
+LABEL_LIMIT = 63
+
+
+def digest(*parts: str) -> str:
+    """32 hex digits that depend on every part, and on where each one ends."""
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+def shorten(name: str, limit: int) -> str:
+    """The name if it fits, otherwise its start and a hash of the whole."""
+    if len(name) <= limit:
+        return name
+    return f"{name[: limit - 17].rstrip('.-')}-{digest(name)[:16]}"
+
+
+def label_value(name: str) -> str:
+    """An object's name as a label value."""
+    return shorten(name, LABEL_LIMIT)

@@ -1,0 +1,102 @@
+"""What an administrator or a tenant does in a cluster, one call each."""
+
+from collections.abc import Mapping, Sequence
+
+from common import names
+from common.api import Api, Json
+from common.errors import NotFound
+from common.objects import Volume
+from common.resources import CLAIMS, EVENTS, NAMESPACES, NODES, STORAGE_CLASSES, VOLUMES, Resource
+from lab.wait import until
+
+SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts", "ServiceAccount")
+_RBAC = "rbac.authorization.k8s.io"
+
+
+def rule(group: str, resources: str, verbs: str) -> Json:
+    return {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
+
+
+class Cluster:
+    """Namespaced objects go into `namespace`, which is made if need be."""
+
+    def __init__(self, api: Api, namespace: str = "default") -> None:
+        self.api = api
+        self.namespace = namespace
+        if not api.get(NAMESPACES, namespace):
+            api.create(NAMESPACES, {"metadata": {"name": namespace}})
+
+    def add_node(self, name: str, labels: Mapping[str, str] | None = None, spec: Json | None = None) -> Json:
+        metadata = {"name": name, "labels": {names.HOSTNAME: name, **(labels or {})}}
+        return self.api.create(NODES, {"metadata": metadata, "spec": spec or {}})
+
+    def add_class(self, name: str, policy: str = "Delete", **fields: object) -> Json:
+        """Claims of it bind at once, unless `volumeBindingMode` says otherwise."""
+        body = {"metadata": {"name": name}, "provisioner": "kubernetes.io/no-provisioner", "reclaimPolicy": policy}
+        return self.api.create(STORAGE_CLASSES, body | fields)
+
+    def add_claim(self, name: str, storage_class: str, mode: str = "Filesystem", volume: str = "") -> Json:
+        spec = {
+            "storageClassName": storage_class,
+            "volumeMode": mode,
+            "volumeName": volume,
+            "accessModes": ["ReadWriteOnce"],
+            "resources": {"requests": {"storage": "1Mi"}},
+        }
+        return self.api.create(CLAIMS, {"metadata": {"name": name}, "spec": spec}, self.namespace)
+
+    def bind(self, name: str, volume: Volume) -> Volume:
+        """Claims that very volume, and waits until both sides are Bound."""
+        self.add_claim(name, volume.storage_class, volume.mode, volume.name)
+        until(lambda: self.claim_phase(name) == "Bound", f"claim {name} to bind")
+        return until(lambda: self.volume(volume.name))
+
+    def claim_phase(self, name: str) -> str:
+        claim = self.api.get(CLAIMS, name, self.namespace)
+        return claim["status"]["phase"] if claim else ""
+
+    def release(self, claim: str) -> None:
+        self.delete(CLAIMS, claim, self.namespace)
+
+    def delete(self, resource: Resource, name: str, namespace: str = "", force: bool = False) -> None:
+        """With `force`, finalizers do not keep it."""
+        try:
+            self.api.request("delete", resource, name, namespace)
+            if force:
+                self.api.patch(resource, name, {"metadata": {"finalizers": None}}, namespace)
+        except NotFound:
+            return
+
+    def volume(self, name: str) -> Volume | None:
+        document = self.api.get(VOLUMES, name)
+        return Volume.decode(document) if document else None
+
+    def volumes(self, node: str) -> list[Volume]:
+        """Those that an agent has labelled for that node."""
+        query = {"labelSelector": f"{names.NODE}={names.label_value(node)}"}
+        return [Volume.decode(document) for document in self.api.items(VOLUMES, query=query)]
+
+    def events(self, uid: str, reason: str = "") -> list[Json]:
+        fields = f"involvedObject.uid={uid}" + (f",reason={reason}" if reason else "")
+        return list(self.api.items(EVENTS, query={"fieldSelector": fields}))
+
+    def account(self, name: str, cluster_rules: Sequence[Json] = (), namespace_rules: Sequence[Json] = ()) -> str:
+        """The token of a new service account that may do only that."""
+        self.api.create(SERVICE_ACCOUNTS, {"metadata": {"name": name}}, self.namespace)
+        self.grant(name, cluster_rules, namespace_rules)
+        body: Json = {"spec": {}}
+        reply = self.api.request("create", SERVICE_ACCOUNTS, name, self.namespace, subresource="token", body=body)
+        return str(reply["status"]["token"])
+
+    def grant(self, account: str, cluster_rules: Sequence[Json] = (), namespace_rules: Sequence[Json] = ()) -> None:
+        for kind, rules, namespace in (("ClusterRole", cluster_rules, ""), ("Role", namespace_rules, self.namespace)):
+            if rules:
+                metadata = {"generateName": f"{account}-"}
+                roles = Resource(_RBAC, "v1", f"{kind.lower()}s", kind)
+                role = self.api.create(roles, {"metadata": metadata, "rules": list(rules)}, namespace)
+                binding = {
+                    "metadata": metadata,
+                    "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": role["metadata"]["name"]},
+                    "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": self.namespace}],
+                }
+                self.api.create(Resource(_RBAC, "v1", f"{kind.lower()}bindings", f"{kind}Binding"), binding, namespace)

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Lint, types, the import contract and all tests. With arguments, it runs only pytest, with them.
+set -euo pipefail
+# shellcheck source=hack/env.sh
+source "$(dirname "$0")/env.sh"
+
+((EUID == 0)) || die "the tests attach loop devices, so run this as root"
+need mkfs.ext4:e2fsprogs mkfs.xfs:xfsprogs mkfs.btrfs:btrfs-progs openssl:openssl setpriv:util-linux git:git
+need_tools etcd kube-apiserver kube-controller-manager kube-scheduler kubectl shellcheck
+
+if (($#)); then
+  exec pytest "$@"
+fi
+ruff check
+ruff format --check
+mypy
+lint-imports --no-cache
+git grep -lzE '^(#!.*(bash|/sh)|# shellcheck shell)' -- ':!*.py' ':!*.md' | xargs -0 shellcheck -x
+# Most tests wait on other processes, so more workers than cores pay off.
+pytest -n 4 --dist worksteal

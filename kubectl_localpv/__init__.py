@@ -1,0 +1,1 @@
+"""kubectl-localpv: the operator's command."""
