@@ -1,0 +1,7 @@
+apiVersion: v2
+name: local-volume-provisioner
+description: Publishes a node's own disks as PersistentVolumes, and wipes them between claims
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [storage, local-volumes, persistent-volumes]

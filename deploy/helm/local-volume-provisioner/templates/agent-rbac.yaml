@@ -1,0 +1,43 @@
+{{- define "lvp.agent.clusterRules" -}}
+- apiGroups: [""]
+  resources: [persistentvolumes]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get, list, watch{{ if .Values.removeNodeNotReadyTaint }}, patch{{ end }}]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+- apiGroups: [storage.k8s.io]
+  resources: [storageclasses]
+  verbs: [list, watch]
+{{- with .Values.rbac.extraRules }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "lvp.agent.namespaceRules" -}}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get, create, update]
+{{- if .Values.useJobForCleaning }}
+- apiGroups: [batch]
+  resources: [jobs]
+  verbs: [get, list, watch, create, delete]
+{{- end }}
+{{- end }}
+
+{{- if .Values.serviceAccount.create }}
+{{- include "lvp.account" (list . "agent") }}
+{{- end }}
+{{- if .Values.rbac.create }}
+{{- $name := include "lvp.agent.name" . }}
+{{- include "lvp.grant" (dict "root" . "component" "agent" "kind" "ClusterRole"
+      "name" (print $name "-node-clusterrole") "binding" (print $name "-node-binding")
+      "rules" (include "lvp.agent.clusterRules" .)) }}
+{{- include "lvp.grant" (dict "root" . "component" "agent" "kind" "Role"
+      "name" $name "rules" (include "lvp.agent.namespaceRules" .)) }}
+{{- end }}

@@ -1,0 +1,44 @@
+{{- define "lvp.cleanup.clusterRules" -}}
+{{- $delete := .Values.cleanup.dryRun | ternary "" ", delete" -}}
+- apiGroups: [""]
+  resources: [persistentvolumes]
+  verbs: [get, list, watch, patch{{ $delete }}]
+- apiGroups: [""]
+  resources: [persistentvolumeclaims{{ if .Values.cleanup.deleteStuckPods }}, pods{{ end }}]
+  verbs: [get, list, watch{{ $delete }}]
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get, list, watch]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+- apiGroups: [karpenter.sh]
+  resources: [nodeclaims]
+  verbs: [list, watch]
+- apiGroups: [cluster.x-k8s.io, machine.openshift.io]
+  resources: [machines]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "lvp.cleanup.namespaceRules" -}}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ include "lvp.cleanup.name" . }}]
+  verbs: [get, update]
+{{- end }}
+
+{{- if .Values.cleanup.enabled }}
+{{- if .Values.cleanup.serviceAccount.create }}
+{{- include "lvp.account" (list . "cleanup") }}
+{{- end }}
+{{- if .Values.rbac.create }}
+{{- $name := include "lvp.cleanup.name" . }}
+{{- include "lvp.grant" (dict "root" . "component" "cleanup" "kind" "ClusterRole"
+      "name" $name "rules" (include "lvp.cleanup.clusterRules" .)) }}
+{{- include "lvp.grant" (dict "root" . "component" "cleanup" "kind" "Role"
+      "name" $name "rules" (include "lvp.cleanup.namespaceRules" .)) }}
+{{- end }}
+{{- end }}

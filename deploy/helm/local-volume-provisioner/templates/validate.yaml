@@ -1,0 +1,46 @@
+{{- /* Refuses what the schema cannot express or explain. Helm renders in reverse order of name, so this runs first. */}}
+{{- if not (hasKey .Values "cleanup") }}
+{{- fail "this chart's defaults are missing, as happens with --reuse-values from another chart; use --reset-then-reuse-values" }}
+{{- end }}
+{{- if .Values.enableWindows }}
+{{- fail "enableWindows: this agent runs on Linux only; set it to false, and keep local-static-provisioner for Windows nodes" }}
+{{- end }}
+{{- if .Values.useAlphaAPI }}
+{{- fail "useAlphaAPI: it was for Kubernetes before 1.10, which this agent does not support; remove it" }}
+{{- end }}
+{{- if and .Values.removeNodeNotReadyTaint (not .Values.provisionerNotReadyNodeTaintKey) }}
+{{- fail "removeNodeNotReadyTaint: no taint is named; set provisionerNotReadyNodeTaintKey" }}
+{{- end }}
+
+{{- $privileged := (include "lvp.agent.securityContext" . | fromYaml).privileged }}
+{{- if and .Values.useJobForCleaning (not $privileged) }}
+{{- fail "useJobForCleaning: Jobs wipe devices, which an unprivileged agent cannot serve; set it to false, or privileged to true" }}
+{{- end }}
+
+{{- $state := tpl .Values.stateDir . | clean }}
+{{- if not (isAbs $state) }}
+{{- fail (printf "stateDir: %q is not an absolute path; start it with /" $state) }}
+{{- end }}
+
+{{- $seen := list }}
+{{- range .Values.classes }}
+{{- if has .name $seen }}
+{{- fail (printf "classes: %q is listed twice; give each class its own name" .name) }}
+{{- end }}
+{{- $seen = append $seen .name }}
+{{- if and (not $privileged) (or (eq (.volumeMode | default "") "Block") (kindIs "map" .deviceSelector)) }}
+{{- fail (printf "class %q serves devices, which an unprivileged agent cannot open; set privileged to true, or move the class to another release" .name) }}
+{{- end }}
+{{- if hasPrefix (print (clean .hostDir | trimSuffix "/") "/") (print $state "/") }}
+{{- fail (printf "stateDir: %s lies in the folder of class %q, where a wipe could reach it; choose another" $state .name) }}
+{{- end }}
+{{- end }}
+
+{{- with .Values.cleanup }}
+{{- if and .enabled (not .storageClassNames) }}
+{{- fail "cleanup.storageClassNames is empty; list the classes whose claims may be deleted once their Node is gone" }}
+{{- end }}
+{{- if and .enabled (not .serviceAccount.create) (not .serviceAccount.name) }}
+{{- fail "cleanup.serviceAccount.name is empty; name the account, or set cleanup.serviceAccount.create to true" }}
+{{- end }}
+{{- end }}
