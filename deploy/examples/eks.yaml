@@ -1,0 +1,15 @@
+# EKS: each NVMe instance store becomes a volume, which the kubelet formats on first use. EBS has another model name.
+# The node must leave them alone: no instanceStorePolicy in Karpenter, and no localStorage strategy in nodeadm.
+classes:
+  - name: local-nvme
+    hostDir: /mnt/local-nvme
+    fsType: ext4
+    deviceSelector:
+      models: [Amazon EC2 NVMe Instance Storage]
+    storageClass: true
+priorityClassName: system-node-critical
+
+# Here a deleted Node takes its disks with it, so its claims can go. Read docs/cleanup.md before you enable this.
+cleanup:
+  enabled: false
+  storageClassNames: [local-nvme]

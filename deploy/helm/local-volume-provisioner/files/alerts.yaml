@@ -1,0 +1,120 @@
+# A Prometheus rule file, which the chart also wraps in a PrometheusRule. docs/monitoring.md has a runbook for each alert.
+# Every rule aggregates by max or min, so that a pod which is scraped twice, or a standby beside its leader, counts once.
+groups:
+  - name: local-volume-provisioner
+    rules:
+      - alert: LocalVolumeWipeFailing
+        expr: max by (node, pv) (local_volume_provisioner_wipe_failures) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: A released local volume cannot be wiped
+          description: >-
+            The wipe of {{ $labels.pv }} on {{ $labels.node }} keeps failing, so the disk is not offered again.
+            See: kubectl localpv explain pv/{{ $labels.pv }}
+
+      - alert: LocalVolumeHeld
+        expr: max by (node, class) (local_volume_provisioner_volumes{state="held"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: A local volume that may hold data waits for an operator
+          description: >-
+            Class {{ $labels.class }} on {{ $labels.node }} has held volumes ({{ $value }}), which no claim can get.
+            See: kubectl localpv list --state held
+
+      - alert: LocalVolumeDiskMissing
+        expr: >-
+          max by (node, class, pv, problem)
+          (local_volume_provisioner_volume_unhealthy{problem=~"Missing|Different"}) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The disk of a local volume is gone
+          description: >-
+            The disk of {{ $labels.pv }} is no longer at its path on {{ $labels.node }}.
+            See: kubectl localpv explain pv/{{ $labels.pv }}
+
+      - alert: LocalVolumeUnhealthy
+        expr: >-
+          max by (node, class, pv, problem)
+          (local_volume_provisioner_volume_unhealthy{problem!~"Missing|Different"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The disk of a local volume has a problem
+          description: >-
+            {{ $labels.pv }} on {{ $labels.node }} is reported as {{ $labels.problem }}.
+            See: kubectl localpv explain pv/{{ $labels.pv }}
+
+      - alert: LocalVolumeClassExhausted
+        expr: >-
+          max by (class) (local_volume_provisioner_volumes{state="available"}) == 0
+          and max by (class) (local_volume_provisioner_volumes) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: A class has no free local volume
+          description: >-
+            No node has a free volume of class {{ $labels.class }}, so a new claim would stay Pending.
+            See: kubectl localpv capacity
+
+      - alert: LocalVolumeConfigRejected
+        expr: min by (namespace, app_kubernetes_io_instance) (local_volume_provisioner_config_valid) == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The local volume agents rejected their configuration
+          description: >-
+            The agents of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} run on their last good
+            configuration, and one that restarts will not come up. Their log names the key and the line.
+
+      # A program that is down exports nothing, so its target stands in for it with a 0.
+      - alert: LocalVolumeAgentNoLeader
+        expr: >-
+          max by (namespace, app_kubernetes_io_instance, node) (
+            local_volume_provisioner_leader
+            or 0 * up{app_kubernetes_io_part_of="local-volume-provisioner", app_kubernetes_io_component="agent"}
+          ) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A node has no acting local volume agent
+          description: >-
+            No agent of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} leads on {{ $labels.node }},
+            so its disks are neither published nor wiped.
+
+  - name: local-volume-node-cleanup
+    rules:
+      - alert: LocalVolumeCleanupPaused
+        expr: max by (namespace, app_kubernetes_io_instance) (local_volume_node_cleanup_paused) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Too many Nodes are missing at once, so cleanup has stopped
+          description: >-
+            The cleanup controller of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} deletes no
+            claims until the Nodes return or you approve. See: kubectl localpv approve-cleanup -h
+
+      - alert: LocalVolumeCleanupNoLeader
+        expr: >-
+          max by (namespace, app_kubernetes_io_instance) (
+            local_volume_node_cleanup_leader
+            or 0 * up{app_kubernetes_io_part_of="local-volume-provisioner", app_kubernetes_io_component="cleanup"}
+          ) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: No cleanup controller is acting
+          description: >-
+            No cleanup controller of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} leads, so pods
+            whose Node was deleted stay Pending.

@@ -1,0 +1,6 @@
+# The agent alone. docs/chart.md shows how to point it at your images and your disks.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - namespace.yaml
+  - rendered.yaml
