@@ -1,0 +1,2 @@
+#!/bin/sh
+exec /opt/venv/bin/python -I -m agent.wipe.scripts dd_zero.sh "$@"
