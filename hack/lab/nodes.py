@@ -1,0 +1,148 @@
+"""A node with a real kubelet and containerd, as seen from outside it."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from common.api import Json
+from lab import images
+from lab.binaries import find
+from lab.commands import CommandFailed, run
+from lab.disks import MIB, Disks
+from lab.node_boot import HOME
+from lab.node_plane import BRIDGE, GATEWAY, NETWORK, NodePlane
+from lab.wait import until
+
+_CONTAINERD = f"""
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{images.BASE}"
+restrict_oom_score_adj = true  # lowering a score takes a capability that a CI machine may lack
+disable_apparmor = true  # a profile would be loaded for the whole machine
+cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{HOME}/cni" }}
+"""
+
+
+def _kubelet_settings(address: str) -> Json:
+    return {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "address": address,
+        "healthzPort": 0,
+        "authentication": {"x509": {"clientCAFile": f"{HOME}/ca.crt"}},
+        "cgroupDriver": "cgroupfs",
+        "failCgroupV1": False,
+        "failSwapOn": False,
+        "oomScoreAdj": 0,
+        "maxOpenFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        "makeIPTablesUtilChains": False,
+        "resolvConf": "",
+        "volumePluginDir": f"{HOME}/plugins",
+        # The disk is the whole machine's, and no image can be pulled again.
+        "imageGCHighThresholdPercent": 100,
+        "evictionHard": {"nodefs.available": "0%"},
+        "syncFrequency": "3s",  # by default, a ConfigMap edit takes over a minute to reach a pod
+    }
+
+
+def _pod_network(prefix: str) -> Json:
+    addresses = {"subnet": NETWORK, "rangeStart": f"{prefix}.2", "rangeEnd": f"{prefix}.254", "gateway": GATEWAY}
+    bridge = {"type": "bridge", "bridge": BRIDGE, "ipam": {"type": "host-local", "ranges": [[addresses]]}}
+    return {"cniVersion": "1.0.0", "name": "lab", "plugins": [bridge]}
+
+
+class Node:
+    """Its /dev holds no disk but those added here, and its /mnt is its own."""
+
+    def __init__(self, folder: Path, number: int, plane: NodePlane) -> None:
+        self.name = f"node{number}"
+        self.folder = folder / self.name
+        prefix = f"{GATEWAY.rsplit('.', 2)[0]}.{number}"
+        address = f"{prefix}.1"
+        run("ip", "address", "replace", f"{address}/32", "dev", BRIDGE)
+
+        shutil.copytree(Path(__file__).with_name("node"), self.folder)
+        shutil.copy(plane.authority, self.folder / "ca.crt")
+        plane.write_kubeconfig(self.folder / "kubelet.conf", f"/O=system:nodes/CN=system:node:{self.name}")
+        (self.folder / "address").write_text(address)
+        (self.folder / "containerd.toml").write_text(_CONTAINERD)
+        (self.folder / "kubelet.json").write_text(json.dumps(_kubelet_settings(address)))
+        (self.folder / "cni").mkdir()
+        (self.folder / "cni/lab.conflist").write_text(json.dumps(_pod_network(prefix)))
+
+        self._disks = Disks(self.folder / "disks")
+        with (self.folder / "boot.log").open("w") as log:
+            self._machine = subprocess.Popen(
+                [sys.executable, "-m", "lab.node_boot", self.folder, self.name],
+                env=os.environ | {"KUBELET": find("kubelet"), "PYTHONPATH": str(Path(__file__).parents[1])},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C must not interrupt its cleaning up
+            )
+        assert self._machine.stdout
+        self._init = self._machine.stdout.readline().decode().strip()
+
+    @property
+    def running(self) -> bool:
+        return self._machine.poll() is None
+
+    def check_running(self) -> None:
+        if not self.running:
+            logs = [log.read_text(errors="replace")[-1500:] for log in sorted(self.folder.glob("*.log"))]
+            raise RuntimeError("\n".join([f"{self.name} has stopped:", *logs]))
+
+    def start_kubelet(self, archives: Sequence[Path]) -> None:
+        """With those images on the node."""
+
+        def runtime_answers() -> bool:
+            self.check_running()
+            with suppress(CommandFailed):
+                # The log shows that the node has its own /run, and so that the socket is not the machine's.
+                return (self.folder / "containerd.log").exists() and bool(self.run("ctr", "version"))
+            return False
+
+        until(runtime_answers, f"containerd on {self.name}", pause=0.1)
+        for archive in archives:
+            os.link(archive, link := self.folder / archive.name)
+            self.run("ctr", "--namespace=k8s.io", "images", "import", HOME / archive.name)
+            link.unlink()
+        (self.folder / "images-loaded").touch()
+
+    def run(self, *command: str | Path) -> str:
+        """As root on the node."""
+        self.check_running()
+        return run("nsenter", f"--target={self._init}", "--mount", "--pid", "--uts", *command)
+
+    def add_filesystem(self, path: str, size: int = 32 * MIB) -> None:
+        """Mounts a new ext4 disk there."""
+        device = self._plug_in(self._disks.filesystem(size))
+        self.run("mkdir", "-p", path)
+        self.run("mount", device, path)
+
+    def add_device(self, path: str, size: int = 32 * MIB) -> Path:
+        """Links a new, blank device there. Gives its name, which opens both on the node and here."""
+        device = self._plug_in(self._disks.device(size))
+        self.run("mkdir", "-p", os.path.dirname(path))
+        self.run("ln", "-s", device, path)
+        return device
+
+    def power_off(self) -> None:
+        """Ends all its processes at once and discards its disks. The Node object stays."""
+        if self.running:
+            self._machine.communicate(timeout=120)
+        self._disks.close()
+        shutil.rmtree(self.folder / "var/lib", ignore_errors=True)
+
+    def _plug_in(self, device: Path) -> Path:
+        number = device.stat().st_rdev
+        self.run("rm", "-f", device)
+        self.run("mknod", device, "b", str(os.major(number)), str(os.minor(number)))
+        return device
