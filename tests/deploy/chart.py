@@ -1,0 +1,85 @@
+"""Helm, run on the chart."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from common.resources import CONFIG_MAPS, Resource
+from lab.binaries import find
+from lab.cluster import SERVICE_ACCOUNTS
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy/helm/local-volume-provisioner"
+EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("deploy/examples/*.yaml"))}
+ALERTS = CHART / "files/alerts.yaml"
+RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
+DAEMON_SETS = Resource("apps", "v1", "daemonsets", "DaemonSet")
+DEPLOYMENTS = Resource("apps", "v1", "deployments", "Deployment")
+WITH_CRDS = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("ServiceMonitor", "PrometheusRule")]
+CLEANUP = {"enabled": True, "storageClassNames": ["fast-disks"]}
+
+
+class Refused(Exception):
+    """What the command wrote to stderr."""
+
+
+def run(program, *arguments, text=""):
+    result = subprocess.run([find(program), *arguments], input=text, capture_output=True, text=True)
+    if result.returncode:
+        raise Refused(result.stderr)
+    return result.stdout
+
+
+class Objects(list):
+    def of(self, kind):
+        return [item for item in self if item["kind"] == kind]
+
+    def one(self, kind):
+        [item] = self.of(kind)
+        return item
+
+    def pod(self, kind="DaemonSet"):
+        return self.one(kind)["spec"]["template"]
+
+    def container(self, kind="DaemonSet"):
+        [container] = self.pod(kind)["spec"]["containers"]
+        return container
+
+    def config(self):
+        return {key: yaml.safe_load(text) for key, text in self.one("ConfigMap")["data"].items()}
+
+
+def render(values=None, *flags, release="r", namespace="ns"):
+    arguments = ["template", release, CHART, f"--namespace={namespace}", "--values=-", *flags]
+    return Objects(filter(None, yaml.safe_load_all(run("helm", *arguments, text=json.dumps(values or {})))))
+
+
+class Release:
+    """A release on a real control plane, in a namespace of the same name."""
+
+    def __init__(self, plane, name):
+        self.plane = plane
+        self.name = name
+        self.fullname = f"{name}-local-static-provisioner"
+
+    def helm(self, *arguments, text=""):
+        return run("helm", *arguments, f"--kubeconfig={self.plane.kubeconfig}", f"--namespace={self.name}", text=text)
+
+    def apply(self, values):
+        return self.helm("upgrade", "--install", self.name, CHART, "--values=-", text=json.dumps(values))
+
+    def get(self, resource, suffix=""):
+        return self.plane.api.get(resource, self.fullname + suffix, self.name)
+
+    def config(self):
+        return self.get(CONFIG_MAPS, "-config")["data"]
+
+    def kubeconfig(self, path, pod):
+        """The credentials that such a pod would get."""
+        account = pod["spec"]["serviceAccountName"]
+        reply = self.plane.api.request(
+            "create", SERVICE_ACCOUNTS, account, self.name, subresource="token", body={"spec": {}}
+        )
+        return self.plane.write_kubeconfig(path, {"token": reply["status"]["token"]})

@@ -1,0 +1,161 @@
+"""The alert rules, under promtool."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from lab.promtool import find_promtool
+from tests.deploy.chart import ALERTS, ROOT, RULES
+
+AGENT, CONTROLLER = "local_volume_provisioner_", "local_volume_node_cleanup_"
+RELEASE = {"namespace": "ns", "app_kubernetes_io_instance": "r"}
+ON, OFF = "1x60", "0x60"  # a sample a minute
+
+
+def series(name, values, **labels):
+    """As the chart's ServiceMonitor labels it."""
+    target = RELEASE | {"node": "n1", "pod": "p1", "app_kubernetes_io_part_of": "local-volume-provisioner"}
+    target["app_kubernetes_io_component"] = "cleanup" if name.startswith(CONTROLLER) else "agent"
+    pairs = ",".join(f'{key.rstrip("_")}="{value}"' for key, value in (target | labels).items())
+    return {"series": f"{name}{{{pairs}}}", "values": values}
+
+
+def volumes(state, values, class_="fast", **labels):
+    return series(AGENT + "volumes", values, state=state, class_=class_, **labels)
+
+
+def unhealthy(pv, problem, values=ON):
+    return series(AGENT + "volume_unhealthy", values, pv=pv, problem=problem, class_="fast")
+
+
+def cleanup_target(values, **labels):
+    return series("up", values, app_kubernetes_io_component="cleanup", **labels)
+
+
+ON_FAST = {"node": "n1", "class": "fast"}
+DISKS = [unhealthy("a", "Missing"), unhealthy("b", "Different"), unhealthy("c", "ReadOnly")]
+DISKS += [unhealthy("back", "Missing", "1 1 stale"), unhealthy("mended", "Failing", "1 1 stale")]
+
+# The alert, the minute at which it starts to fire, the input, and the labels of what fires.
+CASES = [
+    (
+        "LocalVolumeWipeFailing",
+        15,
+        [
+            series(AGENT + "wipe_failures", "1+1x60", pv="a"),
+            series(AGENT + "wipe_failures", "1+1x60", pv="a", job="scraped-twice"),
+            series(AGENT + "wipe_failures", "1 2 3 stale", pv="recovered"),
+        ],
+        [{"node": "n1", "pv": "a"}],
+    ),
+    (
+        "LocalVolumeHeld",
+        15,
+        [volumes("held", ON), volumes("held", OFF, node="n2"), volumes("retained", ON, node="n2")],
+        [ON_FAST],
+    ),
+    (
+        "LocalVolumeDiskMissing",
+        5,
+        DISKS,
+        [ON_FAST | {"pv": "a", "problem": "Missing"}, ON_FAST | {"pv": "b", "problem": "Different"}],
+    ),
+    ("LocalVolumeUnhealthy", 5, DISKS, [ON_FAST | {"pv": "c", "problem": "ReadOnly"}]),
+    (
+        "LocalVolumeClassExhausted",
+        30,
+        [
+            *(volumes("available", OFF, name) for name in ("fast", "free-elsewhere", "no-disks")),
+            *(volumes("bound", ON, name) for name in ("fast", "free-elsewhere")),
+            volumes("available", ON, "free-elsewhere", node="n2"),
+        ],
+        [{"class": "fast"}],
+    ),
+    (
+        "LocalVolumeConfigRejected",
+        5,
+        [
+            series(AGENT + "config_valid", OFF),
+            series(AGENT + "config_valid", ON, node="n2"),
+            series(AGENT + "config_valid", ON, app_kubernetes_io_instance="other"),
+        ],
+        [RELEASE],
+    ),
+    (
+        "LocalVolumeAgentNoLeader",
+        10,
+        [
+            series(AGENT + "leader", OFF),
+            series(AGENT + "leader", ON, app_kubernetes_io_instance="shares-the-node"),
+            series("up", OFF, node="down"),
+            series("up", ON, node="surging"),
+            series(AGENT + "leader", ON, node="surging"),
+            series(AGENT + "leader", OFF, node="surging", pod="standby"),
+            series(AGENT + "leader", "1 1 stale", node="removed"),
+            series("up", OFF, node="n9", app_kubernetes_io_part_of="something-else"),
+        ],
+        [RELEASE | {"node": "n1"}, RELEASE | {"node": "down"}],
+    ),
+    (
+        "LocalVolumeCleanupPaused",
+        5,
+        [
+            series(CONTROLLER + "paused", ON),
+            series(CONTROLLER + "paused", OFF, pod="standby"),
+            series(CONTROLLER + "paused", OFF, namespace="other"),
+        ],
+        [RELEASE],
+    ),
+    (
+        "LocalVolumeCleanupNoLeader",
+        10,
+        [
+            series(CONTROLLER + "leader", OFF),
+            series(AGENT + "leader", ON),
+            cleanup_target(OFF, namespace="down"),
+            cleanup_target(OFF, namespace="failed-over"),
+            cleanup_target(ON, namespace="failed-over", pod="p2"),
+            series(CONTROLLER + "leader", ON, namespace="failed-over", pod="p2"),
+            series("up", OFF, namespace="no-controller"),
+        ],
+        [RELEASE, RELEASE | {"namespace": "down"}],
+    ),
+]
+
+
+def promtool(*arguments):
+    result = subprocess.run([find_promtool(), *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_rules_are_valid():
+    promtool("check", "rules", "--lint-fatal", ALERTS)
+
+
+@pytest.mark.parametrize(("alert", "minute", "inputs", "firing"), CASES, ids=[case[0] for case in CASES])
+def test_fires(tmp_path, alert, minute, inputs, firing):
+    [rule] = [rule for rule in RULES if rule["alert"] == alert]
+
+    def expected(labels):
+        # An annotation that names a label which the alert lacks fails here.
+        def fill(text):
+            return re.sub(r"{{ \$labels\.(\w+) }}", lambda match: labels[match[1]], text.replace("{{ $value }}", "1"))
+
+        annotations = {key: fill(text) for key, text in rule["annotations"].items()}
+        return {"exp_labels": labels | rule["labels"], "exp_annotations": annotations}
+
+    checks = [
+        {"alertname": alert, "eval_time": f"{minute - 1}m", "exp_alerts": []},
+        {"alertname": alert, "eval_time": f"{minute}m", "exp_alerts": [expected(labels) for labels in firing]},
+    ]
+    test = {"interval": "1m", "input_series": inputs, "alert_rule_test": checks}
+    (tmp_path / "test.json").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [test]}))
+    promtool("test", "rules", tmp_path / "test.json")
+
+
+def test_every_alert_has_a_case_and_a_runbook():
+    alerts = [rule["alert"] for rule in RULES]
+    assert [case[0] for case in CASES] == alerts
+    assert re.findall(r"^### (LocalVolume\w+)$", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE) == alerts

@@ -1,0 +1,296 @@
+"""What the chart renders, with no cluster."""
+
+import json
+import re
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+
+from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, WITH_CRDS, Refused, render, run
+
+FAST = {"name": "fast", "hostDir": "/mnt/fast"}
+
+
+def host_paths(objects):
+    """From each mount in the agent's container to its source on the host."""
+    sources = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in objects.pod()["spec"]["volumes"]}
+    return {mount["mountPath"]: sources[mount["name"]] for mount in objects.container()["volumeMounts"]}
+
+
+def environment(objects):
+    return {variable["name"]: variable.get("value") for variable in objects.container()["env"]}
+
+
+def permissions(objects, kind):
+    rules = [rule for role in objects.of(kind) for rule in role["rules"]]
+    return {f"{verb} {resource}" for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
+
+
+def test_lints_and_has_the_packages_version():
+    run("helm", "lint", "--strict", CHART)
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert (chart["version"], chart["appVersion"]) == (version, version)
+    objects = render({"registry": "localhost:5000/team", "cleanup": CLEANUP})
+    assert objects.container()["image"] == f"localhost:5000/team/local-volume-provisioner:v{version}"
+    assert objects.container("Deployment")["image"] == f"localhost:5000/team/local-volume-node-cleanup:v{version}"
+
+
+def test_plain_manifests_are_in_step():
+    result = subprocess.run([ROOT / "hack/manifests.sh", "--check"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_every_value_is_documented():
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/chart.md").read_text()))))
+
+    def keys(schema):
+        for key, value in schema.items():
+            if isinstance(value, dict):
+                yield from value if key == "properties" else ()
+                yield from keys(value)
+
+    assert set(keys(json.loads((CHART / "values.schema.json").read_text()))) - words == set()
+
+
+@pytest.mark.parametrize(
+    ("release", "values", "name", "label"),
+    [
+        ("r", {}, "r-local-static-provisioner", "local-static-provisioner"),
+        ("my-local-static-provisioner", {}, "my-local-static-provisioner", "local-static-provisioner"),
+        ("r", {"nameOverride": "disks"}, "r-disks", "disks"),
+        ("r", {"fullnameOverride": "disks"}, "disks", "local-static-provisioner"),
+        ("r" * 49, {}, "r" * 49 + "-local-static", "local-static-provisioner"),
+    ],
+)
+def test_keeps_upstreams_name_and_selector(release, values, name, label):
+    objects = render(values | {"cleanup": CLEANUP}, release=release)
+    agent = objects.one("DaemonSet")
+    selector = {"app.kubernetes.io/name": label, "app.kubernetes.io/instance": release}
+    assert (agent["metadata"]["name"], agent["spec"]["selector"]) == (name, {"matchLabels": selector})
+    assert not selector.items() <= objects.pod("Deployment")["metadata"]["labels"].items()
+    assert len(objects.one("Deployment")["metadata"]["name"]) <= 63
+
+
+def test_defaults():
+    objects = render()
+    kinds = "ClusterRole ClusterRoleBinding ConfigMap DaemonSet Role RoleBinding ServiceAccount"
+    assert sorted(item["kind"] for item in objects) == kinds.split()
+    assert host_paths(objects) == {
+        "/etc/provisioner/config": None,
+        "/var/lib/local-volume-provisioner": "/var/lib/local-volume-provisioner/ns/r",
+        "/dev": "/dev",
+        "/mnt/fast-disks": "/mnt/fast-disks",
+    }
+    container = objects.container()
+    assert container["volumeMounts"][-1]["mountPropagation"] == "HostToContainer"
+    routes = [container[f"{probe}Probe"]["httpGet"]["path"] for probe in ("startup", "liveness", "readiness")]
+    assert routes == ["/healthz", "/healthz", "/ready"]
+    assert container["resources"]["requests"].keys() == {"cpu", "memory"}
+    assert render({"cleanup": CLEANUP}).one("Deployment")["spec"]["replicas"] == 2
+
+
+def test_upstreams_pod_values_arrive():
+    as_given = {
+        "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone"}]}},
+        "hostPID": True,
+        "imagePullSecrets": [{"name": "one"}, {"name": "two"}],
+        "initContainers": [{"name": "format", "volumeMounts": [{"name": "fast", "mountPath": "/disks"}]}],
+        "priorityClassName": "high",
+    }
+    objects = render(
+        as_given
+        | {
+            "classes": [FAST],
+            "image": "localhost/agent:{{ .Release.Name }}",
+            "imagePullPolicy": "Always",
+            "kubeConfigEnv": "/extra/config",
+            "additionalVolumes": [{"name": "extra", "hostPath": {"path": "/etc/extra"}}],
+            "additionalVolumeMounts": [{"name": "extra", "mountPath": "/extra"}],
+            "nodeSelector": {"disks": True},
+            "tolerations": [{"key": "storage"}],
+            "podLabels": {"team": 1000000, "app.kubernetes.io/name": "not-the-selector"},
+            "podAnnotations": {"prometheus.io/scrape": "false"},
+            "securityContext": {"runAsUser": 0},
+            "livenessProbe": {"tcpSocket": {"port": "metrics"}},
+            "readinessProbe": {},
+            "startupProbe": None,
+            "serviceAccount": {"create": False, "name": "mine"},
+            "rbac": {"extraRules": [{"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"]}]},
+            "enableWindows": False,
+            "nodeSelectorWindows": {},
+        }
+    )
+    pod, container = objects.pod(), objects.container()
+    assert {key: pod["spec"][key] for key in as_given} == as_given
+    assert {"name": "fast", "hostPath": {"path": "/mnt/fast"}} in pod["spec"]["volumes"]
+    assert host_paths(objects)["/extra"] == "/etc/extra"
+    assert pod["spec"]["nodeSelector"] == {"kubernetes.io/os": "linux", "disks": "true"}
+    assert {"key": "storage"} in pod["spec"]["tolerations"]
+    assert pod["metadata"]["labels"]["team"] == "1000000"
+    assert pod["metadata"]["labels"]["app.kubernetes.io/name"] == "local-static-provisioner"
+    assert pod["metadata"]["annotations"]["prometheus.io/scrape"] == "false"
+    assert container["securityContext"] == {"privileged": True, "runAsUser": 0}
+    assert container["livenessProbe"].keys() & {"tcpSocket", "httpGet"} == {"tcpSocket"}
+    assert "httpGet" in container["readinessProbe"] and "startupProbe" not in container
+    assert environment(objects) == {
+        "MY_NODE_NAME": None,
+        "MY_NAMESPACE": None,
+        "JOB_CONTAINER_IMAGE": "localhost/agent:r",
+        "JOB_SERVICE_ACCOUNT": "mine",
+        "JOB_STATE_HOST_DIR": host_paths(objects)["/var/lib/local-volume-provisioner"],
+        "JOB_IMAGE_PULL_POLICY": "Always",
+        "JOB_IMAGE_PULL_SECRETS": "one,two",
+        "KUBECONFIG": "/extra/config",
+    }
+    assert not objects.of("ServiceAccount")
+    assert objects.one("ClusterRoleBinding")["subjects"][0]["name"] == "mine"
+    assert "get secrets" in permissions(objects, "ClusterRole")
+
+
+def test_config_keeps_text_as_text():
+    settings = {"hostDir": "/mnt/a: b #c", "namePattern": "*", "verifyDiskIdentity": False, "deviceSelector": {}}
+    given = {"blockCleanerCommand": ["/bin/wipe", 2, "{{ x }}"], "labels": {"a": True}, "fsType": "", "selector": None}
+    values = {
+        "classes": [{"name": "no", "storageClass": True} | settings | given],
+        "labelsForPV": {"size": 4000000, "on": "yes"},
+        "nodeLabels": ["topology.kubernetes.io/zone"],
+        "useJobForCleaning": True,
+        "tolerations": [{"key": "a"}],
+        "jobTolerations": [{"key": "b"}],
+        "removeNodeNotReadyTaint": True,
+        "provisionerNotReadyNodeTaintKey": "c",
+        "minResyncPeriod": "1h",
+    }
+    written = {"blockCleanerCommand": ["/bin/wipe", "2", "{{ x }}"], "labels": {"a": "true"}}
+    assert render(values).config() == {
+        "storageClassMap": {"no": settings | written | {"mountDir": "/mnt/a: b #c"}},
+        "labelsForPV": {"size": "4000000", "on": "yes"},
+        "nodeLabelsForPV": ["topology.kubernetes.io/zone"],
+        "useJobForCleaning": True,
+        "jobTolerations": [{"key": "a"}, {"key": "c", "operator": "Exists"}, {"key": "b"}],
+        "removeNodeNotReadyTaint": True,
+        "provisionerNotReadyNodeTaintKey": "c",
+        "minResyncPeriod": "1h",
+    }
+
+
+def test_storage_classes():
+    zones = [{"matchLabelExpressions": [{"key": "zone", "values": ["r"]}]}]
+    templated = yaml.safe_dump(zones).replace("- r", "- {{ .Release.Name }}")
+    own = {"reclaimPolicy": "Retain", "isDefaultClass": True, "provisioner": "example.com/disks"}
+    classes = [
+        FAST | {"name": "a", "storageClass": True, "allowedTopologies": zones},
+        FAST | {"name": "b", "storageClass": own, "allowedTopologies": templated},
+        FAST | {"name": "made-elsewhere"},
+    ]
+    plain, custom = render({"classes": classes}).of("StorageClass")
+    assert (plain["provisioner"], plain["reclaimPolicy"]) == ("kubernetes.io/no-provisioner", "Delete")
+    assert (custom["provisioner"], custom["reclaimPolicy"]) == ("example.com/disks", "Retain")
+    assert "annotations" not in plain["metadata"]
+    assert custom["metadata"]["annotations"] == {"storageclass.kubernetes.io/is-default-class": "true"}
+    for made in (plain, custom):
+        assert (made["volumeBindingMode"], made["allowedTopologies"]) == ("WaitForFirstConsumer", zones)
+
+
+def test_each_permission_comes_with_its_feature():
+    plain = render()
+
+    def gained(values, kind="ClusterRole", over=plain):
+        return permissions(render(values), kind) - permissions(over, kind)
+
+    writes = {grant for grant in permissions(plain, "ClusterRole") if not grant.startswith(("get", "list", "watch"))}
+    assert writes == {"create events", *(f"{verb} persistentvolumes" for verb in ("create", "patch", "delete"))}
+    assert permissions(plain, "Role") == {"get leases", "create leases", "update leases"}
+    assert gained({"removeNodeNotReadyTaint": True}) == {"patch nodes"}
+    assert gained({"useJobForCleaning": True}) == set()
+    assert {grant.split()[1] for grant in gained({"useJobForCleaning": True}, "Role")} == {"jobs"}
+    assert "delete persistentvolumeclaims" in gained({"cleanup": CLEANUP})
+    stuck = CLEANUP | {"deleteStuckPods": True}
+    pods = gained({"cleanup": stuck}, over=render({"cleanup": CLEANUP}))
+    assert pods == {"get pods", "list pods", "watch pods", "delete pods"}
+    assert not any("delete" in grant for grant in gained({"cleanup": stuck | {"dryRun": True}}))
+    assert not any("Role" in item["kind"] for item in render({"rbac": {"create": False}, "cleanup": CLEANUP}))
+
+
+def test_two_releases_share_nothing():
+    values = {"cleanup": CLEANUP, "serviceMonitor": {"enabled": True}, "prometheusRule": {"enabled": True}}
+
+    def owned(release):
+        objects = render(values, *WITH_CRDS, release=release)
+        leases = {objects.container(kind)["args"][0] for kind in ("DaemonSet", "Deployment")}
+        assert len(leases) == 2 and all(flag.startswith("--leader-elect-resource-name=") for flag in leases)
+        state = host_paths(objects)["/var/lib/local-volume-provisioner"]
+        return {state, *leases, *((item["kind"], item["metadata"]["name"]) for item in objects)}
+
+    assert owned("one") & owned("two") == set()
+
+
+def test_the_unprivileged_profile():
+    objects = render(EXAMPLES["unprivileged"])
+    context = objects.container()["securityContext"]
+    assert (context["privileged"], context["allowPrivilegeEscalation"]) == (False, False)
+    assert context["capabilities"]["drop"] == ["ALL"] and "SYS_ADMIN" not in context["capabilities"]["add"]
+    assert "/dev" not in host_paths(objects).values()
+
+
+def test_monitoring_objects():
+    values = {
+        "cleanup": CLEANUP,
+        "serviceMonitor": {
+            "enabled": True,
+            "namespace": "monitoring",
+            "additionalLabels": {"release": "prometheus"},
+            "relabelings": [{"targetLabel": "site", "replacement": "a"}],
+        },
+        "prometheusRule": {"enabled": True, "disabledAlerts": ["LocalVolumeHeld"]},
+        "grafanaDashboard": {"enabled": True},
+    }
+    objects = render(values, *WITH_CRDS)
+    pods = [objects.pod(kind)["metadata"]["labels"] for kind in ("DaemonSet", "Deployment")]
+    for pod, service, monitor in zip(pods, objects.of("Service"), objects.of("ServiceMonitor"), strict=True):
+        assert [other for other in pods if service["spec"]["selector"].items() <= other.items()] == [pod]
+        assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+        assert monitor["spec"]["namespaceSelector"] == {"matchNames": ["ns"]}
+        assert monitor["metadata"]["namespace"] == "monitoring"
+        assert monitor["metadata"]["labels"]["release"] == "prometheus"
+        [endpoint] = monitor["spec"]["endpoints"]
+        assert endpoint["port"] == service["spec"]["ports"][0]["name"]
+        assert [step["targetLabel"] for step in endpoint["relabelings"]] == ["node", "site"]
+        copied = {re.sub(r"\W", "_", label) for label in monitor["spec"]["podTargetLabels"] if label in pod}
+        assert copied == set(re.findall(r"app_kubernetes_io_\w+", ALERTS.read_text()))
+    shipped = [rule for group in objects.one("PrometheusRule")["spec"]["groups"] for rule in group["rules"]]
+    assert shipped == [rule for rule in RULES if rule["alert"] != "LocalVolumeHeld"]
+    [dashboard] = [item for item in objects if "grafana_dashboard" in item["metadata"]["labels"]]
+    assert dashboard["data"]["local-volumes.json"].strip() == (CHART / "files/dashboard.json").read_text().strip()
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"enableWindows": True}, "Linux only"),
+        ({"useAlphaAPI": True}, "before 1.10"),
+        ({"useJobForCleanning": True}, "useJobForCleanning"),
+        ({"classes": [FAST | {"blockCleanerComand": ["/scripts/shred.sh"]}]}, "blockCleanerComand"),
+        ({"classes": [FAST | {"volumeMode": "Raw"}]}, "volumeMode"),
+        ({"classes": [FAST | {"hostDir": "mnt"}]}, "hostDir"),
+        ({"classes": [FAST, FAST]}, "listed twice"),
+        ({"classes": [FAST, {"name": "b", "hostDir": "/b", "mountDir": "/mnt/fast/"}]}, "its own mountDir"),
+        ({"classes": [FAST], "stateDir": "/mnt/fast/state"}, "a wipe could reach it"),
+        ({"stateDir": "state"}, "not an absolute path"),
+        ({"privileged": False, "classes": [FAST | {"volumeMode": "Block"}]}, "serves devices"),
+        ({"securityContext": {"privileged": False}, "classes": [FAST | {"deviceSelector": {}}]}, "serves devices"),
+        ({"privileged": False, "useJobForCleaning": True}, "Jobs wipe devices"),
+        ({"removeNodeNotReadyTaint": True, "provisionerNotReadyNodeTaintKey": ""}, "no taint is named"),
+        ({"cleanup": {"enabled": True}}, "storageClassNames is empty"),
+        ({"cleanup": CLEANUP | {"serviceAccount": {"create": False}}}, "name the account"),
+        ({"cleanup": CLEANUP | {"pvcDeletionDelay": "60"}}, "pvcDeletionDelay"),
+        ({"cleanup": None}, "--reset-then-reuse-values"),
+        ({"prometheusRule": {"enabled": True, "disabledAlerts": ["Held"]}}, "choose from .*LocalVolumeHeld"),
+    ],
+)
+def test_refuses(values, message):
+    with pytest.raises(Refused, match=message):
+        render(values)
