@@ -60,7 +60,7 @@ def _meets_term(term: Json, name: str, labels: Mapping[str, str]) -> bool:
 
 
 def _meets(rule: Json, facts: Mapping[str, str]) -> bool:
-    value, values = facts.get(rule["key"]), rule.get("values") or ()
+    value, values = facts.get(rule["key"]), rule.get("values") or []
     match rule["operator"]:
         case "In":
             return value in values

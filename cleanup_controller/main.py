@@ -1,0 +1,63 @@
+"""The entry point, and all the wiring."""
+
+import argparse
+import sys
+from typing import NoReturn
+
+import structlog
+
+from cleanup_controller import metrics
+from cleanup_controller.controller import Controller
+from cleanup_controller.deleter import Deleter
+from cleanup_controller.observer import EVERYTHING, Observer
+from cleanup_controller.options import PROGRAM, parse
+from cleanup_controller.pods import StuckPods
+from common.clock import Clock
+from common.daemon import Daemon, run_program
+from common.election import Elector
+from common.events import Recorder
+from common.workqueue import WorkQueue
+
+log = structlog.get_logger()
+
+
+def main() -> NoReturn:
+    run_program(PROGRAM, lambda: build(parse(sys.argv[1:]), Clock()).run())
+
+
+def build(options: argparse.Namespace, clock: Clock) -> Daemon:
+    daemon = Daemon(PROGRAM, metrics.PREFIX, options, clock)
+    if not options.storageclass_names:
+        log.warning("no --storageclass-names were given, so nothing will be deleted")
+    if options.dry_run:
+        log.info("this is a dry run, so nothing will be deleted")
+
+    queue = WorkQueue(clock)
+    elector = Elector(daemon.api, daemon.lease, on_change=lambda: queue.add(EVERYTHING))
+    api = daemon.api.guarded(lambda: elector.leading)
+    figures = metrics.Metrics(daemon.registry)
+    recorder = Recorder(api, PROGRAM)
+    observer = Observer(api, options, elector, queue.add)
+    pods = StuckPods(api, recorder, options.dry_run) if options.delete_stuck_pods else None
+    controller = Controller(api, options, queue, observer, Deleter(api, figures), recorder, pods)
+
+    daemon.export_leadership(lambda: elector.leading)
+    figures.paused.set_function(lambda: elector.leading and controller.is_paused())
+    figures.missing_nodes.set_function(observer.missing_nodes)
+    figures.stale_volumes.set_function(observer.stale_volumes)
+    daemon.ready_checks += [observer.problems, elector.problems]
+
+    # Loops that only read need no stop, so a stalled request of theirs cannot keep the Lease from being given up.
+    daemon.add_loop("nodes", observer.nodes.run)
+    daemon.add_loop("volumes", observer.volumes.run)
+    daemon.add_loop("claims", observer.claims.run)
+    for machines in observer.machines:
+        figures.crd_in_use.labels(str(machines.kind)).set_function(machines.in_use)
+        daemon.add_loop(str(machines.kind), machines.run)
+    daemon.add_loop("election", elector.run, elector.resign)
+    daemon.add_loop("events", recorder.run, recorder.stop)
+    if pods:
+        daemon.add_loop("pods", pods.run, pods.queue.close)
+    for number in range(options.worker_threads):
+        daemon.add_loop(f"worker-{number}", controller.work, queue.close)
+    return daemon
