@@ -100,14 +100,21 @@ class Controller:
             elif self.deleter.delete_volume(volume, still_due):
                 log.info("deleted a PV whose Node is gone", pv=volume.name, node=facts.node, phase=volume.phase)
         except ApiError as error:
-            if not isinstance(error, Conflict | NotLeading | Unavailable):  # a refusal, which will not pass by itself
-                log.warning("cleanup is refused", pv=volume.name, error=str(error))
-                self.recorder.warning(volume.subject, "CleanupFailed", str(error))
-                if not volume.status.startswith(f"{WAITING}: cannot"):  # each write brings the next try forward
-                    self._annotate(seen, f"{WAITING}: {error}"[:1024])
+            self._explain(seen, error)
             raise
         if step.claim_given_up or step.action is Action.DELETE_CLAIM:
             self._sweep_pods(facts, said)
+
+    def _explain(self, seen: Sighting, error: ApiError) -> None:
+        """Puts an error on the PV, unless it is likely to pass by itself."""
+        volume, early = seen.facts.volume, seen.facts.overdue < self.options.stale_pv_discovery_interval
+        if isinstance(error, Conflict | NotLeading) or (isinstance(error, Unavailable) and early):
+            return
+        self.recorder.warning(volume.subject, "CleanupFailed", str(error))
+        # A write wakes the PV at once, so an error whose end varies must not be written each time.
+        status = f"{WAITING}: will try again: {error}"
+        if status.split(":")[:3] != volume.status.split(":")[:3]:
+            self._annotate(seen, status[:1024])
 
     def _sweep_pods(self, facts: Facts, said: _Said) -> None:
         if self.pods and said.swept != facts.volume.claim_uid:

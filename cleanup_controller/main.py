@@ -38,7 +38,7 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
     figures = metrics.Metrics(daemon.registry)
     recorder = Recorder(api, PROGRAM)
     observer = Observer(api, options, elector, queue.add)
-    pods = StuckPods(api, recorder, options.dry_run) if options.delete_stuck_pods else None
+    pods = StuckPods(api, observer.claims, recorder, options.dry_run) if options.delete_stuck_pods else None
     controller = Controller(api, options, queue, observer, Deleter(api, figures), recorder, pods)
 
     daemon.export_leadership(lambda: elector.leading)

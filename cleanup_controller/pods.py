@@ -1,10 +1,13 @@
 """Deletes the pods that wait for a deleted claim, so that their controllers make the claim again."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from cleanup_controller.records import Claim
 from common.api import Api, Json
-from common.errors import NotFound
+from common.cache import WatchCache
+from common.errors import NotFound, NotLeading
 from common.events import Recorder, Subject
 from common.objects import version_of
 from common.resources import CLAIMS, PODS
@@ -17,14 +20,16 @@ SETTLE = 2.0  # for a controller that is making a pod just now, or that makes th
 class _Sweep:
     claim: Subject
     seen_gone: bool = False
+    pods: set[str] | None = None  # the UIDs first listed, so that a retry spares their successors
 
 
 class StuckPods:
     """One sweep a claim: a Deployment's next pod waits for the same claim, and deleting that too would never end."""
 
-    def __init__(self, api: Api, recorder: Recorder, dry_run: bool) -> None:
+    def __init__(self, api: Api, claims: WatchCache[Claim], recorder: Recorder, dry_run: bool) -> None:
         self.queue = WorkQueue(api.clock)
         self._api = replace(api, attempts=1)
+        self._claims = claims
         self._recorder = recorder
         self._dry_run = dry_run
         self._sweeps: dict[str, _Sweep] = {}
@@ -41,16 +46,18 @@ class StuckPods:
         if not (sweep := self._sweeps.get(uid)):
             return None
         claim = sweep.claim
-        pods = list(self._waiting_for(claim)) if sweep.seen_gone or self._dry_run else []
-        current = None if self._dry_run else self._api.get(CLAIMS, claim.name, claim.namespace)
-        if current and current["metadata"]["uid"] == uid:
+        if not self._dry_run and not sweep.seen_gone:
+            cached = self._claims.get(f"{claim.namespace}/{claim.name}")
+            sweep.seen_gone = not cached or cached.uid != uid
             return SETTLE
-        if not current and not sweep.seen_gone and not self._dry_run:
-            sweep.seen_gone = True
-            return SETTLE
-        if not current:
-            for pod in pods:
-                self._delete(pod, claim)
+        pods = {pod["metadata"]["uid"]: pod for pod in self._waiting_for(claim)}
+        if sweep.pods is None:
+            sweep.pods = set(pods)
+        current = self._api.get(CLAIMS, claim.name, claim.namespace) if pods else None
+        if not current or (self._dry_run and current["metadata"]["uid"] == uid):
+            with suppress(NotLeading):  # by this process's next term the list would be out of date
+                for pod in sweep.pods & pods.keys():
+                    self._delete(pods[pod], claim)
         del self._sweeps[uid]
         return None
 

@@ -1,5 +1,6 @@
 """Nodes, PVs and claims of a class that no other test uses, and real controllers that look after it."""
 
+import signal
 import time
 
 from common import names
@@ -54,6 +55,12 @@ def volume_body(name, storage_class, terms, policy="Delete", annotations=None, *
 class Cleanup(Program):
     def figure(self, name, **labels):
         return self.metric(f"local_volume_node_cleanup_{name}", **labels)
+
+    def freeze(self):
+        self.child.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.child.send_signal(signal.SIGCONT)
 
     def wait_leading(self):
         until(lambda: self.figure("leader"), "leadership")
@@ -110,7 +117,8 @@ class Scene:
         return name
 
     def bind(self, name):
-        self.cluster.bind(name, until(lambda: self.cluster.volume(name)))
+        until(lambda: self.cluster.volume(name).phase == "Available")  # or the claim waits for the binder's next round
+        self.cluster.bind(name, self.cluster.volume(name))
 
     def claim(self, name):
         return self.api.get(CLAIMS, name, self.namespace)
@@ -145,14 +153,18 @@ class Scene:
         claim = self.claim(name)
         return not claim or "deletionTimestamp" in claim["metadata"]
 
-    def keeps(self, *names, seconds=1.5):
+    def keeps(self, *names, seconds=1):
         stays(lambda: self.untouched(*names), f"{names} untouched", seconds)
 
     def wait_gone(self, *names):
-        """Returns when the last one was seen gone."""
+        """Returns the time at which the last one was seen gone."""
         for name in names:
             until(lambda name=name: not self.cluster.volume(name) and not self.claim(name), f"{name} to go")
         return time.monotonic()
+
+    def canary(self):
+        """Waits until a controller has cleaned up a new stale PV, so it has had time for the older ones."""
+        self.wait_gone(self.volume(f"canary-{len(self._volumes)}", "canary"))
 
     def close(self):
         for controller in self.controllers:

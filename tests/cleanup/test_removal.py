@@ -93,7 +93,7 @@ def test_a_changed_hostname_label_is_not_a_lost_node_even_after_a_restart(scene)
     until(lambda: scene.cluster.volume(hand_made).annotations.get(names.NODE_NAME) == scene("a"))
     first.stop()
     scene.start()
-    scene.wait_gone(scene.volume("canary", "lost"))
+    scene.canary()
     scene.keeps(hand_made)
     scene.lose("a")
     scene.wait_gone(hand_made)
@@ -128,21 +128,21 @@ def test_a_returning_node_or_an_opt_out_calls_it_off(scene):
 
 
 def test_a_volume_that_appears_or_binds_late_gets_a_whole_delay(scene):
-    scene.start(delay="3s")
-    scene.wait_gone(scene.volume("early", "lost"))
+    early = scene.volume("early", "lost")
+    reserved = {"namespace": scene.namespace, "name": scene("binds")}
+    binds = scene.volume("binds", "lost", policy="Retain", claimRef=reserved)
+    scene.start(delay="1.5s")
+    scene.wait_gone(early)
     created_at = time.monotonic()
     late = scene.volume("late", "lost")
-    assert scene.wait_gone(late) - created_at >= 3
+    assert scene.wait_gone(late) - created_at >= 1.5
 
-    binds = scene.volume(
-        "binds", "lost", policy="Retain", claimRef={"namespace": scene.namespace, "name": scene("binds")}
-    )
     scene.wait_status(binds, "Retained: ")
     bound_at = time.monotonic()
     scene.cluster.add_claim(binds, scene.storage_class)
     scene.wait_event(binds, "ReferencedNodeDeleted")
     until(lambda: scene.claim_is_deleted(binds))
-    assert time.monotonic() - bound_at >= 3
+    assert time.monotonic() - bound_at >= 1.5
 
 
 def test_a_claim_recreated_under_the_same_name_stays(scene):

@@ -1,0 +1,126 @@
+"""The checks before a delete. Most tests stall one watch, so that the cache says "delete" and the server does not."""
+
+import time
+
+import pytest
+
+from common import names
+from common.resources import CLAIMS, VOLUMES
+from lab.wait import until
+from tests.cleanup.harness import on_host, term
+
+
+def test_the_server_is_asked_for_the_node(scene, proxy):
+    controller = scene.start("--node-identity-labels=machine", proxy=proxy)
+    proxy.stall(r"/nodes\?.*watch=true")
+    scene.node("a", {names.HOSTNAME: scene("alias"), "machine": scene("m")})
+    unseen = [
+        scene.volume("by-name", "a", terms=[on_host(scene("old-label"))]),
+        scene.volume("by-hostname", terms=[on_host(scene("alias"))]),
+        scene.volume("by-identity", terms=[term("machine", scene("m"))]),
+    ]
+    until(lambda: controller.log().count("the server has a Node that the watch has not shown") >= 3)
+    scene.canary()
+    assert scene.untouched(*unseen)
+
+
+def test_odd_text_in_a_recorded_name_stays_out_of_requests(scene, proxy):
+    scene.node("alive")
+    odd = [
+        scene.volume("dots", "lost", annotations={names.NODE_NAME: ".."}),
+        scene.volume("empty", terms=[on_host("")]),
+    ]
+    scene.start(proxy=proxy)
+    scene.wait_gone(*odd)
+    assert proxy.seen(r"/nodes/?(\.\.)?$") == []
+
+
+@pytest.mark.parametrize("resource", [VOLUMES, CLAIMS], ids=str)
+def test_an_opt_out_that_the_cache_has_not_seen_keeps_the_claim(scene, proxy, resource):
+    scene.node("a")
+    name = scene.pair("pv", "a")
+    controller = scene.start(proxy=proxy, delay="0s")
+    proxy.stall(rf"/{resource}\?.*watch=true")
+    scene.annotate(resource, name, "never")
+    scene.lose("a")
+    until(lambda: len(proxy.seen(f"^GET .*/persistentvolumes/{name}")) > 2 or not scene.untouched(name))
+    assert scene.untouched(name)
+    proxy.heal()
+    scene.wait_status(name, "OptedOut: ")
+    assert controller.figure("persistentvolumeclaim_delete_failed_total") == 0
+
+
+def test_a_volume_that_changed_unseen_is_not_deleted(scene, proxy):
+    scene.node("a")
+    scene.node("b")
+    retained, replaced = scene.pair("retained", "a"), scene.volume("replaced", "a")
+    scene.cluster.release(retained)
+    until(lambda: scene.cluster.volume(retained).released)
+    scene.start(proxy=proxy, delay="0s")
+    proxy.stall(r"/persistentvolumes\?.*watch=true")
+    scene.api.patch(VOLUMES, retained, {"spec": {"persistentVolumeReclaimPolicy": "Retain"}})
+    scene.cluster.delete(VOLUMES, replaced, force=True)
+    scene.volume("replaced", "b")
+    scene.lose("a")
+    for name in (retained, replaced):
+        until(lambda name=name: len(proxy.seen(f"^DELETE .*/{name}")) > 1 or not scene.cluster.volume(name))
+        assert not scene.cluster.volume(name).deleting
+
+
+def test_a_node_that_returns_during_the_checks_keeps_the_claim(scene, proxy):
+    name = scene.pair("pv", "a")
+    proxy.stall(last_check := f"^GET .*/persistentvolumes/{name}")
+    controller = scene.start(proxy=proxy)
+    until(lambda: proxy.seen(last_check))
+    scene.node("a")
+    until(lambda: controller.figure("stale_volumes") == 0)
+    proxy.heal()
+    until(lambda: scene.status(name) == "")
+    assert scene.untouched(name)
+
+
+def test_nothing_is_deleted_while_any_cache_is_out_of_step(scene, proxy):
+    """Each watch in turn is the only broken one. The first is broken from the start."""
+    kinds = ["nodes", "persistentvolumeclaims", "persistentvolumes"]
+    proxy.fail(r"/nodes\?(?!.*labelSelector)", 500)
+    controller = scene.start(proxy=proxy, delay="0s", ready=False)
+    controller.wait_ready("/healthz")
+    for kind in kinds:
+        scene.node(kind)
+        name = scene.volume(kind, kind, annotations={names.CLEANUP_STATUS: "Waiting: left over"})
+        if kind != "nodes":
+            until(lambda name=name: scene.status(name) == "")  # so the controller has seen it
+            proxy.fail(rf"/{kind}\?", 500)
+            proxy.cut_watches()
+        until(
+            lambda kind=kind: (lines := controller.get("/ready")[1].splitlines())[1:] == [] and f" {kind}:" in lines[0]
+        )
+        scene.lose(kind)
+        scene.keeps(name)
+        proxy.heal()
+        scene.wait_gone(name)
+
+
+def test_the_delay_starts_anew_when_the_node_was_back_for_a_moment(scene):
+    name = scene.volume("pv", "a")
+    scene.node("a")
+    controller = scene.start(delay="1h")
+    controller.wait_leading()
+    scene.lose("a")
+    first = scene.wait_status(name, "Waiting: ")
+    time.sleep(1)  # deadlines are told in whole seconds
+    controller.freeze()  # so that both changes arrive together, and no worker sees the Node present
+    scene.node("a")
+    scene.lose("a")
+    controller.thaw()
+    until(lambda: scene.status(name) > first)
+
+
+def test_the_delay_starts_anew_after_a_gap_in_the_watch_of_nodes(scene, proxy):
+    name = scene.volume("pv", "a")
+    scene.start(delay="1h", proxy=proxy)
+    first = scene.wait_status(name, "Waiting: ")
+    time.sleep(1)
+    proxy.fail(r"/nodes\?.*watch=true", 410, times=1)
+    proxy.cut_watches()
+    until(lambda: scene.status(name) > first)

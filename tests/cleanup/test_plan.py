@@ -1,0 +1,89 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cleanup_controller.plan import Action, Facts, plan
+from cleanup_controller.records import Claim, Place, Volume
+
+FREE = Volume("pv", "pv-uid", 1, Place((), ()))
+BOUND = replace(FREE, phase="Bound", claim="ns/data", claim_uid="uid")
+RELEASED = replace(BOUND, phase="Released")
+RESERVED = replace(FREE, claim="ns/data")
+CLAIM = Claim("uid", 1, "pv")
+
+
+def due(volume, claim=None, **changes):
+    return replace(Facts(volume, claim, node="n", gone=True, overdue=0), **changes)
+
+
+@pytest.mark.parametrize(
+    ("facts", "expected"),
+    [
+        (due(BOUND, CLAIM), Action.DELETE_CLAIM),
+        (due(replace(BOUND, policy="Retain"), CLAIM), Action.DELETE_CLAIM),
+        (due(replace(BOUND, deleting=True), CLAIM), Action.DELETE_CLAIM),
+        (due(replace(BOUND, cleanup="approved"), CLAIM, braked=True), Action.DELETE_CLAIM),
+        (due(FREE), Action.DELETE_VOLUME),
+        (due(FREE, braked=True), Action.DELETE_VOLUME),
+        (due(replace(FREE, policy="Retain")), Action.DELETE_VOLUME),
+        (due(RESERVED), Action.DELETE_VOLUME),
+        (due(RELEASED), Action.DELETE_VOLUME),
+        (due(replace(RELEASED, phase="Failed")), Action.DELETE_VOLUME),
+        (due(RELEASED, replace(CLAIM, uid="new")), Action.DELETE_VOLUME),
+        (due(BOUND, CLAIM, gone=False), ""),
+        (due(BOUND, CLAIM, gone=False, no_agent=True), ""),
+        (due(RELEASED, gone=False, no_agent=True), "Unattended"),
+        (due(BOUND, CLAIM, overdue=-0.1), "Waiting"),
+        (due(FREE, overdue=-0.1), "Waiting"),
+        (due(BOUND, CLAIM, blind="not listed"), "Waiting"),
+        (due(BOUND, replace(CLAIM, deleting=True)), "Waiting"),
+        (due(BOUND), "Waiting"),
+        (due(BOUND, replace(CLAIM, uid="new")), "Waiting"),
+        (due(BOUND, replace(CLAIM, volume="other")), "Waiting"),
+        (due(replace(BOUND, phase="Available")), "Waiting"),
+        (due(replace(RELEASED, deleting=True)), "Waiting"),
+        (due(BOUND, CLAIM, braked=True), "Paused"),
+        (due(BOUND, CLAIM, braked=True, machine="m", overdue=-1), "Paused"),
+        (due(BOUND, replace(CLAIM, cleanup="approved"), braked=True), "Paused"),
+        (due(replace(BOUND, cleanup="approved"), CLAIM, machine="m"), "Machine"),
+        (due(FREE, machine="m"), "Machine"),
+        (due(replace(FREE, cleanup="never")), "OptedOut"),
+        (due(replace(BOUND, cleanup="approved"), replace(CLAIM, cleanup="never")), "OptedOut"),
+        (due(replace(RELEASED, policy="Retain")), "Retained"),
+        (due(replace(RELEASED, policy="Recycle")), "Retained"),
+        (due(replace(RESERVED, policy="Retain")), "Retained"),
+        (due(replace(RELEASED, policy="Retain", status="Retained: x"), overdue=-1), "Retained"),
+    ],
+)
+def test_decisions(facts, expected):
+    step = plan(facts)
+    assert (step.word if step.action is Action.LEAVE else step.action) == expected
+
+
+marks = st.sampled_from(["", "", "", "approved", "never"])
+volumes = st.builds(
+    replace,
+    st.sampled_from([FREE, BOUND, RESERVED]),
+    phase=st.sampled_from(["Pending", "Available", "Bound", "Released", "Failed"]),
+    policy=st.sampled_from(["Delete", "Retain"]),
+    deleting=st.booleans(),
+    cleanup=marks,
+    status=st.sampled_from(["", "Paused: x", "Retained: x"]),
+)
+claims = st.builds(replace, st.just(CLAIM), uid=st.sampled_from(["uid", "new"]), deleting=st.booleans(), cleanup=marks)
+
+
+@given(volumes, st.none() | claims, st.booleans())
+def test_a_stale_volume_is_acted_on_or_says_why_not(volume, claim, braked):
+    step = plan(due(volume, claim, braked=braked))
+    assert (step.action is Action.LEAVE) == bool(step.status)
+
+
+@given(
+    volumes, st.none() | claims, st.sampled_from([{"gone": False}, {"overdue": -1}, {"machine": "m"}, {"blind": "x"}])
+)
+def test_any_one_doubt_stops_everything(volume, claim, doubt):
+    step = plan(due(volume, claim, **doubt))
+    assert (step.action, step.claim_given_up) == (Action.LEAVE, False)
