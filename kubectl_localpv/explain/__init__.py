@@ -1,0 +1,1 @@
+"""`explain`: why a volume or a claim is stuck, and the command that mends it."""

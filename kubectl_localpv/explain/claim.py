@@ -1,0 +1,222 @@
+"""What keeps a claim from binding or being used. Nothing here has effects."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from common.objects import Json, Volume
+from common.units import format_bytes
+from kubectl_localpv import fit
+from kubectl_localpv.explain import volume as volumes
+from kubectl_localpv.explain.finding import Finding, Surroundings, finding
+from kubectl_localpv.records import Claim, Node, Pod
+from kubectl_localpv.storage import Storage
+from kubectl_localpv.terminal import listing
+
+_MOST_SHOWN = 3
+_FILESYSTEM_OVERHEAD = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    claim: Claim
+    pod: Pod | None  # one that uses it
+    storage: Storage
+    around: Surroundings
+
+    def kubectl(self, *words: str) -> str:
+        return self.around.kubectl(*words, "-n", self.claim.namespace)
+
+    @property
+    def pod_claims(self) -> list[Claim]:
+        known = self.storage.claims
+        return [known[name] for name in self.pod.claims if name in known] if self.pod else [self.claim]
+
+
+def diagnose(case: Case) -> list[Finding]:
+    """Nothing for a claim that is bound to a sound volume."""
+    claim = case.claim
+    if claim.deleting and case.pod:
+        delete = ("To let it go", case.kubectl("delete", "pod", case.pod.name))
+        return [
+            finding("Terminating", f"{claim} was deleted, and stays while the pod {case.pod.name} uses it.", delete)
+        ]
+    if claim.deleting:
+        show = ("See whose they are", case.kubectl("describe", "pvc", claim.name))
+        return [finding("Terminating", f"{claim} was deleted, and waits for its finalizers.", show)]
+    if claim.volume:
+        return _with_volume(case)
+    if provisioner := case.storage.provisioner(claim.storage_class):
+        show = ("See what it reports", case.kubectl("describe", "pvc", claim.name))
+        return [finding("NotLocal", f"Volumes of the class {claim.storage_class} are made by {provisioner}.", show)]
+    if claim.storage_class not in case.storage.classes and not case.storage.of_class(claim.storage_class):
+        return [_no_class(case)]
+    return _pending(case)
+
+
+def _with_volume(case: Case) -> list[Finding]:
+    claim, volume = case.claim, case.storage.volumes.get(case.claim.volume)
+    if volume is None or (volume.claim and not volume.released and not fit.is_reserved(volume, claim)):
+        fate = f"belongs to {volume.claim}" if volume else "does not exist"
+        delete = ("To start afresh, delete the claim and make it again", case.kubectl("delete", "pvc", claim.name))
+        return [finding("VolumeLost", f"{claim} names the PV {claim.volume}, which {fate}.", delete)]
+    if claim.phase != "Bound" and fit.mismatches(claim, volume):
+        return [_misfit(case, volume)]
+    found = _about_volume(case, volume) if volume.path else []
+    if not found and case.pod and not case.pod.node and (nodes := fit.pinned_nodes([claim], case.storage)):
+        found = _closed_nodes(case, case.pod, nodes)
+    if not found and claim.phase != "Bound":
+        return [_should_bind(case, volume)]
+    return found
+
+
+def _about_volume(case: Case, volume: Volume) -> list[Finding]:
+    """As for the PV alone, except that its data is offered to this claim only."""
+    keep = case.around.kubectl("localpv", "release", volume.name, "--keep-data", "--claim", str(case.claim))
+    found = []
+    for entry in volumes.diagnose(volume, case.around):
+        if entry.cause in ("Held", "Retained"):
+            entry = finding(
+                entry.cause, entry.message, ("To give it to this claim with its data", keep), *entry.remedies[1:]
+            )
+        if not (entry.cause == "Reserved" and fit.is_reserved(volume, case.claim)):
+            found.append(entry)
+    return found
+
+
+def _no_class(case: Case) -> Finding:
+    claim = case.claim
+    local = sorted({volume.storage_class for volume in case.storage.volumes.values() if volume.path} - {""})
+    asked = f"the class {claim.storage_class}, which does not exist" if claim.storage_class else "no class"
+    if not local:
+        look = ("See which classes there are", case.around.kubectl("get", "storageclasses"))
+        return finding("NoClass", f"{claim} names {asked}, and there are no local volumes.", look)
+    message = f"{claim} names {asked}. Local volumes are in {listing(local)}."
+    return finding("NoClass", message, _remake(case, f"in {local[0]}", {"storageClassName": local[0]}))
+
+
+def _pending(case: Case) -> list[Finding]:
+    claim, pod, storage = case.claim, case.pod, case.storage
+    nodes = fit.pinned_nodes(case.pod_claims, storage)
+    if not nodes:
+        return _pinned_nowhere(case)
+    if pod and (closed := _closed_nodes(case, pod, nodes)):
+        return closed
+    nodes = [node for node in nodes if not (pod and fit.objection(node, pod.spec))]
+    near = _volumes_by_node(case, nodes)
+    unbound = [other for other in case.pod_claims if not other.volume and not storage.provisioner(other.storage_class)]
+    plans = [fit.assign(unbound, on_node) for on_node in near.values()]
+    if whole := next((plan for plan in plans if len(plan) == len(unbound)), None):
+        return [_should_bind(case, whole[claim.name])]
+    if partial := next((plan for plan in plans if claim.name in plan), None):
+        other = next(other for other in unbound if other.name not in partial)
+        message = f"{partial[claim.name].name} fits, but its node has nothing for the pod's other claim {other.name}."
+        return [finding("OtherClaim", message, ("See why", case.kubectl("localpv", "explain", f"pvc/{other.name}")))]
+    candidates = {v.name: v for on_node in near.values() for v in on_node if v.storage_class == claim.storage_class}
+    return _nothing_fits(case, nodes, list(candidates.values()))
+
+
+def _volumes_by_node(case: Case, nodes: Sequence[Node]) -> dict[str, list[Volume]]:
+    near: dict[str, list[Volume]] = {node.name: [] for node in nodes}
+    classes = {claim.storage_class for claim in case.pod_claims}
+    for volume in case.storage.volumes.values():
+        for name in case.storage.nodes.reaching(volume) if volume.storage_class in classes else ():
+            if name in near:
+                near[name].append(volume)
+    return near
+
+
+def _pinned_nowhere(case: Case) -> list[Finding]:
+    held = [v for v in case.storage.volumes.values() if any(fit.is_reserved(v, claim) for claim in case.pod_claims)]
+    if lost := [volume for volume in held if volume.path and not case.storage.nodes.reaching(volume)]:
+        return volumes.diagnose(lost[0], case.around)
+    places = listing([f"{v.claim} on {case.storage.nodes.home(v)}" for v in held if v.terms]) or "there are no Nodes"
+    show = ("Delete the claim whose data can go, after a look at", case.kubectl("localpv", "list"))
+    return [finding("NoCommonNode", f"No Node reaches all the volumes that are needed together: {places}.", show)]
+
+
+def _closed_nodes(case: Case, pod: Pod, nodes: Sequence[Node]) -> list[Finding]:
+    """A finding if the pod may run on none of them."""
+    objections = {node.name: fit.objection(node, pod.spec) for node in nodes}
+    if not all(objections.values()):
+        return []
+    reasons = listing([f"{name} {objection}" for name, objection in objections.items()])
+    remedy = ("Compare the pod with that Node", case.around.kubectl("describe", "node", nodes[0].name))
+    if cordoned := next((node for node in nodes if node.cordoned), None):
+        remedy = ("To open it again", case.around.kubectl("uncordon", cordoned.name))
+    return [finding("NodeClosed", f"The pod {pod.name} has no Node to run on: {reasons}.", remedy)]
+
+
+def _should_bind(case: Case, volume: Volume) -> Finding:
+    fits = f"{volume.name} fits {case.claim}"
+    if case.pod:
+        message = f"{fits}, so storage is not what holds up the pod {case.pod.name}. {case.pod.trouble}".strip()
+        return finding("NotScheduled", message, ("See what does", case.kubectl("describe", "pod", case.pod.name)))
+    entry = case.storage.classes.get(case.claim.storage_class)
+    if entry and entry.waits_for_pod and not case.claim.volume and not volume.claim:
+        start = ("Start a pod that mounts it", case.kubectl("apply", "-f", "POD.yaml"))
+        return finding("NoPod", f"{fits}, but its class binds a claim only once a pod uses it.", start)
+    wait = case.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", f"pvc/{case.claim.name}")
+    return finding("Binding", f"{fits}, and Kubernetes has yet to bind them.", ("To wait for that", wait))
+
+
+def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Volume]) -> list[Finding]:
+    claim = case.claim
+    where = listing([node.name for node in nodes])
+    if case.pod and len(nodes) < len(case.storage.nodes.by_name):
+        where += f", where the pod {case.pod.name} must run"
+    free = [volume for volume in candidates if fit.is_free(volume, claim)]
+    found = []
+    if misfits := [volume for volume in free if fit.mismatches(claim, volume)]:
+        nearest = min(misfits, key=lambda volume: (len(fit.mismatches(claim, volume)), -volume.capacity, volume.name))
+        found.append(_misfit(case, nearest))
+    stuck = [v for v in candidates if v.path and (v.released or v.held) and not fit.mismatches(claim, v)]
+    for volume in stuck[:_MOST_SHOWN]:
+        found += _about_volume(case, volume)
+    if not misfits:
+        taken = f"The pod's other claims need the {len(free)} free." if free else f"{len(candidates)} there, none free."
+        message = f"No volume of the class {claim.storage_class} is left on {where}. {taken}"
+        show = case.around.kubectl("localpv", "list", "--class", claim.storage_class)
+        remedy = ("Mount or link another disk in the class's folder there, or delete a claim that this lists", show)
+        found.insert(0, finding("NoneFree", message, remedy))
+    # In a large cluster most nodes have no agent on purpose.
+    if len(nodes) <= _MOST_SHOWN:
+        found += filter(None, (volumes.missing_agent(node.name, case.around) for node in nodes))
+    return list(dict.fromkeys(found))
+
+
+def _misfit(case: Case, volume: Volume) -> Finding:
+    claim = case.claim
+    problems = fit.mismatches(claim, volume)
+    node = case.storage.nodes.home(volume)
+    subject = (
+        f"Its PV {volume.name}" if claim.volume else f"The nearest free volume, {volume.name}{node and ' on '}{node},"
+    )
+    message = f"{subject} {' and '.join(problems.values())}."
+    if volume.mode == "Filesystem" and 0 < claim.size - volume.capacity < claim.size * _FILESYSTEM_OVERHEAD:
+        message += " A filesystem is smaller than its disk: 1 GiB gives about 975Mi."
+    corrections: dict[str, tuple[str, Json]] = {
+        "TooSmall": (
+            f"for {format_bytes(volume.capacity)}",
+            {"resources": {"requests": {"storage": format_bytes(volume.capacity)}}},
+        ),
+        "WrongMode": (f"as {volume.mode}, which its pod must then expect", {"volumeMode": volume.mode}),
+        "WrongAccessMode": (f"as {volume.access_modes[0]}", {"accessModes": list(volume.access_modes)}),
+        "WrongLabels": ("without its selector", {"selector": None}),
+    }
+    spec = {key: value for cause in problems for key, value in corrections[cause][1].items()}
+    remake = _remake(case, " and ".join(corrections[cause][0] for cause in problems), spec)
+    if case.pod and case.pod.stateful_set:
+        apply = case.kubectl("localpv", "statefulset", "apply", "-f", "FILE")
+        template = (f"For future replicas, correct the claim template of {case.pod.stateful_set} and run", apply)
+        return finding(next(iter(problems)), message, template, remake)
+    return finding(next(iter(problems)), message, remake)
+
+
+def _remake(case: Case, how: str, spec: Json) -> tuple[str, str]:
+    """A claim's spec cannot be edited. One that never bound has no data, so it can be replaced."""
+    changes = json.dumps({"spec": spec}, separators=(",", ":"))
+    edit = case.kubectl(
+        "patch", "pvc", case.claim.name, "--dry-run=client", "-o", "json", "--type=merge", "-p", changes
+    )
+    return f"To make the claim again {how}", f"{edit} | {case.kubectl('replace', '--force', '-f', '-')}"

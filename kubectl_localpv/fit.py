@@ -1,0 +1,96 @@
+"""Which volume suits a claim and which Node suits a pod, by the scheduler's rules. Nothing here has effects."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from common import affinity
+from common.objects import Json, Volume
+from kubectl_localpv.records import Claim, Node
+from kubectl_localpv.storage import Storage
+from kubectl_localpv.terminal import size
+
+_CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+
+
+def mismatches(claim: Claim, volume: Volume) -> dict[str, str]:
+    """Each way in which the volume is not what the claim asks for, by cause."""
+    found = {}
+    if volume.capacity < claim.size:
+        lack = size(claim.size - volume.capacity)
+        found["TooSmall"] = f"holds {size(volume.capacity)}, {lack} less than the {size(claim.size)} asked for"
+    if volume.mode != claim.mode:
+        found["WrongMode"] = f"has volumeMode {volume.mode}, not {claim.mode}"
+    if missing := [mode for mode in claim.access_modes if mode not in volume.access_modes]:
+        found["WrongAccessMode"] = f"offers {', '.join(volume.access_modes)}, not {', '.join(missing)}"
+    chosen = claim.volume == volume.name or is_reserved(volume, claim)
+    if not chosen and not _selects(claim.selector, volume.labels):
+        found["WrongLabels"] = "lacks the labels that the claim selects"
+    return found
+
+
+def is_reserved(volume: Volume, claim: Claim) -> bool:
+    if not (reference := volume.claim):
+        return False
+    return (reference.namespace, reference.name) == (claim.namespace, claim.name) and reference.uid in ("", claim.uid)
+
+
+def is_free(volume: Volume, claim: Claim) -> bool:
+    return not volume.deleting and (volume.claim is None or is_reserved(volume, claim))
+
+
+def reaches(node: Node, volume: Volume) -> bool:
+    return affinity.matches(volume.terms, node.name, node.labels)
+
+
+def assign(claims: Sequence[Claim], volumes: Iterable[Volume]) -> dict[str, Volume]:
+    """A volume of its own for each claim that can have one: smallest claim first, each taking the smallest that fits.
+
+    A cleverer matching would promise what the scheduler does not deliver.
+    """
+    left = sorted(volumes, key=lambda volume: (volume.claim is None, volume.capacity, volume.name))
+    chosen = {}
+    for claim in sorted(claims, key=lambda claim: claim.size):
+        for volume in left:
+            named = claim.volume in ("", volume.name) and volume.storage_class == claim.storage_class
+            if named and is_free(volume, claim) and not mismatches(claim, volume):
+                chosen[claim.name] = volume
+                left.remove(volume)
+                break
+    return chosen
+
+
+def pinned_nodes(claims: Collection[Claim], storage: Storage) -> list[Node]:
+    """The Nodes that reach every volume that these claims have or were promised."""
+    bound = [storage.volumes[claim.volume] for claim in claims if claim.volume in storage.volumes]
+    bound += [v for v in storage.volumes.values() if v.claim and any(is_reserved(v, c) for c in claims if not c.volume)]
+    return [node for node in storage.nodes.by_name.values() if all(reaches(node, volume) for volume in bound)]
+
+
+def objection(node: Node, pod_spec: Json) -> str:
+    """Why the pod may not be scheduled there. Resources and other pods are not considered."""
+    tolerations = pod_spec.get("tolerations", ())
+    if node.cordoned and not any(_tolerates(toleration, _CORDON) for toleration in tolerations):
+        return "is cordoned"
+    for taint in node.taints:
+        if taint["effect"] != "PreferNoSchedule" and not any(_tolerates(entry, taint) for entry in tolerations):
+            return f"has the taint {taint['key']}"
+    required = (
+        pod_spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    )
+    selected = _selects({"matchLabels": pod_spec.get("nodeSelector", {})}, node.labels)
+    if not selected or (required and not affinity.matches(required["nodeSelectorTerms"], node.name, node.labels)):
+        return "does not match the pod's node selector or affinity"
+    return ""
+
+
+def _tolerates(toleration: Json, taint: Json) -> bool:
+    if any(toleration.get(part) not in (None, "", taint[part]) for part in ("key", "effect")):
+        return False
+    return bool(toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
+
+
+def _selects(selector: Json, labels: Mapping[str, str]) -> bool:
+    rules = [
+        {"key": key, "operator": "In", "values": [value]} for key, value in selector.get("matchLabels", {}).items()
+    ]
+    rules += selector.get("matchExpressions", ())
+    return not rules or affinity.matches([{"matchExpressions": rules}], "", labels)

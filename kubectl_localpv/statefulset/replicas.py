@@ -1,0 +1,80 @@
+"""Which pods must be replaced, and when that is safe. Only `read_pods` has effects."""
+
+from collections.abc import Collection, Mapping
+
+from common.api import Api, Json
+from common.resources import PODS
+from kubectl_localpv.records import Pod, claimed_volumes
+from kubectl_localpv.statefulset.manifest import is_pod_of, ordinals, templates
+
+Replicas = Mapping[str, Pod | None]  # from the lowest ordinal up
+
+
+def read_pods(api: Api, stateful_set: Json) -> dict[str, Pod]:
+    """By name and labels, not by owner, since they have none for a while."""
+    labels = stateful_set["spec"]["selector"].get("matchLabels", {})
+    query = {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
+    pods = map(Pod.decode, api.items(PODS, stateful_set["metadata"]["namespace"], query))
+    return {pod.name: pod for pod in pods if is_pod_of(stateful_set, pod.name)}
+
+
+def pod_names(stateful_set: Json) -> list[str]:
+    return [f"{stateful_set['metadata']['name']}-{ordinal}" for ordinal in ordinals(stateful_set)]
+
+
+def line_up(stateful_set: Json, pods: Mapping[str, Pod]) -> Replicas:
+    return {name: pods.get(name) for name in pod_names(stateful_set)}
+
+
+def claims_of(stateful_set: Json, pod: str) -> dict[str, str]:
+    """The claim behind each volume of a pod that the set would make now."""
+    made = {name: f"{name}-{pod}" for name in templates(stateful_set)}
+    return claimed_volumes(stateful_set["spec"]["template"]["spec"]) | made
+
+
+def outdated(wanted: Json, replicas: Replicas, revision: str | None) -> list[str]:
+    """Those whose templates' volumes differ. Unless the strategy is OnDelete, also those not at `revision`.
+
+    The revision is None while the controller has yet to see a new pod template, so that no pod can have it.
+    """
+    rolling = wanted["spec"]["updateStrategy"]["type"] != "OnDelete"
+    return [
+        name
+        for name, pod in replicas.items()
+        if pod and (_volumes_differ(wanted, pod) or (rolling and pod.revision != revision))
+    ]
+
+
+def _volumes_differ(wanted: Json, pod: Pod) -> bool:
+    has, needs = claimed_volumes(pod.spec), claims_of(wanted, pod.name)
+    added = any(has.get(name) != needs[name] for name in templates(wanted))
+    return added or any(claim == f"{name}-{pod.name}" and name not in needs for name, claim in has.items())
+
+
+def to_be_made(wanted: Json, pods: Collection[str], targets: Collection[str], claims: Collection[str]) -> list[str]:
+    """The pods that the controller will make and that are tied to a place: by a running pod, or by a kept claim."""
+    return [
+        name
+        for name in pod_names(wanted)
+        if name in targets or (name not in pods and any(f"{entry}-{name}" in claims for entry in templates(wanted)))
+    ]
+
+
+def blockers(target: str, replicas: Replicas, assumed_ready: Collection[str] = ()) -> list[str]:
+    """The replicas that must be Ready before the target is evicted, and are not.
+
+    Evicting a pod that is down already takes nothing more down, so it waits only for the lower ones.
+    """
+    order = list(replicas)
+    pod = replicas[target]
+    others = order if pod and pod.ready else order[: order.index(target)]
+    return [name for name in others if name not in assumed_ready and not ((other := replicas[name]) and other.ready)]
+
+
+def condition(name: str, pod: Pod | None) -> str:
+    """Of a replica that is not Ready."""
+    if pod is None:
+        return f"{name} does not exist"
+    if pod.deleting:
+        return f"{name} is terminating"
+    return f"{name} is not Ready" + (f" ({pod.trouble})" if pod.trouble else "")

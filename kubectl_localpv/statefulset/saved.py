@@ -1,0 +1,62 @@
+"""The ConfigMap that holds a change while it is under way. Its format is public: see docs/plugin.md."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Self
+
+from common import names
+from common.errors import UsageError
+from common.objects import Json
+
+VERSION = "1"
+LABEL = names.PREFIX + "statefulset-change"
+
+
+def config_map_name(stateful_set: str) -> str:
+    return names.shorten(f"localpv-change-{stateful_set}", 253)
+
+
+@dataclass(frozen=True, slots=True)
+class SavedChange:
+    """It does not say how far the change got. The cluster shows that, and cannot be a step behind."""
+
+    old: Json  # the set as the server had it before the first step
+    new: Json  # the manifest to end with
+    replicas: int  # how many the set had when it was last seen
+    started: str
+    replacing: tuple[str, ...] = ()  # the pods that must be Ready again before the change is over
+    uid: str = field(default="", compare=False)  # the ConfigMap's
+
+    @classmethod
+    def decode(cls, config_map: Json) -> Self:
+        meta, data = config_map["metadata"], config_map.get("data", {})
+        where = f"the ConfigMap {meta['namespace']}/{meta['name']}"
+        if LABEL not in meta.get("labels", {}):
+            raise UsageError(f"{where} is not a saved change, but has the name that one needs; rename it")
+        if data.get("version") != VERSION:
+            raise UsageError(f"{where} has version {data.get('version')}, not {VERSION}; use the plugin that wrote it")
+        try:
+            old, new = json.loads(data["old.json"]), json.loads(data["new.json"])
+            if not all(isinstance(entry[part], dict) for entry in (old, new) for part in ("metadata", "spec")):
+                raise TypeError
+            return cls(old, new, int(data["replicas"]), data["started"], tuple(data["replacing"].split()), meta["uid"])
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(
+                f"{where} is damaged; if the set is gone, create it from your file, then delete it"
+            ) from None
+
+    def encode(self) -> Json:
+        name = self.new["metadata"]["name"]
+        return {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": config_map_name(name), "labels": {LABEL: names.label_value(name)}},
+            "data": {
+                "version": VERSION,
+                "started": self.started,
+                "replicas": str(self.replicas),
+                "replacing": " ".join(self.replacing),
+                "old.json": json.dumps(self.old),
+                "new.json": json.dumps(self.new),
+            },
+        }

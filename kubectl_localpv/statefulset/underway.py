@@ -1,0 +1,66 @@
+"""What the steps of a change share: the change itself, the live set, and a way to wait."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from common.api import Json
+from common.errors import Conflict, Unavailable, UsageError
+from common.resources import STATEFUL_SETS
+from kubectl_localpv.session import Session
+from kubectl_localpv.statefulset.saved import SavedChange
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_QUIET = 1.0  # a shorter wait is not worth a line
+
+
+@dataclass(frozen=True, slots=True)
+class Underway:
+    session: Session
+    change: SavedChange
+    wanted: Json  # `change.new` with the server's defaults, for comparing
+    timeout: float  # 0 for none
+
+    @property
+    def name(self) -> str:
+        return str(self.wanted["metadata"]["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.wanted["metadata"]["namespace"])
+
+    def say(self, line: str) -> None:
+        self.session.terminal.say(line)
+
+    def find(self) -> Json | None:
+        return self.session.api.get(STATEFUL_SETS, self.name, self.namespace)
+
+    def read(self) -> Json:
+        live = self.find()
+        if not live or "deletionTimestamp" in live["metadata"]:
+            raise UsageError(f"something else deleted {self.name}")
+        return live
+
+    def wait(self, attempt: Callable[[], str | None], grace: float = 0) -> None:
+        """Repeats `attempt` while it names an obstacle, loses a race or gets no answer. It must be safe to repeat."""
+        clock = self.session.api.clock
+        started, pause, told = clock.monotonic(), _FIRST_PAUSE, ""
+        while True:
+            try:
+                obstacle = attempt()
+            except (Conflict, Unavailable) as error:
+                obstacle = str(error)
+            if not obstacle:
+                return
+            waited = clock.monotonic() - started
+            if waited > (self.timeout or math.inf) + grace:
+                raise UsageError(f"gave up after {waited:.0f}s: {obstacle}")
+            if obstacle != told and waited > _QUIET:
+                self.say(f"  waiting: {(told := obstacle)}")
+            clock.sleep(pause)
+            pause = min(pause * 1.3, _LONGEST_PAUSE)
+
+
+def unobserved(live: Json) -> str:
+    seen = live.get("status", {}).get("observedGeneration", 0) >= live["metadata"]["generation"]
+    return "" if seen else "the StatefulSet controller has not seen the set's latest change"

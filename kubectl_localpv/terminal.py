@@ -1,0 +1,70 @@
+"""What the user sees and answers. Everything from the cluster is escaped on its way out."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TextIO
+
+import yaml
+
+from common.errors import UsageError
+from common.logs import printable
+
+NOTHING = "<none>"
+_BAR_WIDTH = 20
+_UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+
+
+def size(count: int) -> str:
+    """Rounded down, so that a claim for a size that was shown always fits."""
+    power = min((count.bit_length() - 1) // 10, len(_UNITS) - 1) if count else 0
+    whole, tenth = divmod(count * 10 // 1024**power, 10)
+    return f"{whole}.{tenth}{_UNITS[power]}" if tenth else f"{whole}{_UNITS[power]}"
+
+
+def listing(items: Sequence[str], most: int = 5) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Terminal:
+    input: TextIO
+    output: TextIO
+    errors: TextIO
+
+    def say(self, line: str = "") -> None:
+        print(printable(line), file=self.output, flush=True)
+
+    def warn(self, line: str) -> None:
+        print(printable(line), file=self.errors, flush=True)
+
+    def document(self, content: object, form: str) -> None:
+        """Both forms escape all that is not ASCII."""
+        text = json.dumps(content, indent=4) + "\n" if form == "json" else yaml.safe_dump(content, sort_keys=False)
+        self.output.write(text)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], with_header: bool) -> None:
+        lines = [[printable(cell) or NOTHING for cell in row] for row in ([header, *rows] if with_header else rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            print("   ".join(map(str.ljust, line, widths)).rstrip(), file=self.output)
+
+    def diff(self, lines: Sequence[str]) -> None:
+        coloured = self.output.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        for line in map(printable, lines):
+            colour = {"+": 32, "-": 31}.get(line[:1]) if coloured else None
+            print(f"\x1b[{colour}m{line}\x1b[0m" if colour else line, file=self.output)
+
+    def bar(self, part: int, whole: int) -> str:
+        """Empty only when `part` is nothing, and full only when it is everything."""
+        filled = _BAR_WIDTH if part >= whole else max(part * _BAR_WIDTH // whole, min(part, 1))
+        full, empty = "█░" if self.output.encoding.lower().startswith("utf") else "#."
+        return full * filled + empty * (_BAR_WIDTH - filled)
+
+    def confirm(self, question: str) -> None:
+        if not self.input.isatty():
+            raise UsageError("nothing was changed: there is no terminal to ask on; pass --yes to go ahead")
+        print(f"{printable(question)} [y/N] ", end="", file=self.errors, flush=True)
+        if self.input.readline().strip().lower() not in ("y", "yes"):
+            raise UsageError("nothing was changed: the answer was not yes")
