@@ -106,6 +106,12 @@ class WatchCache(Generic[T]):
 
     def run(self) -> None:
         """Keeps the copy current until `stop`."""
+        try:
+            self._keep_current()
+        finally:
+            self._synced = False  # also if a callback raised, since nothing follows the server any more
+
+    def _keep_current(self) -> None:
         failures = 0
         listed = False
         while not self._stopped.is_set():

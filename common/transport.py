@@ -78,7 +78,7 @@ class Transport:
         self._agent = agent
         self._clock = clock
         self._context = context
-        self._server = server
+        self._server = (server if "://" in server or not server else f"https://{server}").rstrip("/")
         self._kubeconfig = kubeconfig or os.environ.get("KUBECONFIG", "")
         if not self._kubeconfig and (context or "KUBERNETES_SERVICE_HOST" not in os.environ):
             self._kubeconfig = os.path.expanduser("~/.kube/config")
@@ -91,10 +91,15 @@ class Transport:
         self, method: str, path: str, query: Mapping[str, str], headers: Mapping[str, str], body: Any, timeout: float
     ) -> Response:
         client = self._client
-        server = client.configuration.host
+        server = self._server or client.configuration.host  # the library resets its own with each token it hands out
         with _network(server):
             _, url, all_headers, _, _ = client.param_serialize(
-                method, path, query_params=dict(query), header_params=dict(headers), auth_settings=["BearerToken"]
+                method,
+                path,
+                query_params=dict(query),
+                header_params=dict(headers),
+                auth_settings=["BearerToken"],
+                _host=server,
             )
             timeouts = (min(timeout, CONNECT_TIMEOUT), timeout)
             reply = client.call_api(method, url, all_headers, body, _request_timeout=timeouts)
@@ -125,7 +130,8 @@ class Transport:
             cause = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else " ".join(str(error).split())
             raise UsageError(f"cannot use {source}: {cause}; point --kubeconfig or KUBECONFIG at a good one") from None
         if self._server:
-            settings.host = (self._server if "://" in self._server else f"https://{self._server}").rstrip("/")
+            settings.host = self._server
+        settings.proxy = settings.proxy  # once set, it is not looked up in the environment for each request
         settings.retries = False  # the default resends a stalled write
         settings.keep_alive = True
         settings.connection_pool_maxsize = 32
