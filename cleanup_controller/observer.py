@@ -18,6 +18,7 @@ from common.errors import Expired
 from common.resources import CLAIMS, NODES, VOLUMES
 
 EVERYTHING = "*"  # a work item that no PV can be named
+TOLERATED_GAP = 0.1  # of the delay; restarting it at every broken connection might never let it end
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Observer:
         self._wake = wake
         self._fleet = Fleet(options.max_missing_fraction)
         self._delays: dict[str, Delay] = {}
+        self._unsynced_since: float | None = None  # of the Nodes, until the gap has been judged
         self._lock = threading.Lock()
         decoder = Decoder(options.storageclass_names, options.node_identity_labels)
         self.nodes = WatchCache(
@@ -58,7 +60,7 @@ class Observer:
 
     @property
     def synced(self) -> bool:
-        return self.nodes.synced and self.volumes.synced and self.claims.synced
+        return self._unsynced_since is None and self.nodes.synced and self.volumes.synced and self.claims.synced
 
     @property
     def active(self) -> bool:
@@ -177,9 +179,17 @@ class Observer:
             self._wake_all(volume.name for volume in volumes if volume and self._needs_work(volume))
 
     def _nodes_synced(self) -> None:
-        if isinstance(self.nodes.error, Expired):  # a Node may come and go unseen before the next list
-            with self._lock:
-                self._delays.clear()
+        """A Node can come and go unseen before a new list, and cannot register while the server is down."""
+        now = self._clock.monotonic()
+        if self._unsynced_since is None and not self.nodes.synced:
+            self._unsynced_since = now
+        if self._unsynced_since is not None:
+            gap = now - self._unsynced_since
+            if isinstance(self.nodes.error, Expired) or gap > self._options.pvc_deletion_delay * TOLERATED_GAP:
+                with self._lock:
+                    self._delays.clear()
+        if self.nodes.synced:
+            self._unsynced_since = None
         self._synced()
 
     def _synced(self) -> None:

@@ -77,6 +77,12 @@ def test_a_silent_connection_is_noticed(scene, proxy):
     scene.wait_gone(name)
 
 
+def test_the_endpoint_flag_wins_over_the_kubeconfig(scene, proxy):
+    scene.start(f"--kube-api-endpoint={proxy.url}")
+    scene.canary()
+    assert proxy.seen("^DELETE")
+
+
 def test_a_missing_permission_is_named(scene):
     name = scene.pair("pv", "lost")
     volumes, _claims, nodes, events = CORE_RULES

@@ -116,6 +116,18 @@ def test_the_delay_starts_anew_when_the_node_was_back_for_a_moment(scene):
     until(lambda: scene.status(name) > first)
 
 
+def test_the_delay_starts_anew_after_a_long_outage(scene, proxy):
+    name = scene.volume("pv", "a")
+    controller = scene.start(delay="20s", proxy=proxy)
+    first = scene.wait_status(name, "Waiting: ")
+    proxy.fail("/nodes", 500)
+    proxy.cut_watches()
+    until(lambda: "HTTP 500" in controller.get("/ready")[1])
+    time.sleep(2)
+    proxy.heal()
+    until(lambda: scene.status(name) > first)
+
+
 def test_the_delay_starts_anew_after_a_gap_in_the_watch_of_nodes(scene, proxy):
     name = scene.volume("pv", "a")
     scene.start(delay="1h", proxy=proxy)
