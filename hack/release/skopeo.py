@@ -8,8 +8,10 @@ from release.plan import Image, Repository
 from release.tools import Refusal, ToolFailed, output, show
 
 _ASK = ("skopeo", "--command-timeout=2m")
-# Only the listing's own 404 says so. One from the ping before it means that this is no registry.
-_NO_REPOSITORY = re.compile(r"fetching tags list: (name unknown|(invalid status code from registry|StatusCode:) 404)")
+# The wording depends on the registry and on skopeo's version. A 404 from the ping before it means "no registry".
+_NO_REPOSITORY = re.compile(
+    r"fetching tags list: (name unknown|repository name not known|(invalid status code from registry|StatusCode:) 404)"
+)
 
 
 def read_image(reference: str) -> Image:
