@@ -71,7 +71,10 @@ class Elector:
         return self._clock.monotonic() < self._deadline
 
     def problems(self) -> list[str]:
-        return [str(self.error)] if self.error and not self.leading else []
+        """A standby has none, or a surge rollout would never finish."""
+        if self.leading or (self._rival and not self.error):
+            return []
+        return [str(self.error or "the election has not been held yet")]
 
     def run(self, seat: str = "") -> None:
         """Campaigns and renews until `resign`, then gives the Lease up."""

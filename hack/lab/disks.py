@@ -16,7 +16,7 @@ from lab.confine import is_confined
 MIB = 1 << 20
 _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
 _READ_ONLY, _AUTOCLEAR = 1, 4
-_BIND, _DETACH = 4096, 2
+_REMOUNT, _BIND, _DETACH = 32, 4096, 2
 
 
 def _open_loop_control() -> int:
@@ -92,6 +92,10 @@ class Disks:
     def bind(self, source: Path, target: Path) -> Path:
         source.mkdir(parents=True, exist_ok=True)
         return self.mount(source, target, flags=_BIND)
+
+    def remount(self, target: Path, read_only: bool) -> None:
+        if self._libc.mount(None, bytes(target), None, _REMOUNT | _BIND | read_only, None):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(target))
 
     def unmount(self, target: Path) -> None:
         """Lazily, since the agent may be looking at it."""

@@ -58,7 +58,9 @@ class Proxy(ThreadingHTTPServer):
 
     def stall(self, pattern: str = ".") -> None:
         """Matching requests, and the answers to open ones, wait in silence until `heal`."""
-        self.stalled = pattern
+        with self.changed:
+            self.stalled = pattern
+            self.changed.notify_all()
 
     def heal(self) -> None:
         with self.changed:

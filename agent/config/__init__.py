@@ -1,0 +1,1 @@
+"""The ConfigMap folder, from its bytes to validated settings."""

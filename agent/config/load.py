@@ -1,0 +1,103 @@
+"""Reads the config folder, and turns each mistake into one line with its key, line and fix."""
+
+import codecs
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from agent.config.document import Document, Where, parse
+from agent.config.model import Config
+from common.errors import UsageError
+
+MAX_BYTES = 1 << 20  # a ConfigMap's own limit
+
+_PROBLEMS = {
+    "missing": "is required; add it",
+    "bool_parsing": '"{input}" is not true or false',
+    "bool_type": "must be true or false",
+    "int_parsing": '"{input}" is not a whole number',
+    "greater_than_equal": '"{input}" is negative; give 0 or more',
+    "string_type": "must be one piece of text; put quotes around it",
+    "tuple_type": 'must be a list, as in ["a", "b"]',
+    "dict_type": "must be a mapping of name: value lines; check the indentation",
+    "model_type": "must be a mapping of setting: value lines; check the indentation",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    config: Config
+    warnings: tuple[str, ...]
+
+
+def read_folder(folder: Path) -> dict[str, bytes]:
+    """Every key's bytes, all from one revision of the ConfigMap."""
+    while True:
+        revision = os.path.realpath(folder / "..data")
+        try:
+            files = _read_files(Path(revision) if os.path.isdir(revision) else folder)
+        except OSError as error:
+            if revision != os.path.realpath(folder / "..data"):
+                continue
+            problem = f"cannot read the config at {error.filename}: {error.strerror}"
+            raise UsageError(f"{problem}; mount the ConfigMap there, or set --config-dir") from None
+        if revision == os.path.realpath(folder / "..data"):  # otherwise the kubelet was deleting what we read
+            return files
+
+
+def _read_files(folder: Path) -> dict[str, bytes]:
+    files = {}
+    room = MAX_BYTES
+    for name in sorted(os.listdir(folder)):
+        if not name.startswith(".") and not name.endswith("~") and (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                files[name] = file.read(min(room, os.fstat(file.fileno()).st_size) + 1)
+            if (room := room - len(files[name])) < 0:
+                raise UsageError(f"{name} line 1: the config is larger than 1 MiB; shorten it")
+    return files
+
+
+def load(files: Mapping[str, bytes]) -> Loaded:
+    known = Config.keys()
+    documents = {key: parse(key, _decode(key, data)) for key, data in files.items() if key.lower() in known}
+    values = {key: documents[key].value if key in documents else None for key in files}
+    by_name = {known[key.lower()]: document for key, document in documents.items()}
+    unknown: list[str] = []
+    try:
+        config = Config.model_validate(values, context=unknown)
+    except ValidationError as error:
+        raise UsageError(_explain(error.errors()[0], by_name)) from None
+    return Loaded(config, tuple(f'"{key}" is not a setting, and is ignored' for key in dict.fromkeys(unknown)))
+
+
+def _decode(key: str, data: bytes) -> str:
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise UsageError(f"{key} line {line}: it is not UTF-8 text; save it as UTF-8") from None
+
+
+def _explain(error: ErrorDetails, documents: Mapping[str, Document]) -> str:
+    context = error.get("ctx", {})
+    where: Where = tuple(part for part in error["loc"] if part != "[key]")
+    if error["type"] == "key":
+        where += (context["key"],)
+    if error["type"] in _PROBLEMS:
+        problem = _PROBLEMS[error["type"]].format(input=error["input"])
+    else:
+        problem = str(context.get("error", error["msg"]))
+    key, *inside = where
+    line = documents[str(key)].line(tuple(inside)) if key in documents else 1
+    words = [part for part in inside if isinstance(part, str)]
+    if key == "storageClassMap" and words:
+        subject = f'class "{words[0]}"' + (f": {'.'.join(words[1:])}" if words[1:] else "")
+    else:
+        subject = ".".join(words)
+    if not subject and not problem.startswith('"'):
+        subject = "this key" if error["type"] == "key" else "it"
+    return f"{key} line {line}: {subject} {problem}".replace(":  ", ": ")

@@ -1,0 +1,184 @@
+"""Every setting, with its default. docs/configuration.md describes them."""
+
+import difflib
+from typing import Annotated, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic_core import PydanticCustomError
+
+from agent.config import patterns
+from agent.config.values import (
+    Bytes,
+    ClassName,
+    Command,
+    Folder,
+    Glob,
+    LabelKey,
+    LabelValue,
+    NamePattern,
+    PvLabelKey,
+    Seconds,
+    Substring,
+    one_of,
+)
+from agent.wipe.builtin import BuiltIn
+from common.objects import Json
+
+NEAR_MISS = 0.75  # difflib's ratio; catches `blockCleaner` and `cleanerCommand` for `blockCleanerCommand`
+
+
+def _refuse(key: str, problem: str) -> PydanticCustomError:
+    return PydanticCustomError("key", "{problem}", {"key": key, "problem": problem})
+
+
+class Section(BaseModel):
+    """Keys match in any letter case, and an empty one is the same as none."""
+
+    model_config = ConfigDict(frozen=True, alias_generator=to_camel, defer_build=True)
+    only_known_keys: ClassVar[bool] = True  # otherwise an unknown key that is no near miss only warns
+
+    @classmethod
+    def keys(cls) -> dict[str, str]:
+        return {str(field.alias).lower(): str(field.alias) for field in cls.model_fields.values()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _match_keys(cls, written: object, info: ValidationInfo) -> object:
+        if not isinstance(written, dict):
+            return {} if written is None else written
+        known = cls.keys()
+        matched: Json = {}
+        for key, value in written.items():
+            if (name := known.get(key.lower())) in matched:
+                raise _refuse(key, "is given twice; remove one")
+            if name:
+                matched[name] = value
+            elif near := difflib.get_close_matches(key.lower(), known, 1, NEAR_MISS):
+                raise _refuse(key, f"is not a setting; did you mean {known[near[0]]}?")
+            elif cls.only_known_keys:
+                raise _refuse(key, f"is not a setting; use {', '.join(known.values())}")
+            elif key.lower() in ClassSettings.keys() | DeviceSelector.keys():
+                raise _refuse(key, "is in the wrong place; indent it under its class or deviceSelector")
+            elif isinstance(info.context, list):
+                info.context.append(key)
+        return {key: value for key, value in matched.items() if value not in (None, "") or key == "deviceSelector"}
+
+    def encode(self) -> Json:
+        """As the API server would return it, without empty fields."""
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+
+
+class Requirement(Section):
+    key: LabelKey
+    operator: Annotated[str, one_of("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")]
+    values: tuple[LabelValue, ...] = ()
+
+    @model_validator(mode="after")
+    def _values_fit(self) -> Self:
+        if bool(self.values) == (self.operator in ("Exists", "DoesNotExist")):
+            raise _refuse("operator", f"{self.operator} {'takes no' if self.values else 'needs'} values")
+        return self
+
+
+class SelectorTerm(Section):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class Toleration(Section):
+    key: str = ""
+    operator: Annotated[str, one_of("Equal", "Exists", "Gt", "Lt")] = ""
+    value: str = ""
+    effect: Annotated[str, one_of("NoSchedule", "PreferNoSchedule", "NoExecute")] = ""
+    toleration_seconds: int | None = None
+
+
+class DeviceSelector(Section):
+    types: tuple[Annotated[str, one_of("disk", "part", "loop", "mpath")], ...] = ("disk",)
+    min_size: Bytes = 0
+    max_size: Bytes | None = None
+    rotational: bool | None = None
+    vendors: tuple[Substring, ...] = ()
+    models: tuple[Substring, ...] = ()
+    paths: tuple[Glob, ...] = ()
+    exclude_paths: tuple[Glob, ...] = ()
+    max_count: NonNegativeInt | None = None
+    settle_time: Seconds = 60  # so that a disk that someone is just setting up is left alone
+
+    @model_validator(mode="after")
+    def _selects_something(self) -> Self:
+        if all(getattr(self, name) == () for name in self.model_fields_set - {"settle_time"}):
+            raise ValueError("is empty; give it a rule, such as types: [disk] to take every blank disk")
+        if self.max_size is not None and self.max_size < self.min_size:
+            raise _refuse("maxSize", "is below minSize, so nothing can match; swap them")
+        return self
+
+
+class ClassSettings(Section):
+    only_known_keys = False
+
+    host_dir: Folder
+    mount_dir: Folder | None = None
+    volume_mode: Annotated[str, one_of("Filesystem", "Block")] = "Filesystem"
+    access_mode: Annotated[str, one_of("ReadWriteOnce", "ReadWriteOncePod", "ReadOnlyMany", "ReadWriteMany")] = (
+        "ReadWriteOnce"
+    )
+    fs_type: str = ""
+    name_pattern: NamePattern = ("*",)
+    labels: dict[PvLabelKey, LabelValue] = {}
+    selector: tuple[SelectorTerm, ...] = ()
+    block_cleaner_command: Command | None = None
+    filesystem_cleaner_command: Command | None = None
+    wipe_timeout: Seconds = 0  # none: zeroing a large hard disk takes a day, and a limit would only restart it
+    unknown_data: Annotated[str, one_of("Publish", "Hold")] = "Publish"  # as upstream
+    verify_disk_identity: bool = True
+    min_volumes: NonNegativeInt = 0
+    device_selector: DeviceSelector | None = None
+
+    @field_validator("device_selector", mode="before")
+    @classmethod
+    def _empty_selector_is_not_none(cls, value: object) -> object:
+        return value or {}
+
+    @field_validator("block_cleaner_command", "filesystem_cleaner_command")
+    @classmethod
+    def _built_in_arguments(cls, command: tuple[str, ...]) -> tuple[str, ...]:
+        BuiltIn.parse(command)
+        return command
+
+    @property
+    def folder(self) -> str:
+        """The discovery folder as this process sees it."""
+        return self.mount_dir or self.host_dir
+
+    @property
+    def shared(self) -> bool:
+        return bool(self.selector)
+
+    def includes(self, entry: str) -> bool:
+        return any(patterns.matches(glob, entry) for glob in self.name_pattern)
+
+
+class Config(Section):
+    only_known_keys = False
+
+    classes: dict[ClassName, ClassSettings] = Field({}, alias="storageClassMap")
+    node_labels: tuple[PvLabelKey, ...] = Field((), alias="nodeLabelsForPV")
+    labels: dict[PvLabelKey, LabelValue] = Field({}, alias="labelsForPV")
+    set_owner: bool = Field(False, alias="setPVOwnerRef")
+    use_node_name_only: bool = False
+    use_job_for_cleaning: bool = False
+    job_tolerations: tuple[Toleration, ...] = ()
+    remove_taint: bool = Field(False, alias="removeNodeNotReadyTaint")
+    taint_key: LabelKey = Field("", alias="provisionerNotReadyNodeTaintKey")
+    min_resync_period: Seconds = 300
+    use_alpha_api: bool = Field(False, alias="useAlphaAPI")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.use_alpha_api:
+            raise _refuse("useAlphaAPI", "is for Kubernetes before 1.10, which is not supported; remove it")
+        if self.remove_taint and not self.taint_key:
+            raise _refuse("removeNodeNotReadyTaint", "needs the taint's key in provisionerNotReadyNodeTaintKey")
+        return self

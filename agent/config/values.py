@@ -1,0 +1,102 @@
+"""The kinds of value that settings have, and what each accepts."""
+
+import posixpath
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator
+
+from agent.config.document import Unquoted
+from agent.config.patterns import compile_glob
+from common import names
+from common.flags import is_object_name
+from common.units import parse_bytes, parse_duration
+
+_LABEL_WORD = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+_LABEL_RULE = "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+_BOOLEANS = dict.fromkeys(("y", "yes", "on", "true"), "true") | dict.fromkeys(("n", "no", "off", "false"), "false")
+
+
+def one_of(*choices: str) -> BeforeValidator:
+    """Any of these words, in any letter case."""
+
+    def choose(value: object) -> str:
+        for choice in choices:
+            if str(value).lower() == choice.lower():
+                return choice
+        raise ValueError(f'"{value}" is not {", ".join(choices[:-1])} or {choices[-1]}')
+
+    return BeforeValidator(choose)
+
+
+def _folder(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError(f'"{path}" is relative; give the whole path, starting with /')
+    if ".." in path.split("/") or not path.isprintable():
+        raise ValueError(f'"{path}" holds ".." or a control character; give the plain path')
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def _label_key(key: str) -> str:
+    prefix, slash, name = key.rpartition("/")
+    if not _LABEL_WORD.fullmatch(name) or (slash and not is_object_name(prefix)):
+        raise ValueError(f'"{key}" is not a label key; after an optional "domain/", {_LABEL_RULE}')
+    return key
+
+
+def _not_reserved(key: str) -> str:
+    if key in (names.NODE, names.SHARED_DISK):
+        raise ValueError(f'"{key}" is set by the agent itself; choose another key')
+    return key
+
+
+def _label_value(value: object) -> str:
+    if isinstance(value, Unquoted):
+        value = _BOOLEANS.get(value.lower(), value)  # as upstream writes them, so that claims' selectors still match
+    if value and not (isinstance(value, str) and _LABEL_WORD.fullmatch(value)):
+        raise ValueError(f'"{value}" is not a label value; {_LABEL_RULE}')
+    return str(value or "")
+
+
+def _class_name(name: str) -> str:
+    if not is_object_name(name):
+        raise ValueError("is not a StorageClass name; use lower-case letters, digits, '-' and '.'")
+    return name
+
+
+def _command(words: tuple[str, ...]) -> tuple[str, ...]:
+    if not words or not words[0]:
+        raise ValueError("is empty; name a command, or remove the key to get the default wipe")
+    if any("\0" in word for word in words):
+        raise ValueError("holds a NUL character; remove it")
+    return words
+
+
+def _glob(glob: str) -> str:
+    compile_glob(glob)
+    return glob
+
+
+def _split_globs(value: object) -> object:
+    if not isinstance(value, str):
+        raise ValueError('must be text; put quotes around it, as in "nvme*,sd[b-d]"')
+    return tuple(map(_glob, value.split(",")))
+
+
+def _word(text: str) -> str:
+    if not text.strip():
+        raise ValueError("has an empty item, which would match every device; remove it")
+    return text
+
+
+Folder = Annotated[str, AfterValidator(_folder)]
+ClassName = Annotated[str, AfterValidator(_class_name)]
+LabelKey = Annotated[str, AfterValidator(_label_key)]
+PvLabelKey = Annotated[LabelKey, AfterValidator(_not_reserved)]
+LabelValue = Annotated[str, BeforeValidator(_label_value)]
+Command = Annotated[tuple[str, ...], AfterValidator(_command)]
+Glob = Annotated[str, AfterValidator(_glob)]
+NamePattern = Annotated[tuple[str, ...], BeforeValidator(_split_globs)]
+Substring = Annotated[str, AfterValidator(_word)]
+Seconds = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
+Bytes = Annotated[int, BeforeValidator(lambda value: parse_bytes(str(value)))]

@@ -1,0 +1,85 @@
+"""Reading a disk: whether it is blank, and whether it answers at all."""
+
+import mmap
+import os
+from collections.abc import Mapping
+
+from agent.host.disk import BLOCK, GIB, KIB, MIB, Disk, NotAVolume
+from agent.host.identify import open_disk, opened
+from agent.host.mounts import Mount
+
+PAGE = 4 * KIB
+DIRECT = os.O_DIRECT  # the page cache may be older than what a tenant or another node wrote
+
+# Signatures outside the first and last MiB: LUKS2's second header, and the copies of a btrfs superblock.
+_DEEP_SIGNATURES = {
+    **dict.fromkeys((MIB, 2 * MIB, 4 * MIB), (0, b"SKUL\xba\xbe")),
+    **dict.fromkeys((64 * MIB, 256 * GIB), (64, b"_BHRfS_M")),
+}
+
+
+def read_at(descriptor: int, offset: int, length: int) -> bytes:
+    with mmap.mmap(-1, length) as aligned:
+        if os.preadv(descriptor, [aligned], offset) != length:
+            raise OSError(0, f"the device ends before byte {offset + length}")
+        return aligned[:]
+
+
+def is_zero(data: bytes) -> bool:
+    return data == bytes(len(data))
+
+
+def ends(size: int) -> list[tuple[int, int]]:
+    """The offset and length of a device's first and last MiB."""
+    length = min(MIB, size)
+    return [(0, length), (size - length, length)]
+
+
+def signature_places(size: int) -> list[tuple[int, int]]:
+    return ends(size) + [(offset, PAGE) for offset in _DEEP_SIGNATURES if offset + PAGE <= size]
+
+
+def device_is_blank(descriptor: int, size: int) -> bool:
+    return all(is_zero(read_at(descriptor, *place)) for place in ends(size)) and not any(
+        read_at(descriptor, offset, PAGE).startswith(magic, start)
+        for offset, (start, magic) in _DEEP_SIGNATURES.items()
+        if offset + PAGE <= size
+    )
+
+
+def folder_is_blank(descriptor: int) -> bool:
+    """Nothing but an empty lost+found."""
+    with os.scandir(descriptor) as entries:
+        for entry in entries:
+            if entry.name != "lost+found" or not entry.is_dir(follow_symlinks=False):
+                return False
+            inner = os.open(entry.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
+            try:
+                with os.scandir(inner) as found:
+                    if next(found, None):
+                        return False
+            finally:
+                os.close(inner)
+    return True
+
+
+def is_blank(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> bool:
+    with open_disk(path, os.O_RDONLY | DIRECT, table) as (descriptor, disk):
+        if disk.identity != identity:
+            raise NotAVolume("changed", "it changed while it was being read")
+        return device_is_blank(descriptor, disk.size) if disk.kind == BLOCK else folder_is_blank(descriptor)
+
+
+def small_read(descriptor: int, disk: Disk, node: str) -> None:
+    """Raises OSError if the disk fails. A listing may come from memory, so a mount's device is read too."""
+    if disk.kind == BLOCK:
+        read_at(descriptor, 0, min(PAGE, disk.size))
+        return
+    with os.scandir(descriptor) as entries:
+        next(entries, None)
+    try:
+        with opened(node, os.O_RDONLY | os.O_NONBLOCK | DIRECT) as device:
+            if os.fstat(device).st_rdev == disk.device:
+                read_at(device, 0, PAGE)
+    except (FileNotFoundError, PermissionError):
+        return  # an unprivileged pod has no devices

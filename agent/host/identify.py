@@ -1,0 +1,121 @@
+"""Tells which disk an open descriptor is. Going by the descriptor, no path can be swapped between check and use."""
+
+import fcntl
+import os
+import stat
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from agent.host import mounts
+from agent.host.disk import BLOCK, FILESYSTEM, WEAK, Disk, Hardware, NotAVolume, Usage
+from agent.host.mounts import Mount
+from agent.host.sysfs import Sysfs, block_number, token
+
+# The ioctl, the size of its answer and where the UUID is in it. XFS and btrfs have had their own for ever, so an
+# identity does not change with the kernel.
+_UUID_CALLS = {"xfs": (0x80705864, 112, 64), "btrfs": (0x8400941F, 1024, 16)}
+_GENERIC_UUID_CALL = (0x80111500, 17, 1)
+_READ_ONLY = {"ro", "emergency_ro", "shutdown"}
+
+
+@contextmanager
+def opened(path: str, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def open_disk(
+    path: str, device_flags: int = os.O_RDONLY, table: Mapping[int, Mount] | None = None, sysfs: Sysfs | None = None
+) -> Iterator[tuple[int, Disk]]:
+    """Opens an entry of a discovery folder, and never anything but a mount point or a block device."""
+    sysfs = sysfs or Sysfs()
+    status = os.lstat(path)
+    if stat.S_ISDIR(status.st_mode):
+        with opened(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW) as descriptor:
+            yield descriptor, _mounted(descriptor, path, table or mounts.read(), sysfs)
+        return
+    if stat.S_ISLNK(status.st_mode):
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            detail = f"it links to {os.readlink(path)}, which is not there; is the disk attached, and /dev mounted?"
+            raise NotAVolume("dangling-link", detail) from None
+    if stat.S_ISDIR(status.st_mode):
+        raise NotAVolume("not-mounted", "it links to a folder; bind-mount that folder here instead")
+    if not stat.S_ISBLK(status.st_mode):
+        what = "a character device" if stat.S_ISCHR(status.st_mode) else "a file"
+        raise NotAVolume("not-a-disk", f"it is {what}; only mount points and block devices are volumes")
+    with opened(path, device_flags | os.O_NONBLOCK) as descriptor:
+        yield descriptor, _device(descriptor, sysfs)
+
+
+def _device(descriptor: int, sysfs: Sysfs) -> Disk:
+    status = os.fstat(descriptor)
+    device = sysfs.by_number(status.st_rdev) if stat.S_ISBLK(status.st_mode) else None
+    if not device or not device.size:
+        raise NotAVolume("no-medium", "the device is detached or has no size; attach its disk")
+    return Disk(
+        device.identity,
+        BLOCK,
+        device.size,
+        device.number,
+        device.below,
+        hardware=device.hardware,
+        read_only=device.read_only,
+    )
+
+
+def _mounted(descriptor: int, path: str, table: Mapping[int, Mount], sysfs: Sysfs) -> Disk:
+    number = mounts.mount_id(descriptor)
+    mount = table.get(number) or mounts.read().get(number)
+    if not mount or mount.point != os.readlink(f"/proc/self/fd/{descriptor}"):
+        raise NotAVolume("not-mounted", "it is a plain folder; mount a disk on it, or bind-mount a folder of one")
+    if mount.root.endswith("//deleted"):
+        raise NotAVolume("not-mounted", f"the folder that was bound here is deleted; umount {path}")
+    space = os.fstatvfs(descriptor)
+    if not space.f_blocks:
+        raise NotAVolume("no-medium", f"its {mount.fs_type} filesystem has no size; mount a disk instead")
+    # btrfs gives its mounts a number that is no device's.
+    device = sysfs.by_number(mount.device if os.major(mount.device) else block_number(mount.source))
+    filesystem = _filesystem_identity(descriptor, mount, space.f_fsid)
+    usage = Usage(
+        (space.f_blocks - space.f_bfree) * space.f_frsize,
+        space.f_bavail * space.f_frsize,
+        space.f_files - space.f_ffree,
+        space.f_favail,
+    )
+    return Disk(
+        f"{filesystem}:{token(mount.root)}",
+        FILESYSTEM,
+        space.f_blocks * space.f_frsize,
+        device.number if device else 0,
+        device.below if device else frozenset(),
+        filesystem,
+        mount.root,
+        device.hardware if device else Hardware(mount.fs_type),
+        bool(mount.options & _READ_ONLY or space.f_flag & os.ST_RDONLY),
+        usage,
+    )
+
+
+def _filesystem_identity(descriptor: int, mount: Mount, fsid: int) -> str:
+    if mount.fs_type in ("ext2", "ext3", "ext4"):
+        return f"ext:{fsid:016x}"  # the UUID folded to 64 bits: all that kernels before 6.0 tell without the device
+    if mount.fs_type in ("tmpfs", "zfs") and fsid:
+        return f"{mount.fs_type}:{fsid:016x}"
+    request, size, offset = _UUID_CALLS.get(mount.fs_type, _GENERIC_UUID_CALL)
+    try:
+        found = uuid.UUID(bytes=fcntl.ioctl(descriptor, request, bytes(size))[offset : offset + 16])
+    except OSError:
+        if mount.fs_type in _UUID_CALLS:
+            raise
+        found = uuid.UUID(int=0)
+    if found.int:
+        return f"{token(mount.fs_type)}:{found}"
+    where = mount.source if "/" in mount.source else f"{mount.source}:{mount.device:x}"
+    return f"{WEAK}{token(mount.fs_type)}:{token(where)}"

@@ -1,0 +1,92 @@
+"""Runs reads of disks on other threads, so that one that hangs in the kernel holds up nothing else."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import structlog
+
+from agent.host.disk import NotAVolume
+from common.clock import Clock
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+PATIENCE = 0.25  # after this long on one disk, the others go on without it
+HUNG_AFTER = 30.0  # long enough for a hard disk to spin up, and the kernel's own timeout for a command
+
+
+@dataclass(frozen=True, slots=True)
+class Late:
+    """No answer yet."""
+
+    hung: bool
+
+
+Failure = OSError | NotAVolume
+_BEGUN = Late(hung=False)
+
+
+class Probes(Generic[T]):
+    """At most one thread is ever stuck on a key. `on_late_answer` is called when it comes back."""
+
+    def __init__(self, clock: Clock, on_late_answer: Callable[[], None]) -> None:
+        self._clock = clock
+        self._on_late_answer = on_late_answer
+        self._changed = threading.Condition()
+        self._stuck: dict[str, float] = {}
+        self._late: dict[str, tuple[float, T | Failure]] = {}
+
+    def run(self, jobs: Mapping[str, Callable[[], T]]) -> dict[str, T | Failure | Late]:
+        with self._changed:
+            now = self._clock.monotonic()
+            results: dict[str, T | Failure | Late] = {}
+            for key in jobs:
+                if key in self._stuck:
+                    results[key] = Late(now - self._stuck[key] > HUNG_AFTER)
+                elif (late := self._late.pop(key, None)) and now - late[0] < 1:
+                    results[key] = late[1]  # a disk that is always slow must still be heard
+            todo = deque((key, job) for key, job in jobs.items() if key not in results)
+            while todo:
+                threading.Thread(target=self._work, args=(todo, results), name="probe", daemon=True).start()
+                self._await(todo, results)
+            return results
+
+    def _await(self, todo: deque[tuple[str, Callable[[], T]]], results: dict[str, T | Failure | Late]) -> None:
+        """Until the worker has finished, or has stayed on one key too long and is left behind."""
+        while todo:
+            key = todo[0][0]
+            self._changed.wait(PATIENCE)
+            if todo and todo[0][0] == key and results.get(key) is _BEGUN:
+                todo.popleft()
+                self._stuck[key] = self._clock.monotonic()
+                results[key] = Late(hung=False)
+                return
+
+    def _work(self, todo: deque[tuple[str, Callable[[], T]]], results: dict[str, T | Failure | Late]) -> None:
+        with self._changed:
+            key, job = todo[0]
+            results[key] = _BEGUN
+        while True:
+            result: T | Failure
+            try:
+                result = job()
+            except (OSError, NotAVolume) as error:
+                result = error
+            except Exception as error:
+                log.exception("a probe failed", key=key)
+                result = OSError(0, repr(error))
+            with self._changed:
+                if self._stuck.pop(key, None) is not None:
+                    self._late[key] = (self._clock.monotonic(), result)
+                    break
+                results[key] = result
+                todo.popleft()
+                if not todo:
+                    self._changed.notify()
+                    return
+                key, job = todo[0]
+                results[key] = _BEGUN
+        self._on_late_answer()

@@ -1,0 +1,204 @@
+"""Block devices as the kernel describes them. No udev is needed."""
+
+import errno
+import fcntl
+import os
+import re
+import stat
+import struct
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from agent.host.disk import WEAK, Hardware
+from agent.host.mounts import device_number
+
+SECTOR = 512  # sysfs counts in these whatever the device's own size
+_LOOP_GET_STATUS64 = 0x4C05
+_KINDS = {"sd": "scsi", "vd": "virtio", "xvd": "xen", "mmcblk": "mmc"}
+_FAMILY = re.compile(r"sd|vd|xvd|[a-z]+")
+
+
+def attribute(folder: str, name: str) -> str:
+    """An attribute's text, or nothing if the device does not have it. Any other error is raised."""
+    try:
+        descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    try:
+        return os.fsdecode(os.read(descriptor, 4096)).strip(" \t\n\0")
+    except OSError as error:
+        if error.errno in (errno.ENXIO, errno.EINVAL):  # how SCSI says that it has no identifier
+            return ""
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def token(text: str) -> str:
+    """Text from a device or a path, as printable ASCII for an identity."""
+    return quote(os.fsencode(text), safe="/:@+=,")
+
+
+def block_number(path: str) -> int:
+    """The number of the block device at a path under /dev, or 0."""
+    try:
+        status = os.stat(path) if path.startswith("/dev/") else None
+    except OSError:
+        return 0
+    return status.st_rdev if status and stat.S_ISBLK(status.st_mode) else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    name: str
+    number: int
+    folder: str  # in sysfs
+    type: str  # disk, part, loop, mpath, or what else it is: dm, md, zram, ...
+    size: int
+    identity: str
+    below: frozenset[int]
+    hardware: Hardware
+    read_only: bool
+    queue: str  # the sysfs folder of the whole device's limits
+
+
+class Sysfs:
+    """A reading of the devices, each made once. Make a new one to read them again."""
+
+    def __init__(self, root: str = "/sys", dev: str = "/dev") -> None:
+        self.root = root
+        self.dev = dev
+        self._read: dict[str, Device] = {}
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(f"{self.root}/class/block"), key=lambda name: (len(name), name))
+
+    def by_name(self, name: str) -> Device:
+        return self._at(f"{self.root}/class/block/{name}")
+
+    def by_number(self, number: int) -> Device | None:
+        try:
+            return self._at(f"{self.root}/dev/block/{os.major(number)}:{os.minor(number)}")
+        except FileNotFoundError:
+            return None
+
+    def node(self, device: Device) -> str:
+        return f"{self.dev}/{device.name.replace('!', '/')}"
+
+    def mapper_name(self, device: Device) -> str:
+        return attribute(device.folder, "dm/name")
+
+    def loops_on(self, device: Device) -> list[str]:
+        """Loop devices stacked on it, such as the kubelet's on a Block volume in use. O_EXCL does not see them."""
+        loops = [name for name in os.listdir(f"{self.root}/block") if name.startswith("loop")]
+        return [name for name in loops if self._backing_device(f"{self.root}/block/{name}") == device.number]
+
+    def aliases(self, kind: str) -> dict[str, list[str]]:
+        """udev's names under /dev/disk/<kind>, by the kernel name that each leads to."""
+        folder = f"{self.dev}/disk/{kind}"
+        found: dict[str, list[str]] = {}
+        for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+            found.setdefault(os.path.basename(os.path.realpath(f"{folder}/{name}")), []).append(name)
+        return found
+
+    def _at(self, link: str) -> Device:
+        if link not in self._read:
+            self._read[link] = self._describe(os.path.normpath(f"{os.path.dirname(link)}/{os.readlink(link)}"))
+        return self._read[link]
+
+    def _describe(self, folder: str) -> Device:
+        name = os.path.basename(folder)
+        number = device_number(attribute(folder, "dev") or "0:0")  # a hidden multipath leg has none
+        size = int(attribute(folder, "size") or 0) * SECTOR
+        read_only = attribute(folder, "ro") == "1"
+        if attribute(folder, "partition"):
+            whole = self.by_name(os.path.basename(os.path.dirname(folder)))
+            identity = self._partition_identity(folder, whole)
+            below = whole.below | {whole.number}
+            return Device(name, number, folder, "part", size, identity, below, whole.hardware, read_only, whole.queue)
+        family = match[0] if (match := _FAMILY.match(name)) else name
+        hardware = _hardware(folder, _KINDS.get(family, family))
+        below = self._below(folder, family)
+        identity = _identity(folder, family, hardware)
+        kind = _type(folder, family)
+        return Device(name, number, folder, kind, size, identity, below, hardware, read_only, f"{folder}/queue")
+
+    def _below(self, folder: str, family: str) -> frozenset[int]:
+        parts = []
+        if family == "loop":
+            backing = self._backing_device(folder)
+            parts = [device] if backing and (device := self.by_number(backing)) else []
+        elif os.path.isdir(f"{folder}/slaves"):
+            parts = [self.by_name(name) for name in os.listdir(f"{folder}/slaves")]
+        return frozenset(number for part in parts for number in (part.number, *part.below))
+
+    def _backing_device(self, folder: str) -> int:
+        """The block device that a loop device is stacked on, or 0."""
+        if not (backing := attribute(folder, "loop/backing_file")):
+            return 0
+        try:
+            # The path is as its maker saw it, and the kubelet's is out of a pod's sight. The loop's own status is not.
+            return _loop_status_rdev(f"{self.dev}/{os.path.basename(folder)}")
+        except OSError:
+            return block_number(backing)
+
+    def _partition_identity(self, folder: str, whole: Device) -> str:
+        """With the disk's own, because cloned disks share their partitions' UUIDs."""
+        told = re.search(r"^PARTUUID=(.+)$", attribute(folder, "uevent"), re.MULTILINE)
+        uuids = [told[1]] if told else self.aliases("by-partuuid").get(os.path.basename(folder))
+        if not uuids:
+            return f"{whole.identity}:start:{attribute(folder, 'start')}"
+        prefix = "" if whole.identity.startswith(WEAK) else f"{whole.identity}:"
+        return f"{prefix}part:{token(uuids[0].lower())}"
+
+
+def _loop_status_rdev(node: str) -> int:
+    descriptor = os.open(node, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return int(struct.unpack_from("=QQQ", fcntl.ioctl(descriptor, _LOOP_GET_STATUS64, bytes(232)))[2])
+    finally:
+        os.close(descriptor)
+
+
+def _type(folder: str, family: str) -> str:
+    if family == "dm":
+        return "mpath" if attribute(folder, "dm/uuid").startswith("mpath-") else "dm"
+    return "disk" if os.path.exists(f"{folder}/device") and family not in ("sr", "rbd", "fd") else family
+
+
+def _hardware(folder: str, kind: str) -> Hardware:
+    serial = attribute(folder, "serial") or attribute(folder, "device/serial") or _unit_serial(folder)
+    vendor = attribute(folder, "device/vendor")
+    rotational = {"0": False, "1": True}.get(attribute(folder, "queue/rotational"))
+    model, vendor, serial = (_tidy(text) for text in (attribute(folder, "device/model"), vendor, serial))
+    return Hardware(kind, model, vendor, serial, rotational)
+
+
+def _tidy(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def _unit_serial(folder: str) -> str:
+    """SCSI and SATA keep it in a raw page, after a four-byte header."""
+    try:
+        with open(f"{folder}/device/vpd_pg80", "rb") as page:
+            return page.read()[4:].decode("ascii", "replace")
+    except OSError:
+        return ""
+
+
+def _identity(folder: str, family: str, hardware: Hardware) -> str:
+    """Never from the filesystem on it, which its tenant may change."""
+    if family == "loop" and (backing := attribute(folder, "loop/backing_file")):
+        offset = attribute(folder, "loop/offset")
+        return f"loop:{token(backing.removesuffix(' (deleted)'))}" + (f"@{offset}" if offset not in ("", "0") else "")
+    for scheme, name in (("dm", "dm/uuid"), ("md", "md/uuid"), ("wwid", "wwid"), ("wwid", "device/wwid")):
+        if (value := attribute(folder, name)).strip("0-:"):
+            return f"{scheme}:{token(_tidy(value))}"
+    if hardware.serial:
+        namespace = attribute(folder, "nsid")
+        return f"serial:{token(hardware.model)}:{token(hardware.serial)}" + (f":{namespace}" if namespace else "")
+    # The slot that it sits in outlasts its kernel name, unless it is virtual.
+    place = folder.partition("/devices/")[2]
+    slot = attribute(folder, "dm/name") or (place if place.startswith("virtual/") else place.partition("/block/")[0])
+    return f"{WEAK}{token(slot)}"

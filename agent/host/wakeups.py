@@ -1,0 +1,83 @@
+"""Hears of changes on the host as they happen."""
+
+import os
+import select
+import socket
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+from inotify_simple import INotify, flags
+
+from agent.host.mounts import MOUNTINFO
+
+log = structlog.get_logger()
+
+_NAMES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.DELETE_SELF | flags.MOVE_SELF
+_NETLINK_KOBJECT_UEVENT, _KERNEL_GROUP = 15, 1
+_SETTLE_MS = 50  # an editor's rename-and-write is one change to the config
+
+
+class Wakeups:
+    """Each source is optional: without it, the periodic rescan still finds the change."""
+
+    def __init__(self, config_dir: Path, on_disks: Callable[[], None], on_config: Callable[[], None]) -> None:
+        self._on_disks = on_disks
+        self._on_config = on_config
+        self._poll = select.poll()
+        self._watches: set[int] = set()
+        # inotify never reports a mount. The table is always readable, so only POLLPRI means a change.
+        self._poll.register(os.open(MOUNTINFO, os.O_RDONLY), select.POLLPRI)
+        self._folders = self._config = self._kernel = None
+        try:
+            self._folders, self._config = INotify(), INotify()
+            self._config.add_watch(config_dir, flags.MOVED_TO | flags.CLOSE_WRITE | flags.DELETE | flags.MOVED_FROM)
+            self._poll.register(self._folders, select.POLLIN)
+            self._poll.register(self._config, select.POLLIN)
+        except OSError as error:
+            log.warning(
+                "no inotify, so changes wait for a rescan; raise fs.inotify.max_user_instances", error=str(error)
+            )
+        try:
+            self._kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_KOBJECT_UEVENT)
+            self._kernel.bind((0, _KERNEL_GROUP))
+            self._poll.register(self._kernel, select.POLLIN)
+        except OSError as error:
+            log.info("no kernel device events, so new devices wait for a rescan", error=str(error))
+
+    def watch(self, folders: Collection[str]) -> None:
+        """Call before each scan. For a folder that does not exist yet, it watches the nearest parent that does."""
+        if self._folders is None:
+            return
+        watches = set()
+        for folder in map(Path, folders):
+            for candidate in (folder, *folder.parents):
+                with suppress(OSError):
+                    watches.add(self._folders.add_watch(candidate, _NAMES | flags.ONLYDIR))
+                    break
+        for unwanted in self._watches - watches:
+            with suppress(OSError):
+                self._folders.rm_watch(unwanted)
+        self._watches = watches
+
+    def run(self) -> None:
+        while True:
+            for descriptor, _ in self._poll.poll():
+                if self._config and descriptor == self._config.fileno():
+                    self._config.read(read_delay=_SETTLE_MS)
+                    self._on_config()
+                elif self._kernel and descriptor == self._kernel.fileno():
+                    if _is_about_a_disk(self._kernel):
+                        self._on_disks()
+                else:
+                    if self._folders and descriptor == self._folders.fileno():
+                        self._folders.read(timeout=0)
+                    self._on_disks()
+
+
+def _is_about_a_disk(kernel: socket.socket) -> bool:
+    try:
+        return b"\0SUBSYSTEM=block\0" in kernel.recv(1 << 14)
+    except OSError:
+        return True  # the buffer overflowed, and events were lost

@@ -1,0 +1,159 @@
+"""When the agent makes a pass: as soon as something changes, and on a timer in case a change was missed."""
+
+import random
+import threading
+from collections.abc import Callable
+
+import structlog
+
+from agent.config.live import LiveConfig
+from agent.host.wakeups import Wakeups
+from agent.reconcile import Reconciler
+from agent.wipe.jobs import Jobs
+from common.clock import Clock
+from common.errors import ApiError, Conflict, NotLeading
+from common.pacing import backoff
+
+log = structlog.get_logger()
+
+STUCK_AFTER = 600.0  # a pass has timeouts on everything but the state folder's disk
+STARTING = "the first pass is not finished"
+
+
+class Signals:
+    """How other threads ask for a pass."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.any = threading.Event()
+        self.disks = threading.Event()
+        self.config = threading.Event()
+        self.stopping = False
+        self.busy_since: float | None = None
+        self._clock = clock
+
+    def wake(self) -> None:
+        self.any.set()
+
+    def disks_changed(self) -> None:
+        self.disks.set()
+        self.any.set()
+
+    def config_changed(self) -> None:
+        self.config.set()
+        self.any.set()
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.any.set()
+
+    def heartbeat(self) -> None:
+        self.busy_since = self._clock.monotonic()
+
+    def stuck(self) -> list[str]:
+        since = self.busy_since
+        late = since is not None and self._clock.monotonic() - since > STUCK_AFTER
+        return [f"one pass has taken more than {STUCK_AFTER:g} s; check the state folder's disk"] if late else []
+
+
+class Loop:
+    def __init__(
+        self,
+        reconciler: Reconciler,
+        config: LiveConfig,
+        jobs: Jobs,
+        wakeups: Wakeups,
+        signals: Signals,
+        leading: Callable[[], bool],
+        discovery_period: float,
+        config_period: float,
+    ) -> None:
+        self.problems = [STARTING]
+        self._reconciler = reconciler
+        self._config = config
+        self._jobs = jobs
+        self._wakeups = wakeups
+        self._signals = signals
+        self._leading = leading
+        self._discovery_period = discovery_period
+        self._config_period = config_period
+        self._clock = reconciler.api.clock
+        self._next_config = self._next_scan = self._next_resync = self._next_pass = self._not_before = 0.0
+        self._failures = 0
+
+    def run(self) -> None:
+        signals = self._signals
+        self._reconciler.view.doubt(self._reconciler.ledger.history.strays)
+        try:
+            while not signals.stopping:
+                woken = _take(signals.any)
+                signals.heartbeat()
+                self._follow_config()
+                if self._reconciler.record_wipes():
+                    self._next_scan = self._next_pass = 0
+                now = self._clock.monotonic()
+                if now < self._not_before:
+                    self._next_pass = self._not_before
+                elif woken or signals.disks.is_set() or now >= self._next_pass:
+                    self._pass(now)
+                signals.busy_since = None
+                if not signals.stopping:
+                    signals.any.wait(max(0, min(self._next_pass, self._next_config) - self._clock.monotonic()))
+        finally:
+            self._jobs.switch(False)
+            self._reconciler.wipes.stop()
+            self._reconciler.record_wipes()
+
+    def _follow_config(self) -> None:
+        config, now = self._config, self._clock.monotonic()
+        if _take(self._signals.config) or now >= self._next_config:
+            self._next_config = now + self._config_period
+            if config.reload():
+                self._signals.disks.set()
+        self._jobs.switch(config.current.use_job_for_cleaning)
+        if config.error:
+            self._reconciler.reporter.node_warning("ConfigRejected", f"the last good config stays: {config.error}")
+        for warning in config.warnings:
+            self._reconciler.reporter.node_warning("ConfigWarning", warning)
+
+    def _pass(self, now: float) -> None:
+        reconciler, config = self._reconciler, self._config.current
+        if not self._leading() or reconciler.view.problems():
+            self._signals.disks.clear()
+            self._next_scan, self._next_pass = 0, now + self._discovery_period
+            if not self._leading():
+                self.problems, reconciler.metrics.steps, reconciler.metrics.verdicts = [STARTING], (), ()
+            return
+        try:
+            if now >= self._next_resync:
+                self._next_resync = now + max(config.min_resync_period, self._discovery_period) * random.uniform(1, 2)
+                reconciler.view.doubt_strays()
+            if (changed := _take(self._signals.disks)) or now >= self._next_scan:
+                self._rescan(now, changed)
+            self.problems = reconciler.reconcile(config, now)
+            self._failures = 0
+        except ApiError as error:
+            self._failures += 1
+            delay = max(error.retry_after, backoff(self._failures, 0.1, 10))
+            self._next_pass = self._not_before = self._clock.monotonic() + delay
+            if not isinstance(error, Conflict | NotLeading):
+                self.problems = [str(error)]
+                log.warning("the pass was cut short", error=str(error))
+            return
+        waits = [wait for wait in (reconciler.wipes.next_look(), reconciler.applier.next_retry()) if wait is not None]
+        self._next_pass = min([self._next_scan, *(self._clock.monotonic() + max(wait, 0.01) for wait in waits)])
+
+    def _rescan(self, now: float, changed: bool) -> None:
+        reconciler, config = self._reconciler, self._config.current
+        self._next_scan = 0  # until it has succeeded
+        self._wakeups.watch([settings.folder for settings in config.classes.values()])
+        reconciler.view.doubt_strays({entry.host_path for entry in reconciler.scan.entries})
+        reconciler.rescan(config)
+        if changed:
+            reconciler.wipes.retry_refused()
+        self._next_scan = now + min(self._discovery_period, reconciler.selection.settles_in or self._discovery_period)
+
+
+def _take(event: threading.Event) -> bool:
+    if was_set := event.is_set():
+        event.clear()
+    return was_set

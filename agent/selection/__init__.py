@@ -1,0 +1,1 @@
+"""Finding blank disks by rule, and linking them into the folder of their class."""

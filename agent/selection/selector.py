@@ -1,0 +1,208 @@
+"""Gives every device a verdict, and says which links should exist. It changes nothing itself."""
+
+import os
+import posixpath
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+from agent.config.model import ClassSettings
+from agent.host.disk import BLOCK, Disk, Entry, Skip
+from agent.host.probes import Probes
+from agent.host.sysfs import Device, Sysfs
+from agent.plan.records import History
+from agent.selection.checks import Inspection, activity, mismatch
+from common import names
+from common.clock import Clock
+from common.objects import Volume
+
+SELECTED = "selected"
+_ALIAS_FOLDERS = ("by-id", "by-path", "by-partuuid", "by-partlabel")
+_BEST_NAMES = ("wwn-", "nvme-eui.")
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    storage_class: str
+    device: str  # its node
+    verdict: str
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    identity: str
+    path: str  # as this process sees it
+    target: str  # empty while the disk is away: its kernel name may be another's by now
+
+
+@dataclass(slots=True)
+class Selection:
+    verdicts: list[Verdict] = field(default_factory=list)
+    links: dict[str, Link] = field(default_factory=dict)  # by host path
+    settles_in: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Taken:
+    """What is already spoken for."""
+
+    links: Mapping[str, str]  # those that the agent made: host path to identity
+    identities: Collection[str]  # of disks that have a PV, or may hold data
+    disks: Collection[Disk]  # of the entries that someone else made
+
+    @classmethod
+    def of(cls, history: History, entries: Collection[Entry], volumes: Collection[Volume]) -> Self:
+        identities = {identity for identity, record in history.disks.items() if record.state != "cleared"}
+        identities |= {pv.annotations[names.DISK] for pv in volumes if names.DISK in pv.annotations}
+        disks = [entry.disk for entry in entries if entry.disk and entry.host_path not in history.links]
+        return cls(history.links, identities, disks)
+
+
+class Selector:
+    """One that is not `patient` takes no notice of settleTime."""
+
+    def __init__(
+        self, clock: Clock, wake: Callable[[], None], patient: bool = True, sys: str = "/sys", proc: str = "/proc"
+    ) -> None:
+        self._clock = clock
+        self._patient = patient
+        self._roots = (sys, proc)
+        self._probes: Probes[Skip | None] = Probes(clock, wake)
+        self._quiet_since: dict[str, tuple[object, float]] = {}  # by kernel name: its activity, and since when
+        self._not_blank: dict[str, object] = {}
+
+    def select(self, classes: Mapping[str, ClassSettings], taken: Taken) -> Selection:
+        if not taken.links and not any(settings.device_selector for settings in classes.values()):
+            return Selection()
+        node = _Node(Sysfs(self._roots[0]))
+        selection = Selection(links=_existing_links(node, classes, taken))
+        states = {device.name: node.activity[device.name] for device in node.devices}
+        self._not_blank = {name: state for name, state in self._not_blank.items() if states.get(name) == state}
+        self._quiet_since = {name: since for name, since in self._quiet_since.items() if states.get(name) == since[0]}
+        inspection = Inspection(node.sysfs, self._roots[1], set(self._not_blank))
+        for name, settings in sorted(classes.items()):
+            if settings.device_selector:
+                for device in node.devices:
+                    found = self._judge(settings, device, node, selection, taken, inspection)
+                    selection.verdicts.append(Verdict(name, node.sysfs.node(device), found.reason, found.detail))
+                selection.verdicts += [Verdict(name, path, "error", cause) for path, cause in node.unreadable.items()]
+        return selection
+
+    def _judge(
+        self,
+        settings: ClassSettings,
+        device: Device,
+        node: "_Node",
+        selection: Selection,
+        taken: Taken,
+        inspection: Inspection,
+    ) -> Skip:
+        rule = settings.device_selector
+        assert rule
+        own = {path: link for path, link in selection.links.items() if link.target and _belongs(path, settings)}
+        if path := next((path for path, link in own.items() if node.device_at(link.target) is device), None):
+            return Skip(SELECTED, f"its link is {path}")
+        if problem := mismatch(rule, device, node.paths(device)):
+            return Skip("no-match", problem)
+        if _spoken_for(device, node, selection, taken):
+            return Skip("already-a-volume", "it is a volume, overlaps one, or has been used as one")
+        if refusal := self._refusal(device, node, inspection):
+            return refusal
+        if rule.max_count is not None and len(own) >= rule.max_count:
+            return Skip("max-count", f"the class has its maxCount of {rule.max_count}")
+        name, target = node.stable_name(device)
+        if f"{settings.host_dir}/{name}" in selection.links or os.path.lexists(f"{settings.folder}/{name}"):
+            name += f"-{names.digest(device.identity)[:8]}"
+        if not settings.includes(name):
+            return Skip("no-match", f'its link, "{name}", would not match the namePattern')
+        now = self._clock.monotonic()
+        since = self._quiet_since.setdefault(device.name, (node.activity[device.name], now))[1]
+        if (wait := since + rule.settle_time - now) > 0 and self._patient:
+            selection.settles_in = min(wait, selection.settles_in or wait)
+            return Skip("settling", f"it is taken once it has been left alone for {rule.settle_time:g} s")
+        selection.links[f"{settings.host_dir}/{name}"] = Link(device.identity, f"{settings.folder}/{name}", target)
+        return Skip(SELECTED, f"its link is {settings.host_dir}/{name}")
+
+    def _refusal(self, device: Device, node: "_Node", inspection: Inspection) -> Skip | None:
+        found = self._probes.run({device.name: partial(inspection.refusal, device)})[device.name]
+        if found is None:
+            return None
+        self._quiet_since.pop(device.name, None)
+        if not isinstance(found, Skip):
+            return Skip("error", str(found) if isinstance(found, Exception) else "it is slow to answer")
+        if found.reason == "not-blank":
+            self._not_blank[device.name] = node.activity[device.name]
+        return found
+
+
+class _Node:
+    """The devices and their names, read once."""
+
+    def __init__(self, sysfs: Sysfs) -> None:
+        self.sysfs = sysfs
+        self.devices: list[Device] = []
+        self.activity: dict[str, object] = {}
+        self.unreadable: dict[str, str] = {}
+        self._aliases = {kind: sysfs.aliases(kind) for kind in _ALIAS_FOLDERS}
+        for name in sysfs.names():
+            try:
+                device = sysfs.by_name(name)
+                self.activity[name] = (device.identity, activity(device))
+                self.devices.append(device)
+            except (OSError, ValueError) as error:
+                self.unreadable[f"{sysfs.dev}/{name}"] = f"sysfs cannot be read: {error}"
+
+    def paths(self, device: Device) -> list[str]:
+        links = [f"disk/{kind}/{name}" for kind, found in self._aliases.items() for name in found.get(device.name, ())]
+        if mapped := self.sysfs.mapper_name(device):
+            links.append(f"mapper/{mapped}")
+        return [self.sysfs.node(device), *(f"{self.sysfs.dev}/{link}" for link in links)]
+
+    def stable_name(self, device: Device) -> tuple[str, str]:
+        """A name for its link, and the link's target."""
+        aliases = self._aliases["by-id"].get(device.name, [])
+        best = [alias for prefix in (*_BEST_NAMES, "") for alias in aliases if alias.startswith(prefix)]
+        return (best[0], f"{self.sysfs.dev}/disk/by-id/{best[0]}") if best else (device.name, self.sysfs.node(device))
+
+    def device_at(self, target: str) -> Device | None:
+        real = os.path.realpath(target)
+        return next((device for device in self.devices if self.sysfs.node(device) == real), None)
+
+
+def _belongs(host_path: str, settings: ClassSettings) -> bool:
+    folder, name = posixpath.split(host_path)
+    return folder == settings.host_dir and settings.includes(name)
+
+
+def _existing_links(node: _Node, classes: Mapping[str, ClassSettings], taken: Taken) -> dict[str, Link]:
+    """Each link follows its disk. One is forgotten when nothing is left of it, or an operator has retired it."""
+    links = {}
+    for host_path, identity in taken.links.items():
+        folder, name = posixpath.split(host_path)
+        candidates = sorted(classes.values(), key=lambda settings: not settings.includes(name))
+        if not (settings := next((each for each in candidates if each.host_dir == folder), None)):
+            continue
+        path = f"{settings.folder}/{name}"
+        current = os.readlink(path) if os.path.islink(path) else ""
+        same = [device for device in node.devices if device.identity == identity and device.number and device.size]
+        device = next((each for each in same if current and each is node.device_at(current)), same[0] if same else None)
+        rule = settings.device_selector
+        if current or (identity in taken.identities and not device):
+            keep = True
+        else:
+            keep = bool(device and rule and not mismatch(rule, device, node.paths(device)))
+        if keep and (device or not node.unreadable):
+            links[host_path] = Link(identity, path, node.stable_name(device)[1] if device else "")
+        elif keep:  # it may be the device that cannot be read
+            links[host_path] = Link(identity, path, current)
+    return links
+
+
+def _spoken_for(device: Device, node: _Node, selection: Selection, taken: Taken) -> bool:
+    identities = {*taken.identities, *(link.identity for link in selection.links.values())}
+    identities |= {disk.identity for disk in taken.disks if disk.kind == BLOCK}
+    used = [(each.number, each.below) for each in node.devices if each.identity in identities]
+    used += [(disk.device, disk.below) for disk in taken.disks if disk.device]
+    return any(device.number in (number, *below) or number in device.below for number, below in used)

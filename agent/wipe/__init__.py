@@ -1,0 +1,1 @@
+"""The only code that destroys data, and the checks that stand before it."""

@@ -1,0 +1,218 @@
+"""Emptying a filesystem, whatever a tenant left on it.
+
+Everything goes through descriptors, so no path grows long and no link is followed. Memory and descriptors are bounded
+by the constants below, not by the number of files or the depth of the tree.
+"""
+
+import ctypes
+import errno
+import fcntl
+import itertools
+import os
+import stat
+import struct
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+
+from agent.host.contents import folder_is_blank
+from agent.host.mounts import mount_id
+from agent.wipe.order import Tick, WipeError
+
+OPEN_FOLDERS = 24  # deeper than this, the way back up is through ".."
+BATCH = 16384  # names read at once. They are removed in inode order, which keeps the disk's work local
+WORKERS = 4
+WORTH_SHARING = 64
+TICK_EVERY = 32
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_GET_FLAGS, _SET_FLAGS, _IMMUTABLE_OR_APPEND = 0x80086601, 0x40086602, 0x30
+_BTRFS_SET_SUBVOLUME_FLAGS = 0x4008941A
+
+
+def wipe_filesystem(root: int, tick: Tick) -> str:
+    with ThreadPoolExecutor(WORKERS, "unlink") as pool:
+        _Walk(root, tick, pool).empty()
+    _unprotect(root)
+    _remove_attributes(root)
+    return verify_empty(root, "files")
+
+
+def verify_empty(root: int, level: str) -> str:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.syncfs(root):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if not folder_is_blank(root):
+        raise WipeError("files are left after cleaning; stop whatever writes there, or mend filesystemCleanerCommand")
+    return level
+
+
+class _Folder:
+    """An open folder, and how far through it we are."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.descriptor = descriptor
+        self.name = name  # in its parent; empty if it was reached through ".."
+        self.subfolders: list[str] = []
+        self._closing = ExitStack()
+        self._closing.callback(os.close, descriptor)
+        self._entries: Iterator[os.DirEntry[str]] | None = None
+
+    def read(self) -> list[str] | None:
+        """The next files, in inode order, or None at the end. Folders go to `subfolders`."""
+        self._entries = self._entries or self._closing.enter_context(os.scandir(self.descriptor))
+        files, seen = [], 0
+        for entry in itertools.islice(self._entries, BATCH):
+            seen += 1
+            if not entry.is_dir(follow_symlinks=False):
+                files.append((entry.inode(), entry.name))
+                continue
+            self.subfolders.append(entry.name)
+            if len(self.subfolders) >= BATCH // OPEN_FOLDERS:
+                break
+        return [name for _, name in sorted(files)] if seen else None
+
+    def close(self) -> None:
+        self._closing.close()
+
+
+class _Walk:
+    def __init__(self, root: int, tick: Tick, pool: ThreadPoolExecutor) -> None:
+        self._root = root
+        self._mount = mount_id(root)
+        self._tick = tick
+        self._pool = pool
+        self._open: deque[_Folder] = deque()
+
+    def empty(self) -> None:
+        try:
+            self._enter(self._root, ".", "")
+            while self._open:
+                self._tick(None)
+                folder = self._open[-1]
+                if folder.subfolders:
+                    self._remove_or_enter(folder, folder.subfolders.pop())
+                elif (files := folder.read()) is not None:
+                    self._unlink_all(folder.descriptor, files)
+                else:
+                    self._leave(folder)
+        finally:
+            for folder in self._open:
+                folder.close()
+
+    def _remove_or_enter(self, parent: _Folder, name: str) -> None:
+        try:
+            _insist(os.rmdir, parent.descriptor, name)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            self._enter(parent.descriptor, name, name)
+            if len(self._open) > OPEN_FOLDERS:
+                self._open.popleft().close()
+
+    def _enter(self, parent: int, path: str, name: str) -> None:
+        try:
+            descriptor = os.open(path, _FOLDER, dir_fd=parent)
+        except PermissionError:
+            _make_accessible(parent, path)
+            descriptor = os.open(path, _FOLDER, dir_fd=parent)
+        self._open.append(_Folder(descriptor, name))
+        if mount_id(descriptor) != self._mount:
+            raise _mounted_inside(path)
+
+    def _leave(self, folder: _Folder) -> None:
+        self._open.pop()
+        try:
+            if self._open:
+                _insist(os.rmdir, self._open[-1].descriptor, folder.name)
+            elif not os.path.samestat(os.fstat(folder.descriptor), os.fstat(self._root)):
+                self._enter(folder.descriptor, "..", "")  # read from its start, it turns up the folder just emptied
+        finally:
+            folder.close()
+
+    def _unlink_all(self, folder: int, files: Sequence[str]) -> None:
+        if len(files) < WORTH_SHARING:
+            self._unlink(folder, files)
+            return
+        share = -(-len(files) // WORKERS)
+        parts = [self._pool.submit(self._unlink, folder, files[at : at + share]) for at in range(0, len(files), share)]
+        wait(parts)
+        for part in parts:
+            part.result()
+
+    def _unlink(self, folder: int, files: Sequence[str]) -> None:
+        for index, name in enumerate(files):
+            if not index % TICK_EVERY:
+                self._tick(None)
+            try:
+                os.unlink(name, dir_fd=folder)
+            except OSError:
+                _insist(os.unlink, folder, name)
+
+
+def _insist(remove: Callable[..., None], folder: int, name: str) -> None:
+    """Removes one name, lifting whatever protects it."""
+    for last_try in (False, True):
+        try:
+            remove(name, dir_fd=folder)
+            return
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                raise _mounted_inside(name) from None
+            if last_try or error.errno not in (errno.EPERM, errno.EACCES, errno.EROFS):
+                raise
+        _unprotect(folder, subvolume=True)
+        mode = os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode
+        if stat.S_ISREG(mode) or stat.S_ISDIR(mode):  # opening a device or a pipe could do anything
+            with suppress(OSError):
+                descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+                try:
+                    if mount_id(descriptor) == mount_id(folder):
+                        _unprotect(descriptor, subvolume=stat.S_ISDIR(mode))
+                finally:
+                    os.close(descriptor)
+
+
+def _unprotect(descriptor: int, subvolume: bool = False) -> None:
+    """Each step applies only to some filesystems. If one was needed and failed, the removal says so."""
+    if subvolume:
+        with suppress(OSError):  # a read-only snapshot
+            fcntl.ioctl(descriptor, _BTRFS_SET_SUBVOLUME_FLAGS, bytes(8))
+    with suppress(OSError):
+        (flags,) = struct.unpack_from("I", fcntl.ioctl(descriptor, _GET_FLAGS, bytes(8)))
+        if flags & _IMMUTABLE_OR_APPEND:
+            fcntl.ioctl(descriptor, _SET_FLAGS, struct.pack("L", flags & ~_IMMUTABLE_OR_APPEND))
+    with suppress(OSError):
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.fchmod(descriptor, stat.S_IMODE(mode) | stat.S_IRWXU)
+
+
+def _make_accessible(parent: int, name: str) -> None:
+    """For an agent without CAP_DAC_OVERRIDE."""
+    descriptor = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        if mount_id(descriptor) == mount_id(parent):
+            os.chmod(f"/proc/self/fd/{descriptor}", stat.S_IRWXU)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_attributes(root: int) -> None:
+    """The top folder stays, and a tenant can store data in its extended attributes."""
+    try:
+        attributes = os.listxattr(root)
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+        return
+    for name in attributes:
+        if name.startswith(("user.", "trusted.")):
+            os.removexattr(root, name)
+
+
+def _mounted_inside(name: str) -> WipeError:
+    return WipeError(f'"{name}" is another mount inside the volume; unmount it on the node')

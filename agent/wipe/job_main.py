@@ -1,0 +1,74 @@
+"""What runs inside a wipe Job. It trusts nothing from the time that the Job was made."""
+
+import signal
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import structlog
+from pydantic import TypeAdapter, ValidationError
+
+from agent.ledger import Ledger, LedgerError
+from agent.plan.records import WipeRecord
+from agent.wipe.lock import Report
+from agent.wipe.order import Order, Refused, WipeError
+from agent.wipe.perform import Attempt
+from common.api import Api
+from common.cache import WatchCache
+from common.errors import UsageError
+from common.objects import Volume
+from common.resources import VOLUMES
+
+log = structlog.get_logger()
+
+REPORT_INTERVAL = 2.0
+SYNC_PATIENCE = 60.0
+
+
+def run_job(encoded: str, api: Api, state_dir: Path) -> int:
+    try:
+        order = TypeAdapter(Order).validate_json(encoded)
+    except ValidationError:
+        raise UsageError(
+            "--wipe-job takes what the agent wrote into the Job; delete the Job to get a new one"
+        ) from None
+    attempt = Attempt(order, api, state_dir)
+    synced, finished = threading.Event(), threading.Event()
+    query = {"fieldSelector": f"metadata.name={order.pv_name}"}
+    volume = WatchCache(api, VOLUMES, Volume.decode, query=query, on_change=attempt.notice, on_sync=synced.set)
+    signal.signal(signal.SIGTERM, lambda *_: attempt.stop("the pod is being stopped"))
+
+    def report_progress() -> None:
+        while not finished.wait(REPORT_INTERVAL):
+            if not attempt.lock.read_report(order.release).level:
+                attempt.lock.write_report(Report(order.release, attempt.progress))
+
+    threading.Thread(target=volume.run, daemon=True).start()
+    reporter = threading.Thread(target=report_progress, daemon=True)
+    reporter.start()
+    try:
+        synced.wait(SYNC_PATIENCE)
+        if problems := volume.problems():
+            raise Refused(problems[0])
+        _the_ledger_asks_for_it(order, Ledger(state_dir, api.clock))
+        outcome = Report(order.release, level=attempt.perform())
+    except WipeError as error:
+        outcome = Report(order.release, error=str(error))
+    finished.set()
+    reporter.join()
+    attempt.lock.write_report(outcome)
+    if outcome.error:
+        log.error("not wiped", pv=order.pv_name, error=outcome.error)
+        return 1
+    log.info("wiped", pv=order.pv_name, level=outcome.level)
+    return 0
+
+
+def _the_ledger_asks_for_it(order: Order, ledger: Ledger) -> None:
+    """This also proves that the Job is on the right node, and shares the agent's locks."""
+    try:
+        record = ledger.read().disks.get(order.identity)
+    except (OSError, ValueError, LedgerError) as error:
+        raise Refused(f"cannot read the agent's ledger ({error}); check JOB_STATE_HOST_DIR") from None
+    if not (record and record.wipe and replace(record.wipe, result="") == WipeRecord(order.pv_uid, order.claim.uid)):
+        raise Refused("the agent's ledger no longer asks for this wipe")

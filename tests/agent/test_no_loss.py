@@ -1,0 +1,250 @@
+"""Only the disk that was released is wiped."""
+
+import pytest
+
+from agent.wipe.checks import claim_is_gone
+from agent.wipe.order import Order, Refused
+from common import names
+from common.resources import CLAIMS, VOLUMES
+from lab.disks import Disks
+from lab.wait import stays, until
+from tests.agent.rig import CANARY, alive, has_canary, is_empty, relink, write_canary
+
+
+def test_a_link_that_now_leads_to_another_disk_is_held_and_untouched(rig):
+    rig.configure(blockCleanerCommand=rig.cleaner())
+    path = rig.link()
+    original = path.resolve()
+    rig.start()
+    used = rig.use(path)
+    relink(path, rig.disks.filesystem())
+    rig.says(path, "Different", names.HEALTH)
+    assert "is now loop:" in rig.event(used.claim.uid, "VolumeUnhealthy")
+    rig.release(used)
+    assert "no longer the disk" in rig.held(path).held
+    assert rig.runs() == []
+    assert has_canary(original)
+
+
+def test_a_swap_that_no_event_announces_is_caught_on_the_open_descriptor(rig, tmp_path):
+    rig.configure(blockCleanerCommand=rig.cleaner())
+    (by_id := tmp_path / "by-id" / "disk").parent.mkdir()
+    by_id.symlink_to(rig.disks.device())
+    other = rig.disks.filesystem()
+    path = rig.link("a", by_id)
+    rig.start()
+    used = rig.use(path)
+    relink(by_id, other)
+    rig.release(used)
+    rig.held(path)
+    assert rig.runs() == []
+
+
+def test_a_blank_replacement_under_a_released_pv_is_published_without_a_wipe(rig):
+    rig.configure(blockCleanerCommand=rig.cleaner())
+    path = rig.link()
+    agent = rig.start()
+    used = rig.use(path)
+    agent.stop()
+    rig.release(used)
+    rig.wait(path, lambda pv: pv.released)
+    relink(path, rig.disks.device())
+    rig.start()
+    assert rig.offered(path, after=used).annotations[names.DISK] != used.annotations[names.DISK]
+    assert rig.runs() == []
+
+
+def test_a_blank_replacement_under_a_bound_pv_is_recorded_and_reported(rig):
+    path = rig.mount()
+    rig.start()
+    used = rig.use(path)
+    rig.disks.unmount(path)
+    rig.says(path, "Missing", names.HEALTH)
+    until(lambda: rig.metric("volume_unhealthy", pv=used.name, problem="Missing"))
+    rig.mount()
+    replaced = rig.says(path, "Replaced", names.HEALTH)
+    assert (replaced.uid, replaced.phase, replaced.capacity) == (used.uid, "Bound", used.capacity)
+    rig.unchanged(replaced)
+    write_canary(path)
+    rig.release(used)
+    rig.offered(path, after=used)
+    assert is_empty(path)
+
+
+def test_a_class_can_accept_whatever_disk_is_at_the_path(rig):
+    rig.configure(verifyDiskIdentity=False)
+    path = rig.link()
+    rig.start()
+    used = rig.use(path)
+    relink(path, rig.disks.filesystem())
+    rig.release(used)
+    rig.offered(path, after=used)
+    assert is_empty(path)
+
+
+def test_a_device_that_is_still_mounted_waits(rig, tmp_path):
+    rig.configure(blockCleanerCommand=rig.cleaner())
+    path = rig.link("a", device := rig.disks.filesystem())
+    rig.start()
+    used = rig.use(path)
+    rig.disks.mount(device, tmp_path / "kubelet")
+    rig.release(used)
+    rig.says(path, "still mounted")
+    assert "still mounted" in rig.event(used.uid, "VolumeFailedDelete")
+    assert rig.runs() == []
+    rig.disks.unmount(tmp_path / "kubelet")
+    rig.offered(path, after=used)
+    assert len(rig.runs()) == 1
+
+
+def test_a_device_with_a_loop_stacked_on_it_waits(rig, tmp_path):
+    rig.configure(blockCleanerCommand=rig.cleaner())
+    path = rig.link()
+    rig.start()
+    used = rig.use(path)
+    kubelet = Disks(tmp_path / "kubelet")
+    stacked = kubelet.attach(path.resolve())
+    rig.release(used)
+    rig.says(path, f"in use by {stacked.name}")
+    assert rig.runs() == []
+    kubelet.close()
+    rig.offered(path, after=used)
+
+
+def test_a_mount_inside_the_volume_is_never_entered(rig, tmp_path):
+    path = rig.mount()
+    rig.start()
+    used = rig.use(path)
+    inside = rig.disks.bind(tmp_path / "precious", path / "deep" / "inside")
+    write_canary(inside)
+    rig.release(used)
+    rig.says(path, f"{inside} is another mount")
+    rig.disks.unmount(inside)
+    rig.offered(path, after=used)
+    assert is_empty(path)
+    assert has_canary(tmp_path / "precious")
+
+
+def test_a_pv_whose_path_is_outside_its_folder_is_not_wiped(rig, tmp_path):
+    write_canary(outside := rig.disks.tmpfs(tmp_path / "outside"))
+    path = rig.mount()
+    agent = rig.start()
+    used = rig.use(path)
+    agent.stop()
+    edited = rig.api.get(VOLUMES, used.name)
+    rig.release(used)
+    rig.delete(used)
+    rig.gone(used)
+    edited["spec"]["local"]["path"] = str(outside)
+    del edited["metadata"]["resourceVersion"]
+    rig.api.create(VOLUMES, edited)
+    rig.start()
+    rig.says(outside, f"is outside {rig.folder}")
+    rig.held(path)
+    assert has_canary(outside)
+    assert has_canary(path)
+
+
+def test_a_stale_cache_does_not_wipe_what_is_now_retained(rig, proxy):
+    rig.behind(proxy)
+    path = rig.mount()
+    rig.start()
+    used = rig.use(path)
+    proxy.stall("GET .*/persistentvolumeclaims/")
+    rig.release(used)
+    until(lambda: proxy.seen("GET .*/persistentvolumeclaims/"))
+    proxy.stall("GET .*/persistentvolumeclaims/|persistentvolumes.*watch=true")
+    rig.set_policy(used, "Retain")
+    proxy.stall("persistentvolumes.*watch=true")
+    assert "no longer released with policy Delete" in rig.event(used.uid, "VolumeFailedDelete")
+    assert has_canary(path)
+
+
+def test_a_pv_marked_released_while_its_claim_lives_is_not_wiped(rig):
+    """The binder mends such a status at once, so the claim is asked about without the agent's loop."""
+    path = rig.mount()
+    rig.start()
+    used = rig.use(path)
+    order = Order(used.name, used.uid, used.claim, "", "", "", "", "")
+    with pytest.raises(Refused, match="still exists"):
+        claim_is_gone(rig.api, order)
+    claim_is_gone(rig.api, Order("another-pv", used.uid, used.claim, "", "", "", "", ""))
+    rig.release(used)
+    until(lambda: not rig.api.get(CLAIMS, used.claim.name, used.claim.namespace))
+    rig.cluster.add_claim(used.claim.name, "none")
+    claim_is_gone(rig.api, order)
+
+
+def test_a_removed_label_is_not_a_deletion(rig):
+    path = rig.mount()
+    rig.start()
+    used = rig.use(path)
+    rig.api.patch(VOLUMES, used.name, {"metadata": {"labels": {names.NODE: None}}})
+    assert rig.wait(path, lambda pv: pv.version > used.version + 1).uid == used.uid
+    assert has_canary(path)
+
+
+def test_a_wipe_is_not_resumed_on_a_remembered_policy(rig):
+    rig.configure(blockCleanerCommand=rig.cleaner(wait=True))
+    path = rig.link()
+    agent = rig.start()
+    used = rig.use(path)
+    rig.release(used)
+    (cleaner,) = until(rig.runs)
+    agent.kill()
+    until(lambda: not alive(cleaner), "the cleaner to die with the agent")
+    rig.set_policy(used, "Retain")
+    rig.delete(used)
+    rig.gone(used)
+    rig.finish()
+    rig.start()
+    rig.held(path)
+    assert has_canary(path)
+
+
+@pytest.mark.parametrize("change", [{"claimRef": None}, {"persistentVolumeReclaimPolicy": "Retain"}])
+def test_a_wipe_stops_when_its_pv_is_handed_on_or_retained(rig, change):
+    rig.configure(blockCleanerCommand=rig.cleaner(wait=True))
+    path = rig.link()
+    rig.start()
+    used = rig.use(path)
+    rig.release(used)
+    (cleaner,) = until(rig.runs)
+    rig.patch(used, **change)
+    assert "partly wiped" in rig.event(used.uid, "WipeStopped")
+    assert not alive(cleaner)
+    rig.finish()
+    stays(lambda: has_canary(path) and rig.pv(path).uid == used.uid, seconds=0.6)
+
+
+def test_a_second_release_of_one_pv_is_wiped_again(rig, proxy):
+    rig.behind(proxy)
+    path = rig.mount()
+    rig.start()
+    used = rig.use(path)
+    proxy.fail("DELETE", 500)
+    rig.release(used)
+    until(lambda: proxy.seen("DELETE"))
+    proxy.stall("persistentvolumes.*watch=true")
+    rig.patch(used, claimRef=None)
+    again = rig.cluster.bind("second", rig.offered(path))
+    write_canary(path)
+    rig.release(again)
+    rig.wait(path, lambda pv: pv.released)
+    proxy.heal()
+    rig.offered(path, after=used)
+    assert is_empty(path)
+
+
+def test_a_cleaner_is_stopped_when_its_path_comes_to_lead_elsewhere(rig):
+    rig.configure(blockCleanerCommand=rig.cleaner(wait=True))
+    path = rig.link()
+    rig.start()
+    rig.release(rig.use(path))
+    (cleaner,) = until(rig.runs)
+    with open(other := rig.disks.device(), "r+b") as device:
+        device.write(CANARY)
+    relink(path, other)
+    rig.held(path)
+    until(lambda: not alive(cleaner))
+    assert other.read_bytes().startswith(CANARY)
