@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from lab.promtool import find_promtool
+from lab.debian import find_unpacked
 from tests.deploy.chart import ALERTS, ROOT, RULES
 
 AGENT, CONTROLLER = "local_volume_provisioner_", "local_volume_node_cleanup_"
@@ -126,7 +126,7 @@ CASES = [
 
 
 def promtool(*arguments):
-    result = subprocess.run([find_promtool(), *arguments], capture_output=True, text=True)
+    result = subprocess.run([find_unpacked("promtool", "prometheus"), *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

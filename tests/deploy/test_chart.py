@@ -210,7 +210,7 @@ def test_each_permission_comes_with_its_feature():
     assert "delete persistentvolumeclaims" in gained({"cleanup": CLEANUP})
     stuck = CLEANUP | {"deleteStuckPods": True}
     pods = gained({"cleanup": stuck}, over=render({"cleanup": CLEANUP}))
-    assert pods == {"get pods", "list pods", "watch pods", "delete pods"}
+    assert pods == {"list pods", "delete pods"}
     assert not any("delete" in grant for grant in gained({"cleanup": stuck | {"dryRun": True}}))
     assert not any("Role" in item["kind"] for item in render({"rbac": {"create": False}, "cleanup": CLEANUP}))
 

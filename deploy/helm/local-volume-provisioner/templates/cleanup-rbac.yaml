@@ -2,10 +2,15 @@
 {{- $delete := .Values.cleanup.dryRun | ternary "" ", delete" -}}
 - apiGroups: [""]
   resources: [persistentvolumes]
-  verbs: [get, list, watch, patch{{ $delete }}]
+  verbs: [get, list, watch{{ if $delete }}, patch{{ end }}{{ $delete }}]
 - apiGroups: [""]
-  resources: [persistentvolumeclaims{{ if .Values.cleanup.deleteStuckPods }}, pods{{ end }}]
+  resources: [persistentvolumeclaims]
   verbs: [get, list, watch{{ $delete }}]
+{{- if .Values.cleanup.deleteStuckPods }}
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list{{ $delete }}]
+{{- end }}
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, list, watch]
