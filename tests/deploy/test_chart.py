@@ -8,6 +8,7 @@ import tomllib
 import pytest
 import yaml
 
+from cleanup_controller.machines import KINDS
 from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, WITH_CRDS, Refused, render, run
 
 FAST = {"name": "fast", "hostDir": "/mnt/fast"}
@@ -213,6 +214,13 @@ def test_each_permission_comes_with_its_feature():
     assert pods == {"list pods", "delete pods"}
     assert not any("delete" in grant for grant in gained({"cleanup": stuck | {"dryRun": True}}))
     assert not any("Role" in item["kind"] for item in render({"rbac": {"create": False}, "cleanup": CLEANUP}))
+
+
+def test_the_controller_may_watch_each_kind_of_machine_that_it_knows():
+    rules = render({"cleanup": CLEANUP}).of("ClusterRole")[1]["rules"]
+    watchable = [rule for rule in rules if {"list", "watch"} <= set(rule["verbs"])]
+    for kind in KINDS:
+        assert any(kind.group in rule["apiGroups"] and kind.plural in rule["resources"] for rule in watchable), kind
 
 
 def test_two_releases_share_nothing():

@@ -55,7 +55,7 @@ privileged: false
 allowPrivilegeEscalation: false
 capabilities:
   drop: [ALL]
-  add: [CHOWN, DAC_OVERRIDE, FOWNER, LINUX_IMMUTABLE]
+  add: [DAC_OVERRIDE, FOWNER, LINUX_IMMUTABLE]
 seccompProfile:
   type: RuntimeDefault
 {{- end }}

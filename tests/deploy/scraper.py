@@ -1,0 +1,40 @@
+"""A real Prometheus on deploy/prometheus.yaml, which finds its targets in the lab's API server."""
+
+import json
+import urllib.error
+import urllib.parse
+import urllib.request
+
+import yaml
+
+from lab.binaries import find
+from lab.process import Process, free_port
+from tests.deploy.chart import ROOT
+
+
+class Prometheus(Process):
+    def __init__(self, folder, kubeconfig, namespace):
+        config = yaml.safe_load((ROOT / "deploy/prometheus.yaml").read_text())
+        config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+        config["rule_files"] = [str(ROOT / "deploy" / name) for name in config["rule_files"]]
+        [job] = config["scrape_configs"]
+        job["kubernetes_sd_configs"][0] |= {"kubeconfig_file": str(kubeconfig), "namespaces": {"names": [namespace]}}
+        (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+        self.address = f"127.0.0.1:{free_port()}"
+        flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/tsdb"]
+        super().__init__(
+            [find("prometheus"), *flags, f"--web.listen-address={self.address}"], folder / "prometheus.log"
+        )
+
+    def query(self, expression):
+        """The labels of each series in the answer; none while it is starting."""
+        assert self.running, self.log()
+        url = f"http://{self.address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as reply:
+                return [series["metric"] for series in json.load(reply)["data"]["result"]]
+        except urllib.error.HTTPError as reply:
+            assert reply.code == 503, f"{expression}: {reply.read().decode()}"
+        except urllib.error.URLError:
+            pass
+        return []
