@@ -44,7 +44,14 @@ class _Watch:
         self.by_node: dict[str, frozenset[str]] = {}
         self.cache = WatchCache(api, resource, _decode, on_change=self._index, on_sync=on_sync)
         self.thread = threading.Thread(target=self.cache.run, name=str(resource), daemon=True)
+        self.has_worked = False
+        self.refusals = 0  # checks in a row that found it forbidden
         self._on_change = on_change
+
+    @property
+    def left_out(self) -> bool:
+        """A server that is starting refuses everyone for a moment, so one refusal does not end a working watch."""
+        return isinstance(self.cache.error, Forbidden) and (not self.has_worked or self.refusals > 1)
 
     def _index(self, change: Change[Machine]) -> None:
         before, after = (machine.node if machine else "" for machine in (change.old, change.new))
@@ -86,12 +93,12 @@ class MachineKind:
         watch, doubt = self._watch, self._doubt
         if watch is None:
             return [doubt] if doubt else []
-        return [] if isinstance(watch.cache.error, Forbidden) else watch.cache.problems()
+        return [] if watch.left_out else watch.cache.problems()
 
     def naming(self, nodes: Iterable[str]) -> str:
         """An object that names one of these Nodes, or nothing."""
         watch = self._watch
-        if watch is None or isinstance(watch.cache.error, Forbidden):
+        if watch is None or watch.left_out:
             return ""
         keys = [key for node in nodes for key in watch.by_node.get(node, ())]
         return f"{self.kind.kind} {min(keys)} ({self.kind.group})" if keys else ""
@@ -124,6 +131,8 @@ class MachineKind:
         watch = self._watch
         if watch and not watch.thread.is_alive():
             raise RuntimeError(f"the watch of {self.kind} died")
+        if watch:
+            watch.refusals = watch.refusals + 1 if isinstance(watch.cache.error, Forbidden) else 0
         try:
             served, self._refusal = self._served(), ""
         except Forbidden as error:
@@ -161,13 +170,15 @@ class MachineKind:
             new.thread.start()
 
     def _sync_changed(self) -> None:
-        if (watch := self._watch) and isinstance(watch.cache.error, NotFound):
+        if (watch := self._watch) and watch.cache.synced:
+            watch.has_worked = True
+        elif watch and isinstance(watch.cache.error, NotFound):
             self._wake.set()
         self._announce()
 
     def _announce(self) -> None:
         watch, resource = self._watch, str(self.kind)
-        refusal = str(watch.cache.error) if watch and isinstance(watch.cache.error, Forbidden) else self._refusal
+        refusal = str(watch.cache.error) if watch and watch.left_out else self._refusal
         state = watch and watch.cache.resource, self.in_use(), bool(self.problems()), refusal
         if state == self._announced:
             return

@@ -1,6 +1,5 @@
 """Nodes, PVs and claims of a class that no other test uses, and real controllers that look after it."""
 
-import signal
 import time
 
 from common import names
@@ -55,12 +54,6 @@ def volume_body(name, storage_class, terms, policy="Delete", annotations=None, *
 class Cleanup(Program):
     def figure(self, name, **labels):
         return self.metric(f"local_volume_node_cleanup_{name}", **labels)
-
-    def freeze(self):
-        self.child.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.child.send_signal(signal.SIGCONT)
 
     def wait_leading(self):
         until(lambda: self.figure("leader"), "leadership")

@@ -101,18 +101,20 @@ def test_nothing_is_deleted_while_any_cache_is_out_of_step(scene, proxy):
         scene.wait_gone(name)
 
 
-def test_the_delay_starts_anew_when_the_node_was_back_for_a_moment(scene):
+def test_the_delay_starts_anew_when_the_node_was_back_for_a_moment(scene, proxy):
+    """The only worker is kept busy meanwhile, so it never sees the Node present."""
     name = scene.volume("pv", "a")
-    scene.node("a")
-    controller = scene.start(delay="1h")
-    controller.wait_leading()
-    scene.lose("a")
+    controller = scene.start("--worker-threads=1", delay="1h", proxy=proxy)
     first = scene.wait_status(name, "Waiting: ")
+    proxy.stall(busy := f"^PATCH .*/{scene('other')}")
+    scene.volume("other", "b")
+    until(lambda: proxy.seen(busy))
     time.sleep(1)  # deadlines are told in whole seconds
-    controller.freeze()  # so that both changes arrive together, and no worker sees the Node present
     scene.node("a")
+    until(lambda: controller.figure("stale_volumes") == 1)
     scene.lose("a")
-    controller.thaw()
+    until(lambda: controller.figure("stale_volumes") == 2)
+    proxy.heal()
     until(lambda: scene.status(name) > first)
 
 

@@ -135,6 +135,26 @@ def test_a_forbidden_crd_is_left_out_until_it_is_granted(scene, crds):
     scene.wait_status(scene.volume("second", "a"), "Machine: ")
 
 
+def test_a_crd_that_was_in_use_is_left_out_only_if_it_stays_forbidden(scene, crds, proxy):
+    crds.install(KARPENTER, "v1")
+    crds.add_machine(KARPENTER, "m", scene("a"))
+    name = scene.pair("pv", "a")
+
+    def forbid(controller):
+        proxy.fail("/nodeclaims", 403)
+        proxy.cut_watches()
+        until(lambda: not in_use(controller, KARPENTER))
+
+    patient = scene.start("--crd-check-interval=1h", proxy=proxy)
+    forbid(patient)
+    until(lambda: patient.get("/ready")[1].count("\n") == 1 and "HTTP 403" in patient.get("/ready")[1])
+    scene.keeps(name)
+    patient.stop()
+    proxy.heal()
+    forbid(scene.start(OFTEN, proxy=proxy))
+    scene.wait_gone(name)
+
+
 @pytest.mark.parametrize("broken", ["/nodeclaims", "/apis/karpenter.sh$"], ids=["list", "discovery"])
 def test_nothing_is_deleted_while_a_crd_cannot_be_read(scene, crds, proxy, broken):
     crds.install(KARPENTER, "v1")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.resources import CLAIMS, NODES, PODS, STATEFUL_SETS
+from common.resources import CLAIMS, NODES, PODS, STATEFUL_SETS, VOLUMES
 from lab.control_plane import STORAGE_CONTROLLERS, ControlPlane
 from lab.wait import stays, until
 from tests.cleanup.harness import CORE_RULES, POD_RULES
@@ -70,6 +70,7 @@ def pods(scene):
 def test_only_pods_that_are_stuck_on_the_deleted_claim_go_and_only_once(scene):
     scene.node("alive")
     lost, retained = scene.pair("pv", "lost"), scene.pair("retained", "lost", policy="Retain")
+    scene.api.patch(VOLUMES, lost, {"metadata": {"finalizers": ["example.com/keep"]}})  # so it is looked at again
     remade = scene.pair("remade", "lost")
     scene.cluster.release(remade)
     until(lambda: not scene.claim(remade))
@@ -92,8 +93,9 @@ def test_only_pods_that_are_stuck_on_the_deleted_claim_go_and_only_once(scene):
     scene.start("--delete-stuck-pods", "--stale-pv-discovery-interval=0.2s", rules=CORE_RULES + POD_RULES)
     scene.wait_event("stuck", "StuckPodDeleted")
     scene.wait_event("stuck-retained", "StuckPodDeleted")
-    add_pod(scene, "successor", retained)
-    spared = {"scheduled", "no-controller", "other-claim", "claim-remade", "successor"}
+    add_pod(scene, "successor", lost)
+    add_pod(scene, "successor-retained", retained)
+    spared = {"scheduled", "no-controller", "other-claim", "claim-remade", "successor", "successor-retained"}
     stays(lambda: pods(scene) == spared, seconds=5)
 
 
