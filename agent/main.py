@@ -45,7 +45,7 @@ def parser() -> flags.Flags:
     parser.add("health-check-period", flags.period, "5m", "the time between small reads of each disk")
     parser.add("max-concurrent-wipes", flags.count, "8", "how many disks are wiped at once")
     # The Lease is slow because a cluster has thousands of them.
-    parser.add_daemon_flags(lease_timing=("120s", "100s", "40s"), qps=100, burst=500)
+    parser.add_daemon_flags(lease_timing=("120s", "100s", "40s"), qps=200, burst=1000)
     parser.add_argument("--wipe-job", help=argparse.SUPPRESS)
     return parser
 

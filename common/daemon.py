@@ -1,6 +1,7 @@
 """The life of a daemon: its threads, its probes and its ordered stop."""
 
 import argparse
+import os
 import platform
 import signal
 import sys
@@ -79,12 +80,17 @@ class Daemon:
         Gauge(f"{self._prefix}_leader", "1 while this process leads", registry=self.registry).set_function(leading)
 
     def run(self) -> int:
+        # The kernel may hand a signal to any thread, which would not wake this one from a lock. A pipe does.
+        signalled, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake)
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._stopping.set())
+            signal.signal(number, lambda *_: None)
         log.info("starting", version=flags.version())
         for thread, _ in self._loops:
             thread.start()
-        self._stopping.wait()
+        os.read(signalled, 1)
+        self._stopping.set()
         log.info("stopping")
         deadline = self._clock.monotonic() + STOP_PATIENCE
         for thread, stop in reversed(self._loops):

@@ -4,7 +4,7 @@ import queue
 import threading
 import uuid
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import structlog
 
@@ -18,6 +18,7 @@ log = structlog.get_logger()
 REPEAT_AFTER = 45 * 60.0  # the server drops an Event after an hour, so a lasting condition is told again
 REMEMBERED = 8192
 ATTEMPTS = 8
+LAST_CALL = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +33,13 @@ class Recorder:
     """Each Event is also a log line. Recording never blocks or fails."""
 
     def __init__(self, api: Api, component: str, host: str = "") -> None:
-        self._api = api
+        self._api = replace(api, timeout=5)
         self._source = {"component": component, "host": host}
         self._told: OrderedDict[int, float] = OrderedDict()
         self._lock = threading.Lock()
         self._outbox: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
         self._stopped = threading.Event()
+        self._give_up_at = float("inf")
 
     def normal(self, subject: Subject, reason: str, message: str) -> None:
         self._record("Normal", subject, reason, message)
@@ -46,11 +48,12 @@ class Recorder:
         self._record("Warning", subject, reason, message)
 
     def run(self) -> None:
-        while event := self._outbox.get():
+        while (event := self._outbox.get()) and self._api.clock.monotonic() < self._give_up_at:
             self._send(event)
 
     def stop(self) -> None:
-        """`run` returns once what is queued has had one try."""
+        """What is queued gets one try, for a short while. It is all in the log anyway."""
+        self._give_up_at = self._api.clock.monotonic() + LAST_CALL
         self._stopped.set()
         self._outbox.put(None)
 

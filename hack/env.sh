@@ -22,6 +22,7 @@ if [[ $stamp != "$(cat .venv/stamp 2>/dev/null)" ]]; then
   echo "$stamp" >.venv/stamp
 fi
 export PATH=$PWD/.venv/bin:$PATH:/usr/sbin:/sbin PYTHONPATH=$PWD/hack
+unset PYTHONDONTWRITEBYTECODE # the tests start the programs hundreds of times
 
 # need COMMAND:DEBIAN_PACKAGE...  Installs what is missing if it can, or says what to install.
 need() {

@@ -6,6 +6,7 @@ source "$(dirname "$0")/env.sh"
 
 ((EUID == 0)) || die "the tests attach loop devices, so run this as root"
 need mkfs.ext4:e2fsprogs mkfs.xfs:xfsprogs mkfs.btrfs:btrfs-progs openssl:openssl setpriv:util-linux git:git
+need buildah:buildah skopeo:skopeo
 need_tools etcd kube-apiserver kube-controller-manager kube-scheduler kubectl helm prometheus shellcheck
 
 if (($#)); then

@@ -4,7 +4,7 @@ import functools
 import re
 
 _CHARACTER = r"(?:\\.|[^\\\]-])"
-_TOKEN = re.compile(rf"\[(\^?)((?:{_CHARACTER}(?:-{_CHARACTER})?)+)\]|\\.|[^\\\[]", re.DOTALL)
+_TOKEN = re.compile(rf"\[(\^?+)((?:{_CHARACTER}(?:-{_CHARACTER})?)+)\]|\\.|[^\\\[]", re.DOTALL)
 _RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
 
 

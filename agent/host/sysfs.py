@@ -39,10 +39,10 @@ def token(text: str) -> str:
     return quote(os.fsencode(text), safe="/:@+=,")
 
 
-def block_number(path: str) -> int:
+def block_number(path: str, dev: str = "/dev") -> int:
     """The number of the block device at a path under /dev, or 0."""
     try:
-        status = os.stat(path) if path.startswith("/dev/") else None
+        status = os.stat(path) if path.startswith(f"{dev}/") else None
     except OSError:
         return 0
     return status.st_rdev if status and stat.S_ISBLK(status.st_mode) else 0

@@ -147,4 +147,5 @@ class Inspection:
         except FileNotFoundError:
             return set()  # a kernel without swap
         # In a pod, the host's /dev/sda2 shows as /sda2.
-        return {block_number(path) or block_number(f"{self._sysfs.dev}/{os.path.basename(path)}") for path in paths}
+        dev = self._sysfs.dev
+        return {block_number(path) or block_number(f"{dev}/{os.path.basename(path)}", dev) for path in paths}

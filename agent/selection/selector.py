@@ -64,11 +64,17 @@ class Selector:
     """One that is not `patient` takes no notice of settleTime."""
 
     def __init__(
-        self, clock: Clock, wake: Callable[[], None], patient: bool = True, sys: str = "/sys", proc: str = "/proc"
+        self,
+        clock: Clock,
+        wake: Callable[[], None],
+        patient: bool = True,
+        sysfs: Callable[[], Sysfs] = Sysfs,
+        proc: str = "/proc",
     ) -> None:
         self._clock = clock
         self._patient = patient
-        self._roots = (sys, proc)
+        self._sysfs = sysfs
+        self._proc = proc
         self._probes: Probes[Skip | None] = Probes(clock, wake)
         self._quiet_since: dict[str, tuple[object, float]] = {}  # by kernel name: its activity, and since when
         self._not_blank: dict[str, object] = {}
@@ -76,12 +82,12 @@ class Selector:
     def select(self, classes: Mapping[str, ClassSettings], taken: Taken) -> Selection:
         if not taken.links and not any(settings.device_selector for settings in classes.values()):
             return Selection()
-        node = _Node(Sysfs(self._roots[0]))
+        node = _Node(self._sysfs())
         selection = Selection(links=_existing_links(node, classes, taken))
         states = {device.name: node.activity[device.name] for device in node.devices}
         self._not_blank = {name: state for name, state in self._not_blank.items() if states.get(name) == state}
         self._quiet_since = {name: since for name, since in self._quiet_since.items() if states.get(name) == since[0]}
-        inspection = Inspection(node.sysfs, self._roots[1], set(self._not_blank))
+        inspection = Inspection(node.sysfs, self._proc, set(self._not_blank))
         for name, settings in sorted(classes.items()):
             if settings.device_selector:
                 for device in node.devices:

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +20,9 @@ STORAGE_CONTROLLERS = ("persistentvolume-binder", "pv-protection", "pvc-protecti
 
 
 class ControlPlane:
-    def __init__(self, folder: Path, controllers: Sequence[str] = STORAGE_CONTROLLERS, scheduler: bool = False) -> None:
+    def __init__(
+        self, folder: Path, controllers: Sequence[str] = STORAGE_CONTROLLERS, scheduler: bool = False, resync: int = 1
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.port = free_port()
@@ -38,7 +41,7 @@ class ControlPlane:
         client = [f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
         client += ["--kube-api-qps=2000", "--kube-api-burst=4000"]
         # With the binder's default period, a claim that loses a race waits 15 s.
-        binder = [f"--controllers={','.join(controllers)}", "--pvclaimbinder-sync-period=1s"]
+        binder = [f"--controllers={','.join(controllers)}", f"--pvclaimbinder-sync-period={resync}s"]
         self.manager = self._start("kube-controller-manager", *client, *binder, f"--flex-volume-plugin-dir={folder}/f")
         if scheduler:
             self._start("kube-scheduler", *client)
@@ -73,9 +76,14 @@ class ControlPlane:
         until(ready, "the API server", timeout=180, pause=0.1)
 
     def restart_apiserver(self) -> None:
+        """The controller manager too, unless it was killed: it would exit or back off for half a minute."""
+        managed = self.manager.child.poll() != -signal.SIGKILL
+        self.manager.kill()
         self.apiserver.kill()
         self.apiserver.start()
         self.wait_ready()
+        if managed:
+            self.manager.start()
 
     def close(self) -> None:
         for process in reversed(self._processes):

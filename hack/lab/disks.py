@@ -10,19 +10,21 @@ import subprocess
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
+from typing import BinaryIO
 
 from lab.confine import is_confined
 
 MIB = 1 << 20
 _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
+_LOOP_CONTROL, _FUSE = 237, 229
 _READ_ONLY, _AUTOCLEAR = 1, 4
 _REMOUNT, _BIND, _DETACH = 32, 4096, 2
 
 
-def _open_loop_control() -> int:
-    """The node exists only for this moment, so that nothing under test can attach devices."""
-    path = f"/dev/.loop-control-{uuid.uuid4().hex}"
-    os.mknod(path, stat.S_IFCHR | 0o600, os.makedev(10, 237))
+def _open_control(minor: int) -> int:
+    """The node exists only for this moment, so that nothing under test can use it."""
+    path = f"/dev/.control-{uuid.uuid4().hex}"
+    os.mknod(path, stat.S_IFCHR | 0o600, os.makedev(10, minor))
     try:
         return os.open(path, os.O_RDWR)
     finally:
@@ -50,7 +52,7 @@ class Disks:
         if not is_confined():
             raise RuntimeError("call lab.confine.confine() as root before attaching devices")
         with ExitStack() as opened:
-            opened.callback(os.close, control := _open_loop_control())
+            opened.callback(os.close, control := _open_control(_LOOP_CONTROL))
             opened.callback(os.close, source := os.open(backing, os.O_RDWR))
             flags = _AUTOCLEAR | (_READ_ONLY if read_only else 0)
             config = struct.pack("=II52xI240x", source, 0, flags)
@@ -92,6 +94,12 @@ class Disks:
     def bind(self, source: Path, target: Path) -> Path:
         source.mkdir(parents=True, exist_ok=True)
         return self.mount(source, target, flags=_BIND)
+
+    def unanswered_mount(self, target: Path) -> BinaryIO:
+        """A mount on which every call hangs until the file that this returns is closed."""
+        server = os.fdopen(_open_control(_FUSE), "rb")
+        self.mount("hung", target, "fuse", f"fd={server.fileno()},rootmode=40000,user_id=0,group_id=0")
+        return self._undo.enter_context(server)
 
     def remount(self, target: Path, read_only: bool) -> None:
         if self._libc.mount(None, bytes(target), None, _REMOUNT | _BIND | read_only, None):

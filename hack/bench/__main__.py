@@ -1,0 +1,67 @@
+"""Runs each scenario for each pair of programs, measures its floor in the same run, and prints the ratios."""
+
+import argparse
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from bench import cost, report, speed
+from bench.arena import Figure, Pair, make_mount_points
+from lab.confine import confine
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="hack/bench.sh", description=__doc__)
+    parser.add_argument("--installed", required=True, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--pair",
+        nargs=4,
+        action="append",
+        default=[],
+        metavar=("NAME", "AGENT", "CONTROLLER", "DD_ZERO"),
+        help="also measure these two commands, which take upstream's flags; DD_ZERO is that agent's dd_zero.sh",
+    )
+    parser.add_argument("--only", help="some of: publish,volumes,nodes,device,files,idle,cluster")
+    parser.add_argument("--scale", type=int, default=1, help="multiply each size by this")
+    parser.add_argument("--chart", type=Path, help="also draw the figures into this SVG file")
+    options = parser.parse_args()
+    scenarios = {
+        "publish": speed.publish_and_recycle,
+        "volumes": speed.many_volumes,
+        "nodes": speed.lost_nodes,
+        "device": speed.zero_device,
+        "files": speed.many_files,
+        "idle": cost.idle,
+        "cluster": partial(cost.large_cluster, python=f"{options.installed}/python"),
+    }
+    chosen = options.only.split(",") if options.only else list(scenarios)
+    if unknown := set(chosen) - scenarios.keys():
+        parser.error(f"there is no scenario {unknown.pop()}; choose from {','.join(scenarios)}")
+    ours = [[f"{options.installed}/local-volume-{program}"] for program in ("provisioner", "node-cleanup")]
+    pairs = [Pair("this project", ours[0], ours[1])]
+    pairs += [
+        Pair(name, shlex.split(agent), shlex.split(controller), dd) for name, agent, controller, dd in options.pair
+    ]
+
+    confine()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    figures: list[Figure] = []
+    with tempfile.TemporaryDirectory(prefix="lvp-bench-") as scratch:
+        make_mount_points(Path(scratch))
+        for name in chosen:
+            for figure in scenarios[name](pairs, options.scale):
+                print(f"{figure.row}: {figure.who}: {report.show(figure)}", file=sys.stderr, flush=True)
+                figures.append(figure)
+        subprocess.run(["umount", "--lazy", "/etc", "/var/lib"], check=True)
+    contenders = [pair.name for pair in pairs]
+    print(report.table(figures, contenders))
+    if options.chart:
+        options.chart.write_text(report.chart(figures, contenders))
+
+
+if __name__ == "__main__":
+    main()

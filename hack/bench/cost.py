@@ -1,0 +1,128 @@
+"""What the programs cost, and whether that depends on the cluster's size."""
+
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from bench import population
+from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, median_of, peak_mib, wait_quiet
+from common.resources import VOLUMES
+from lab.process import Program
+from lab.proxy import Proxy
+from lab.wait import until
+
+IDLE_SECONDS = 120
+_IMPORTS = """
+import inotify_simple, prometheus_client, pydantic, structlog
+from kubernetes.client import ApiClient
+ApiClient()
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0], flush=True)
+import os; os._exit(0)
+"""
+
+
+def _imports(python: str) -> tuple[float, float]:
+    """The seconds and MiB of a process that only imports the runtime packages."""
+    runs = []
+    for _ in range(7):
+        began = time.monotonic()
+        peak = int(subprocess.run([python, "-I", "-c", _IMPORTS], check=True, capture_output=True).stdout)
+        runs.append((time.monotonic() - began, peak / 1024))
+    return statistics.median(seconds for seconds, _ in runs), statistics.median(peak for _, peak in runs)
+
+
+def _behind_proxy(on: Arena) -> Proxy:
+    proxy = Proxy(on.plane)
+    on.cleanup.callback(proxy.close)
+    on.kubeconfig = on.plane.write_kubeconfig(on.folder / "proxied", server=proxy.url)
+    return proxy
+
+
+def _node_with_volumes(on: Arena) -> None:
+    on.new_node()
+    for number in range(8):
+        on.disks.mount(on.disks.filesystem(), on.discovery / f"disk{number}")
+
+
+def _start(on: Arena, pair: Pair) -> tuple[Program, float]:
+    began = time.monotonic()
+    agent = on.start(pair.agent)
+    until(lambda: agent.get("/ready")[0] == 200, f"{pair.name} to be ready", timeout=600, pause=0.01)
+    return agent, time.monotonic() - began
+
+
+def _time_start(on: Arena, pair: Pair, fresh: bool, peaks: list[float], _number: int) -> float:
+    if fresh:
+        _node_with_volumes(on)
+    agent, seconds = _start(on, pair)
+    time.sleep(0.5)
+    peaks.append(peak_mib(agent))
+    agent.stop()
+    return seconds
+
+
+def idle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
+    for pair in pairs:
+        with arena() as on:
+            population.store(on.plane, (population.volume(number, "other", CLASS) for number in range(200)))
+            proxy = _behind_proxy(on)
+            _node_with_volumes(on)
+            agent, _ = _start(on, pair)
+            time.sleep(5)
+            used, requests = cpu_seconds(agent), len(proxy.requests)
+            time.sleep(IDLE_SECONDS)
+            yield Figure(
+                "Idle agent, 8 volumes", "millicores", pair.name, (cpu_seconds(agent) - used) / IDLE_SECONDS * 1000
+            )
+            lines = [request.line for request in proxy.requests[requests:]]
+            for kind, count in (
+                ("Lease writes", sum("/leases/" in line for line in lines)),
+                ("other requests", sum("/leases/" not in line for line in lines)),
+            ):
+                yield Figure(f"Idle agent's {kind} in {IDLE_SECONDS} s", "", pair.name, count)
+
+            received = proxy.bytes_received
+            for number in range(200):
+                on.plane.api.patch(VOLUMES, f"pv-other-{number}", {"metadata": {"annotations": {"touched": "yes"}}})
+            time.sleep(1)
+            row = "Agent's traffic for 200 updates to other nodes' PVs"
+            yield Figure(row, "KiB", pair.name, (proxy.bytes_received - received) / 1024)
+
+
+def large_cluster(pairs: Sequence[Pair], scale: int, python: str) -> Iterator[Figure]:
+    seconds, mib = _imports(python)
+    with arena() as on:
+        on.plane.manager.kill()  # it would only compete for the cores
+        nodes = 0
+        for volumes in (0, 5000, 50_000) if scale == 1 else (50_000 * scale,):
+            more = range(nodes, nodes := volumes // population.VOLUMES_PER_NODE)
+            population.store(on.plane, population.nodes_with_bound_pairs(more, CLASS))
+            wait_quiet(on.plane.apiserver)
+            among = f"{volumes:,} PVs of other nodes"
+            rows = [f"Agent's start to ready, {case}, {among}" for case in ("fresh node", "restart")]
+            memory = f"Agent's peak memory, {among}"
+            yield from (*(Figure(row, "s", "floor", seconds) for row in rows), Figure(memory, "MiB", "floor", mib))
+            for pair in pairs:
+                peaks: list[float] = []
+                for row, fresh in zip(rows, (True, False), strict=True):
+                    yield Figure(row, "s", pair.name, median_of(partial(_time_start, on, pair, fresh, peaks), 5))
+                yield Figure(memory, "MiB", pair.name, max(peaks))
+            if volumes:
+                yield from _controllers(on, pairs, f"{nodes:,} Nodes, {volumes:,} bound pairs")
+
+
+def _controllers(on: Arena, pairs: Sequence[Pair], among: str) -> Iterator[Figure]:
+    for pair in pairs:
+        controller = on.start(pair.controller, f"-kubeconfig={on.kubeconfig}", f"-storageclass-names={CLASS}")
+        until(lambda: _settled(controller), f"{pair.name} to list everything", timeout=1800)  # noqa: B023
+        yield Figure(f"Controller's peak memory, {among}", "MiB", pair.name, peak_mib(controller))
+        controller.kill()
+
+
+def _settled(controller: Program) -> bool:
+    """Its memory has stopped growing, and it is ready if it has such a route."""
+    before = peak_mib(controller)
+    time.sleep(10)
+    return peak_mib(controller) - before < 0.5 and controller.get("/ready")[0] in (200, 404)

@@ -1,0 +1,260 @@
+"""The wipers, on real devices and filesystems."""
+
+import os
+import resource
+import subprocess
+import sys
+import tracemalloc
+from contextlib import contextmanager
+
+import pytest
+
+from agent.host import mounts
+from agent.host.contents import DIRECT, is_blank
+from agent.host.identify import open_disk
+from agent.wipe import filesystem
+from agent.wipe.builtin import BuiltIn
+from agent.wipe.checks import the_recorded_disk
+from agent.wipe.device import Device
+from agent.wipe.order import Order, Refused, Stopped, WipeError
+from agent.wipe.perform import wipe_disk
+from common.objects import ClaimRef
+from tests.agent.rig import MIB, has_canary, is_empty, write_canary
+
+SIZE = 20 * MIB + 512
+
+
+def quiet(progress):
+    return None
+
+
+@contextmanager
+def opened(path):
+    with open_disk(str(path), os.O_RDWR | os.O_EXCL | DIRECT) as pair:
+        yield pair
+
+
+def wipe(path, command=None, tick=quiet):
+    with opened(path) as (descriptor, disk):
+        return wipe_disk(descriptor, disk, BuiltIn.parse(command) if command else None, tick)
+
+
+def identity(path):
+    with open_disk(str(path)) as (_, disk):
+        return disk.identity
+
+
+@pytest.fixture
+def dirty(disks):
+    device = disks.device(SIZE)
+    device.write_bytes(b"\x01" * SIZE)
+    return device
+
+
+@pytest.mark.parametrize(
+    ("command", "level"),
+    [
+        (None, "zeroed"),
+        (["/scripts/blkdiscard.sh"], "discarded"),
+        (["/scripts/dd_zero.sh"], "zeroed"),
+        (["/scripts/dd_zero.sh", "2"], "zeroed"),
+        (["/scripts/shred.sh"], "shredded"),
+    ],
+)
+def test_a_full_wipe_leaves_only_zeroes(dirty, command, level):
+    progress = []
+    assert wipe(dirty, command, progress.append) == level
+    assert is_empty(dirty)
+    shares = [share for share in progress if share is not None]
+    assert shares == sorted(shares)
+
+
+def test_quick_reset_erases_signatures_and_says_that_it_did_no_more(disks):
+    write_canary(device := disks.filesystem(128 * MIB, "btrfs"))
+    assert wipe(device, ["/scripts/quick_reset.sh"]) == "signatures"
+    assert is_blank(str(device), identity(device))
+    assert has_canary(device)
+
+
+def test_a_device_with_no_discard_is_written_over(disks, tmp_path):
+    device = disks.device(SIZE, folder=disks.mount("ramfs", tmp_path / "ramfs", "ramfs"))
+    for command in (None, ["/scripts/blkdiscard.sh"]):
+        device.write_bytes(b"\x01" * SIZE)
+        assert wipe(device, command) == "zeroed"
+        assert is_empty(device)
+
+
+@pytest.mark.parametrize("cleaner", [None, BuiltIn("blkdiscard.sh")])
+def test_a_discard_that_does_not_zero_is_not_believed(disks, cleaner):
+    class Deaf(Device):
+        """Loop devices keep their word, so this one is made to ignore both commands."""
+
+        def discard(self, offset, length):
+            return None
+
+        write_zeroes_command = discard
+
+    device = disks.device(SIZE)
+    # So little data that random samples would miss it. A device that offers to zero itself is not tried on it.
+    write_canary(device) if cleaner else device.write_bytes(b"\x01" * SIZE)
+    with opened(device) as (descriptor, disk):
+        assert Deaf(descriptor, disk, quiet).wipe(cleaner) == "zeroed"
+    assert is_empty(device)
+
+
+def test_a_device_wipe_can_be_stopped(dirty):
+    def stop(progress):
+        if progress:
+            raise Stopped
+
+    with pytest.raises(Stopped):
+        wipe(dirty, ["/scripts/dd_zero.sh", "2"], stop)
+    assert dirty.read_bytes()[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("offset", "data", "blank"),
+    [
+        (0, b"", True),
+        (MIB - 1, b"x", False),
+        (79 * MIB, b"x", False),
+        (5 * MIB, b"x", True),
+        (2 * MIB, b"SKUL\xba\xbe", False),
+    ],
+)
+def test_what_a_blank_device_is(disks, offset, data, blank):
+    with (device := disks.device(80 * MIB)).open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+    assert is_blank(str(device), identity(device)) is blank
+
+
+def test_what_a_blank_filesystem_is(disks, tmp_path):
+    path = disks.mount(disks.filesystem(), tmp_path / "m")
+    assert is_blank(str(path), identity(path))
+    (path / "lost+found" / "#12").touch()
+    assert not is_blank(str(path), identity(path))
+
+
+@pytest.mark.parametrize(("kind", "size"), [("ext4", 32), ("xfs", 300), ("btrfs", 128)])
+def test_nothing_that_a_tenant_leaves_stops_or_steers_the_wipe(disks, tmp_path, kind, size):
+    device = disks.filesystem(size * MIB, kind)
+    root = disks.mount(device, tmp_path / "m", kind)
+    before = identity(root)
+    (outside := tmp_path / "outside").mkdir()
+    write_canary(outside)
+    (root / "link").symlink_to(outside)
+    (root / "loop").symlink_to("loop")
+    (root / os.fsdecode(b"-rf \n\xff")).touch()
+    os.mkfifo(root / "pipe")
+    os.mknod(root / "device", 0o20600, os.makedev(1, 3))
+    os.setxattr(root, "user.secret", b"x")
+    for name in ("closed", "frozen", "appending", "lost+found"):
+        (root / name / "sub").mkdir(parents=True)
+        (root / name / "file").write_text("x")
+    os.chmod(root / "closed", 0)
+    subprocess.run(["chattr", "-R", "+i", root / "frozen"], check=True)
+    subprocess.run(["chattr", "-R", "+a", root / "appending"], check=True)
+    if kind == "btrfs":
+        for command in ("create v", "create v/inner", "snapshot -r v v/inner/snapshot"):
+            subprocess.run(["btrfs", "-q", "subvolume", *command.split()], cwd=root, check=True)
+            (root / "v" / "file").write_text("x")
+    subprocess.run(["chattr", "+i", root], check=True)
+
+    assert wipe(root) == "files"
+    assert (list(root.iterdir()), os.listxattr(root)) == ([], [])
+    assert has_canary(outside)
+    (root / "writable-again").touch()
+    disks.unmount(root)
+    assert identity(disks.mount(device, tmp_path / "elsewhere", kind)) == before
+
+
+def test_a_full_filesystem_is_wiped(disks, tmp_path):
+    root = disks.mount(disks.filesystem(8 * MIB), tmp_path / "m")
+    with pytest.raises(OSError, match="No space"):
+        for number in range(100_000):
+            (root / str(number)).mkdir()
+    assert wipe(root) == "files"
+    assert is_empty(root)
+
+
+def test_depth_costs_no_descriptors(disks, tmp_path):
+    root = disks.tmpfs(tmp_path / "m")
+    folder = os.open(root, os.O_RDONLY)
+    for _ in range(5000):
+        os.mkdir("d", dir_fd=folder)
+        os.mkdir("sibling", dir_fd=folder)
+        deeper = os.open("d", os.O_RDONLY, dir_fd=folder)
+        os.close(folder)
+        folder = deeper
+    os.close(folder)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 64, limits[1]))
+    try:
+        wipe(root)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert is_empty(root)
+
+
+def test_memory_does_not_grow_with_the_number_of_files(disks, tmp_path, monkeypatch):
+    monkeypatch.setattr(filesystem, "BATCH", 500)
+    root = disks.tmpfs(tmp_path / "m")
+
+    def peak(files):
+        for number in range(files):
+            os.mknod(f"{root}/{number}") if number % 10 else os.mkdir(f"{root}/{number}")
+        tracemalloc.start()
+        wipe(root)
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(30_000) < 2 * peak(3000)
+
+
+@pytest.mark.parametrize("target", ["folder", "file"])
+def test_the_walk_itself_enters_no_mount(disks, tmp_path, target):
+    """Even one that appears after the check before the wipe, and is of the same filesystem."""
+    disk = disks.tmpfs(tmp_path / "disk")
+    root = disks.bind(disk / "volume", tmp_path / "m")
+    (disk / "neighbour").mkdir()
+    write_canary(disk / "neighbour")
+    if target == "folder":
+        disks.bind(disk / "neighbour", root / "inside")
+    else:
+        (root / "inside").touch()
+        subprocess.run(["mount", "--bind", disk / "neighbour" / "secret", root / "inside"], check=True)
+    with pytest.raises(WipeError, match='"inside" is another mount'):
+        wipe(root)
+    assert has_canary(disk / "neighbour")
+
+
+def test_a_path_outside_the_class_folder_is_refused(disks, tmp_path):
+    path = disks.tmpfs(tmp_path / "outside")
+    order = Order("pv", "uid", ClaimRef("a", "b"), identity(path), "Filesystem", f"{tmp_path}/class", str(path), "")
+    with pytest.raises(Refused, match="is outside"), the_recorded_disk(order):
+        pytest.fail("it was opened")
+
+
+def test_the_scripts_run_on_their_own(dirty, disks, tmp_path):
+    def run(name, **variables):
+        command = [sys.executable, "-m", "agent.wipe.scripts", name]
+        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+    write_canary(root := disks.tmpfs(tmp_path / "m"))
+    assert "usage: LOCAL_PV_BLKDEVICE" in run("dd_zero.sh").stderr
+    assert run("dd_zero.sh", LOCAL_PV_BLKDEVICE=str(root)).returncode == 1
+    assert has_canary(root)
+    assert run("dd_zero.sh", LOCAL_PV_BLKDEVICE=str(dirty)).returncode == 0
+    assert run("fsclean.sh", LOCAL_PV_FILESYSTEM=str(root)).returncode == 0
+    assert is_empty(dirty)
+    assert is_empty(root)
+
+
+def test_mountinfo_escapes():
+    (mount,) = mounts.parse("36 35 98:0 /a\\040b /mnt/x\\011y\\134 rw shared:1 - ext4 /dev/a\\040-\\040b ro,data=x\n")
+    assert (mount.root, mount.point, mount.source) == ("/a b", "/mnt/x\ty\\", "/dev/a - b")
+    assert mount.propagates
+    assert "ro" in mount.options
