@@ -137,9 +137,8 @@ def approve_cleanup(session: Session, node_names: Sequence[str]) -> None:
 
 
 def _host_names(volume: Volume) -> set[str]:
-    """A gone Node is known by its name, or by the value of the label that pinned its volumes."""
-    rules = [rule for term in volume.terms for rule in term.get("matchExpressions", ())]
-    hosts = affinity.named_hosts(volume.terms, {rule["key"] for rule in rules})
+    """A gone Node is known by its name, or by its hostname label."""
+    hosts = affinity.named_hosts(volume.terms)
     return {volume.annotations.get(names.NODE_NAME, ""), *(host.value for host in hosts)}
 
 

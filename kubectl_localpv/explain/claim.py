@@ -92,7 +92,7 @@ def _no_class(case: Case) -> Finding:
         look = ("See which classes there are", case.around.kubectl("get", "storageclasses"))
         return finding("NoClass", f"{claim} names {asked}, and there are no local volumes.", look)
     message = f"{claim} names {asked}. Local volumes are in {listing(local)}."
-    return finding("NoClass", message, _remake(case, f"in {local[0]}", {"storageClassName": local[0]}))
+    return finding("NoClass", message, *_remake(case, f"for {local[0]}", {"storageClassName": local[0]}))
 
 
 def _pending(case: Case) -> list[Finding]:
@@ -118,7 +118,7 @@ def _pending(case: Case) -> list[Finding]:
 
 def _volumes_by_node(case: Case, nodes: Sequence[Node]) -> dict[str, list[Volume]]:
     near: dict[str, list[Volume]] = {node.name: [] for node in nodes}
-    classes = {claim.storage_class for claim in case.pod_claims}
+    classes = {claim.storage_class for claim in case.pod_claims if not claim.volume}
     for volume in case.storage.volumes.values():
         for name in case.storage.nodes.reaching(volume) if volume.storage_class in classes else ():
             if name in near:
@@ -127,10 +127,10 @@ def _volumes_by_node(case: Case, nodes: Sequence[Node]) -> dict[str, list[Volume
 
 
 def _pinned_nowhere(case: Case) -> list[Finding]:
-    held = [v for v in case.storage.volumes.values() if any(fit.is_reserved(v, claim) for claim in case.pod_claims)]
-    if lost := [volume for volume in held if volume.path and not case.storage.nodes.reaching(volume)]:
+    taken = [v for v in case.storage.volumes.values() if any(fit.is_reserved(v, claim) for claim in case.pod_claims)]
+    if lost := [volume for volume in taken if volume.path and not case.storage.nodes.reaching(volume)]:
         return volumes.diagnose(lost[0], case.around)
-    places = listing([f"{v.claim} on {case.storage.nodes.home(v)}" for v in held if v.terms]) or "there are no Nodes"
+    places = listing([f"{v.claim} on {case.storage.nodes.home(v)}" for v in taken if v.terms]) or "there are no Nodes"
     show = ("Delete the claim whose data can go, after a look at", case.kubectl("localpv", "list"))
     return [finding("NoCommonNode", f"No Node reaches all the volumes that are needed together: {places}.", show)]
 
@@ -200,23 +200,26 @@ def _misfit(case: Case, volume: Volume) -> Finding:
             f"for {format_bytes(volume.capacity)}",
             {"resources": {"requests": {"storage": format_bytes(volume.capacity)}}},
         ),
-        "WrongMode": (f"as {volume.mode}, which its pod must then expect", {"volumeMode": volume.mode}),
-        "WrongAccessMode": (f"as {volume.access_modes[0]}", {"accessModes": list(volume.access_modes)}),
-        "WrongLabels": ("without its selector", {"selector": None}),
+        "WrongMode": (f"for {volume.mode}, which its pod must then expect", {"volumeMode": volume.mode}),
+        "WrongAccessMode": (f"for {volume.access_modes[0]}", {"accessModes": list(volume.access_modes)}),
+        "WrongLabels": ("for no labels", {"selector": None}),
     }
     spec = {key: value for cause in problems for key, value in corrections[cause][1].items()}
-    remake = _remake(case, " and ".join(corrections[cause][0] for cause in problems), spec)
-    if case.pod and case.pod.stateful_set:
-        apply = case.kubectl("localpv", "statefulset", "apply", "-f", "FILE")
-        template = (f"For future replicas, correct the claim template of {case.pod.stateful_set} and run", apply)
-        return finding(next(iter(problems)), message, template, remake)
-    return finding(next(iter(problems)), message, remake)
+    how = " and ".join(corrections[cause][0] for cause in problems)
+    return finding(next(iter(problems)), message, *_remake(case, how, spec))
 
 
-def _remake(case: Case, how: str, spec: Json) -> tuple[str, str]:
+def _remake(case: Case, how: str, spec: Json) -> list[tuple[str, str]]:
     """A claim's spec cannot be edited. One that never bound has no data, so it can be replaced."""
+    name, pod = case.claim.name, case.pod
+    if pod and pod.stateful_set and name.endswith(f"-{pod.name}"):
+        apply = case.kubectl("localpv", "statefulset", "apply", "-f", "FILE")
+        delete = f"{case.kubectl('delete', 'pvc', name)} && {case.kubectl('delete', 'pod', pod.name)}"
+        return [
+            (f"Have the claim template of the StatefulSet {pod.stateful_set} ask {how}, and apply it", apply),
+            ("Then let the set make the claim again", delete),
+        ]
     changes = json.dumps({"spec": spec}, separators=(",", ":"))
-    edit = case.kubectl(
-        "patch", "pvc", case.claim.name, "--dry-run=client", "-o", "json", "--type=merge", "-p", changes
-    )
-    return f"To make the claim again {how}", f"{edit} | {case.kubectl('replace', '--force', '-f', '-')}"
+    edit = case.kubectl("patch", "pvc", name, "--dry-run=client", "-o", "json", "--type=merge", "-p", changes)
+    replace = case.kubectl("replace", "--force", "--timeout=1m", "-f", "-")
+    return [(f"To make the claim again, asking {how}", f"{edit} | {replace}")]

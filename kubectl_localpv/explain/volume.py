@@ -40,8 +40,12 @@ def missing_agent(node: str, around: Surroundings) -> Finding | None:
         return finding(
             "NoAgent", message, ("Bring the Node back, and wait for it", around.kubectl("get", "node", node))
         )
-    pods = around.kubectl("describe", "pods", "-A", "-l", AGENT_PODS, "--field-selector", f"spec.nodeName={node}")
-    return finding("NoAgent", message, ("See why its pod is not running", pods))
+    pods = around.kubectl("get", "pods", "-A", "-l", AGENT_PODS, "--field-selector", f"spec.nodeName={node}")
+    return finding(
+        "NoAgent",
+        message,
+        ("Find its pod; if there is none, the DaemonSet does not select or tolerate that Node", pods),
+    )
 
 
 def _node_gone(volume: Volume, node: str, kubectl: Kubectl) -> Finding:

@@ -104,7 +104,7 @@ def _check(
     revision = current.get("status", {}).get("updateRevision") if same_pods else None
     targets = replicas.outdated(wanted, replicas.line_up(current, pods), revision)
 
-    refusals = list(review.change_refusals(current, wanted))
+    refusals = [*review.change_refusals(current, wanted), *review.template_refusals(wanted)]
     if deletes:
         refusals += [] if options.force else review.owner_refusals(current)
         refusals += review.pod_refusals(current, pods, targets)

@@ -40,9 +40,11 @@ class _Placer:
         self._storage = storage
         self._taken: set[str] = set()
         self._near: dict[str, list[Volume]] = {name: [] for name in storage.nodes.by_name}
+        unbound = {claim.uid for claim in storage.claims.values() if claim.phase != "Bound"}
         for volume in storage.volumes.values():
-            for node in storage.nodes.reaching(volume):
-                self._near[node].append(volume)
+            if not volume.claim_uid or volume.claim_uid in unbound:
+                for node in storage.nodes.reaching(volume):
+                    self._near[node].append(volume)
 
     def place(self, name: str, pod: Pod | None) -> None:
         claims = self._claims(name)

@@ -52,6 +52,20 @@ def change_refusals(current: Json, wanted: Json) -> Iterator[str]:
         )
 
 
+def template_refusals(wanted: Json) -> Iterator[str]:
+    """What a server may accept in a set and refuse only in its claims and pods."""
+    for name, template in templates(wanted).items():
+        spec = template.get("spec", {})
+        if not (name and spec.get("accessModes") and spec.get("resources", {}).get("requests", {}).get("storage")):
+            yield f'the claim template "{name}" needs a name, accessModes and resources.requests.storage'
+    pod = wanted["spec"]["template"]["spec"]
+    known = {*templates(wanted), *(volume["name"] for volume in pod.get("volumes", ()))}
+    for container in *pod.get("initContainers", ()), *pod["containers"]:
+        for use in *container.get("volumeMounts", ()), *container.get("volumeDevices", ()):
+            if use["name"] not in known:
+                yield f'the container {container["name"]} uses "{use["name"]}", which is no volume or claim template'
+
+
 def pod_refusals(current: Json, pods: Mapping[str, Pod], targets: Sequence[str]) -> Iterator[str]:
     line = replicas.line_up(current, pods)
     if extra := sorted(pods.keys() - line.keys()):

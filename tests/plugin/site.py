@@ -76,7 +76,9 @@ class Site:
         return Result(status, terminal.output.getvalue(), terminal.errors.getvalue())
 
     def shell(self, command, stdin=""):
-        done = subprocess.run(["bash", "-c", command], env=self.env, input=stdin, capture_output=True, text=True)
+        done = subprocess.run(
+            ["bash", "-c", command], env=self.env, input=stdin, capture_output=True, text=True, timeout=120
+        )
         return Result(done.returncode, done.stdout, done.stderr)
 
     def explain(self, subject):

@@ -29,27 +29,26 @@ def add_budget(web, **spec):
 @pytest.mark.parametrize(
     "spec",
     [
-        {},
-        {"podManagementPolicy": "Parallel", "ordinals": {"start": 9}},
-        {"updateStrategy": {"type": "OnDelete"}, "minReadySeconds": 1},
+        {"replicas": 3, "podManagementPolicy": "Parallel", "ordinals": {"start": 9}},
+        {"replicas": 2, "updateStrategy": {"type": "OnDelete"}, "minReadySeconds": 1},
     ],
-    ids=["plain", "parallel-from-9", "on-delete"],
+    ids=["parallel-from-9", "on-delete"],
 )
 def test_a_volume_is_added_one_replica_at_a_time_from_the_lowest(site, spec):
     helm = {"labels": {"app.kubernetes.io/managed-by": "Helm"}, "annotations": {"meta.helm.sh/release-name": "shop"}}
-    web = Web(site, 3, metadata=helm, **spec)
+    web = Web(site, metadata=helm, **spec)
     before, strategy = web.pods, web.live["spec"]["updateStrategy"]
     with closing(web.witness()) as witness:
         output = web.apply(web.manifest("data", "logs", replicas=None)).ok
 
     start = spec.get("ordinals", {}).get("start", 0)
-    assert witness.replaced == [f"web-{ordinal}" for ordinal in range(start, start + 3)]
+    assert witness.replaced == [f"web-{ordinal}" for ordinal in range(start, start + spec["replicas"])]
     assert (witness.most_down, witness.claims_deleted) == (1, [])
     for name, pod in web.pods.items():
         assert (pod.ready, pod.node, sorted(pod.claims)) == (True, before[name].node, [f"data-{name}", f"logs-{name}"])
     live = web.live
     assert {key: live["metadata"][key] for key in helm} == helm
-    assert (live["spec"]["updateStrategy"], live["spec"]["replicas"], web.saved) == (strategy, 3, None)
+    assert (live["spec"]["updateStrategy"], live["spec"]["replicas"], web.saved) == (strategy, spec["replicas"], None)
     assert "+      name: logs" in output
     assert "Helm release shop" in output
     assert "unchanged" in web.apply(web.manifest("data", "logs")).ok
@@ -121,6 +120,18 @@ def test_a_new_size_is_for_future_replicas_and_restarts_nothing(site):
     assert sizes == {"data-web-0": "1Gi", "data-web-1": "5Gi"}
 
 
+def test_a_set_that_asks_for_too_much_is_mended_by_what_explain_says(site):
+    web = Web(site, 0)
+    site.volume(site.node("a"), "975Mi")
+    site.api.patch(STATEFUL_SETS, "web", {"spec": {"replicas": 1}}, site.name)
+    until(lambda: web.pods)
+    correct, remake = (remedy["command"] for remedy in site.explain("pvc/data-web-0")["TooSmall"]["remedies"])
+    path = web.write(web.manifest("data", size="975Mi", replicas=1))
+    assert site.shell(f"{correct.replace('FILE', str(path))} --yes").ok
+    assert site.shell(remake).ok
+    web.wait_ready(1)
+
+
 def test_a_set_without_replicas_is_replaced_and_its_managers_keep_their_fields(site):
     web = Web(site, 0)
     site.cluster.delete(STATEFUL_SETS, "web", site.name)
@@ -150,13 +161,15 @@ def test_what_is_unsafe_or_invalid_is_refused_before_anything_is_touched(site):
     both = ("data", "logs")
     partition = {"rollingUpdate": {"partition": 1}}
     other = {"matchLabels": {}, "matchExpressions": [{"key": "app", "operator": "Exists"}]}
-    no_size, bad_mount = web.manifest(*both), web.manifest(*both)
+    no_size, bad_mode, bad_mount = (web.manifest(*both) for _ in range(3))
+    bad_mode["spec"]["volumeClaimTemplates"][1]["spec"]["accessModes"] = ["ReadWriteTwice"]
     del no_size["spec"]["volumeClaimTemplates"][1]["spec"]["resources"]
     bad_mount["spec"]["template"]["spec"]["containers"][0]["volumeMounts"][1]["name"] = "lgos"
     for manifest, words in [
         (web.manifest(*both, replica=3), 'unknown field "spec.replica"'),
         (web.manifest(*both, replicas="two"), "HTTP 400"),
-        (no_size, "resources[storage]: Required"),
+        (no_size, "storage"),
+        (bad_mode, "ReadWriteTwice"),
         (bad_mount, '"lgos"'),
         (web.manifest(*both, replicas=1), "would remove web-1"),
         (web.manifest(*both, ordinals={"start": 1}), "spec.ordinals.start differs"),

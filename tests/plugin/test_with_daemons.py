@@ -1,0 +1,120 @@
+"""The plugin against the real agent, on loop devices, and the real cleanup controller."""
+
+from contextlib import closing
+
+import pytest
+
+from common.resources import CLAIMS, NODES, VOLUMES
+from lab.disks import MIB
+from lab.host import Host
+from lab.process import Program
+from lab.wait import stays, until
+
+
+class Disk:
+    """One filesystem, published by an agent in a class of its own."""
+
+    def __init__(self, site, host, disks, size, policy):
+        self.site, self.host = site, host
+        self.storage_class = f"{site.name}-disks"
+        site.cluster.add_class(self.storage_class, policy)
+        folder = host.discovery_folder("fast")
+        self.device = disks.filesystem(size)
+        self.path = disks.mount(self.device, folder / "ssd0")
+        self.secret = self.path / "secret"
+        host.configure({"storageClassMap": {self.storage_class: {"hostDir": folder}}})
+        self.agent = host.start_agent("--discovery-period=200ms")
+        self.name = self.wait("available").name
+
+    def wait(self, state):
+        def reached():
+            return next((v for v in self.site.cluster.volumes(self.host.node) if v.state == state), None)
+
+        return until(reached, f"a PV that is {state}")
+
+    def use(self):
+        self.site.cluster.bind("tenant", self.wait("available"))
+        self.secret.write_text("the tenant's")
+
+    def retain(self):
+        self.use()
+        self.site.cluster.release("tenant")
+        return self.wait("retained")
+
+    def hold(self):
+        self.retain()
+        self.site.cluster.delete(VOLUMES, self.name)
+        return self.wait("held")
+
+    def finding(self, cause):
+        return until(lambda: self.site.explain(f"pv/{self.name}").get(cause), cause, pause=0.1)
+
+
+@pytest.fixture
+def make_disk(site, disks, tmp_path):
+    with closing(Host(tmp_path / "host", site.node("a", agent=False), site.kubeconfig, site.name)) as host:
+        yield lambda size=32 * MIB, policy="Retain": Disk(site, host, disks, size, policy)
+
+
+@pytest.mark.parametrize(("reach", "cause"), [(Disk.retain, "Retained"), (Disk.hold, "Held")])
+def test_release_with_wipe(site, make_disk, reach, cause):
+    disk = make_disk()
+    old = reach(disk)
+    command = disk.finding(cause)["remedies"][-1]["command"]
+    assert disk.secret.exists()
+    assert site.shell(f"{command} --yes").ok
+    assert disk.wait("available").uid != old.uid
+    assert not disk.secret.exists()
+    assert list(site.explain(f"pv/{disk.name}")) == ["OK"]
+
+
+def test_release_with_its_data_to_one_claim_and_then_to_any(site, make_disk):
+    disk = make_disk()
+    disk.hold()
+    site.cluster.add_claim("stranger", disk.storage_class)
+    assert site.run("release", disk.name, "--keep-data", f"--claim={site.name}/heir", "--yes").ok
+    stays(lambda: site.cluster.claim_phase("stranger") == "Pending", seconds=1.5)
+    site.cluster.add_claim("heir", disk.storage_class)
+    until(lambda: site.cluster.claim_phase("heir") == "Bound")
+    assert disk.secret.read_text() == "the tenant's"
+
+    site.cluster.release("heir")
+    disk.wait("retained")
+    assert site.run("release", disk.name, "--keep-data", "--yes").ok
+    until(lambda: site.cluster.claim_phase("stranger") == "Bound")
+    assert disk.secret.read_text() == "the tenant's"
+
+
+def test_explain_follows_a_disk_that_is_too_small_goes_missing_and_loses_its_agent(site, make_disk, disks):
+    disk = make_disk(1024 * MIB, "Delete")
+    lack = 1024 - disk.wait("available").capacity // MIB
+    site.claim("big", storageClassName=disk.storage_class)
+    assert f"{lack}Mi less than the 1Gi" in site.explain("pvc/big")["TooSmall"]["message"]
+
+    disk.use()
+    disks.unmount(disk.path)
+    assert str(disk.path) in disk.finding("DiskMissing")["message"]
+    assert list(site.explain("pvc/tenant")) == ["DiskMissing"]
+    site.cluster.release("tenant")
+    disk.finding("WipeWaiting")
+    assert "NoAgent" not in site.explain(f"pv/{disk.name}")
+    disk.agent.stop()
+    assert "NoAgent" in site.explain(f"pv/{disk.name}")
+
+
+def test_approve_cleanup_lifts_the_brake_for_one_node(site, tmp_path):
+    nodes = [site.node(name) for name in "abc"]
+    for node in nodes:
+        site.bound(node, f"on-{node}")
+        site.cluster.delete(NODES, node)
+    flags = [f"--storageclass-names={site.name}", "--pvc-deletion-delay=0s", "--max-missing-fraction=0"]
+    controller = Program(
+        ["local-volume-node-cleanup", *flags], tmp_path / "cleanup.log", {"KUBECONFIG": str(site.kubeconfig)}
+    )
+    try:
+        findings = [until(lambda n=node: site.explain(f"pvc/on-{n}").get("CleanupPaused"), pause=0.1) for node in nodes]
+        assert site.shell(f"{findings[0]['remedies'][-1]['command']} --yes").ok
+        until(lambda: not site.api.get(CLAIMS, f"on-{nodes[0]}", site.name), "the approved claim to go")
+        stays(lambda: [site.cluster.claim_phase(f"on-{node}") for node in nodes[1:]] == ["Bound", "Bound"])
+    finally:
+        controller.kill()
