@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common.api import Json
@@ -31,9 +32,11 @@ class KubeletLab:
 
     def ensure_nodes(self, count: int) -> list[Node]:
         """Boots new nodes until that many run, and waits until they take pods."""
+        running = len(self.nodes)
         while len(self.nodes) < count:
             self.nodes.append(Node(self.folder, next(self._numbers), self.plane))
-            self.nodes[-1].start_kubelet(self._archives)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda node: node.start_kubelet(self._archives), self.nodes[running:]))
         until(lambda: all(map(self._takes_pods, self.nodes)), "the nodes to be ready", timeout=180, pause=0.2)
         return list(self.nodes)
 

@@ -44,6 +44,7 @@ def _kubelet_settings(address: str) -> Json:
         "maxOpenFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
         "makeIPTablesUtilChains": False,
         "resolvConf": "",
+        "clusterDNS": [GATEWAY],  # nothing answers there, but without one every pod gets a warning
         "volumePluginDir": f"{HOME}/plugins",
         # The disk is the whole machine's, and no image can be pulled again.
         "imageGCHighThresholdPercent": 100,
