@@ -10,7 +10,6 @@ from agent.host.disk import BLOCK
 from agent.metrics import Metrics
 from agent.plan import manifest
 from agent.plan.actions import Hold, Idle, Keep, Open, Publish, Step, Wipe, Withdraw
-from agent.plan.learn import GATE
 from agent.report import Reporter
 from agent.wipe.order import Order
 from agent.wipe.runner import Wipes
@@ -96,8 +95,7 @@ class Applier:
                 self._patch(step, action)
 
     def _publish(self, step: Step, action: Publish) -> None:
-        if action.claim in (None, GATE):
-            self._await_cleaners(step, action.name)
+        self._await_cleaners(step, action.name)
         with self._metrics.request("create"):
             pv = self._view.absorb(self._api.create(VOLUMES, manifest.new_volume(step, action)))
         self._metrics.published(pv.mode, self._clock.monotonic() - self._began)

@@ -68,8 +68,8 @@ class ClusterView:
         with self.volumes.lock:
             self._doubtful.update(pv_names)
 
-    def doubt_strays(self, paths: Collection[str] | None = None) -> None:
-        self.doubt([pv.name for pv in self._strays.values() if paths is None or posixpath.normpath(pv.path) in paths])
+    def doubt_strays(self, paths: Collection[str]) -> None:
+        self.doubt([pv.name for pv in self._strays.values() if posixpath.normpath(pv.path) in paths])
 
     def snapshot(self) -> tuple[list[Volume], list[Volume]]:
         """This node's PVs, and those whose deletion the watch saw and the server has confirmed."""

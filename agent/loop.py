@@ -82,7 +82,6 @@ class Loop:
 
     def run(self) -> None:
         signals = self._signals
-        self._reconciler.view.doubt(self._reconciler.ledger.history.strays)
         try:
             while not signals.stopping:
                 woken = _take(signals.any)
@@ -126,7 +125,7 @@ class Loop:
         try:
             if now >= self._next_resync:
                 self._next_resync = now + max(config.min_resync_period, self._discovery_period) * random.uniform(1, 2)
-                reconciler.view.doubt_strays()
+                reconciler.resync()
             if (changed := _take(self._signals.disks)) or now >= self._next_scan:
                 self._rescan(now, changed)
             self.problems = reconciler.reconcile(config, now)

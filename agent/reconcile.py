@@ -46,6 +46,12 @@ class Reconciler:
     _link_problems: list[str] = field(default_factory=list)
     _known_rivals: Facts = field(default_factory=Facts)
 
+    def resync(self) -> None:
+        """Has the next pass read each PV that the ledger knows and the watch does not bring."""
+        history = self.ledger.history
+        known = {*history.strays, *(record.pv_name for record in history.disks.values() if record.pv_uid)}
+        self.view.doubt([name for name in known if not self.view.volumes.get(name)])
+
     def rescan(self, config: Config) -> None:
         """Observes the host, and first mends the links of selected disks so that no stale one is believed."""
         volumes, _ = self.view.snapshot()

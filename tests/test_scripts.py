@@ -25,7 +25,8 @@ def test_the_demo_runs_stays_up_when_asked_and_cleans_up(tmp_path):
     with subprocess.Popen([HACK / "demo.sh", "--keep"], env=env, stdout=subprocess.PIPE, text=True) as demo:
         output = ""
         while "Ctrl-C" not in output:
-            assert (line := demo.stdout.readline()), output
+            line = demo.stdout.readline()
+            assert line, output
             output += line
         try:
             api = Api(Transport("test", Clock(), re.search(r"KUBECONFIG=(\S+)", output)[1]), Clock())

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=1, help="multiply each size by this")
     parser.add_argument("--chart", type=Path, help="also draw the figures into this SVG file")
     options = parser.parse_args()
-    scenarios = {
+    scenarios: dict[str, Callable[[Sequence[Pair], int], Iterator[Figure]]] = {
         "publish": speed.publish_and_recycle,
         "volumes": speed.many_volumes,
         "nodes": speed.lost_nodes,

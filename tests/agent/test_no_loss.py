@@ -248,3 +248,16 @@ def test_a_cleaner_is_stopped_when_its_path_comes_to_lead_elsewhere(rig):
     rig.held(path)
     until(lambda: not alive(cleaner))
     assert other.read_bytes().startswith(CANARY)
+
+
+def test_a_disk_that_is_renamed_during_its_wipe_gets_no_pv_until_that_ends(rig):
+    rig.configure(blockCleanerCommand=["/scripts/shred.sh", "100000"])
+    path = rig.link()
+    rig.start()
+    rig.release(used := rig.use(path))
+    rig.says(path, "Wiping")
+    moved = path.rename(rig.folder / "b")
+    assert "is not published" in rig.event(rig.node_uid, "VolumeWaiting")
+    assert rig.pv(moved) is None
+    rig.set_policy(used, "Retain")
+    rig.held(moved)

@@ -255,3 +255,16 @@ def test_a_pv_with_the_name_and_another_path_is_left_alone(rig):
     rig.start()
     assert rig.offered(path).name != other.name
     rig.unchanged(other, 0.2)
+
+
+def test_a_pv_that_lost_its_label_and_its_disk_while_the_agent_was_down_is_withdrawn(rig):
+    path = rig.mount()
+    rig.start()
+    pv = rig.offered(path)
+    rig.ledger_has(pv.uid)
+    rig.agent.stop()
+    rig.api.patch(VOLUMES, pv.name, {"metadata": {"labels": {names.NODE: None}}})
+    rig.disks.unmount(path)
+    rig.start()
+    rig.gone(pv)
+    assert rig.volumes() == []
