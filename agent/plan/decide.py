@@ -6,10 +6,11 @@ from dataclasses import replace
 from agent.host.disk import BLOCK, Disk, Entry, Skip
 from agent.plan import manifest
 from agent.plan.actions import Action, Ask, Hold, Idle, Keep, Open, Publish, Step, Wipe, Withdraw
-from agent.plan.learn import GATE, concerns, follow, learn
+from agent.plan.learn import GATE, before_wipe, concerns, follow, learn
 from agent.plan.naming import upstream_name
-from agent.plan.records import Record, WipeRecord
+from agent.plan.records import Record
 from agent.plan.slots import Slot, Unknown, Unreadable, ownership, survey
+from agent.plan.wording import absence, finalizer_status, health, whose_data
 from agent.plan.world import PROVISIONER, World
 from common import names
 from common.objects import ClaimRef, Volume
@@ -32,7 +33,7 @@ def plan(world: World) -> tuple[dict[str, Record], list[Step]]:
             action, record = Keep(status) if slot.pv and slot.ours else unreadable.skip, None
         if record and slot.disk:
             records[slot.disk.identity] = record
-        steps.append(Step(slot, action, record, _health(slot, action)))
+        steps.append(Step(slot, action, record, health(slot, action)))
     return records, steps
 
 
@@ -64,11 +65,11 @@ def _take_over(slot: Slot, pv: Volume) -> Decision | None:
     record = slot.record
     if record and concerns(record, pv):
         return None if pv.annotations.get(names.DISK) == slot.disk.identity else (Keep(identify=True), None)
-    exposes = pv.claim in (None, GATE) or (pv.released and pv.policy == "Delete")
+    exposes = not pv.claim_uid or (pv.released and pv.policy == "Delete")
     if record and exposes and (record.state == "used" or record.pv_uid):
         same_claim = record.claim is not None and record.claim.uid == pv.claim_uid
-        if not same_claim and not slot.blank:
-            reason = f"this PV is not the one under which {slot.path} got {_data(record)}"
+        if not same_claim and not slot.surely_blank:
+            reason = f"this PV is not the one under which {slot.path} got {whose_data(record)}"
             return Hold(_placeholder(slot, record.claim), reason), None
     return Keep(identify=True), follow(record or Record("cleared"), pv)
 
@@ -105,7 +106,7 @@ def _unpublished(slot: Slot, entry: Entry) -> Decision:
         return Publish(name, GATE), new
     if record:
         moved = f"{slot.path} was {record.path}, and has" if record.path not in ("", slot.path) else ""
-        return hold(f"{moved or f'its PV was deleted while {slot.path} had'} {_data(record)}")
+        return hold(f"{moved or f'its PV was deleted while {slot.path} had'} {whose_data(record)}")
     if why := doubt(slot):
         return hold(f"{slot.path} has data that the agent knows nothing of, and {why}")
     return Publish(name, GATE), None
@@ -117,15 +118,15 @@ def _condemned(slot: Slot, record: Record, claim: ClaimRef, without_pv: Record) 
     if by_job or slot.settings.shared or slot.disk.identity in slot.world.failed_wipes:
         # A Job, other nodes and an operator who has to step in all need a PV to look at.
         return Publish(without_pv.pv_name, claim), without_pv
-    return Wipe(), replace(record, wipe=WipeRecord(record.pv_uid, claim.uid))
+    return Wipe(), before_wipe(record, record.pv_uid, claim.uid)
 
 
 def _available(slot: Slot, pv: Volume) -> Decision:
     entry = slot.entry
     if pv.deleting:
-        return Keep(_finalizer_status(pv)), None
+        return Keep(finalizer_status(pv)), None
     if entry is None or slot.misplaced:
-        return Withdraw(_absence(slot, pv)), None
+        return Withdraw(absence(slot, pv)), None
     if skip := obstacle(slot, entry):
         return Withdraw(f"{slot.path}: {skip.detail}"), None
     if not slot.same:
@@ -147,18 +148,41 @@ def _available(slot: Slot, pv: Volume) -> Decision:
 
 
 def _bound(slot: Slot, pv: Volume) -> Decision:
+    """Or set aside for a claim that has not taken it yet, and can still be kept from the wrong disk."""
     if slot.entry and slot.disk and not (slot.same or slot.overlaps or slot.misplaced or slot.entry.fault):
-        already_refused = pv.annotations.get(names.HEALTH) == _health(slot, Keep())
+        already_refused = pv.annotations.get(names.HEALTH) == health(slot, Keep())
         if not already_refused and not _bound_twin(slot) and slot.blank:
             return Keep(identify=True), follow(slot.record or Record("offered"), pv)
-    return Keep(), None
+        if pv.claim_uid:
+            return Keep(), _within_reach(slot, pv)
+    if not pv.claim_uid and not pv.deleting and slot.disk and (slot.overlaps or not slot.same):
+        what = f"overlaps the volume at {slot.overlaps}" if slot.overlaps else "is now a different disk"
+        return Hold(
+            _placeholder(slot, pv.claim), f"it was set aside for {pv.claim}, but {slot.path} {what}", False
+        ), None
+    return Keep("" if pv.phase == "Bound" else finalizer_status(pv)), None
+
+
+def _within_reach(slot: Slot, pv: Volume) -> Record:
+    """The claim's next pod gets the disk that is at the path now, so no other PV or wipe speaks for its contents."""
+    record = slot.record or Record("used", slot.path)
+    return replace(
+        record,
+        state="used",
+        pv_uid="",
+        claim=record.claim or pv.claim,
+        bound=True,
+        condemned=False,
+        wipe=None,
+        wiped="",
+    )
 
 
 def _released(slot: Slot, pv: Volume) -> Decision:
     entry, disk, record = slot.entry, slot.disk, slot.record
     if entry is None or disk is None or slot.misplaced:
         way_out = f"restore it, or give the volume up with kubectl delete pv {pv.name}"
-        return Keep(f"Waiting: {_absence(slot, pv)}; {way_out}"), None
+        return Keep(f"Waiting: {absence(slot, pv)}; {way_out}"), None
     if entry.fault:
         return Keep(f"Waiting: {slot.path} is unhealthy; mend it, or run kubectl delete pv {pv.name}"), None
     if not slot.same:
@@ -169,26 +193,27 @@ def _released(slot: Slot, pv: Volume) -> Decision:
     if pv.policy != "Delete":
         if pv.held and disk.kind != BLOCK and not pv.deleting and slot.blank:
             return Withdraw(f"{slot.path} was emptied, so it is offered again", routine=True), None
-        return Keep(), None
+        return Keep(finalizer_status(pv)), None
     assert record
     if record.wipe and record.wipe.result:
-        return Keep(_finalizer_status(pv)) if pv.deleting else Withdraw("it is wiped", routine=True), None
+        return Keep(finalizer_status(pv)) if pv.deleting else Withdraw("it is wiped", routine=True), None
     if rivals := slot.rivals.volumes:
         way_out = f"once that is unused, run kubectl delete pv {rivals[0].name}"
         return Keep(f"Waiting: {rivals[0].name} stands for the same shared disk; {way_out}"), None
-    return Wipe(), replace(record, wipe=WipeRecord(pv.uid, pv.claim_uid))
+    return Wipe(), before_wipe(record, pv.uid, pv.claim_uid)
 
 
 def _released_and_different(slot: Slot, pv: Volume, disk: Disk) -> Decision:
     assert pv.claim
     reason = f"{slot.path} is no longer the disk that {pv.claim} released, but {disk.identity}"
+    keep = Keep(finalizer_status(pv))
     if slot.overlaps or _bound_twin(slot):
-        return Hold(pv.claim, reason, identify=False) if pv.policy == "Delete" else Keep(), None
+        return Hold(pv.claim, reason, identify=False) if pv.policy == "Delete" else keep, None
     if pv.deleting and pv.policy != "Delete":
-        return Keep(), None
+        return keep, None
     if slot.blank:
-        return Withdraw(f"{slot.path} is now a different, blank disk") if not pv.deleting else Keep(), None
-    return Hold(pv.claim, f"{reason}, which has {_data(slot.record)}"), None
+        return keep if pv.deleting else Withdraw(f"{slot.path} is now a different, blank disk"), None
+    return Hold(pv.claim, f"{reason}, which has {whose_data(slot.record)}"), None
 
 
 def _foreign(slot: Slot, pv: Volume) -> Decision:
@@ -252,42 +277,3 @@ def _placeholder(slot: Slot, last: ClaimRef | None) -> ClaimRef:
     seen = (slot.pv.version if slot.pv else 0, slot.record.version if slot.record else 0)
     uid = str(uuid.UUID(names.digest(slot.world.node.name, slot.path, str(seen))))
     return replace(last or ClaimRef(PROVISIONER, "held"), uid=uid)
-
-
-def _data(record: Record | None) -> str:
-    known = record and record.claim and record.claim.namespace != PROVISIONER
-    return f"data of {record.claim}" if record and known else "data"
-
-
-def _absence(slot: Slot, pv: Volume) -> str:
-    settings = slot.world.config.classes.get(pv.storage_class)
-    if settings is None and slot.entry is None:
-        return f'its class "{pv.storage_class}" is no longer in the config'
-    if settings and slot.misplaced:
-        return f"{slot.path} is outside {settings.host_dir}, the folder of its class"
-    if slot.entry and slot.entry.skip:
-        return f"{slot.path}: {slot.entry.skip.detail.partition(';')[0]}"
-    return f"{slot.path} is not there"
-
-
-def _finalizer_status(pv: Volume) -> str:
-    others = [finalizer for finalizer in pv.finalizers if finalizer != "kubernetes.io/pv-protection"]
-    way_out = f"have its owner remove it, or run kubectl edit pv {pv.name}"
-    return f"Waiting: the finalizer {others[0]} keeps this deleted PV; {way_out}" if others else ""
-
-
-def _health(slot: Slot, action: Action) -> str:
-    pv, entry = slot.pv, slot.entry
-    if pv is None or not slot.ours or slot.misplaced or (isinstance(action, Hold) and action.identify):
-        return ""
-    if entry and entry.fault:
-        return entry.fault
-    if slot.disk is None:
-        return f"Missing: {_absence(slot, pv)}" if entry or pv.storage_class in slot.world.config.classes else ""
-    if not slot.same:
-        word = "Replaced" if isinstance(action, Keep) and action.identify else "Different"
-        return f"{word}: {slot.path} was {slot.world.identity_of(pv)}, and is now {slot.disk.identity}"
-    if slot.overlaps:
-        return f"Overlapping: {slot.path} shares its disk with the volume at {slot.overlaps}"
-    before = pv.annotations.get(names.HEALTH, "")
-    return before if before.startswith("Replaced") and pv.phase == "Bound" else ""  # its tenant's data is still gone

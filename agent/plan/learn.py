@@ -29,6 +29,11 @@ def follow(record: Record, pv: Volume) -> Record:
     return replace(new, version=pv.version) if new != record or pv.version < record.version else record
 
 
+def before_wipe(record: Record, pv_uid: str, claim_uid: str) -> Record:
+    """Half a wipe can make a device look blank, so from here on only a finished one counts."""
+    return replace(record, wipe=WipeRecord(pv_uid, claim_uid), bound=True)
+
+
 def after_wipe(record: Record, pv_uid: str, claim_uid: str, result: str) -> Record:
     """A finished wipe counts only if the record still asks for that very one."""
     if record.wipe != WipeRecord(pv_uid, claim_uid):
@@ -50,12 +55,14 @@ def learn(world: World, ours: Collection[Volume], deleted: Collection[Volume]) -
     present = {identity for _, identity in places}
     for pv in deleted:
         identity = world.identity_of(pv)
-        if (record := records.get(identity)) and concerns(record, pv):
-            records[identity] = _after_deletion(follow(record, pv), pv, (pv.path, identity) in places)
+        record = records.get(identity)
+        if concerns(record, pv) if record else identity and pv.claim_uid:
+            record = follow(record or Record("offered"), pv)
+            records[identity] = _after_deletion(record, pv, (pv.path, identity) in places)
     for pv in ours:
         if identity := world.identity_of(pv):
             record = records.get(identity)
-            if record is None and identity not in present:
+            if record is None and (pv.path, identity) not in places:
                 records[identity] = follow(Record("offered"), pv)
             elif record and concerns(record, pv):
                 records[identity] = follow(record, pv)
@@ -73,12 +80,12 @@ def learn(world: World, ours: Collection[Volume], deleted: Collection[Volume]) -
 
 def _after_deletion(record: Record, pv: Volume, in_place: bool) -> Record:
     record = replace(record, version=pv.version)
+    if pv.finalizers and not pv.deleting:
+        return record  # it only lost its label, which a watch reports as a deletion; anything may have followed
     if record.state != "used" or (record.wipe and record.wipe.result):
         # One that was set aside for a single claim must not be offered to all with its data.
         return _cleared(record) if pv.claim in (None, GATE) or record.wipe else record
-    # A watch reports a removed label as a deletion, and that PV's policy may have changed since.
-    certain = pv.deleting or not pv.finalizers
-    return replace(record, condemned=bool(pv.claim_uid) and pv.policy == "Delete" and certain and in_place)
+    return replace(record, condemned=bool(pv.claim_uid) and pv.policy == "Delete" and in_place)
 
 
 def _cleared(record: Record) -> Record:

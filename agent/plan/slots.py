@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from agent.config.model import ClassSettings
 from agent.host.disk import BLOCK, Disk, Entry, Skip
+from agent.plan.learn import GATE
 from agent.plan.records import Record
 from agent.plan.world import Question, Rivals, Vacancy, World
 from common.objects import Volume
@@ -59,7 +60,9 @@ class Slot:
         """The disk here is the one that the PV stands for, or there is no telling otherwise."""
         if not (self.pv and self.disk):
             return False
-        return self.world.identity_of(self.pv) in ("", self.disk.identity) or not self.settings.verify_disk_identity
+        if self.world.identity_of(self.pv) in ("", self.disk.identity):
+            return True
+        return bool(self.pv.claim_uid) and not self.settings.verify_disk_identity  # an unclaimed PV is just replaced
 
     @property
     def blank(self) -> bool:
@@ -69,6 +72,14 @@ class Slot:
         if isinstance(answer, Skip):
             raise Unreadable(answer)
         return answer
+
+    @property
+    def surely_blank(self) -> bool:
+        """For a decision that cannot wait until the disk is readable."""
+        try:
+            return self.blank
+        except Unreadable:
+            return False
 
     @property
     def vacancy(self) -> Vacancy:
@@ -141,13 +152,15 @@ def _precedence(slot: Slot) -> tuple[int, str, str]:
     """Who has most to lose comes first."""
     pv = slot.pv
     if pv is None:
-        rank = 7 if slot.record and slot.record.path == slot.path else 8
-    elif not slot.ours or (pv.claim and not pv.released):
-        rank = 0 if slot.same else 3
+        rank = 8 if slot.record and slot.record.path == slot.path else 9
+    elif not slot.ours or (pv.claim_uid and not pv.released):
+        rank = 0 if slot.same else 2
     elif slot.misplaced or not slot.same:
-        rank = 6 if slot.misplaced else 5
+        rank = 7 if slot.misplaced else 6
+    elif pv.released:
+        rank = 4 if pv.policy == "Delete" else 1
     else:
-        rank = 4 if not pv.claim else 2 if pv.policy == "Delete" else 1
+        rank = 5 if pv.claim in (None, GATE) else 3
     return rank, slot.path, pv.name if pv else slot.entry.storage_class if slot.entry else ""
 
 
@@ -158,8 +171,9 @@ def _settle_overlaps(slots: list[Slot]) -> list[Slot]:
         if slot.entry and (disk := slot.disk) and (slot.pv or not slot.entry.skip):
             if winner := next((taken[mark] for mark in _clashes(slot.path, disk) if mark in taken), ""):
                 slot = replace(slot, overlaps=winner)
-            else:
-                taken |= dict.fromkeys(_marks(slot.path, disk), slot.path)
+            if not winner or (slot.pv and (slot.pv.claim_uid or not slot.ours)):  # losing does not evict a tenant
+                for mark in _marks(slot.path, disk):
+                    taken.setdefault(mark, slot.path)
         settled.append(slot)
     return settled
 

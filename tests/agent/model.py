@@ -1,0 +1,351 @@
+"""One node's random history, chosen by a seed. test_model.py says what is checked.
+
+    PYTHONHASHSEED=0 python -m tests.agent.model FOLDER FIRST_SEED COUNT
+
+It touches no disk or server. FOLDER takes the ledgers, and should be on a tmpfs.
+"""
+
+import json
+import random
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import structlog
+
+from agent.config.model import Config
+from agent.host.disk import GIB
+from agent.ledger import FILE
+from common import names
+from tests.agent.model_agent import CLASS, FOLDER, Agent, Crash, Time
+from tests.agent.model_cluster import PROTECTION, Kubernetes
+from tests.agent.model_oracle import Broken, Data, Drive, Oracle
+
+STEPS = 120
+MOST_PASSES = 30  # to come to rest
+THIRD_PARTY = "example.com/backup"
+
+# How often each thing happens. A history leaves out some of the troubles, so that the others meet more often.
+ROUTINE = {"bind": 8, "write": 8, "release": 6, "control": 14, "hear": 12, "wipe": 10}
+OPERATORS = {"delete": 3, "force": 2, "set_policy": 5, "hand_on": 3, "unlabel": 1, "finalizer": 1, "empty": 1}
+DISKS = {"unmount": 2, "mount": 3, "swap": 2, "rename": 2, "link": 1, "grow": 1}
+TROUBLES = OPERATORS | DISKS | {"relist": 2, "crash": 2, "fill": 1}
+BETWEEN_PASSES = {"make_pass": 22, "rest": 5}
+RARE = {"corrupt": 0.5, "reinstall": 0.5, "restart_pod": 5, "outage": 2}
+
+
+class World:
+    def __init__(self, seed, state_dir, tally):
+        self.random = rng = random.Random(seed)
+        self.state_dir, self.tally, self.story = state_dir, tally, []
+        self.cluster, self.clock = Kubernetes(), Time()
+        self.oracle = Oracle(self)
+        self.class_policy = rng.choice(["Delete", "Delete", "Retain"])
+        self.unknown_data, self.verify_identity = rng.choice(["Publish", "Hold"]), rng.random() < 0.85
+        settings = {"hostDir": FOLDER, "unknownData": self.unknown_data, "verifyDiskIdentity": self.verify_identity}
+        config = {"storageClassMap": {CLASS: settings}, "useJobForCleaning": rng.random() < 0.2}
+        self.config = Config.model_validate(config)
+        self.note(f"{config}, {self.class_policy}")
+        self.events = ROUTINE | {name: weight for name, weight in TROUBLES.items() if rng.random() < 0.55}
+        self.moves = self.events | BETWEEN_PASSES | {name: w for name, w in RARE.items() if rng.random() < 0.4}
+        self.fault_rate, self.race_rate = rng.choice([0, 0.03, 0.15]), rng.choice([0, 0.1, 0.4])
+        self.device_share = rng.choice([0, 0.5, 1])
+        self.places = [f"{FOLDER}/{name}" for name in "abc"[: rng.choice([1, 2, 2, 3])]]
+        self.drives, self.paths, self.reports = {}, {}, {}
+        self.state_full = self.calm = self.interrupted = False
+        self.writes = 0
+        for path in self.places[:2]:
+            self.put(path, self.new_drive())
+        self.agent = Agent(self)
+
+    def run(self):
+        for _ in range(STEPS):
+            try:
+                self.act(self.moves)
+            except Crash:
+                self.agent = Agent(self)
+        self.rest()
+        self.free_everything()
+
+    def act(self, weights):
+        (name,) = self.random.choices(list(weights), list(weights.values()))
+        getattr(self, name)()
+        self.oracle.moved()
+
+    def meanwhile(self):
+        if not (self.calm or self.interrupted):
+            self.interrupted = True
+            try:
+                while self.random.random() < self.race_rate:
+                    self.act(self.events)
+            finally:
+                self.interrupted = False
+
+    def fault(self):
+        return not self.calm and self.random.random() < self.fault_rate
+
+    def note(self, line):
+        self.story.append(line)
+
+    def pick(self, what, among):
+        if not (among := list(among)):
+            return None
+        chosen = self.random.choice(among)
+        self.note(f"{what} {chosen}")
+        self.tally[what] += 1
+        return chosen
+
+    def pick_pv(self, what, which=lambda pv: True):
+        return self.pick(what, filter(which, self.cluster.volumes.values()))
+
+    def drive_of(self, pv):
+        return self.drives.get(pv.disk)
+
+    # Tenants and Kubernetes
+
+    def bind(self):
+        name = self.random.choice(["data-0", "data-1", "data-2"])  # as a StatefulSet's, they come back
+        if name not in self.cluster.claims and (pv := self.pick_pv("bind", lambda pv: pv.open_to(name))):
+            claim = self.cluster.bind(pv, name)
+            self.note(f"  to {name}:{claim.uid}")
+            self.oracle.bound(pv, claim)
+            if self.random.random() < 0.7:
+                self.cluster.control(self.cluster.volumes[pv.name])
+                self.write()
+
+    def write(self):
+        for pv in self.cluster.volumes.values():  # pods start
+            claim, drive = self.cluster.claim_of(pv), self.paths.get(pv.path)
+            if claim and pv.phase == "Bound" and drive and drive in self.oracle.disks[pv.path, claim.uid]:
+                claim.disk = claim.disk or drive
+        if claim := self.pick("write", filter(self.may_write, self.cluster.claims.values())):
+            self.oracle.wrote(claim, shows=not claim.disk.device or self.random.random() < 0.6)
+
+    def may_write(self, claim):
+        has_pv = any(pv.claim_uid == claim.uid for pv in self.cluster.volumes.values())
+        in_place = claim.disk and self.paths.get(claim.path) is claim.disk
+        return in_place and not claim.stopped and (has_pv or (claim.disk, claim.uid) in self.oracle.known)
+
+    def restart_pod(self):
+        """It gets whatever disk is at the path now."""
+        self.rest()
+        if pv := self.pick_pv("restart the pod of", lambda pv: pv.phase == "Bound" and self.paths.get(pv.path)):
+            claim = self.cluster.claim_of(pv)
+            claim.disk, claim.stopped = self.paths[pv.path], False
+            self.oracle.witnessed(claim.disk, claim.uid)
+            self.write()
+
+    def release(self):
+        if name := self.pick("release", self.cluster.claims):
+            del self.cluster.claims[name]
+
+    def control(self):
+        for pv in list(self.cluster.volumes.values()):
+            if self.random.random() < 0.8 and self.cluster.control(pv):
+                self.note(f"controller: {self.cluster.volumes.get(pv.name) or f'{pv.uid} is gone'}")
+
+    # Operators
+
+    def delete(self):
+        if pv := self.pick_pv("delete"):
+            self.cluster.delete(pv.name)
+
+    def force(self):
+        if pv := self.pick_pv("force away"):
+            if self.random.random() < 0.5:
+                self.cluster.delete(pv.name)
+            if pv.name in self.cluster.volumes:
+                self.cluster.set_finalizers(pv, [])
+            if pv.name in self.cluster.volumes:
+                self.cluster.delete(pv.name)
+
+    def set_policy(self):
+        if pv := self.pick_pv("flip the policy of"):
+            self.give_policy(pv, "Retain" if pv.policy == "Delete" else "Delete")
+
+    def give_policy(self, pv, policy):
+        self.oracle.policy_set(pv, policy)
+        self.evict_others(pv)
+        self.cluster.patch(pv.name, {"spec": {"persistentVolumeReclaimPolicy": policy}})
+
+    def hand_on(self):
+        if pv := self.pick_pv("hand on", lambda pv: pv.phase == "Released" and pv.claim_uid):
+            heir = self.random.choice([None, None, {"namespace": "db", "name": "data-0", "uid": None}])
+            self.oracle.handed_on(pv)
+            self.evict_others(pv)
+            self.cluster.patch(pv.name, {"spec": {"claimRef": heir}})
+
+    def evict_others(self, pv):
+        """Whoever gives a disk away stops the pod that still has it open under another PV."""
+        for claim in self.cluster.claims.values():
+            if claim.path != pv.path or claim.uid != pv.claim_uid:
+                claim.stopped |= self.drive_of(pv) in (claim.disk, *self.oracle.disks[claim.path, claim.uid])
+
+    def unlabel(self):
+        if pv := self.pick_pv("unlabel", lambda pv: not pv.deleting):
+            self.cluster.patch(pv.name, {"metadata": {"labels": {names.NODE: None}}})
+
+    def finalizer(self):
+        if pv := self.pick_pv("flip the finalizer of", lambda pv: THIRD_PARTY in pv.finalizers or not pv.deleting):
+            self.cluster.set_finalizers(pv, sorted({*pv.finalizers} ^ {THIRD_PARTY}))
+
+    def empty(self):
+        if drive := self.pick("empty", (drive for drive in self.drives.values() if drive.data and not drive.device)):
+            drive.data = []
+
+    # The node
+
+    def new_drive(self):
+        number = len(self.drives) + 1
+        drive = Drive(f"disk{number}", number, self.random.random() < self.device_share)
+        if self.random.random() < 0.3:
+            drive.data.append(Data("stranger", shows=True, free=self.unknown_data == "Publish"))
+        self.drives[drive.name] = drive
+        return drive
+
+    def put(self, path, drive):
+        self.note(f"{path} is now {drive}")
+        self.paths[path] = drive
+
+    def unmount(self):
+        if path := self.pick("unmount", self.paths):
+            self.paths[path] = None
+            if self.random.random() < 0.5:
+                del self.paths[path]
+
+    def mount(self):
+        away = [drive for drive in self.drives.values() if drive not in self.paths.values()]
+        if away and (path := self.pick("mount", (path for path in self.places if not self.paths.get(path)))):
+            self.put(path, self.random.choice(away))
+
+    def swap(self):
+        away = [drive for drive in self.drives.values() if drive not in self.paths.values()]
+        drive = self.random.choice(away) if away and self.random.random() < 0.6 else self.new_drive()
+        self.put(self.pick("swap", self.places), drive)
+
+    def rename(self):
+        one, other = self.pick("rename", self.places), self.random.choice(self.places)
+        drives = self.paths.get(one), self.paths.get(other)
+        self.put(one, drives[1])
+        self.put(other, drives[0])
+
+    def link(self):
+        self.put(self.pick("link", self.places), self.paths.get(self.random.choice(self.places)))
+
+    def grow(self):
+        self.pick("grow", self.drives.values()).size += GIB
+
+    def fill(self):
+        self.state_full = not self.state_full
+        self.note(f"the state folder is full: {self.state_full}")
+
+    # The agent
+
+    def hear(self):
+        self.agent.hear(self.random.choice([1, 2, None, None]))
+        self.note(f"the watch is {len(self.cluster.history) - self.agent.api.watched} behind")
+
+    def relist(self):
+        self.note("relist")
+        self.agent.relist()
+
+    def wipe(self):
+        if running := list(self.agent.wipes.running):
+            self.agent.wipes.advance(self.random.choice(running))
+
+    def make_pass(self):
+        rescan = self.random.random() < 0.8
+        self.note(f"pass, rescan={rescan}")
+        self.clock.seconds += 20  # past any back-off, whose jitter is not seeded
+        self.agent.make_pass(rescan)
+
+    def crash(self):
+        self.note("crash")
+        self.tally["crashes"] += 1
+        raise Crash
+
+    def outage(self):
+        self.note("the agent is down")
+        missed = {
+            name: weight for name, weight in self.events.items() if name not in ("hear", "relist", "wipe", "crash")
+        }
+        for _ in range(self.random.randrange(12)):
+            self.act(missed)
+        self.crash()
+
+    def corrupt(self):
+        self.note("the ledger is corrupted")
+        self.clock.seconds += 20
+        (self.state_dir / FILE).write_text("{")
+        self.oracle.ledger_lost()
+        self.crash()
+
+    def reinstall(self):
+        self.note("the state folder is emptied")
+        for file in self.state_dir.iterdir():
+            file.unlink()
+        self.reports.clear()
+        self.oracle.ledger_removed()
+        self.agent = Agent(self)
+        self.rest()
+
+    def rest(self):
+        """No more trouble, until the agent has nothing left to do."""
+        self.note("rest")
+        self.calm, self.state_full, agent, idle = True, False, self.agent, 0
+        for _ in range(MOST_PASSES):
+            before = self.writes, len(self.cluster.history)
+            self.cluster.run_controllers()
+            agent.hear()
+            self.clock.seconds += 20
+            agent.make_pass()
+            busy = bool(agent.wipes.attempts)
+            while agent.wipes.running:
+                agent.wipes.advance(next(iter(agent.wipes.running)))
+            idle = 0 if busy or before != (self.writes, len(self.cluster.history)) else idle + 1
+            if idle == 2:
+                break
+        else:
+            raise Broken("stall: the agent never stops writing or trying to wipe")
+        for pv in self.cluster.volumes.values():
+            if pv.phase == "Bound" and self.drive_of(pv):
+                self.oracle.witnessed(self.drive_of(pv), pv.claim_uid)
+        self.oracle.at_rest()
+        self.calm = False
+
+    def free_everything(self):
+        """An operator does what each PV says, and then every disk must be on offer."""
+        self.note("free everything")
+        self.cluster.claims.clear()
+        for _ in range(4):
+            self.cluster.run_controllers()
+            for pv in list(self.cluster.volumes.values()):
+                if THIRD_PARTY in pv.finalizers:
+                    self.cluster.set_finalizers(pv, [each for each in pv.finalizers if each == PROTECTION])
+                elif pv.claim_uid and pv.policy == "Retain":
+                    self.give_policy(pv, "Delete")
+                elif pv.ref:
+                    self.cluster.delete(pv.name)
+            self.rest()
+            if not any(pv.ref or pv.deleting for pv in self.cluster.volumes.values()):
+                break
+        self.oracle.all_offered()
+
+
+def main(folder, first, count):
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    tally = Counter()
+    for seed in range(int(first), int(first) + int(count)):
+        with tempfile.TemporaryDirectory(dir=folder) as state_dir:
+            world = World(seed, Path(state_dir), tally)
+            try:
+                world.run()
+            except Exception:
+                print(*world.story, f"seed {seed} failed", sep="\n", file=sys.stderr)
+                raise
+    print(json.dumps(tally, sort_keys=True))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

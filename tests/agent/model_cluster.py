@@ -1,0 +1,150 @@
+"""The model's Kubernetes: PVs, claims, their controllers, and a history that a watch can lag behind.
+
+It stands in for a control plane only so that every ordering can be chosen by a seed. The rules here are shown on a
+real one in test_no_leak.py and test_no_loss.py.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+from common import names
+from common.errors import Conflict, NotFound
+
+PROTECTION = "kubernetes.io/pv-protection"
+NAMESPACE = "db"
+
+
+def merged(document, patch):
+    """A JSON merge patch. Documents are never changed in place, so the history can share them."""
+    if not isinstance(patch, dict):
+        return patch
+    result = dict(document) if isinstance(document, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = merged(result.get(key), value)
+    return result
+
+
+class Pv:
+    """A reading of a PV that owes nothing to the agent's."""
+
+    def __init__(self, document):
+        meta, spec = document["metadata"], document["spec"]
+        self.document = document
+        self.name, self.uid, self.finalizers = meta["name"], meta["uid"], meta.get("finalizers", [])
+        self.deleting = "deletionTimestamp" in meta
+        self.labelled = names.NODE in meta.get("labels", {})
+        self.notes = meta.get("annotations", {})
+        self.disk = self.notes.get(names.DISK)
+        self.path, self.policy = spec["local"]["path"], spec["persistentVolumeReclaimPolicy"]
+        self.ref = spec.get("claimRef")
+        self.claim_uid = (self.ref or {}).get("uid", "")
+        self.phase = document["status"]["phase"]
+
+    def open_to(self, claim_name):
+        set_aside = self.ref and (self.ref["namespace"], self.ref["name"]) != (NAMESPACE, claim_name)
+        return not (self.deleting or self.claim_uid or set_aside) and self.phase == "Available"
+
+    def __str__(self):
+        claim = f"{self.ref['name']}:{self.claim_uid[:8]}" if self.ref else "-"
+        notes = [self.notes[key][:70] for key in (names.HELD, names.STATUS, names.HEALTH) if key in self.notes]
+        flags = " deleting" * self.deleting + " unlabelled" * (not self.labelled)
+        return f"{self.uid} {self.path} {self.disk} {self.phase} {self.policy} {claim}{flags} {notes or ''}"
+
+
+@dataclass
+class Claim:
+    name: str
+    uid: str
+    volume: str
+    path: str
+    disk: object = None  # the one that its pod has open
+    stopped: bool = False
+
+
+class Kubernetes:
+    def __init__(self):
+        self.volumes = {}
+        self.claims = {}
+        self.history = []  # (before, after); a change's resource version is its place here, from 1
+        self._uids = itertools.count(1)
+
+    def uid(self, kind):
+        return f"{kind}{next(self._uids)}"
+
+    def create(self, document):
+        if (name := document["metadata"]["name"]) in self.volumes:
+            raise Conflict(f"{name} exists", 409)
+        made = {"metadata": {"uid": self.uid("pv"), "finalizers": [PROTECTION]}, "status": {"phase": "Pending"}}
+        return self._store(name, merged(merged({}, document), made))
+
+    def patch(self, name, changes):
+        pv = self._existing(name, changes.get("metadata", {}))
+        document = merged(pv.document, changes)
+        if pv.deleting and not document["metadata"].get("finalizers"):
+            return self._remove(pv)
+        return pv if document == pv.document else self._store(name, document)
+
+    def delete(self, name, preconditions=None):
+        pv = self._existing(name, preconditions or {})
+        return self.patch(name, {"metadata": {"deletionTimestamp": "now"}}) if pv.finalizers else self._remove(pv)
+
+    def set_finalizers(self, pv, finalizers):
+        self.patch(pv.name, {"metadata": {"finalizers": finalizers}})
+
+    def bind(self, pv, name):
+        claim = self.claims[name] = Claim(name, self.uid("claim"), pv.name, pv.path)
+        self.patch(pv.name, {"spec": {"claimRef": {"namespace": NAMESPACE, "name": name, "uid": claim.uid}}})
+        return claim
+
+    def claim_of(self, pv):
+        return next((claim for claim in self.claims.values() if claim.uid == pv.claim_uid), None)
+
+    def control(self, pv):
+        """One write of the binder or of PV protection. False if neither has anything to do."""
+        claim = self.claim_of(pv)
+        elsewhere = claim and claim.volume != pv.name
+        phase = "Available" if not pv.claim_uid else "Bound" if claim and not elsewhere else "Released"
+        if elsewhere and pv.policy != "Delete":  # from now on it is set aside for the next claim of that name
+            self.patch(pv.name, {"spec": {"claimRef": {"uid": None}}})
+        elif phase != pv.phase:
+            self.patch(pv.name, {"status": {"phase": phase}})
+        elif pv.deleting and phase != "Bound" and PROTECTION in pv.finalizers:
+            self.set_finalizers(pv, [each for each in pv.finalizers if each != PROTECTION])
+        else:
+            return False
+        return True
+
+    def run_controllers(self):
+        while any([self.control(pv) for pv in list(self.volumes.values())]):  # noqa: C419 (each PV gets its turn)
+            pass
+
+    def events(self, after, until):
+        """As a watch on the agent's label reports them: a PV that loses the label counts as deleted."""
+        for version, (old, new) in enumerate(self.history[after:until], after + 1):
+            if new and new.labelled:
+                yield "MODIFIED", new.document
+            elif old and old.labelled:
+                yield "DELETED", merged(old.document, {"metadata": {"resourceVersion": str(version)}})
+            else:
+                yield "BOOKMARK", {"metadata": {"resourceVersion": str(version)}}
+
+    def _existing(self, name, preconditions):
+        if (pv := self.volumes.get(name)) is None:
+            raise NotFound(f"there is no {name}", 404)
+        meta = pv.document["metadata"]
+        if any(preconditions.get(key, meta[key]) != meta[key] for key in ("uid", "resourceVersion")):
+            raise Conflict(f"{name} has changed", 409)
+        return pv
+
+    def _store(self, name, document):
+        pv = Pv(merged(document, {"metadata": {"resourceVersion": str(len(self.history) + 1)}}))
+        self.history.append((self.volumes.get(name), pv))
+        self.volumes[name] = pv
+        return pv
+
+    def _remove(self, pv):
+        self.history.append((self.volumes.pop(pv.name), None))
+        return pv

@@ -1,0 +1,181 @@
+"""What is really on each disk, and what people allowed. It judges from that and the PVs, never from the ledger."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from agent.host.disk import BLOCK, FILESYSTEM, GIB
+from common import names
+from tests.agent.model_cluster import NAMESPACE
+
+
+class Broken(AssertionError):
+    """A promise."""
+
+
+@dataclass(eq=False)
+class Data:
+    owner: str  # a claim's UID, or "stranger" for what came with the disk
+    shows: bool  # a test for blankness finds it
+    known: bool = False  # the agent had every chance to record that this claim has this disk
+    free: bool = False  # an operator or the config allows others to have it
+
+    @property
+    def noticeable(self):
+        return self.shows or self.known
+
+
+@dataclass(eq=False)
+class Drive:
+    name: str
+    number: int
+    device: bool
+    size: int = 20 * GIB
+    data: list = field(default_factory=list)
+
+    @property
+    def kind(self):
+        return BLOCK if self.device else FILESYSTEM
+
+    @property
+    def looks_blank(self):
+        return not any(data.shows for data in self.data)
+
+    def erase(self, part):
+        if part == "middle":
+            self.data = []
+        for data in self.data if self.device else ():
+            data.shows = False
+
+    def secrets(self, but=""):
+        return [data for data in self.data if data.noticeable and not data.free and data.owner != but]
+
+
+class Oracle:
+    def __init__(self, world):
+        self.world, self.cluster = world, world.cluster
+        # Both by (path, UID in the claimRef), which outlasts the PV.
+        self.policy = {}
+        self.disks = defaultdict(set)  # those that go with that claim
+        self.known = set()  # (disk, claim UID)
+        self.strayed = set()  # (disk, PV UID): it left that PV's path, and the agent has not been at rest since
+
+    def moved(self):
+        for pv in self.cluster.volumes.values():
+            if (drive := self.world.drive_of(pv)) and self.world.paths.get(pv.path) is not drive:
+                self.strayed.add((drive, pv.uid))
+
+    def bound(self, pv, claim):
+        self.policy[pv.path, claim.uid] = pv.policy
+        if drive := self.world.drive_of(pv):
+            if self.world.paths.get(pv.path) is drive and (drive, pv.uid) not in self.strayed:
+                self._no_secrets(drive, f"{claim.uid} got {pv}")
+            for disks in self.disks.values():
+                disks.discard(drive)  # no earlier release speaks for what this claim writes
+            self.disks[pv.path, claim.uid].add(drive)
+
+    def wrote(self, claim, shows):
+        claim.disk.data.append(Data(claim.uid, shows, (claim.disk, claim.uid) in self.known))
+
+    def witnessed(self, drive, claim_uid):
+        self.known.add((drive, claim_uid))
+        for data in drive.data:
+            data.known |= data.owner == claim_uid
+
+    def ledger_removed(self):
+        self.ledger_lost()
+        named = {pv.disk for pv in self.cluster.volumes.values() if pv.labelled and pv.claim_uid and not pv.deleting}
+        for drive in self.world.drives.values():
+            for data in drive.data:
+                data.free |= self.world.unknown_data == "Publish" and drive.name not in named
+
+    def ledger_lost(self):
+        self.known.clear()
+        for drive in self.world.drives.values():
+            for data in drive.data:
+                data.known = False
+
+    def policy_set(self, pv, policy):
+        self.policy[pv.path, pv.claim_uid] = policy
+        if policy == "Delete" and pv.claim_uid and (drive := self.world.drive_of(pv)):
+            self.disks[pv.path, pv.claim_uid].add(drive)
+
+    def handed_on(self, pv):
+        self.policy[pv.path, pv.claim_uid] = "Retain"
+        if drive := self.world.drive_of(pv):
+            for data in drive.data:
+                data.free = True
+
+    def agent_wrote(self, before, pv):
+        if pv.policy == "Retain":
+            self.policy[pv.path, pv.claim_uid] = "Retain"
+        in_use = before and self.cluster.claim_of(before) and before.phase == "Bound"
+        if in_use and (pv.deleting > before.deleting or pv.document["spec"] != before.document["spec"]):
+            raise Broken(f"loss: the agent changed or deleted {before}, which is in use")
+        if before is None and pv.disk in self.world.agent.wipes.running:
+            raise Broken(f"loss: the agent published {pv} during a wipe")
+        if not pv.ref and (before is None or before.ref):
+            self._no_secrets(self.world.drive_of(pv), f"the agent offered {pv}")
+            self.world.tally["offers"] += 1
+        if names.HELD in pv.notes and not (before and names.HELD in before.notes):
+            self.world.tally["holds"] += 1
+
+    def wiping(self, drive, path, claim_uid):
+        others = [data for data in drive.data if data.owner != claim_uid and data.noticeable]
+        if others and drive not in self.disks[path, claim_uid] and self.world.verify_identity:
+            raise Broken(f"loss: {drive} is not the disk that {claim_uid} released at {path}")
+        if drive.data and any(claim.uid == claim_uid and claim.path == path for claim in self.cluster.claims.values()):
+            raise Broken(f"loss: {drive} is wiped while {claim_uid} exists")
+        self.still_wiping(drive, path, claim_uid)
+        for data in drive.data:
+            data.known = True
+
+    def still_wiping(self, drive, path, claim_uid):
+        if drive.data and self.policy.get((path, claim_uid)) != "Delete":
+            raise Broken(f"loss: {drive} is wiped, though the policy for {claim_uid} at {path} is not Delete")
+
+    def at_rest(self):
+        """Every PV is in use, rightly on offer or says why not, and every disk in the folder has one."""
+        paths, volumes = self.world.paths, list(self.cluster.volumes.values())
+        self.strayed.clear()
+        self.moved()
+        for pv in volumes:
+            if pv.labelled or pv.uid in self.world.agent.api.fetched:
+                self._settled(pv, paths.get(pv.path), [other for other in volumes if other is not pv])
+        for path, drive in paths.items():
+            if drive and not any(
+                paths.get(pv.path) is drive or (pv.deleting and pv.disk == drive.name) for pv in volumes
+            ):
+                raise Broken(f"stall: {drive} at {path} has no PV")
+
+    def _settled(self, pv, drive, others):
+        in_place = drive and drive.name == pv.disk
+        beside = [other for other in others if drive and self.world.paths.get(other.path) is drive]
+        status = pv.notes.get(names.STATUS, "")
+        waits = status.startswith("Waiting") and "kubectl" in status
+        if pv.phase == "Bound":
+            fine = in_place or names.HEALTH in pv.notes
+        elif pv.deleting:
+            fine = waits  # for a third party's finalizer
+        elif pv.claim_uid and pv.policy == "Delete":
+            fine = waits and (drive is None or beside or any(other.disk == drive.name for other in others))
+        elif pv.claim_uid:
+            fine = self.policy.get((pv.path, pv.claim_uid)) == "Retain"
+        elif pv.ref and drive is None:
+            fine = pv.ref["namespace"] == NAMESPACE and names.HEALTH in pv.notes
+        else:
+            rivals = [o for o in beside if o.labelled and (o.phase == "Bound" or not (o.ref or o.deleting))]
+            if not in_place or rivals:
+                raise Broken(f"leak: {pv} is still on offer, with {drive} at its path")
+            self._no_secrets(drive, f"{pv} is on offer")
+            fine = not pv.ref or pv.ref["namespace"] == NAMESPACE
+        if not fine:
+            raise Broken(f"stall: {pv} neither moves on nor says why, with {drive} at its path")
+
+    def all_offered(self):
+        offered = {pv.disk for pv in self.cluster.volumes.values() if not pv.ref}
+        if missing := [drive for drive in self.world.paths.values() if drive and drive.name not in offered]:
+            raise Broken(f"stall: {missing[0]} is not offered, although an operator freed everything")
+
+    def _no_secrets(self, drive, what):
+        if secrets := drive.secrets():
+            raise Broken(f"leak: {what} with {secrets}")

@@ -1,0 +1,278 @@
+"""The planner as tables: the decision table row by row, overlaps, names and capacities."""
+
+from dataclasses import replace
+from uuid import UUID
+
+import pytest
+
+from agent.config.model import Config
+from agent.host.disk import BLOCK, FILESYSTEM, GIB, MIB, Disk, Entry, Skip
+from agent.plan import manifest
+from agent.plan.actions import Hold, Keep, Open, Publish, Wipe, Withdraw
+from agent.plan.decide import plan
+from agent.plan.learn import GATE
+from agent.plan.naming import long_name, upstream_name
+from agent.plan.records import FORMAT, History, Record, WipeRecord
+from agent.plan.world import Facts, Node, StorageClass, Vacancy, World
+from common import names
+from common.objects import ClaimRef, Volume
+
+NODE = Node("node-1", str(UUID(int=1)), {names.HOSTNAME: "node-1"})
+CLAIM = ClaimRef("db", "data-0", "claim-uid")
+HEIR = ClaimRef("db", "heir")
+PATH, NAME = "/mnt/fast/ssd0", "local-pv-eb137fb0"
+UNREADABLE = Skip("unreadable", "Input/output error")
+
+
+def device(number, *below):
+    return Disk(f"wwid:{number}", BLOCK, 20 * GIB, number, frozenset(below))
+
+
+def mount(number, root="/", *below):
+    return Disk(f"fs{number}:{root}", FILESYSTEM, 20 * GIB, number, frozenset(below), f"fs{number}", root)
+
+
+DISK, OTHER, DEVICE = mount(1), mount(2), device(3)
+
+
+def volume(phase="Available", policy="Delete", disk=DISK, path=PATH, **fields):
+    name = upstream_name(path.rpartition("/")[2], NODE.name, "fast-disks")
+    here = {"matchExpressions": [{"key": names.HOSTNAME, "operator": "In", "values": [NODE.name]}]}
+    notes = {names.PROVISIONED_BY: "local-volume-provisioner-node-1", names.DISK: disk.identity}
+    claim = None if phase == "Available" else CLAIM
+    pv = Volume(name, f"{name}-uid", 5, "fast-disks", path, disk.size, policy, phase, claim, terms=(here,))
+    return replace(pv, **{"labels": {names.NODE: NODE.name}, "annotations": notes} | fields)
+
+
+def record_of(pv, **fields):
+    state = "used" if pv.claim_uid else "offered"
+    return replace(Record(state, pv.path, pv.name, pv.uid, pv.version, pv.claim, bool(pv.claim_uid)), **fields)
+
+
+def planned(disks, volumes=(), deleted=(), records=None, blank=False, claim_lives=False, classes=True, **settings):
+    """The records, and the step for each path. Unless told otherwise, the ledger has followed each PV."""
+    in_config = {"fast-disks": {"hostDir": "/mnt/fast", **settings}} if classes else {}
+    if records is None:
+        records = {pv.annotations[names.DISK]: record_of(pv) for pv in (*volumes, *deleted)}
+    entries = [Entry("fast-disks", path.rpartition("/")[2], path, path, disk) for path, disk in disks.items() if disk]
+    vacancy = Vacancy(NAME, NAME if claim_lives else None)
+    world = World(
+        NODE,
+        Config.model_validate({"storageClassMap": in_config}),
+        {"fast-disks": StorageClass("fast-disks")},
+        entries,
+        volumes,
+        History(FORMAT, True, records, {pv.uid: pv.annotations[names.DISK] for pv in volumes}),
+        deleted,
+        Facts(dict.fromkeys(disks, blank), dict.fromkeys(disks, vacancy)),
+    )
+    records, steps = plan(world)
+    return records, {step.slot.path: step for step in steps}
+
+
+def outcome(step):
+    """The action in a word or two, and the first word of the PV's health."""
+    match action := step.action:
+        case Publish():
+            word = "hold" if action.held else {None: "publish", GATE: "publish with data"}[action.claim]
+        case Keep():
+            word = action.status.partition(":")[0].lower() or "keep"
+        case Skip():
+            word = action.reason
+        case Hold() | Open() | Wipe() | Withdraw():
+            word = type(action).__name__.lower()
+    return f"{word}, {step.health.partition(':')[0]}" if step.health else word
+
+
+def case(disk=DISK, pv=None, deleted=None, **rest):
+    return {"disks": {PATH: disk}, "volumes": [pv] if pv else [], "deleted": [deleted] if deleted else [], **rest}
+
+
+def remembering(pv, **fields):
+    return {pv.annotations[names.DISK]: record_of(pv, **fields)}
+
+
+AVAILABLE, BOUND, RELEASED, RETAINED = volume(), volume("Bound"), volume("Released"), volume("Released", "Retain")
+HELD = replace(RETAINED, annotations=RETAINED.annotations | {names.HELD: "why", names.HELD_FOR: CLAIM.uid})
+WIPED = remembering(RELEASED, wipe=WipeRecord(RELEASED.uid, CLAIM.uid, "files"))
+KEPT = {"deleting": True, "finalizers": ("example.com/backup",)}
+UNLABELLED = {"finalizers": ("kubernetes.io/pv-protection",)}  # how the watch reports a removed label
+EARLIER = remembering(BOUND, pv_uid="another", claim=ClaimRef("db", "data-1", "another"))
+
+ROWS = {
+    "new, blank": (case(blank=True), "publish"),
+    "new, with data": (case(), "publish with data"),
+    "new, with data, unknownData: Hold": (case(unknownData="Hold"), "hold"),
+    "new, behind its gate": (case(pv=volume(claim=GATE)), "open"),
+    "same, Available": (case(pv=AVAILABLE), "keep"),
+    "same, Bound": (case(pv=BOUND), "keep"),
+    "same, Released, Delete": (case(pv=RELEASED), "wipe"),
+    "same, Released, Delete, wiped": (case(pv=RELEASED, records=WIPED), "withdraw"),
+    "same, wiped, kept by a finalizer": (case(pv=replace(RELEASED, **KEPT), records=WIPED), "waiting"),
+    "same, Released, Retain": (case(pv=RETAINED, blank=True), "keep"),
+    "same, Retain, kept by a finalizer": (case(pv=replace(RETAINED, **KEPT)), "waiting"),
+    "same, held": (case(pv=HELD), "keep"),
+    "same, held, emptied": (case(pv=HELD, blank=True), "withdraw"),
+    "same, seen deleted with Delete, claim gone": (case(deleted=RELEASED), "wipe"),
+    "same, gone, claim exists": (case(deleted=BOUND, claim_lives=True, blank=True), "hold"),
+    "same, seen deleted, never bound": (case(deleted=AVAILABLE), "publish with data"),
+    "same, deleted with Retain, blank": (case(deleted=RETAINED, blank=True), "publish"),
+    "same, deleted with Retain, with data": (case(deleted=RETAINED), "hold"),
+    "same, deleted with Retain, no ledger": (case(deleted=RETAINED, records={}), "hold"),
+    "same, gone unseen, blank": (case(records=remembering(RELEASED), blank=True), "publish"),
+    "same, gone unseen, with data": (case(records=remembering(RELEASED)), "hold"),
+    "same, gone unseen, a used device": (
+        case(DEVICE, records=remembering(volume("Bound", disk=DEVICE)), blank=True),
+        "hold",
+    ),
+    "same, unlabelled while Released, then gone": (case(deleted=replace(RELEASED, **UNLABELLED)), "hold"),
+    "same, unlabelled while Available, then gone": (case(deleted=replace(AVAILABLE, **UNLABELLED)), "hold"),
+    "used under another PV, Available": (case(pv=AVAILABLE, records=EARLIER), "hold"),
+    "used under another PV, unreadable": (case(pv=AVAILABLE, records=EARLIER, blank=UNREADABLE), "hold"),
+    "used under another PV, set aside": (case(pv=volume(claim=HEIR), records=EARLIER), "hold"),
+    "used under another PV, Released": (case(pv=RELEASED, records=EARLIER), "hold"),
+    "gone, Available": (case(None, AVAILABLE), "withdraw, Missing"),
+    "different, Available": (case(OTHER, AVAILABLE), "withdraw, Different"),
+    "different, Available, unverified": (case(OTHER, AVAILABLE, verifyDiskIdentity=False), "withdraw, Different"),
+    "class removed, Available": (case(None, AVAILABLE, classes=False), "withdraw"),
+    "gone, Bound": (case(None, BOUND), "keep, Missing"),
+    "different, Bound, with data": (case(OTHER, BOUND), "keep, Different"),
+    "different, Bound, blank": (case(OTHER, BOUND, blank=True), "keep, Replaced"),
+    "different, set aside, with data": (case(OTHER, volume(claim=HEIR)), "hold, Different"),
+    "gone, Released": (case(None, RELEASED), "waiting, Missing"),
+    "different, Released, blank": (case(OTHER, RELEASED, blank=True), "withdraw, Different"),
+    "different, Released, with data": (case(OTHER, RELEASED), "hold"),
+}
+
+
+@pytest.mark.parametrize(("given", "expected"), ROWS.values(), ids=ROWS)
+def test_the_decision_table(given, expected):
+    assert outcome(planned(**given)[1][PATH]) == expected
+
+
+@pytest.mark.parametrize(("pv", "spec"), [(AVAILABLE, {"capacity": {"storage": "30Gi"}}), (BOUND, {})])
+def test_only_an_available_pv_follows_a_resize(pv, spec):
+    step = planned(**case(replace(DISK, size=30 * GIB + MIB), pv))[1][PATH]
+    assert manifest.changes(step, step.action)["spec"] == spec
+
+
+def test_a_pv_for_a_living_claim_is_reserved_for_it_and_retained():
+    step = planned(**case(deleted=BOUND, claim_lives=True))[1][PATH]
+    spec = manifest.new_volume(step, step.action)["spec"]
+    assert (spec["claimRef"]["uid"], spec["persistentVolumeReclaimPolicy"]) == (CLAIM.uid, "Retain")
+
+
+def test_a_disk_that_stood_in_under_a_bound_pv_is_held_afterwards():
+    records, _ = planned(**case(OTHER, BOUND))
+    assert outcome(planned(**case(OTHER, deleted=RELEASED, records=records))[1][PATH]) == "hold"
+
+
+def test_a_half_wiped_device_is_not_blank():
+    pv = volume("Released", disk=DEVICE, annotations={**HELD.annotations, names.DISK: DEVICE.identity})
+    records, _ = planned(**case(DEVICE, pv, records=remembering(pv, bound=False)))
+    assert outcome(planned(**case(DEVICE, records=records, blank=True))[1][PATH]) == "hold"
+
+
+@pytest.mark.parametrize(("phase", "blank"), [("Bound", True), ("Released", False)])
+def test_without_a_ledger_a_pv_still_tells_that_its_moved_disk_is_used(phase, blank):
+    pv = volume(phase, "Retain", path="/mnt/fast/old")
+    assert outcome(planned(**case(pv=pv, records={}, blank=blank))[1][PATH]) == "hold"
+
+
+SDA, SDB, SDA1, SDA2 = device(10), device(20), device(11, 10), device(12, 10)
+PAIRS = {
+    "two links to one device": (SDA, SDA, True),
+    "two paths to one disk": (SDA, replace(SDA, device=99), True),
+    "two disks": (SDA, SDB, False),
+    "a disk and its partition": (SDA, SDA1, True),
+    "two partitions": (SDA1, SDA2, False),
+    "md and one of its disks": (device(30, 10, 20), SDB, True),
+    "md over a partition, and the whole disk": (device(30, 11, 10, 20), SDA, True),
+    "md over a partition, and the other partition": (device(30, 11, 10, 20), SDA2, False),
+    "dm over md, and a disk under both": (device(40, 30, 10, 20), SDA, True),
+    "two logical volumes of one disk": (device(40, 10), device(41, 10), False),
+    "a device and its mount": (SDA, mount(10), True),
+    "a disk and the mount of its partition": (SDA, mount(11, "/", 10), True),
+    "a device and a bind mount from it": (SDA, mount(10, "/a"), True),
+    "mounts of two partitions": (mount(11, "/", 10), mount(12, "/", 10), False),
+    "one filesystem mounted twice": (mount(10), mount(10), True),
+    "a mount and a bind mount from it": (mount(10), mount(10, "/a"), True),
+    "nested bind mounts": (mount(10, "/a"), mount(10, "/a/b/c"), True),
+    "sibling bind mounts": (mount(10, "/a"), mount(10, "/b"), False),
+    "siblings whose names share a start": (mount(10, "/a"), mount(10, "/ab"), False),
+    "one folder name on two filesystems": (mount(10, "/a"), mount(20, "/a/b"), False),
+}
+A, B, C = (f"/mnt/fast/{name}" for name in "abc")
+
+
+@pytest.mark.parametrize(("one", "other", "overlap"), PAIRS.values(), ids=PAIRS)
+def test_overlaps(one, other, overlap):
+    for disks in ({A: one, B: other}, {A: other, B: one}):
+        _, steps = planned(disks, blank=True)
+        assert [outcome(steps[A]), outcome(steps[B])] == ["publish", "overlap" if overlap else "publish"]
+
+
+@pytest.mark.parametrize(
+    ("part", "whole", "expected"),
+    [
+        (None, AVAILABLE, "overlap"),
+        (AVAILABLE, BOUND, "withdraw, Overlapping"),
+        (volume(claim=GATE), BOUND, "withdraw, Overlapping"),
+        (volume(claim=HEIR), BOUND, "hold, Overlapping"),
+        (AVAILABLE, RELEASED, "withdraw, Overlapping"),
+        (RELEASED, BOUND, "waiting, Overlapping"),
+        (RELEASED, RETAINED, "waiting, Overlapping"),
+        (RELEASED, AVAILABLE, "wipe"),
+    ],
+)
+def test_of_two_overlapping_volumes_the_one_with_more_to_lose_wins(part, whole, expected):
+    placed = [(part, SDA1, A), (whole, SDA, B)]
+    volumes = [volume(pv.phase, pv.policy, disk, path, claim=pv.claim) for pv, disk, path in placed if pv]
+    assert outcome(planned({A: SDA1, B: SDA}, volumes, blank=True)[1][A]) == expected
+
+
+def test_a_bound_volume_that_lost_one_overlap_still_prevents_a_wipe():
+    disks = {A: SDA1, B: SDA, C: SDA2}
+    volumes = [volume("Released" if path == C else "Bound", disk=disk, path=path) for path, disk in disks.items()]
+    assert outcome(planned(disks, volumes)[1][C]) == "waiting, Overlapping"
+
+
+def test_a_released_disk_is_not_wiped_while_a_bound_pv_leads_to_it():
+    volumes = [volume("Released", path=A), volume("Bound", disk=OTHER, path=B)]
+    assert outcome(planned({A: DISK, B: DISK}, volumes)[1][A]) == "waiting, Overlapping"
+
+
+@pytest.mark.parametrize(
+    ("entry", "node", "name"),
+    [
+        ("ssd0", "node-1", "local-pv-eb137fb0"),
+        ("disk9", "node-1", "local-pv-310d008"),
+        ("nvme6n1", "ip-10-0-91-100", "local-pv-4c6fcc34"),
+        ("nvme1n1", "ip-10-0-97-0", "local-pv-4c6fcc34"),
+    ],
+)
+def test_names_are_upstreams(entry, node, name):
+    assert upstream_name(entry, node, "fast-disks") == name
+
+
+def test_long_names_tell_colliding_volumes_apart_and_never_change():
+    colliding = [("nvme6n1", "ip-10-0-91-100"), ("nvme1n1", "ip-10-0-97-0")]
+    found = [long_name(entry, node, "fast-disks", f"/mnt/fast/{entry}") for entry, node in colliding]
+    assert found == ["local-pv-4c6fcc34-c77d08801516eb66", "local-pv-4c6fcc34-bb225998655702c0"]
+
+
+@pytest.mark.parametrize(
+    ("size", "capacity"),
+    [
+        (4097, 4097),
+        (10 * MIB - 1, 10 * MIB - 1),
+        (10 * MIB + 1, 10 * MIB),
+        (GIB + MIB + 1, GIB + MIB),
+        (10 * GIB - 1, 10 * GIB - MIB),
+        (10 * GIB + MIB, 10 * GIB),
+        (11 * GIB - 1, 10 * GIB),
+        (3_840_755_982_336, 3576 * GIB),
+    ],
+)
+def test_capacity_is_rounded_down(size, capacity):
+    assert manifest.capacity(size) == capacity
