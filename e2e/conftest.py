@@ -27,7 +27,8 @@ def pytest_runtest_makereport(item, call):
     fixtures = getattr(item, "funcargs", {})
     if report.failed and report.when == "call" and {"lab", "unique"} <= fixtures.keys():
         lab, namespace = fixtures["lab"], fixtures["unique"]
-        state = lab.kubectl("get", "nodes,pv,pvc,pods,jobs,events", "--output=wide", f"--namespace={namespace}")
+        state = lab.kubectl("get", "nodes,pv,pvc,pods,jobs", f"--namespace={namespace}")
+        state += lab.kubectl("events", "--types=Warning", f"--namespace={namespace}")
         report.sections.append((f"cluster; more logs are in {lab.folder}", state))
         for log in sorted(lab.folder.glob(f"node*/var/log/pods/{namespace}_*/*/*.log")):
             report.sections.append((log.parts[-3], log.read_text(errors="replace")[-4000:]))

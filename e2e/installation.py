@@ -60,6 +60,14 @@ class Installation:
 
         return until(offered, f"{count} available PVs", PATIENCE, pause=0.1)
 
+    def successor(self, volume):
+        """Waits for the PV that takes its place after a wipe."""
+
+        def fresh():
+            return next((new for new in self.volumes() if new.path == volume.path and new.uid != volume.uid), None)
+
+        return until(fresh, f"the successor of {volume.name}", PATIENCE, pause=0.1)
+
     def close(self):
         if self._installed:
             self.lab.helm("uninstall", self.name, f"--namespace={self.name}")
