@@ -10,7 +10,7 @@ from common.resources import STATEFUL_SETS
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset.saved import SavedChange
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0  # between them, looking late adds a tenth to a wait at most
 _QUIET = 1.0  # a shorter wait is not worth a line
 
 
@@ -44,7 +44,7 @@ class Underway:
     def wait(self, attempt: Callable[[], str | None], grace: float = 0) -> None:
         """Repeats `attempt` while it names an obstacle, loses a race or gets no answer. It must be safe to repeat."""
         clock = self.session.api.clock
-        started, pause, told = clock.monotonic(), _FIRST_PAUSE, ""
+        started, told = clock.monotonic(), ""
         while True:
             try:
                 obstacle = attempt()
@@ -57,8 +57,7 @@ class Underway:
                 raise UsageError(f"gave up after {waited:.0f}s: {obstacle}")
             if obstacle != told and waited > _QUIET:
                 self.say(f"  waiting: {(told := obstacle)}")
-            clock.sleep(pause)
-            pause = min(pause * 1.3, _LONGEST_PAUSE)
+            clock.sleep(min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
 
 def unobserved(live: Json) -> str:

@@ -27,6 +27,9 @@ class Web:
                 site.volume(node)
         first = self.manifest(*volumes)
         first["metadata"] |= metadata or {}
+        for name in (f"{volume}-web-{ordinal}" for volume in volumes for ordinal in range(start, start + replicas)):
+            site.claim(name)  # bound beforehand, so that no pod sits out the scheduler's back-off
+        until(lambda: all(claim["status"]["phase"] == "Bound" for claim in self.claims.values()), "the claims to bind")
         self.api.create(STATEFUL_SETS, first, self.namespace, {"fieldManager": "installer"})
         site.start_pods()
         self.wait_ready(replicas)

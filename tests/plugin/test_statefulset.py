@@ -242,8 +242,8 @@ def test_the_documented_permissions_suffice_and_a_missing_one_is_found_first(sit
 
 
 def test_a_disruption_budget_holds_the_change_until_it_allows_an_eviction(site):
-    web = Web(site)
-    add_budget(web, minAvailable=2)
+    web = Web(site, 1)
+    add_budget(web, minAvailable=1)
     pods, manifest = web.pod_uids, web.manifest("data", "logs")
     until(lambda: "disruption budget does not let web-0 go" in web.apply(manifest, "--timeout=1s").error)
     assert web.pod_uids == pods
@@ -300,7 +300,7 @@ def test_a_set_that_changes_while_the_question_is_open_is_not_deleted(site):
 
 
 def test_a_higher_replica_that_goes_down_holds_up_the_next_eviction(site, proxy):
-    web = Web(site, 3)
+    web = Web(site, 3, podManagementPolicy="Parallel")
     kubeconfig = site.plane.write_kubeconfig(site.folder / "proxied", namespace=site.name, server=proxy.url)
     second = web.pod_uids["web-1"]
     proxy.stall("web-0/eviction")
