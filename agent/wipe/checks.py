@@ -54,16 +54,16 @@ def no_other_node_has_it(api: Api, order: Order) -> None:
 
 
 @contextmanager
-def the_recorded_disk(order: Order, exclusive: bool = True) -> Iterator[tuple[int, Disk]]:
-    """Opens the disk, and makes sure of it on that very descriptor."""
+def the_recorded_disk(order: Order, exclusive: bool = True, write: bool = False) -> Iterator[tuple[int, Disk]]:
+    """Opens the disk, and makes sure of it on that very descriptor.
+
+    Closing a device that was open for writing makes udev probe it and raise an event, so check without `write` first.
+    """
     if posixpath.dirname(order.path) != order.folder or posixpath.basename(order.path) in ("", ".", ".."):
         raise Refused(f"{order.path} is outside {order.folder}, the folder of its class")
     with ExitStack() as stack:
         try:
-            flags = DIRECT | (os.O_RDWR | os.O_EXCL if exclusive else os.O_RDONLY)
-            if exclusive:  # closing a device that was open for writing makes udev probe it, so look first
-                with the_recorded_disk(order, exclusive=False):
-                    pass
+            flags = DIRECT | (os.O_RDWR if write else os.O_RDONLY) | (os.O_EXCL if exclusive else 0)
             descriptor, disk = stack.enter_context(open_disk(order.path, flags))
         except NotAVolume as error:
             raise Refused(f"{order.host_path}: {error}") from None
@@ -90,7 +90,8 @@ def no_loop_is_stacked(order: Order, disk: Disk) -> None:
 
 def nothing_is_mounted_inside(order: Order, descriptor: int) -> None:
     table = mounts.read()
-    own = table[mounts.mount_id(descriptor)]
+    if not (own := table.get(mounts.mount_id(descriptor))):
+        raise Refused(f"{order.host_path} has just been unmounted; mount it again")
     for mount in table.values():
         if mount.parent == own.id:
             inside = order.host_path + mount.point.removeprefix(own.point)

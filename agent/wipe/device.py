@@ -1,7 +1,6 @@
 """Wiping a block device through an open descriptor. Each method returns the level that it has verified."""
 
 import ctypes
-import errno
 import fcntl
 import itertools
 import mmap
@@ -21,7 +20,6 @@ WRITE_STEP = 8 * MIB  # a wipe can stop, and report, between steps
 COMMAND_STEP = 256 * MIB
 _BLKDISCARD = 0x1277
 _PUNCH_HOLE = 0x03  # with KEEP_SIZE: the device's own write-zeroes command, and never the kernel's slow stand-in
-_UNSUPPORTED = (errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class Device:
@@ -71,6 +69,8 @@ class Device:
     def _discards_to_zero(self) -> bool:
         """A discard is only a hint. Marks make sure that the places read back afterwards did hold data."""
         places = self._samples()
+        if self._size >= COMMAND_STEP + PAGE:  # thin volumes and RAID keep a chunk that two commands each cover in part
+            places.append((COMMAND_STEP - PAGE, 2 * PAGE))
         for offset, length in places:
             self._tick(None)
             self._write(offset, b"\xa5" * length)
@@ -81,10 +81,8 @@ class Device:
         try:
             for offset, length in self._steps(COMMAND_STEP):
                 command(offset, length)
-        except OSError as error:
-            if error.errno in _UNSUPPORTED:
-                return False
-            raise
+        except OSError:
+            return False  # some devices offer what they cannot do. One that is really broken fails the writes too
         return self.reads_as_zero(places)
 
     def _zero(self, passes: int, before: int = 0) -> str:

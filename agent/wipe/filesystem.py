@@ -11,13 +11,14 @@ import itertools
 import os
 import stat
 import struct
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from functools import cached_property
 
 from agent.host.contents import folder_is_blank
 from agent.host.mounts import mount_id
+from agent.wipe.attributes import remove_attributes
 from agent.wipe.order import Tick, WipeError
 
 OPEN_FOLDERS = 24  # deeper than this, the way back up is through ".."
@@ -34,12 +35,13 @@ _BTRFS_SET_SUBVOLUME_FLAGS = 0x4008941A
 def wipe_filesystem(root: int, tick: Tick) -> str:
     with ThreadPoolExecutor(WORKERS, "unlink") as pool:
         _Walk(root, tick, pool).empty()
+    return finish_filesystem(root, "files")
+
+
+def finish_filesystem(root: int, level: str) -> str:
+    """Clears the top folder itself, syncs, and makes sure that nothing is left in it."""
     _unprotect(root)
-    _remove_attributes(root)
-    return verify_empty(root, "files")
-
-
-def verify_empty(root: int, level: str) -> str:
+    remove_attributes(root)
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.syncfs(root):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -51,13 +53,18 @@ def verify_empty(root: int, level: str) -> str:
 class _Folder:
     """An open folder, and how far through it we are."""
 
-    def __init__(self, descriptor: int, name: str) -> None:
+    def __init__(self, descriptor: int, depth: int) -> None:
         self.descriptor = descriptor
-        self.name = name  # in its parent; empty if it was reached through ".."
+        self.depth = depth
+        self.entered = ""  # the subfolder that the walk is in
         self.subfolders: list[str] = []
         self._closing = ExitStack()
         self._closing.callback(os.close, descriptor)
         self._entries: Iterator[os.DirEntry[str]] | None = None
+
+    @cached_property
+    def size(self) -> int:
+        return max(os.fstat(self.descriptor).st_size, 1)
 
     def read(self) -> list[str] | None:
         """The next files, in inode order, or None at the end. Folders go to `subfolders`."""
@@ -83,11 +90,11 @@ class _Walk:
         self._mount = mount_id(root)
         self._tick = tick
         self._pool = pool
-        self._open: deque[_Folder] = deque()
+        self._open: list[_Folder] = []  # from the top down, with gaps
 
     def empty(self) -> None:
         try:
-            self._enter(self._root, ".", "")
+            self._enter(self._root, ".", 0)
             while self._open:
                 self._tick(None)
                 folder = self._open[-1]
@@ -107,27 +114,36 @@ class _Walk:
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
-            self._enter(parent.descriptor, name, name)
+            parent.entered = name
+            self._enter(parent.descriptor, name, parent.depth + 1)
             if len(self._open) > OPEN_FOLDERS:
-                self._open.popleft().close()
+                self._close_one()
 
-    def _enter(self, parent: int, path: str, name: str) -> None:
+    def _close_one(self) -> None:
+        """It will be read again from its start. An ext4 folder never shrinks, so doing that to a large one for each
+        deep tree in it would be quadratic: take the one that is smallest beside the next."""
+        folder, _ = min(itertools.pairwise(self._open), key=lambda pair: pair[0].size / pair[1].size)
+        self._open.remove(folder)
+        folder.close()
+
+    def _enter(self, parent: int, path: str, depth: int) -> None:
         try:
             descriptor = os.open(path, _FOLDER, dir_fd=parent)
         except PermissionError:
             _make_accessible(parent, path)
             descriptor = os.open(path, _FOLDER, dir_fd=parent)
-        self._open.append(_Folder(descriptor, name))
+        self._open.append(_Folder(descriptor, depth))
         if mount_id(descriptor) != self._mount:
             raise _mounted_inside(path)
 
     def _leave(self, folder: _Folder) -> None:
         self._open.pop()
         try:
-            if self._open:
-                _insist(os.rmdir, self._open[-1].descriptor, folder.name)
+            if self._open and (parent := self._open[-1]).depth == folder.depth - 1:
+                _insist(os.rmdir, parent.descriptor, parent.entered)
             elif not os.path.samestat(os.fstat(folder.descriptor), os.fstat(self._root)):
-                self._enter(folder.descriptor, "..", "")  # read from its start, it turns up the folder just emptied
+                # Read from its start, the parent turns up the folder just emptied.
+                self._enter(folder.descriptor, "..", folder.depth - 1)
         finally:
             folder.close()
 
@@ -199,19 +215,6 @@ def _make_accessible(parent: int, name: str) -> None:
             os.chmod(f"/proc/self/fd/{descriptor}", stat.S_IRWXU)
     finally:
         os.close(descriptor)
-
-
-def _remove_attributes(root: int) -> None:
-    """The top folder stays, and a tenant can store data in its extended attributes."""
-    try:
-        attributes = os.listxattr(root)
-    except OSError as error:
-        if error.errno != errno.EOPNOTSUPP:
-            raise
-        return
-    for name in attributes:
-        if name.startswith(("user.", "trusted.")):
-            os.removexattr(root, name)
 
 
 def _mounted_inside(name: str) -> WipeError:

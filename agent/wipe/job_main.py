@@ -2,7 +2,6 @@
 
 import signal
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 import structlog
@@ -70,5 +69,5 @@ def _the_ledger_asks_for_it(order: Order, ledger: Ledger) -> None:
         record = ledger.read().disks.get(order.identity)
     except (OSError, ValueError, LedgerError) as error:
         raise Refused(f"cannot read the agent's ledger ({error}); check JOB_STATE_HOST_DIR") from None
-    if not (record and record.wipe and replace(record.wipe, result="") == WipeRecord(order.pv_uid, order.claim.uid)):
+    if not (record and record.wipe == WipeRecord(order.pv_uid, order.claim.uid)):
         raise Refused("the agent's ledger no longer asks for this wipe")

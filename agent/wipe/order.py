@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from common.logs import printable
 from common.objects import ClaimRef, Volume
 
 
 class WipeError(Exception):
     """The wipe failed."""
+
+    def __str__(self) -> str:
+        """It goes onto the PV, and may quote a name that a tenant chose."""
+        return printable(super().__str__())
 
 
 class Refused(WipeError):

@@ -10,7 +10,7 @@ from agent.wipe import builtin, checks
 from agent.wipe.builtin import BuiltIn
 from agent.wipe.command import run_cleaner
 from agent.wipe.device import Device
-from agent.wipe.filesystem import verify_empty, wipe_filesystem
+from agent.wipe.filesystem import finish_filesystem, wipe_filesystem
 from agent.wipe.lock import DiskLock, Report
 from agent.wipe.order import Order, Refused, Stopped, Tick, WipeError
 from common.api import Api
@@ -82,22 +82,23 @@ class Attempt:
             return level  # a Job finished it, or we did just before a crash
         cleaner = BuiltIn.parse(order.command) if order.command else None
         custom = order.command if cleaner is None else None
-        with checks.the_recorded_disk(order) as (descriptor, disk):
-            checks.ask_server(self._api, order)
-            if not may_begin():
-                raise Stopped("this process no longer leads")
-            self._tick(0 if disk.kind == BLOCK and not custom else None)
-            if not custom:
-                level = wipe_disk(descriptor, disk, cleaner, self._tick)
-        if custom:  # after closing the device, or the cleaner could not have it exclusively
+        self._check(lock)
+        if not may_begin():
+            raise Stopped("this process no longer leads")
+        if custom:  # with the device closed, or the cleaner could not have it exclusively
+            self._tick_and_look(None)
             variable = "LOCAL_PV_BLKDEVICE" if order.kind == BLOCK else "LOCAL_PV_FILESYSTEM"
             run_cleaner(custom, {variable: order.path}, lock, self._tick_and_look)
+        else:
+            with checks.the_recorded_disk(order, write=True) as (descriptor, disk):
+                self._tick(0 if disk.kind == BLOCK else None)
+                level = wipe_disk(descriptor, disk, cleaner, self._tick)
         with checks.the_recorded_disk(order, exclusive=False) as (descriptor, disk):  # it must still be in its place
             if custom and disk.kind == BLOCK:
                 zero = Device(descriptor, disk, self._tick).reads_as_zero()
                 level = f"custom ({'reads' if zero else 'does not read'} as zero)"
             elif custom:
-                level = verify_empty(descriptor, "custom")
+                level = finish_filesystem(descriptor, "custom")
         self._tick(None)
         self.lock.write_report(Report(order.release, level=level))
         return level

@@ -71,6 +71,7 @@ class Wipes:
         self._limit = limit
         self._wake = wake
         self._wipes: dict[str, Wipe] = {}  # by identity
+        self._looked = 0.0
         self._outcomes: queue.SimpleQueue[tuple[Wipe, Outcome]] = queue.SimpleQueue()
 
     def snapshot(self) -> list[Wipe]:
@@ -145,7 +146,7 @@ class Wipes:
         by_name = {names.label_value(pv.name): pv for pv in volumes} if jobs else {}
         for job in jobs.values():
             pv = by_name.get(job.pv_name)
-            if pv and not (job.is_for(pv.uid, pv.claim_uid) and pv.policy == "Delete"):
+            if pv and not (job.is_for(pv.uid, pv.claim_uid) and pv.released and pv.policy == "Delete"):
                 self._jobs.delete(job)
 
     def recorded(self, identity: str) -> None:
@@ -164,8 +165,9 @@ class Wipes:
     def next_look(self) -> float | None:
         """In how many seconds something will have changed without a wake-up."""
         now = self._clock.monotonic()
-        waits = [QUIET_START if w.running else w.not_before - now for w in self._wipes.values()]
-        return min((wait for wait in waits if wait > 0), default=None)
+        since, self._looked = self._looked, now  # a retry may have fallen due in this pass, after its `ensure`
+        times = [now + QUIET_START if w.running else w.not_before for w in self._wipes.values()]
+        return min((max(time - now, 0) for time in times if time > since), default=None)
 
     def stop(self) -> None:
         """A Job goes on. An interrupted wipe is in the ledger, and the next agent starts it again."""

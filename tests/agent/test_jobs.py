@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from common import names
-from common.resources import JOBS
+from common.resources import JOBS, VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import has_canary, is_empty, relink
 
@@ -136,6 +136,40 @@ def test_switching_jobs_off_stops_the_watch_and_lets_a_running_job_finish(rig, r
     assert len(rig.runs()) == 1
 
 
+def test_a_late_pod_does_not_repeat_a_wipe_that_the_ledger_has(rig, released):
+    path, used, job = released(blockCleanerCommand=rig.cleaner())
+    rig.api.patch(VOLUMES, used.name, {"metadata": {"finalizers": ["example.com/slow"]}})
+    assert run_pod(rig, job)[0] == 0
+    set_status(rig, job, succeeded=1)
+    rig.wait(path, lambda pv: pv.deleting)
+    run_pod(rig, job)
+    assert len(rig.runs()) == 1
+    rig.api.patch(VOLUMES, used.name, {"metadata": {"finalizers": None}})
+
+
+def upstream_job(rig, pv, uid):
+    labels = {names.HOSTNAME: rig.node, "pv": pv.name, "pvuuid": uid}
+    pod = {"restartPolicy": "OnFailure", "containers": [{"name": "cleaner", "image": "upstream"}]}
+    body = {"metadata": {"name": f"cleanup-{pv.name}", "labels": labels}, "spec": {"template": {"spec": pod}}}
+    return rig.api.create(JOBS, body, rig.cluster.namespace)
+
+
+@pytest.mark.parametrize("keys", [ON, {}])
+def test_a_job_that_upstream_left_is_deleted_when_its_pv_is_handed_on(rig, keys):
+    """It checks nothing itself, so it would wipe the next tenant's data, or excuse the next wipe."""
+    rig.configure(keys)
+    path = rig.link()
+    rig.start(env=ENV)
+    used = rig.use(path)
+    rig.agent.stop()
+    rig.release(used)
+    upstream_job(rig, used, used.uid)
+    rig.start(env=ENV)
+    rig.says(path, "in Job")
+    rig.patch(used, claimRef=None)
+    until(lambda: "deletionTimestamp" in job_of(rig, used)["metadata"])
+
+
 @pytest.mark.parametrize(("keys", "same_pv"), [(ON, True), ({}, True), ({}, False)])
 def test_a_job_that_upstream_left_counts_only_for_its_own_pv(rig, keys, same_pv):
     rig.configure(keys, blockCleanerCommand=rig.cleaner())
@@ -144,10 +178,7 @@ def test_a_job_that_upstream_left_counts_only_for_its_own_pv(rig, keys, same_pv)
     used = rig.use(path)
     agent.stop()
     rig.release(used)
-    labels = {names.HOSTNAME: rig.node, "pv": used.name, "pvuuid": used.uid if same_pv else "an-earlier-one"}
-    pod = {"restartPolicy": "OnFailure", "containers": [{"name": "cleaner", "image": "upstream"}]}
-    body = {"metadata": {"name": f"cleanup-{used.name}", "labels": labels}, "spec": {"template": {"spec": pod}}}
-    job = rig.api.create(JOBS, body, rig.cluster.namespace)
+    job = upstream_job(rig, used, used.uid if same_pv else "an-earlier-one")
     if not same_pv:
         set_status(rig, job, succeeded=1)
     rig.start(env=ENV)

@@ -1,24 +1,31 @@
 """The wipers, on real devices and filesystems."""
 
+import errno
 import os
 import resource
 import subprocess
 import sys
 import tracemalloc
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
+from inotify_simple import INotify, flags
 
 from agent.host import mounts
 from agent.host.contents import DIRECT, is_blank
 from agent.host.identify import open_disk
+from agent.wipe import device as device_module
 from agent.wipe import filesystem
 from agent.wipe.builtin import BuiltIn
 from agent.wipe.checks import the_recorded_disk
 from agent.wipe.device import Device
 from agent.wipe.order import Order, Refused, Stopped, WipeError
-from agent.wipe.perform import wipe_disk
+from agent.wipe.perform import Attempt, wipe_disk
+from agent.wipe.runner import Wipes
+from common import names
 from common.objects import ClaimRef
+from lab.wait import until
 from tests.agent.rig import MIB, has_canary, is_empty, write_canary
 
 SIZE = 20 * MIB + 512
@@ -100,6 +107,36 @@ def test_a_discard_that_does_not_zero_is_not_believed(disks, cleaner):
     with opened(device) as (descriptor, disk):
         assert Deaf(descriptor, disk, quiet).wipe(cleaner) == "zeroed"
     assert is_empty(device)
+
+
+def test_a_discard_that_skips_the_chunks_between_two_commands_is_not_believed(disks, monkeypatch):
+    chunk = 48 * 1024
+
+    class Thin(Device):
+        """As a thin volume does, it drops only the chunks that one command covers whole."""
+
+        def discard(self, offset, length):
+            start, end = -(-offset // chunk) * chunk, (offset + length) // chunk * chunk
+            super().discard(start, end - start)
+
+    monkeypatch.setattr(device_module, "COMMAND_STEP", 8 * MIB)
+    monkeypatch.setattr(device_module, "SAMPLES", 1)  # as sparse as they are on a real disk
+    (device := disks.device(12 * MIB)).write_bytes(b"\x01" * 12 * MIB)
+    with opened(device) as (descriptor, disk):
+        assert Thin(descriptor, disk, quiet).wipe(BuiltIn("blkdiscard.sh")) == "zeroed"
+    assert is_empty(device)
+
+
+def test_a_device_that_rejects_the_commands_that_it_offers_is_written_over(dirty):
+    class Boastful(Device):
+        def discard(self, offset, length):
+            raise OSError(errno.EREMOTEIO, "Remote I/O error")
+
+        write_zeroes_command = discard
+
+    with opened(dirty) as (descriptor, disk):
+        assert Boastful(descriptor, disk, quiet).wipe(None) == "zeroed"
+    assert is_empty(dirty)
 
 
 def test_a_device_wipe_can_be_stopped(dirty):
@@ -195,6 +232,86 @@ def test_depth_costs_no_descriptors(disks, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert is_empty(root)
+
+
+def test_a_wide_folder_is_not_read_again_for_each_deep_tree_in_it(disks, tmp_path, monkeypatch):
+    """An ext4 folder never shrinks, so each reading would pass over all its emptied blocks."""
+    root = disks.mount(disks.filesystem(64 * MIB), tmp_path / "m")
+    chain = ["d"] * (filesystem.OPEN_FOLDERS + 2)
+    wide = root.joinpath(*chain)
+    for number in range(60):
+        wide.joinpath(f"{number:0200}", *chain).mkdir(parents=True)
+    status, readings, scandir = wide.stat(), [], os.scandir
+
+    def counted(descriptor):
+        readings.append(os.path.samestat(os.stat(descriptor), status))
+        return scandir(descriptor)
+
+    monkeypatch.setattr(os, "scandir", counted)
+    assert wipe(root) == "files"
+    assert sum(readings) == 1
+
+
+def crowd_with_attributes(folder):
+    for number in range(600):
+        os.setxattr(folder, f"user.{number:0240}", b"secret")
+
+
+def test_more_attributes_than_the_kernel_will_list(disks, tmp_path):
+    crowd_with_attributes(xfs := disks.mount(disks.filesystem(300 * MIB, "xfs"), tmp_path / "xfs", "xfs"))
+    assert wipe(xfs) == "files"
+    assert os.listxattr(xfs) == []
+
+    crowd_with_attributes(btrfs := disks.mount(disks.filesystem(128 * MIB, "btrfs"), tmp_path / "btrfs", "btrfs"))
+    with pytest.raises(WipeError, match="more extended attributes than can be listed"):
+        wipe(btrfs)
+
+
+def test_a_custom_cleaner_leaves_no_attributes_on_the_top_folder(rig):
+    rig.configure(filesystemCleanerCommand=["sh", "-c", 'rm "$LOCAL_PV_FILESYSTEM/secret"'])
+    path = rig.mount(kind="ext4")
+    rig.start()
+    used = rig.use(path)
+    os.setxattr(path, "user.secret", b"x")
+    rig.release(used)
+    rig.offered(path, after=used)
+    assert os.listxattr(path) == []
+
+
+def test_a_name_that_is_not_text_reaches_the_pv_escaped(rig):
+    """The server would store something else, which the agent would then correct for ever."""
+    path = rig.mount()
+    rig.start()
+    used = rig.use(path)
+    rig.disks.tmpfs(path / os.fsdecode(b"a\xff\x1b"))
+    rig.release(used)
+    said = rig.says(path, "another mount")
+    assert r"a\udcff\x1b is" in said.annotations[names.STATUS]
+    rig.unchanged(said)
+
+
+@pytest.fixture
+def refused(dirty):
+    """An order for a PV that does not exist."""
+    path = str(dirty)
+    return Order("no-such-pv", "uid", ClaimRef("a", "b", "c"), identity(dirty), "Block", "/dev", path, path)
+
+
+def test_a_refusal_does_not_open_the_device_for_writing(cluster, refused, tmp_path):
+    """On a real node udev answers that with an event, and the agent answers the event with another try."""
+    with INotify() as watch:
+        watch.add_watch(refused.path, flags.CLOSE_WRITE)
+        with pytest.raises(Refused, match="no longer released"):
+            Attempt(refused, cluster.api, tmp_path).perform()
+        assert watch.read(timeout=0) == []
+
+
+def test_a_retry_that_falls_due_during_a_pass_gets_a_pass_of_its_own(cluster, refused, tmp_path):
+    wipes = Wipes(cluster.api, None, tmp_path, 1, lambda: None)
+    wipes.ensure(replace(refused, kind="Filesystem"), None)
+    until(lambda: list(wipes.collect()))
+    until(lambda: cluster.api.clock.monotonic() > wipes.snapshot()[0].not_before)
+    assert (wipes.next_look(), wipes.next_look()) == (0, None)
 
 
 def test_memory_does_not_grow_with_the_number_of_files(disks, tmp_path, monkeypatch):
