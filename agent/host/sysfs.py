@@ -2,10 +2,12 @@
 
 import errno
 import fcntl
+import glob
 import os
 import re
 import stat
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -27,7 +29,7 @@ def attribute(folder: str, name: str) -> str:
     try:
         return os.fsdecode(os.read(descriptor, 4096)).strip(" \t\n\0")
     except OSError as error:
-        if error.errno in (errno.ENXIO, errno.EINVAL):  # how SCSI says that it has no identifier
+        if error.errno in (errno.ENXIO, errno.EINVAL, errno.EOPNOTSUPP):  # how SCSI and virtio say that there is none
             return ""
         raise
     finally:
@@ -89,16 +91,20 @@ class Sysfs:
         return attribute(device.folder, "dm/name")
 
     def loops_on(self, device: Device) -> list[str]:
-        """Loop devices stacked on it, such as the kubelet's on a Block volume in use. O_EXCL does not see them."""
+        """Loop devices on it or its partitions, such as the kubelet's on a volume in use. O_EXCL misses them."""
+        partitions = glob.glob(f"{glob.escape(device.folder)}/*/partition")
+        numbers = {device.number, *(self.by_name(path.split("/")[-2]).number for path in partitions)}
         loops = [name for name in os.listdir(f"{self.root}/block") if name.startswith("loop")]
-        return [name for name in loops if self._backing_device(f"{self.root}/block/{name}") == device.number]
+        return [name for name in loops if self._backing_device(f"{self.root}/block/{name}") in numbers - {0}]
 
     def aliases(self, kind: str) -> dict[str, list[str]]:
         """udev's names under /dev/disk/<kind>, by the kernel name that each leads to."""
         folder = f"{self.dev}/disk/{kind}"
         found: dict[str, list[str]] = {}
-        for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-            found.setdefault(os.path.basename(os.path.realpath(f"{folder}/{name}")), []).append(name)
+        with suppress(FileNotFoundError):  # udev removes names, and then their folder, at any moment
+            for name in sorted(os.listdir(folder)):
+                with suppress(OSError):
+                    found.setdefault(os.path.basename(os.readlink(f"{folder}/{name}")), []).append(name)
         return found
 
     def _at(self, link: str) -> Device:
@@ -143,13 +149,12 @@ class Sysfs:
             return block_number(backing)
 
     def _partition_identity(self, folder: str, whole: Device) -> str:
-        """With the disk's own, because cloned disks share their partitions' UUIDs."""
-        told = re.search(r"^PARTUUID=(.+)$", attribute(folder, "uevent"), re.MULTILINE)
-        uuids = [told[1]] if told else self.aliases("by-partuuid").get(os.path.basename(folder))
-        if not uuids:
-            return f"{whole.identity}:start:{attribute(folder, 'start')}"
-        prefix = "" if whole.identity.startswith(WEAK) else f"{whole.identity}:"
-        return f"{prefix}part:{token(uuids[0].lower())}"
+        """Its place on its disk. Its UUID is second best: clones share it, and on most kernels only udev tells it."""
+        if whole.identity.startswith(WEAK):
+            told = re.search(r"^PARTUUID=(.+)$", attribute(folder, "uevent"), re.MULTILINE)
+            if uuids := [told[1]] if told else self.aliases("by-partuuid").get(os.path.basename(folder)):
+                return f"part:{token(uuids[0].lower())}"
+        return f"{whole.identity}:start:{attribute(folder, 'start')}"
 
 
 def _loop_status_rdev(node: str) -> int:

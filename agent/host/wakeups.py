@@ -5,12 +5,15 @@ import select
 import socket
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import structlog
 from inotify_simple import INotify, flags
 
 from agent.host.mounts import MOUNTINFO
+from agent.host.probes import Probes
+from common.clock import Clock
 
 log = structlog.get_logger()
 
@@ -27,6 +30,7 @@ class Wakeups:
         self._on_config = on_config
         self._poll = select.poll()
         self._watches: set[int] = set()
+        self._lookups: Probes[int] = Probes(Clock(), on_disks)  # the way to a folder may lead over a disk that hangs
         # inotify never reports a mount. The table is always readable, so only POLLPRI means a change.
         self._poll.register(os.open(MOUNTINFO, os.O_RDONLY), select.POLLPRI)
         self._folders = self._config = self._kernel = None
@@ -50,12 +54,10 @@ class Wakeups:
         """Call before each scan. For a folder that does not exist yet, it watches the nearest parent that does."""
         if self._folders is None:
             return
-        watches = set()
-        for folder in map(Path, folders):
-            for candidate in (folder, *folder.parents):
-                with suppress(OSError):
-                    watches.add(self._folders.add_watch(candidate, _NAMES | flags.ONLYDIR))
-                    break
+        found = self._lookups.run({folder: partial(_watch_nearest, self._folders, Path(folder)) for folder in folders})
+        watches = {watch for watch in found.values() if isinstance(watch, int)}
+        if not all(isinstance(watch, int) for watch in found.values()):
+            watches |= self._watches  # one of them may be the slow folder's
         for unwanted in self._watches - watches:
             with suppress(OSError):
                 self._folders.rm_watch(unwanted)
@@ -74,6 +76,15 @@ class Wakeups:
                     if self._folders and descriptor == self._folders.fileno():
                         self._folders.read(timeout=0)
                     self._on_disks()
+
+
+def _watch_nearest(inotify: INotify, folder: Path) -> int:
+    try:
+        return int(inotify.add_watch(folder, _NAMES | flags.ONLYDIR))
+    except OSError:
+        if folder == folder.parent:
+            raise
+        return _watch_nearest(inotify, folder.parent)
 
 
 def _is_about_a_disk(kernel: socket.socket) -> bool:

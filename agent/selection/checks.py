@@ -87,7 +87,7 @@ class Inspection:
         state = attribute(os.path.dirname(device.queue), "device/state")
         if attribute(device.folder, "dm/suspended") == "1":
             state = "suspended"
-        return f"it is {state}" if state not in ("", "running", "live") else ""
+        return f"it is {state}" if state not in ("", "running", "live", "Connected") else ""  # SCSI, NVMe, Xen
 
     def _partitioned(self, device: Device) -> str:
         return "it has partitions" if glob.glob(f"{glob.escape(device.folder)}/*/partition") else ""

@@ -9,7 +9,7 @@ from typing import Self
 
 from agent.config.model import ClassSettings
 from agent.host.disk import BLOCK, Disk, Entry, Skip
-from agent.host.probes import Probes
+from agent.host.probes import Failure, Late, Probes
 from agent.host.sysfs import Device, Sysfs
 from agent.plan.records import History
 from agent.selection.checks import Inspection, activity, mismatch
@@ -20,6 +20,7 @@ from common.objects import Volume
 SELECTED = "selected"
 _ALIAS_FOLDERS = ("by-id", "by-path", "by-partuuid", "by-partlabel")
 _BEST_NAMES = ("wwn-", "nvme-eui.")
+_FROM_CONTENTS = "lvm-pv-uuid-"  # a tenant can make such a name, or copy another disk's
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,13 +77,14 @@ class Selector:
         self._sysfs = sysfs
         self._proc = proc
         self._probes: Probes[Skip | None] = Probes(clock, wake)
+        self._readings: Probes[Device] = Probes(clock, wake)
         self._quiet_since: dict[str, tuple[object, float]] = {}  # by kernel name: its activity, and since when
         self._not_blank: dict[str, object] = {}
 
     def select(self, classes: Mapping[str, ClassSettings], taken: Taken) -> Selection:
         if not taken.links and not any(settings.device_selector for settings in classes.values()):
             return Selection()
-        node = _Node(self._sysfs())
+        node = _Node(self._sysfs(), self._readings)
         selection = Selection(links=_existing_links(node, classes, taken))
         states = {device.name: node.activity[device.name] for device in node.devices}
         self._not_blank = {name: state for name, state in self._not_blank.items() if states.get(name) == state}
@@ -114,8 +116,6 @@ class Selector:
             return Skip("no-match", problem)
         if _spoken_for(device, node, selection, taken):
             return Skip("already-a-volume", "it is a volume, overlaps one, or has been used as one")
-        if refusal := self._refusal(device, node, inspection):
-            return refusal
         if rule.max_count is not None and len(own) >= rule.max_count:
             return Skip("max-count", f"the class has its maxCount of {rule.max_count}")
         name, target = node.stable_name(device)
@@ -123,6 +123,8 @@ class Selector:
             name += f"-{names.digest(device.identity)[:8]}"
         if not settings.includes(name):
             return Skip("no-match", f'its link, "{name}", would not match the namePattern')
+        if refusal := self._refusal(device, node, inspection):  # last, since it reads the disk
+            return refusal
         now = self._clock.monotonic()
         since = self._quiet_since.setdefault(device.name, (node.activity[device.name], now))[1]
         if (wait := since + rule.settle_time - now) > 0 and self._patient:
@@ -137,7 +139,7 @@ class Selector:
             return None
         self._quiet_since.pop(device.name, None)
         if not isinstance(found, Skip):
-            return Skip("error", str(found) if isinstance(found, Exception) else "it is slow to answer")
+            return Skip("error", _cause(found))
         if found.reason == "not-blank":
             self._not_blank[device.name] = node.activity[device.name]
         return found
@@ -146,18 +148,22 @@ class Selector:
 class _Node:
     """The devices and their names, read once."""
 
-    def __init__(self, sysfs: Sysfs) -> None:
+    def __init__(self, sysfs: Sysfs, probes: Probes[Device]) -> None:
         self.sysfs = sysfs
         self.devices: list[Device] = []
         self.activity: dict[str, object] = {}
         self.unreadable: dict[str, str] = {}
         self._aliases = {kind: sysfs.aliases(kind) for kind in _ALIAS_FOLDERS}
-        for name in sysfs.names():
+        readings = {name: partial(sysfs.by_name, name) for name in sysfs.names()}
+        found = probes.run(readings)  # a virtio disk's serial is a request to the disk, so even this can hang
+        for name in readings:
+            if not isinstance(device := found[name], Device):
+                self.unreadable[f"{sysfs.dev}/{name}"] = f"sysfs cannot be read: {_cause(device)}"
+                continue
             try:
-                device = sysfs.by_name(name)
                 self.activity[name] = (device.identity, activity(device))
                 self.devices.append(device)
-            except (OSError, ValueError) as error:
+            except OSError as error:
                 self.unreadable[f"{sysfs.dev}/{name}"] = f"sysfs cannot be read: {error}"
 
     def paths(self, device: Device) -> list[str]:
@@ -168,13 +174,17 @@ class _Node:
 
     def stable_name(self, device: Device) -> tuple[str, str]:
         """A name for its link, and the link's target."""
-        aliases = self._aliases["by-id"].get(device.name, [])
+        aliases = [name for name in self._aliases["by-id"].get(device.name, []) if not name.startswith(_FROM_CONTENTS)]
         best = [alias for prefix in (*_BEST_NAMES, "") for alias in aliases if alias.startswith(prefix)]
         return (best[0], f"{self.sysfs.dev}/disk/by-id/{best[0]}") if best else (device.name, self.sysfs.node(device))
 
     def device_at(self, target: str) -> Device | None:
         real = os.path.realpath(target)
         return next((device for device in self.devices if self.sysfs.node(device) == real), None)
+
+
+def _cause(result: Failure | Late) -> str:
+    return "it is slow to answer" if isinstance(result, Late) else str(result)
 
 
 def _belongs(host_path: str, settings: ClassSettings) -> bool:
@@ -195,14 +205,13 @@ def _existing_links(node: _Node, classes: Mapping[str, ClassSettings], taken: Ta
         same = [device for device in node.devices if device.identity == identity and device.number and device.size]
         device = next((each for each in same if current and each is node.device_at(current)), same[0] if same else None)
         rule = settings.device_selector
-        if current or (identity in taken.identities and not device):
-            keep = True
-        else:
-            keep = bool(device and rule and not mismatch(rule, device, node.paths(device)))
-        if keep and (device or not node.unreadable):
-            links[host_path] = Link(identity, path, node.stable_name(device)[1] if device else "")
-        elif keep:  # it may be the device that cannot be read
-            links[host_path] = Link(identity, path, current)
+        if not current and identity not in taken.identities:
+            continue  # it has to pass every check again
+        if not device:
+            unsure = current and os.path.realpath(current) in node.unreadable
+            links[host_path] = Link(identity, path, current if unsure else "")
+        elif current or (rule and not mismatch(rule, device, node.paths(device))):
+            links[host_path] = Link(identity, path, node.stable_name(device)[1])
     return links
 
 

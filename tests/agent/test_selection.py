@@ -1,11 +1,14 @@
 """deviceSelector: on loop devices under the real agent, and on simulated sysfs trees for other hardware."""
 
+import errno
 import os
+import threading
 
 import pytest
 
 from agent.config.model import ClassSettings
-from agent.host.sysfs import Sysfs
+from agent.host.sysfs import Sysfs, attribute
+from agent.host.wakeups import Wakeups
 from agent.selection.links import make_links
 from agent.selection.selector import Selector, Taken
 from common import names
@@ -39,13 +42,14 @@ class Bench(SimulatedNode):
     def sysfs(self):
         return Sysfs(str(self.sys), str(self.dev))
 
-    def select(self, **rule):
+    def select(self, hung=(), **rule):
         rule = {"types": ["disk", "part", "mpath"], "settleTime": "0s"} | rule
         settings = ClassSettings.model_validate({"hostDir": str(self.folder), "deviceSelector": rule})
 
         def answered():
             selection = self.selector.select({"c": settings}, Taken(self.links, self.used, ()))
-            return not any("slow" in verdict.detail for verdict in selection.verdicts) and selection
+            slow = {os.path.basename(verdict.device) for verdict in selection.verdicts if "slow" in verdict.detail}
+            return slow == set(hung) and selection
 
         selection = until(answered)
         self.links = {path: link.identity for path, link in selection.links.items()}
@@ -70,6 +74,7 @@ def test_identities_and_descriptions(node):
     node.add("sda2", f"{SATA}/sda", {"partition": 2, "start": 4096})
     node.add("vda", VIRTIO, {"serial": "vol-1"})
     node.add("vdb", VIRTIO.replace("2", "3"))
+    node.add("vdb1", f"{VIRTIO.replace('2', '3')}/vdb", {"partition": 1, "start": 2048, "uevent": "PARTUUID=AB-02"})
     node.add("md0", VIRTUAL, {"md/uuid": "1-2"}, slaves=["sda2", "vda"])
     node.add("dm-0", VIRTUAL, {"dm/uuid": "LVM-abc", "dm/name": "vg-lv"}, slaves=["md0"])
     sysfs = node.sysfs()
@@ -79,10 +84,11 @@ def test_identities_and_descriptions(node):
         "nvme0n1": ("disk", "wwid:eui.0025385b"),
         "nvme0n2": ("disk", "serial:Amazon%20EC2%20NVMe%20Instance%20Storage:AWS1:2"),
         "sda": ("disk", "wwid:naa.50014ee2"),
-        "sda1": ("part", "wwid:naa.50014ee2:part:ab-01"),
+        "sda1": ("part", "wwid:naa.50014ee2:start:2048"),
         "sda2": ("part", "wwid:naa.50014ee2:start:4096"),
         "vda": ("disk", "serial::vol-1"),
         "vdb": ("disk", "weak:pci0000:00/0000:00:05.0/virtio3"),
+        "vdb1": ("part", "part:ab-02"),
         "md0": ("md", "md:1-2"),
         "dm-0": ("dm", "dm:LVM-abc"),
     }
@@ -200,6 +206,90 @@ def test_a_link_follows_its_disk_to_a_new_kernel_name(node):
     linked = node.linked()
     assert linked.pop("vda") == "vdb"
     assert list(linked.values()) == ["vda"]
+
+
+def test_a_link_never_goes_by_a_name_that_a_tenant_wrote(node):
+    node.add("vda", VIRTIO, {"serial": "one"}, by_id=["virtio-one"])
+    node.select()
+    (node.dev / "disk/by-id/lvm-pv-uuid-abc").symlink_to("../../vda")
+    node.select()
+    assert (node.folder / "virtio-one").readlink().name == "virtio-one"
+
+
+def test_a_disk_whose_link_was_never_made_is_checked_again(node):
+    with node.add("vda", VIRTIO, {"serial": "one"}).open("r+b") as device:
+        device.write(b"formatted since it was selected")
+    node.links = {str(node.folder / "vda"): "serial::one"}
+    assert (node.select(), node.linked()) == ({"vda": "not-blank"}, {})
+
+
+def test_a_disk_that_hangs_in_sysfs_holds_up_no_other(node):
+    """Reading a virtio disk's serial sends the disk a request."""
+    node.add("vda", VIRTIO, {"serial": "one"})
+    node.add("vdb", VIRTIO.replace("2", "3"), {"serial": "two"})
+    node.select()
+    node.used = {"serial::one", "serial::two"}
+    (serial := node.sys / "class/block/vda/serial").unlink()
+    os.mkfifo(serial)
+    node.remove("vdb")
+    node.add("vdb", VIRTIO.replace("2", "4"), {"serial": "a stranger", "ro": 1})
+    node.add("vdc", VIRTIO.replace("2", "5"))
+    verdicts = []
+    threading.Thread(target=lambda: verdicts.append(node.select(hung=["vda"])), daemon=True).start()
+    assert until(lambda: verdicts) == [{"vda": "error", "vdb": "read-only", "vdc": "selected"}]
+    assert node.linked() == {"vda": "vda", "vdc": "vdc"}
+    os.close(os.open(serial, os.O_WRONLY))
+
+
+def test_a_folder_that_hangs_does_not_hold_up_the_watches(disks, tmp_path):
+    disks.unanswered_mount(tmp_path / "hung")
+    wakeups = Wakeups(tmp_path, lambda: None, lambda: None)
+    watching = threading.Thread(target=wakeups.watch, args=([f"{tmp_path}/hung/disks"],), daemon=True)
+    watching.start()
+    until(lambda: not watching.is_alive())
+
+
+def test_a_spare_disk_is_not_read_at_every_scan(node):
+    node.add("vda", VIRTIO)
+    node.add("vdb", VIRTIO.replace("2", "3")).unlink()  # so a read would be an error
+    assert node.select(maxCount="1") == {"vda": "selected", "vdb": "max-count"}
+
+
+def test_a_xen_disk_is_selected(node):
+    node.add("xvdb", "vbd-51728/block", {"device/state": "Connected"})
+    assert node.select() == {"xvdb": "selected"}
+
+
+def test_a_hypervisor_that_tells_no_serial(tmp_path, monkeypatch):
+    def unsupported(descriptor, size):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    (tmp_path / "serial").touch()
+    monkeypatch.setattr(os, "read", unsupported)
+    assert attribute(str(tmp_path), "serial") == ""
+
+
+def test_udev_removes_a_folder_of_names_during_a_scan(node, monkeypatch):
+    node.add("vda", VIRTIO, by_id=["virtio-one"])
+    listdir = os.listdir
+
+    def too_late(folder):
+        (node.dev / "disk").rename(node.dev / "gone")
+        return listdir(folder)
+
+    monkeypatch.setattr(os, "listdir", too_late)
+    assert node.sysfs().aliases("by-id") == {}
+
+
+def test_a_loop_device_on_a_partition_keeps_the_whole_disk_in_use(node):
+    node.add("sda", SATA)
+    partition = node.add("sda1", f"{SATA}/sda", {"partition": 1})
+    loop = node.disks.attach(partition)
+    (node.sys / "block" / loop.name / "loop").mkdir(parents=True)
+    (node.sys / "block" / loop.name / "loop/backing_file").write_text("/somewhere")
+    (node.dev / loop.name).symlink_to(loop)
+    sysfs = node.sysfs()
+    assert sysfs.loops_on(sysfs.by_name("sda")) == sysfs.loops_on(sysfs.by_name("sda1")) == [loop.name]
 
 
 def test_a_disk_has_to_be_left_alone_for_the_settle_time(node):
