@@ -16,6 +16,7 @@ from agent.host.scan import Scanner
 from agent.host.wakeups import Wakeups
 from agent.ledger import Ledger
 from agent.loop import Loop, Signals
+from agent.nudge import Nudger
 from agent.reconcile import Reconciler
 from agent.report import Reporter
 from agent.seat import DEFAULT_STATE_DIR, Seat
@@ -25,11 +26,13 @@ from agent.wipe.jobs import Jobs
 from agent.wipe.runner import Wipes
 from common import flags, logs, names
 from common.api import Api
+from common.cache import Change
 from common.clock import Clock
 from common.daemon import Daemon, run_program
 from common.election import Elector
 from common.errors import UsageError
 from common.events import Recorder
+from common.objects import Volume
 from common.transport import Transport
 
 PROGRAM = "local-volume-provisioner"
@@ -83,7 +86,13 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     events = Recorder(daemon.api, PROGRAM, node_name)
     jobs = Jobs(api, flags.own_namespace(api.transport.namespace), node_name, state_dir, os.environ, signals.wake)
     wipes = Wipes(api, jobs, state_dir, options.max_concurrent_wipes, signals.wake)
-    view = ClusterView(api, node_name, signals.wake, wipes.notice, elector.poke)
+    nudger = Nudger(api)
+
+    def volume_changed(change: Change[Volume]) -> None:
+        wipes.notice(change)
+        nudger.notice(change)
+
+    view = ClusterView(api, node_name, signals.wake, volume_changed, elector.poke)
     figures = metrics.Metrics(daemon.registry, config, wipes.snapshot)
     reporter = Reporter(events, lambda: view.node)
     wakeups = Wakeups(config.folder, signals.disks_changed, signals.config_changed)
@@ -131,6 +140,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     for cache in (view.nodes, view.volumes, view.classes):
         daemon.add_loop(cache.resource.plural, cache.run)
     daemon.add_loop("election", campaign, elector.resign)
+    daemon.add_loop("nudges", nudger.run)
     daemon.add_loop("events", events.run, events.stop)
     daemon.add_loop("volumes", work, signals.stop)
     return daemon

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 Query = Mapping[str, str]
 
 PAGE_SIZE = 250
-WATCH_SILENCE = 80.0  # the server sends a bookmark each minute, so a longer silence is a dead connection
+WATCH_SILENCE = 80.0  # longer than a watch is asked to last, so such a silence is a dead connection
 LONGEST_RETRY_AFTER = 10.0  # a longer wait is left to the caller's own back-off
 _METADATA = "application/json;as={};g=meta.k8s.io;v=v1,application/json"
 _METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}

@@ -20,6 +20,9 @@ from common.transport import Response
 
 log = structlog.get_logger()
 
+# The server ends each watch before it could pass for a dead one. Where nothing changes, it may send no bookmarks.
+LIFETIME = (62, 72)
+
 
 class Versioned(Protocol):
     @property
@@ -176,7 +179,7 @@ class WatchCache(Generic[T]):
         return items, version
 
     def _follow(self) -> None:
-        query = {**self._query, "resourceVersion": str(self._version), "timeoutSeconds": str(random.randint(300, 600))}
+        query = {**self._query, "resourceVersion": str(self._version), "timeoutSeconds": str(random.randint(*LIFETIME))}
         self._watch = self._api.watch(self.resource, self._namespace, query, self._metadata_only)
         if self._stopped.is_set():
             self._watch.close()

@@ -23,6 +23,7 @@ HELD_FOR = PREFIX + "held-for"  # the claimRef UID that reserves it; the hold en
 HEALTH = PREFIX + "health"  # "<Word>: <detail>", absent while healthy
 STATUS = PREFIX + "status"  # "Wiping: ...", "Waiting: ..." or "Failed: ..." on a released volume
 WIPED = PREFIX + "wiped"  # what the wipe before this PV achieved
+OFFERED = PREFIX + "offered"  # when the agent told the scheduler again that the PV is free
 CLEANUP = PREFIX + "cleanup"  # set by operators: "approved" or "never"
 CLEANUP_STATUS = PREFIX + "cleanup-status"  # "<Word>: <why the cleanup controller leaves this stale PV>"
 

@@ -113,6 +113,10 @@ class Rig:
 
         return self.wait(path, fresh, f"{path} to be offered")
 
+    def settled(self, path):
+        """On offer, and past the one touch that reminds the scheduler of it."""
+        return self.wait(path, lambda pv: names.OFFERED in pv.annotations and not pv.claim)
+
     def held(self, path):
         return self.wait(path, lambda pv: pv.held and pv.released, f"{path} to be held")
 

@@ -77,7 +77,7 @@ def test_two_installations_on_a_node_leave_each_others_pvs_alone(rig, plane, clu
     ours, theirs = rig.mount(), other.mount()
     rig.start()
     other.start("--leader-elect-resource-name=other")
-    free, used = rig.offered(ours), other.use(theirs)
+    free, used = rig.settled(ours), other.use(theirs)
     other.host.close()
     other.release(used)
     released = other.wait(theirs, lambda pv: pv.released)

@@ -106,8 +106,7 @@ def test_other_nodes_pvs_cost_nothing_and_an_idle_agent_writes_nothing(rig, make
     rig.behind(proxy)
     path = rig.mount()
     rig.start("--discovery-period=100ms")
-    rig.offered(path)
-    until(lambda: rig.metric("volumes", state="available") == 1)
+    rig.settled(path)
     other = make_rig(f"{unique}-b", unique).upstream_pv(f"{unique}-other", "/mnt/x")
     requests, received = len(proxy.requests), proxy.bytes_received
     for index in range(30):

@@ -221,7 +221,7 @@ def test_two_links_to_one_device_are_one_volume(rig):
     pv = rig.offered(first)
     rig.link("a-link-that-sorts-first", device)
     until(lambda: rig.metric("skipped_entries", reason="overlap") == 1)
-    assert rig.volumes() == [pv]
+    assert [each.uid for each in rig.volumes()] == [pv.uid]
 
 
 def test_a_device_and_its_mount_and_nested_bind_mounts_overlap(rig):
@@ -232,7 +232,7 @@ def test_a_device_and_its_mount_and_nested_bind_mounts_overlap(rig):
     rig.link("b", device)
     rig.disks.bind(whole / "lost+found", rig.folder / "c")
     until(lambda: rig.metric("skipped_entries", reason="overlap") == 2)
-    assert rig.volumes() == [pv]
+    assert [each.uid for each in rig.volumes()] == [pv.uid]
 
 
 def test_two_classes_on_one_folder_publish_each_disk_once(rig, cluster, unique):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from common import api as api_module
+from common import cache as cache_module
 from common.api import Api
 from common.cache import WatchCache
 from common.clock import Clock
@@ -121,3 +122,19 @@ def test_a_write_answer_shows_before_the_watch_brings_it(watched, cluster, proxy
     add(cluster, "b")
     until(lambda: listed(cache) == ["a", "b"])
     assert [change.new.version for change in changes if change.key.endswith("/a")] == [version_of(patched)]
+
+
+def test_a_watch_that_the_server_ends_is_renewed_with_no_gap(watched, cluster, proxy, monkeypatch):
+    cache, _, start = watched
+    monkeypatch.setattr(cache_module, "LIFETIME", (2, 2))
+    start()
+    until(lambda: cache.synced)
+
+    def renewed():
+        assert cache.synced
+        return len(proxy.seen("watch=true")) > 1
+
+    until(renewed)
+    add(cluster, "a")
+    until(lambda: listed(cache) == ["a"])
+    assert len(proxy.seen("limit=")) == 1

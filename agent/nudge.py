@@ -1,0 +1,44 @@
+"""Touches a PV shortly after it becomes Available, so that the scheduler looks again at the pods that wait for one.
+
+kube-scheduler may retry such a pod before its own cache of PVs has the update that woke it
+(https://github.com/kubernetes/kubernetes/issues/93552). The pod then waits for the next event, or five minutes.
+"""
+
+from contextlib import suppress
+
+from common import names
+from common.api import Api
+from common.cache import Change
+from common.errors import NotFound, NotLeading
+from common.objects import Volume
+from common.resources import VOLUMES
+from common.workqueue import WorkQueue
+
+DELAY = 2.0  # an update that arrives together with the first can lose the same race
+
+
+def _on_offer(pv: Volume) -> bool:
+    return pv.phase == "Available" and pv.claim is None
+
+
+class Nudger:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._queue = WorkQueue(api.clock)
+        self._waiting: set[str] = set()
+
+    def notice(self, change: Change[Volume]) -> None:
+        if not change.new or not _on_offer(change.new):
+            self._waiting.difference_update(pv.name for pv in (change.old, change.new) if pv)
+        elif change.old and not _on_offer(change.old):
+            self._waiting.add(change.new.name)
+            self._queue.add(change.new.name, DELAY)
+
+    def run(self) -> None:
+        self._queue.work(self._touch)
+
+    def _touch(self, name: str) -> None:
+        if name in self._waiting:
+            with suppress(NotFound, NotLeading):
+                offered = {names.OFFERED: self._api.clock.timestamp()}
+                self._api.patch(VOLUMES, name, {"metadata": {"annotations": offered}})
