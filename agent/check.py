@@ -49,7 +49,7 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
 
 def _settled_scan(scanner: Scanner, config: Config, clock: Clock) -> Scan:
     while True:
-        scan = scanner.scan(config.classes)
+        scan = scanner.scan(config.classes, afresh=False)
         if not any(entry.pending for entry in scan.entries):
             return scan
         clock.sleep(0.5)

@@ -26,6 +26,7 @@ class Signals:
     def __init__(self, clock: Clock) -> None:
         self.any = threading.Event()
         self.disks = threading.Event()
+        self.answer = threading.Event()
         self.config = threading.Event()
         self.stopping = False
         self.busy_since: float | None = None
@@ -36,6 +37,10 @@ class Signals:
 
     def disks_changed(self) -> None:
         self.disks.set()
+        self.any.set()
+
+    def disk_answered(self) -> None:
+        self.answer.set()
         self.any.set()
 
     def config_changed(self) -> None:
@@ -126,13 +131,17 @@ class Loop:
             if now >= self._next_resync:
                 self._next_resync = now + max(config.min_resync_period, self._discovery_period) * random.uniform(1, 2)
                 reconciler.resync()
-            if (changed := _take(self._signals.disks)) or now >= self._next_scan:
+            answered, changed = _take(self._signals.answer), _take(self._signals.disks)
+            if changed or now >= self._next_scan:
                 self._rescan(now, changed)
+            elif answered:
+                reconciler.rescan(config, afresh=False)
             self.problems = reconciler.reconcile(config, now)
             self._failures = 0
-        except ApiError as error:
+        except (ApiError, OSError) as error:
             self._failures += 1
-            delay = max(error.retry_after, backoff(self._failures, 0.1, 10))
+            self._next_scan = 0
+            delay = max(error.retry_after if isinstance(error, ApiError) else 0, backoff(self._failures, 0.1, 10))
             self._next_pass = self._not_before = self._clock.monotonic() + delay
             if not isinstance(error, Conflict | NotLeading):
                 self.problems = [str(error)]
@@ -143,7 +152,6 @@ class Loop:
 
     def _rescan(self, now: float, changed: bool) -> None:
         reconciler, config = self._reconciler, self._config.current
-        self._next_scan = 0  # until it has succeeded
         self._wakeups.watch([settings.folder for settings in config.classes.values()])
         reconciler.view.doubt_strays({entry.host_path for entry in reconciler.scan.entries})
         reconciler.rescan(config)

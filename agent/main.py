@@ -101,7 +101,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         api,
         Ledger(state_dir, clock),
         view,
-        Scanner(clock, options.health_check_period, signals.disks_changed),
+        Scanner(clock, options.health_check_period, signals.disk_answered),
         Selector(clock, signals.disks_changed),
         wipes,
         Applier(api, view, wipes, reporter, figures),

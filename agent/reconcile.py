@@ -52,11 +52,11 @@ class Reconciler:
         known = {*history.strays, *(record.pv_name for record in history.disks.values() if record.pv_uid)}
         self.view.doubt([name for name in known if not self.view.volumes.get(name)])
 
-    def rescan(self, config: Config) -> None:
+    def rescan(self, config: Config, afresh: bool = True) -> None:
         """Observes the host, and first mends the links of selected disks so that no stale one is believed."""
         volumes, _ = self.view.snapshot()
         paths = {posixpath.normpath(pv.path) for pv in volumes}
-        self.scan = self.scanner.scan(config.classes, paths)
+        self.scan = self.scanner.scan(config.classes, paths, afresh)
         history = self.ledger.history
         self.selection = self.selector.select(config.classes, Taken.of(history, self.scan.entries, volumes))
         self.metrics.verdicts = self.selection.verdicts

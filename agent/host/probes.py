@@ -30,14 +30,26 @@ _BEGUN = Late(hung=False)
 
 
 class Probes(Generic[T]):
-    """At most one thread is ever stuck on a key. `on_late_answer` is called when it comes back."""
+    """At most one thread is ever stuck on a key. `on_late_answer` is called when it comes back.
 
-    def __init__(self, clock: Clock, on_late_answer: Callable[[], None]) -> None:
+    A late answer is used once, and only within a second. A `lasting` one is used until `expire`, so that two slow disks
+    do not take turns at being asked again.
+    """
+
+    def __init__(self, clock: Clock, on_late_answer: Callable[[], None], lasting: bool = False) -> None:
+        self._lasting = lasting
+        self._outdated: set[str] = set()  # stuck since before the last `expire`
         self._clock = clock
         self._on_late_answer = on_late_answer
         self._changed = threading.Condition()
         self._stuck: dict[str, float] = {}
         self._late: dict[str, tuple[float, T | Failure]] = {}
+
+    def expire(self) -> None:
+        """Something has changed, so no answer to an earlier question counts."""
+        with self._changed:
+            self._late.clear()
+            self._outdated = set(self._stuck)
 
     def run(self, jobs: Mapping[str, Callable[[], T]]) -> dict[str, T | Failure | Late]:
         with self._changed:
@@ -46,8 +58,10 @@ class Probes(Generic[T]):
             for key in jobs:
                 if key in self._stuck:
                     results[key] = Late(now - self._stuck[key] > HUNG_AFTER)
+                elif self._lasting and key in self._late:
+                    results[key] = self._late[key][1]
                 elif (late := self._late.pop(key, None)) and now - late[0] < 1:
-                    results[key] = late[1]  # a disk that is always slow must still be heard
+                    results[key] = late[1]
             todo = deque((key, job) for key, job in jobs.items() if key not in results)
             while todo:
                 threading.Thread(target=self._work, args=(todo, results), name="probe", daemon=True).start()
@@ -80,7 +94,9 @@ class Probes(Generic[T]):
                 result = OSError(0, repr(error))
             with self._changed:
                 if self._stuck.pop(key, None) is not None:
-                    self._late[key] = (self._clock.monotonic(), result)
+                    if key not in self._outdated:
+                        self._late[key] = (self._clock.monotonic(), result)
+                    self._outdated.discard(key)
                     break
                 results[key] = result
                 todo.popleft()

@@ -38,15 +38,21 @@ class Scanner:
     def __init__(self, clock: Clock, health_period: float, on_late_answer: Callable[[], None]) -> None:
         self._clock = clock
         self._health_period = health_period
-        self._listings: Probes[_Listing] = Probes(clock, on_late_answer)
-        self._disks: Probes[Disk] = Probes(clock, on_late_answer)
+        self._listings: Probes[_Listing] = Probes(clock, on_late_answer, lasting=True)
+        self._disks: Probes[Disk] = Probes(clock, on_late_answer, lasting=True)
         self._contents: Probes[bool] = Probes(clock, on_late_answer)
         self._last_listing: dict[str, _Listing] = {}
         self._last_disk: dict[str, Disk] = {}
         self._last_read: dict[str, float] = {}  # by identity: when a small read last worked
 
-    def scan(self, classes: Mapping[str, ClassSettings], published: Collection[str] = ()) -> Scan:
-        """Entries that a name pattern leaves out are looked at only if their host path is in `published`."""
+    def scan(self, classes: Mapping[str, ClassSettings], published: Collection[str] = (), afresh: bool = True) -> Scan:
+        """Entries that a name pattern leaves out are looked at only if their host path is in `published`.
+
+        Unless `afresh`, it takes in the late answers to the last scan, and does not ask those disks again.
+        """
+        if afresh:
+            self._listings.expire()
+            self._disks.expire()
         table = mounts.read()
         listings = self._listings.run({c.folder: partial(_list, c.folder, table) for c in classes.values()})
         entries: list[Entry] = []

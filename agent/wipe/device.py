@@ -21,6 +21,8 @@ COMMAND_STEP = 256 * MIB
 _BLKDISCARD = 0x1277
 _PUNCH_HOLE = 0x03  # with KEEP_SIZE: the device's own write-zeroes command, and never the kernel's slow stand-in
 
+Places = list[tuple[int, int]]  # offsets and lengths
+
 
 class Device:
     def __init__(self, descriptor: int, disk: Disk, tick: Tick) -> None:
@@ -47,7 +49,7 @@ class Device:
                 return self._erase_signatures()
         raise WipeError(f"{cleaner.name} cleans filesystems, and this is a device; change blockCleanerCommand")
 
-    def reads_as_zero(self, places: list[tuple[int, int]] | None = None) -> bool:
+    def reads_as_zero(self, places: Places | None = None) -> bool:
         os.fsync(self._descriptor)
         for place in places or self._samples():
             self._tick(None)
@@ -64,20 +66,23 @@ class Device:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def _zeroes_itself(self) -> bool:
-        return self._command_zeroes(self.write_zeroes_command, self._samples())
+        """The command is binding, so a few marks are enough to catch a device that ignores it."""
+        places = self._samples()
+        return self._command_zeroes(self.write_zeroes_command, places, marked=places[2::32])
 
     def _discards_to_zero(self) -> bool:
-        """A discard is only a hint. Marks make sure that the places read back afterwards did hold data."""
+        """A discard is only a hint, and a device may keep any part."""
         places = self._samples()
         if self._size >= COMMAND_STEP + PAGE:  # thin volumes and RAID keep a chunk that two commands each cover in part
             places.append((COMMAND_STEP - PAGE, 2 * PAGE))
-        for offset, length in places:
+        return self._command_zeroes(self.discard, places, marked=places)
+
+    def _command_zeroes(self, command: Callable[[int, int], None], places: Places, marked: Places) -> bool:
+        """Marks make sure that places that are read back afterwards did hold data."""
+        for offset, length in marked:
             self._tick(None)
             self._write(offset, b"\xa5" * length)
         os.fsync(self._descriptor)
-        return self._command_zeroes(self.discard, places)
-
-    def _command_zeroes(self, command: Callable[[int, int], None], places: list[tuple[int, int]]) -> bool:
         try:
             for offset, length in self._steps(COMMAND_STEP):
                 command(offset, length)
@@ -110,12 +115,12 @@ class Device:
             self._write(offset, bytes(length))
         return self._verified("signatures", places)
 
-    def _verified(self, level: str, places: list[tuple[int, int]]) -> str:
+    def _verified(self, level: str, places: Places) -> str:
         if not self.reads_as_zero(places):
             raise WipeError("the device does not read back the zeroes that were written; replace the disk")
         return level
 
-    def _samples(self) -> list[tuple[int, int]]:
+    def _samples(self) -> Places:
         """Both ends, and a page at random in each of SAMPLES equal stretches."""
         pages = self._size // PAGE
         bounds = sorted({pages * index // SAMPLES for index in range(SAMPLES + 1)})

@@ -91,6 +91,7 @@ class _Walk:
         self._tick = tick
         self._pool = pool
         self._open: list[_Folder] = []  # from the top down, with gaps
+        self._at_start = self._in_use()
 
     def empty(self) -> None:
         try:
@@ -102,11 +103,17 @@ class _Walk:
                     self._remove_or_enter(folder, folder.subfolders.pop())
                 elif (files := folder.read()) is not None:
                     self._unlink_all(folder.descriptor, files)
+                    self._tick(max(0, 1 - self._in_use() / self._at_start))
                 else:
                     self._leave(folder)
         finally:
             for folder in self._open:
                 folder.close()
+
+    def _in_use(self) -> int:
+        """Inodes, or blocks where those are not counted. Neighbours on the filesystem make progress look smaller."""
+        space = os.fstatvfs(self._root)
+        return max(1, space.f_files - space.f_ffree or space.f_blocks - space.f_bfree)
 
     def _remove_or_enter(self, parent: _Folder, name: str) -> None:
         try:

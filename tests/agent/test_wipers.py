@@ -102,8 +102,7 @@ def test_a_discard_that_does_not_zero_is_not_believed(disks, cleaner):
         write_zeroes_command = discard
 
     device = disks.device(SIZE)
-    # So little data that random samples would miss it. A device that offers to zero itself is not tried on it.
-    write_canary(device) if cleaner else device.write_bytes(b"\x01" * SIZE)
+    write_canary(device)  # so little data that random samples would miss it
     with opened(device) as (descriptor, disk):
         assert Deaf(descriptor, disk, quiet).wipe(cleaner) == "zeroed"
     assert is_empty(device)
@@ -375,3 +374,13 @@ def test_mountinfo_escapes():
     assert (mount.root, mount.point, mount.source) == ("/a b", "/mnt/x\ty\\", "/dev/a - b")
     assert mount.propagates
     assert "ro" in mount.options
+
+
+def test_a_filesystem_wipe_tells_its_progress(disks, tmp_path):
+    root = disks.tmpfs(tmp_path / "m")
+    for number in range(400):
+        (root / str(number % 4)).mkdir(exist_ok=True)
+        (root / str(number % 4) / str(number)).touch()
+    progress = []
+    wipe(root, tick=progress.append)
+    assert {round(share * 4) for share in progress if share is not None} == {0, 1, 2, 3, 4}
