@@ -197,6 +197,10 @@ def _released(slot: Slot, pv: Volume) -> Decision:
     assert record
     if record.wipe and record.wipe.result:
         return Keep(finalizer_status(pv)) if pv.deleting else Withdraw("it is wiped", routine=True), None
+    retained = (twin for twin in slot.twins if twin.released and twin.policy != "Delete" and not twin.held)
+    if keeper := next((twin for twin in retained if twin.claim_uid != pv.claim_uid), None):
+        way_out = f"to give that up, run kubectl delete pv {keeper.name}"
+        return Keep(f"Waiting: {keeper.name} retains data of {keeper.claim} on the same disk; {way_out}"), None
     if rivals := slot.rivals.volumes:
         way_out = f"once that is unused, run kubectl delete pv {rivals[0].name}"
         return Keep(f"Waiting: {rivals[0].name} stands for the same shared disk; {way_out}"), None

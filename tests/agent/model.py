@@ -31,8 +31,8 @@ ROUTINE = {"bind": 8, "write": 8, "release": 6, "control": 14, "hear": 12, "wipe
 OPERATORS = {"delete": 3, "force": 2, "set_policy": 5, "hand_on": 3, "unlabel": 1, "finalizer": 1, "empty": 1}
 DISKS = {"unmount": 2, "mount": 3, "swap": 2, "rename": 2, "link": 1, "grow": 1}
 TROUBLES = OPERATORS | DISKS | {"relist": 2, "crash": 2, "fill": 1}
-BETWEEN_PASSES = {"make_pass": 22, "rest": 5}
-RARE = {"corrupt": 0.5, "reinstall": 0.5, "restart_pod": 5, "outage": 2}
+BETWEEN_PASSES = {"make_pass": 22, "rest": 5, "second_thoughts": 3}
+RARE = {"corrupt": 0.5, "reinstall": 0.5, "restart_pod": 5, "outage": 2, "detour": 4}
 
 
 class World:
@@ -102,11 +102,17 @@ class World:
     def drive_of(self, pv):
         return self.drives.get(pv.disk)
 
+    def overlooked(self, pv):
+        """It lost its label before the agent's last start, and the agent has not come upon it."""
+        return pv.uid in self.agent.unlabelled_at_start - self.agent.api.fetched
+
     # Tenants and Kubernetes
 
     def bind(self):
         name = self.random.choice(["data-0", "data-1", "data-2"])  # as a StatefulSet's, they come back
-        if name not in self.cluster.claims and (pv := self.pick_pv("bind", lambda pv: pv.open_to(name))):
+        if name not in self.cluster.claims and (
+            pv := self.pick_pv("bind", lambda pv: pv.open_to(name) and not self.overlooked(pv))
+        ):
             claim = self.cluster.bind(pv, name)
             self.note(f"  to {name}:{claim.uid}")
             self.oracle.bound(pv, claim)
@@ -119,7 +125,8 @@ class World:
             claim, drive = self.cluster.claim_of(pv), self.paths.get(pv.path)
             if claim and pv.phase == "Bound" and drive and drive in self.oracle.disks[pv.path, claim.uid]:
                 claim.disk = claim.disk or drive
-        if claim := self.pick("write", filter(self.may_write, self.cluster.claims.values())):
+        writers = (c for c in self.cluster.claims.values() if self.may_write(c) and self.random.random() < 0.7)
+        if claim := self.pick("write", writers):
             self.oracle.wrote(claim, shows=not claim.disk.device or self.random.random() < 0.6)
 
     def may_write(self, claim):
@@ -129,6 +136,8 @@ class World:
 
     def restart_pod(self):
         """It gets whatever disk is at the path now."""
+        if self.random.random() < 0.5:
+            self.swap()
         self.rest()
         if pv := self.pick_pv("restart the pod of", lambda pv: pv.phase == "Bound" and self.paths.get(pv.path)):
             claim = self.cluster.claim_of(pv)
@@ -230,6 +239,15 @@ class World:
         self.put(one, drives[1])
         self.put(other, drives[0])
 
+    def detour(self):
+        """A disk is given away and used under another name, and then returns."""
+        home, away = self.pick("detour from", self.places), f"{FOLDER}/detour"
+        self.put(away, self.paths.pop(home, None))
+        self.rest()
+        for step in (self.hand_on, self.rest, self.bind, self.release, self.rest):
+            step()
+        self.put(home, self.paths.pop(away))
+
     def link(self):
         self.put(self.pick("link", self.places), self.paths.get(self.random.choice(self.places)))
 
@@ -253,6 +271,13 @@ class World:
     def wipe(self):
         if running := list(self.agent.wipes.running):
             self.agent.wipes.advance(self.random.choice(running))
+
+    def second_thoughts(self):
+        """An operator steps in just before a wipe, or during it."""
+        steps = [self.release, self.cluster.run_controllers, self.agent.hear, self.make_pass, self.wipe, self.hear]
+        steps.insert(self.random.choice([4, 5]), self.random.choice([self.set_policy, self.hand_on]))
+        for step in (*steps, self.wipe):
+            step()
 
     def make_pass(self):
         rescan = self.random.random() < 0.8

@@ -220,7 +220,8 @@ class Wipes:
             attempt._tick(None)
             if world.fault():
                 raise WipeError("the disk failed a write")
-            if self.api.watched == len(world.cluster.history):
+            pv = world.cluster.volumes.get(order.pv_name)
+            if self.api.watched == len(world.cluster.history) and (pv is None or pv.labelled):
                 world.oracle.still_wiping(drive, order.host_path, order.claim.uid)
             drive.erase(part)
         yield True
@@ -257,6 +258,7 @@ class Agent:
         meta = {"resourceVersion": "1", "uid": str(UUID(int=1)), "creationTimestamp": "2020-01-01T00:00:00Z"}
         view.nodes.remember({"metadata": meta | {"name": NODE, "labels": {names.HOSTNAME: NODE}}})
         view.classes.remember({"metadata": meta | {"name": CLASS}, "reclaimPolicy": world.class_policy})
+        self.unlabelled_at_start = {pv.uid for pv in world.cluster.volumes.values() if not pv.labelled}
         self.ledger.load()
         self.relist()
         self.reconciler.resync()

@@ -69,8 +69,9 @@ class Oracle:
         if drive := self.world.drive_of(pv):
             if self.world.paths.get(pv.path) is drive and (drive, pv.uid) not in self.strayed:
                 self._no_secrets(drive, f"{claim.uid} got {pv}")
-            for disks in self.disks.values():
-                disks.discard(drive)  # no earlier release speaks for what this claim writes
+            living = {(each.path, each.uid) for each in self.cluster.claims.values()}
+            for key in self.disks.keys() - living:
+                self.disks[key].discard(drive)  # no earlier release speaks for what this claim writes
             self.disks[pv.path, claim.uid].add(drive)
 
     def wrote(self, claim, shows):
@@ -114,7 +115,9 @@ class Oracle:
         if before is None and pv.disk in self.world.agent.wipes.running:
             raise Broken(f"loss: the agent published {pv} during a wipe")
         if not pv.ref and (before is None or before.ref):
-            self._no_secrets(self.world.drive_of(pv), f"the agent offered {pv}")
+            self._no_secrets(drive := self.world.drive_of(pv), f"the agent offered {pv}")
+            if any(claim.disk is drive and self.world.may_write(claim) for claim in self.cluster.claims.values()):
+                raise Broken(f"leak: the agent offered {pv}, which a pod still uses")
             self.world.tally["offers"] += 1
         if names.HELD in pv.notes and not (before and names.HELD in before.notes):
             self.world.tally["holds"] += 1
@@ -139,7 +142,7 @@ class Oracle:
         self.strayed.clear()
         self.moved()
         for pv in volumes:
-            if pv.labelled or pv.uid in self.world.agent.api.fetched:
+            if not self.world.overlooked(pv):
                 self._settled(pv, paths.get(pv.path), [other for other in volumes if other is not pv])
         for path, drive in paths.items():
             if drive and not any(

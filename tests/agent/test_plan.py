@@ -237,6 +237,11 @@ def test_a_bound_volume_that_lost_one_overlap_still_prevents_a_wipe():
     assert outcome(planned(disks, volumes)[1][C]) == "waiting, Overlapping"
 
 
+def test_a_released_disk_is_not_wiped_while_another_pv_retains_it():
+    keeper = volume("Released", "Retain", path=B, claim=ClaimRef("db", "data-1", "another"))
+    assert outcome(planned({A: DISK}, [keeper, volume("Released", path=A)])[1][A]) == "waiting"
+
+
 def test_a_released_disk_is_not_wiped_while_a_bound_pv_leads_to_it():
     volumes = [volume("Released", path=A), volume("Bound", disk=OTHER, path=B)]
     assert outcome(planned({A: DISK, B: DISK}, volumes)[1][A]) == "waiting, Overlapping"
