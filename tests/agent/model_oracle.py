@@ -69,12 +69,13 @@ class Oracle:
         if drive := self.world.drive_of(pv):
             if self.world.paths.get(pv.path) is drive and (drive, pv.uid) not in self.strayed:
                 self._no_secrets(drive, f"{claim.uid} got {pv}")
-            living = {(each.path, each.uid) for each in self.cluster.claims.values()}
-            for key in self.disks.keys() - living:
-                self.disks[key].discard(drive)  # no earlier release speaks for what this claim writes
             self.disks[pv.path, claim.uid].add(drive)
 
     def wrote(self, claim, shows):
+        if claim.disk in self.disks[claim.path, claim.uid]:
+            living = {(each.path, each.uid) for each in self.cluster.claims.values()}
+            for key in self.disks.keys() - living:
+                self.disks[key].discard(claim.disk)  # no earlier release speaks for what this claim writes
         claim.disk.data.append(Data(claim.uid, shows, (claim.disk, claim.uid) in self.known))
 
     def witnessed(self, drive, claim_uid):
