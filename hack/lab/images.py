@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -53,8 +52,11 @@ def base_filesystem(architecture: str = "") -> Path:
 
 
 class ImageStore:
+    """In memory, since builds make and remove many small files. Call lab.confine.confine() first."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        run("mount", "-t", "tmpfs", "tmpfs", folder)
         self.folder = folder
         settings = folder / "storage.conf"
         paths = f"graphroot = {json.dumps(f'{folder}/root')}\nrunroot = {json.dumps(f'{folder}/run')}\n"
@@ -91,6 +93,4 @@ class ImageStore:
         return file
 
     def close(self) -> None:
-        """Gives back the disk space, of which a store takes about a gigabyte."""
-        subprocess.run(["umount", "--lazy", self.folder / "root/overlay"], check=False, capture_output=True)
-        run("rm", "-rf", "--one-file-system", self.folder)
+        run("umount", "--lazy", self.folder)

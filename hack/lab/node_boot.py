@@ -1,7 +1,7 @@
 """`python -m lab.node_boot FOLDER NAME`: a node, from boot until its standard input closes.
 
-The node has its own processes, mounts, cgroups, host name and /dev, and shares the lab's network. It can write only to
-FOLDER, which it sees as /run/node, and which lab.nodes has filled with its settings.
+The node has its own processes, mounts, cgroups, host name and /dev, and shares the lab's network. The machine's root
+filesystem is read-only to it, but for FOLDER, which it sees as /run/node and which lab.nodes fills with its settings.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from lab.confine import confine
 
 HOME = Path("/run/node")
 _NEW_CGROUPS, _NEW_HOST_NAME, _NEW_IPC, _NEW_PIDS = 0x02000000, 0x04000000, 0x08000000, 0x20000000
-_OWN_FOLDERS = ("/var/lib", "/var/log", "/mnt", "/tmp")
+_OWN_FOLDERS = ("/var/log", "/mnt")
 # The kubelet sets these for the whole machine unless they read like this already.
 _SYSCTLS = {
     "vm/overcommit_memory": 1,
@@ -56,6 +56,8 @@ def _mount_folders(folder: Path) -> None:
     HOME.mkdir()
     _mount("--move", passage, HOME)
     passage.rmdir()
+    for target in ("/var/lib", "/tmp"):  # on a disk, unpacking and removing the images takes many times as long
+        _mount("-t", "tmpfs", "tmpfs", target)
     for target in _OWN_FOLDERS:
         (own := HOME / target.lstrip("/")).mkdir(parents=True)
         _mount("--bind", own, target)

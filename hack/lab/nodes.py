@@ -89,7 +89,8 @@ class Node:
                 start_new_session=True,  # Ctrl-C must not interrupt its cleaning up
             )
         assert self._machine.stdout
-        self._init = self._machine.stdout.readline().decode().strip()
+        init = self._machine.stdout.readline().decode().strip()
+        self._enter = ("nsenter", f"--target={init}", "--mount", "--pid", "--uts")
 
     @property
     def running(self) -> bool:
@@ -112,15 +113,14 @@ class Node:
 
         until(runtime_answers, f"containerd on {self.name}", pause=0.1)
         for archive in archives:
-            os.link(archive, link := self.folder / archive.name)
-            self.run("ctr", "--namespace=k8s.io", "images", "import", HOME / archive.name)
-            link.unlink()
+            # On standard input, because the node may not see the file.
+            run("sh", "-c", 'exec "$@" <"$0"', archive, *self._enter, "ctr", "-n", "k8s.io", "images", "import", "-")
         (self.folder / "images-loaded").touch()
 
     def run(self, *command: str | Path) -> str:
         """As root on the node."""
         self.check_running()
-        return run("nsenter", f"--target={self._init}", "--mount", "--pid", "--uts", *command)
+        return run(*self._enter, *command)
 
     def add_filesystem(self, path: str, size: int = 32 * MIB) -> None:
         """Mounts a new ext4 disk there."""
@@ -140,7 +140,6 @@ class Node:
         if self.running:
             self._machine.communicate(timeout=120)
         self._disks.close()
-        shutil.rmtree(self.folder / "var/lib", ignore_errors=True)
 
     def _plug_in(self, device: Path) -> Path:
         number = device.stat().st_rdev
