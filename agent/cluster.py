@@ -54,11 +54,6 @@ class ClusterView:
     def node(self) -> Node | None:
         return self.nodes.get(self.node_name)
 
-    @property
-    def stray_names(self) -> list[str]:
-        with self.volumes.lock:
-            return sorted(self._strays.keys() | self._doubtful)
-
     def problems(self) -> list[str]:
         unsynced = self.volumes.problems() + self.nodes.problems() + self.classes.problems()
         absent = [] if self.node else [f'there is no Node "{self.node_name}"; check MY_NODE_NAME']

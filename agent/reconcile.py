@@ -48,9 +48,7 @@ class Reconciler:
 
     def resync(self) -> None:
         """Has the next pass read each PV that the ledger knows and the watch does not bring."""
-        history = self.ledger.history
-        known = {*history.strays, *(record.pv_name for record in history.disks.values() if record.pv_uid)}
-        self.view.doubt([name for name in known if not self.view.volumes.get(name)])
+        self.view.doubt([name for name in self.ledger.history.pv_names if not self.view.volumes.get(name)])
 
     def rescan(self, config: Config, afresh: bool = True) -> None:
         """Observes the host, and first mends the links of selected disks so that no stale one is believed."""
@@ -98,7 +96,7 @@ class Reconciler:
                 break
         history = self.ledger.history
         history.volumes = {pv.uid: world.identity_of(pv) for s in steps if (pv := s.slot.pv) and s.slot.ours}
-        history.disks, history.strays = records, self.view.stray_names
+        history.disks, history.pv_names = records, sorted(pv.name for pv in world.volumes)
         self.view.forget(world.deleted)
         unsaved = self._save()
 

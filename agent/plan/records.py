@@ -42,5 +42,5 @@ class History:
     searched: bool = False  # the one search of all PVs for this node's is behind us
     disks: dict[str, Record] = field(default_factory=dict)  # by identity
     volumes: dict[str, str] = field(default_factory=dict)  # this installation's PVs: UID to identity
-    strays: list[str] = field(default_factory=list)  # names of this node's PVs that lack our label
+    pv_names: list[str] = field(default_factory=list)  # all of this node's, since no watch brings one without our label
     links: dict[str, str] = field(default_factory=dict)  # links that a deviceSelector made: host path to identity

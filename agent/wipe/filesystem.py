@@ -23,7 +23,7 @@ from agent.wipe.order import Tick, WipeError
 
 OPEN_FOLDERS = 24  # deeper than this, the way back up is through ".."
 BATCH = 16384  # names read at once. They are removed in inode order, which keeps the disk's work local
-WORKERS = 4
+MOST_WORKERS = 4  # and no more than there are cores, where they would only contend for the folder's lock
 WORTH_SHARING = 64
 TICK_EVERY = 32
 
@@ -33,8 +33,9 @@ _BTRFS_SET_SUBVOLUME_FLAGS = 0x4008941A
 
 
 def wipe_filesystem(root: int, tick: Tick) -> str:
-    with ThreadPoolExecutor(WORKERS, "unlink") as pool:
-        _Walk(root, tick, pool).empty()
+    workers = min(MOST_WORKERS, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(workers, "unlink") as pool:
+        _Walk(root, tick, pool, workers).empty()
     return finish_filesystem(root, "files")
 
 
@@ -85,11 +86,12 @@ class _Folder:
 
 
 class _Walk:
-    def __init__(self, root: int, tick: Tick, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, root: int, tick: Tick, pool: ThreadPoolExecutor, workers: int) -> None:
         self._root = root
         self._mount = mount_id(root)
         self._tick = tick
         self._pool = pool
+        self._workers = workers
         self._open: list[_Folder] = []  # from the top down, with gaps
         self._at_start = self._in_use()
 
@@ -158,7 +160,7 @@ class _Walk:
         if len(files) < WORTH_SHARING:
             self._unlink(folder, files)
             return
-        share = -(-len(files) // WORKERS)
+        share = -(-len(files) // self._workers)
         parts = [self._pool.submit(self._unlink, folder, files[at : at + share]) for at in range(0, len(files), share)]
         wait(parts)
         for part in parts:

@@ -52,6 +52,8 @@ class Attempt:
         pv = change.new or change.final
         if pv is None or not self.order.allowed_by(pv):
             self.stop("its PV was rebound, retained or replaced")
+        elif change.new is None and pv.finalizers and not pv.deleting:
+            self.stop("its PV lost the agent's label, so a change to it would go unheard")
 
     def check(self) -> None:
         """Only the checks, for a wipe that a Job is to do."""

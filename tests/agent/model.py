@@ -102,17 +102,11 @@ class World:
     def drive_of(self, pv):
         return self.drives.get(pv.disk)
 
-    def overlooked(self, pv):
-        """It lost its label before the agent's last start, and the agent has not come upon it."""
-        return pv.uid in self.agent.unlabelled_at_start - self.agent.api.fetched
-
     # Tenants and Kubernetes
 
     def bind(self):
         name = self.random.choice(["data-0", "data-1", "data-2"])  # as a StatefulSet's, they come back
-        if name not in self.cluster.claims and (
-            pv := self.pick_pv("bind", lambda pv: pv.open_to(name) and not self.overlooked(pv))
-        ):
+        if name not in self.cluster.claims and (pv := self.pick_pv("bind", lambda pv: pv.open_to(name))):
             claim = self.cluster.bind(pv, name)
             self.note(f"  to {name}:{claim.uid}")
             self.oracle.bound(pv, claim)

@@ -64,13 +64,11 @@ class Client:
     def __init__(self, world):
         self.world, self.cluster, self.clock = world, world.cluster, world.clock
         self.watched = self.watch_until = 0
-        self.fetched = set()  # UIDs of the PVs that it asked for by name
 
     def get(self, resource, name, namespace=""):
         self._send()
         if resource is not CLAIMS:
-            if pv := self.cluster.volumes.get(name):
-                self.fetched.add(pv.uid)
+            pv = self.cluster.volumes.get(name)
             return pv and pv.document
         if claim := self.cluster.claims.get(name):
             return {"metadata": {"uid": claim.uid}, "spec": {"volumeName": claim.volume}, "status": {"phase": "Bound"}}
@@ -220,8 +218,7 @@ class Wipes:
             attempt._tick(None)
             if world.fault():
                 raise WipeError("the disk failed a write")
-            pv = world.cluster.volumes.get(order.pv_name)
-            if self.api.watched == len(world.cluster.history) and (pv is None or pv.labelled):
+            if self.api.watched == len(world.cluster.history):
                 world.oracle.still_wiping(drive, order.host_path, order.claim.uid)
             drive.erase(part)
         yield True
@@ -258,7 +255,6 @@ class Agent:
         meta = {"resourceVersion": "1", "uid": str(UUID(int=1)), "creationTimestamp": "2020-01-01T00:00:00Z"}
         view.nodes.remember({"metadata": meta | {"name": NODE, "labels": {names.HOSTNAME: NODE}}})
         view.classes.remember({"metadata": meta | {"name": CLASS}, "reclaimPolicy": world.class_policy})
-        self.unlabelled_at_start = {pv.uid for pv in world.cluster.volumes.values() if not pv.labelled}
         self.ledger.load()
         self.relist()
         self.reconciler.resync()

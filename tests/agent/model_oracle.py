@@ -143,8 +143,7 @@ class Oracle:
         self.strayed.clear()
         self.moved()
         for pv in volumes:
-            if not self.world.overlooked(pv):
-                self._settled(pv, paths.get(pv.path), [other for other in volumes if other is not pv])
+            self._settled(pv, paths.get(pv.path), [other for other in volumes if other is not pv])
         for path, drive in paths.items():
             if drive and not any(
                 paths.get(pv.path) is drive or (pv.deleting and pv.disk == drive.name) for pv in volumes

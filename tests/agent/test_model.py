@@ -23,9 +23,8 @@ The exceptions, which are limits in docs/safety.md:
    unclaimed PV whose disk has been away, the agent has until it is next at rest.
    A pod writes only while its disk is at its PV's path.
 5. With verifyDiskIdentity: false, the released disk is whichever is at the path.
-6. A wipe that has begun goes on while the watch lags, or its PV lacks the label.
-7. The agent watches only its label. It need not look after a PV that lost the label while it was down, and that no
-   record names. The label of a PV that is already being deleted is never removed here: that looks the same as its end.
+6. A wipe that has begun goes on while the watch lags.
+7. The label of a PV that is already being deleted is never removed here: that looks the same as its end.
 
 Not modelled: shared disks, upstream's PVs, Jobs' pods, config changes, and a restore of etcd.
 """
