@@ -43,6 +43,7 @@ class Applier:
         self._setbacks: dict[str, _Setback] = {}
         self._failed_now: set[str] = set()
         self._began = 0.0
+        self.not_created: set[str] = set()  # see World
 
     def problems(self) -> list[str]:
         return [setback.problem for setback in self._setbacks.values() if setback.problem]
@@ -73,6 +74,13 @@ class Applier:
         """`unsaved` says why the steps' records are not on disk. Then nothing is offered, wiped or let go."""
         self._began = began
         self._setbacks = {step.slot.key: s for step in steps if (s := self._setbacks.get(step.slot.key))}
+        self.not_created = {
+            disk.identity
+            for step in steps
+            if (disk := step.slot.disk)
+            and not step.slot.pv
+            and (isinstance(step.action, Publish) or disk.identity in self.not_created)
+        }
         failed, self._failed_now = self._failed_now, set()
         for step in steps:
             if step.slot.key not in failed and self.due(step):
@@ -96,8 +104,15 @@ class Applier:
 
     def _publish(self, step: Step, action: Publish) -> None:
         self._await_cleaners(step, action.name)
-        with self._metrics.request("create"):
-            pv = self._view.absorb(self._api.create(VOLUMES, manifest.new_volume(step, action)))
+        assert step.slot.disk
+        self.not_created.discard(identity := step.slot.disk.identity)
+        try:
+            with self._metrics.request("create"):
+                pv = self._view.absorb(self._api.create(VOLUMES, manifest.new_volume(step, action)))
+        except ApiError as error:
+            if isinstance(error, NotLeading) or 400 <= error.status < 500:  # any other may have landed
+                self.not_created.add(identity)
+            raise
         self._metrics.published(pv.mode, self._clock.monotonic() - self._began)
         self._reporter.published(step, pv)
 

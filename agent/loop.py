@@ -152,7 +152,8 @@ class Loop:
 
     def _rescan(self, now: float, changed: bool) -> None:
         reconciler, config = self._reconciler, self._config.current
-        self._wakeups.watch([settings.folder for settings in config.classes.values()])
+        if changed or not self._next_scan or reconciler.scan.problems:
+            self._wakeups.watch([settings.folder for settings in config.classes.values()])
         reconciler.view.doubt_strays({entry.host_path for entry in reconciler.scan.entries})
         reconciler.rescan(config)
         if changed:

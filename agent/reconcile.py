@@ -25,7 +25,7 @@ from common.api import Api
 from common.errors import ApiError, Conflict
 
 YOUNG_NODE = timedelta(minutes=10)
-MOST_ROUNDS = 6  # of questions in one pass; a volume has at most four
+MOST_ROUNDS = 7  # of questions in one pass; a volume has at most five
 
 
 @dataclass
@@ -124,9 +124,18 @@ class Reconciler:
         if (node := self.view.node) is None:
             raise Conflict("the Node has just been deleted")
         classes = {storage_class.name: storage_class for storage_class in self.view.classes.values()}
-        history, failed = self.ledger.history, self.wipes.failed()
         return World(
-            node, config, classes, self.scan.entries, volumes, history, deleted, facts, self.ledger.lost, failed
+            node,
+            config,
+            classes,
+            self.scan.entries,
+            volumes,
+            self.ledger.history,
+            deleted,
+            facts,
+            self.ledger.lost,
+            self.wipes.failed(),
+            frozenset(self.applier.not_created),
         )
 
     def _answer(self, steps: list[Step], facts: Facts) -> bool:
@@ -141,6 +150,8 @@ class Reconciler:
             try:
                 if question == "vacancy" and (vacancy := self.view.vacancy(slot)):
                     facts.vacancy[slot.path] = vacancy
+                elif question == "zero" and slot.entry and slot.record:
+                    facts.zero[slot.path] = self.scanner.all_zero(slot.entry, slot.record.version)
                 elif question == "current" and slot.pv:
                     facts.current[slot.pv.uid] = self.view.current_version(slot.pv)
                 elif question == "rivals":

@@ -2,7 +2,8 @@
 
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from agent.host.disk import BLOCK, GIB, KIB, MIB, Disk, NotAVolume
 from agent.host.identify import open_disk, opened
@@ -63,10 +64,21 @@ def folder_is_blank(descriptor: int) -> bool:
     return True
 
 
-def is_blank(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> bool:
+@contextmanager
+def _reading(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> Iterator[tuple[int, Disk]]:
     with open_disk(path, os.O_RDONLY | DIRECT, table) as (descriptor, disk):
         if disk.identity != identity:
             raise NotAVolume("changed", "it changed while it was being read")
+        yield descriptor, disk
+
+
+def is_all_zero(path: str, identity: str) -> bool:
+    with _reading(path, identity) as (descriptor, disk):
+        return all(is_zero(read_at(descriptor, at, min(MIB, disk.size - at))) for at in range(0, disk.size, MIB))
+
+
+def is_blank(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> bool:
+    with _reading(path, identity, table) as (descriptor, disk):
         return device_is_blank(descriptor, disk.size) if disk.kind == BLOCK else folder_is_blank(descriptor)
 
 

@@ -41,6 +41,9 @@ class Scanner:
         self._listings: Probes[_Listing] = Probes(clock, on_late_answer, lasting=True)
         self._disks: Probes[Disk] = Probes(clock, on_late_answer, lasting=True)
         self._contents: Probes[bool] = Probes(clock, on_late_answer)
+        self._whole_reads: Probes[bool] = Probes(clock, on_late_answer, lasting=True)
+        self._table: dict[int, Mount] = {}
+        self._under_mounts = Sysfs()  # a mounted device stays what it is, and describing it is most of a scan's cost
         self._last_listing: dict[str, _Listing] = {}
         self._last_disk: dict[str, Disk] = {}
         self._last_read: dict[str, float] = {}  # by identity: when a small read last worked
@@ -71,9 +74,17 @@ class Scanner:
             self._last_listing[settings.folder] = listing
             entries += [_entry(name, settings, entry, around_folders) for entry in listing.names]
 
-        sysfs = Sysfs()
+        if table != self._table:
+            self._table, self._under_mounts = table, Sysfs()
+        fresh = Sysfs()
+        points = {mount.point for mount in table.values()}
+        sysfs = {
+            p: self._under_mounts for p, disk in self._last_disk.items() if disk.kind == FILESYSTEM and p in points
+        }
         wanted = {e.path for e in entries if not e.skip or (e.skip.reason == "pattern" and e.host_path in published)}
-        probed = self._disks.run({path: partial(self._probe, path, table, sysfs) for path in sorted(wanted)})
+        probed = self._disks.run(
+            {path: partial(self._probe, path, table, sysfs.get(path, fresh)) for path in sorted(wanted)}
+        )
         entries = [
             self._finish(e, classes[e.storage_class], probed[e.path]) if e.path in probed else e for e in entries
         ]
@@ -94,6 +105,17 @@ class Scanner:
         keyed = {f"{e.path}\0{e.disk.identity}": (e, e.disk.identity) for e in entries if e.disk}
         found = self._contents.run({k: partial(contents.is_blank, e.path, i, table) for k, (e, i) in keyed.items()})
         return {keyed[k][0].host_path: r if isinstance(r, bool) else _unreadable(r) for k, r in found.items()}
+
+    def all_zero(self, entry: Entry, version: int) -> bool | Skip:
+        """It can take hours, so the answer keeps for as long as the disk's record has that version."""
+        assert entry.disk
+        key = f"{entry.path}\0{entry.disk.identity}\0{version}"
+        result = self._whole_reads.run({key: partial(contents.is_all_zero, entry.path, entry.disk.identity)})[key]
+        if isinstance(result, Late):
+            return Skip("reading", "its PV vanished unseen, so all of it is being read for a tenant's data")
+        if not isinstance(result, bool):
+            self._whole_reads.expire()
+        return result if isinstance(result, bool) else _unreadable(result)
 
     def _probe(self, path: str, table: Mapping[int, Mount], sysfs: Sysfs) -> Disk:
         with open_disk(path, os.O_RDONLY | contents.DIRECT, table, sysfs) as (descriptor, disk):

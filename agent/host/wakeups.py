@@ -51,7 +51,7 @@ class Wakeups:
             log.info("no kernel device events, so new devices wait for a rescan", error=str(error))
 
     def watch(self, folders: Collection[str]) -> None:
-        """Call before each scan. For a folder that does not exist yet, it watches the nearest parent that does."""
+        """Call before a scan. For a folder that does not exist yet, it watches the nearest parent that does."""
         if self._folders is None:
             return
         found = self._lookups.run({folder: partial(_watch_nearest, self._folders, Path(folder)) for folder in folders})

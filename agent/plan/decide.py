@@ -100,7 +100,7 @@ def _unpublished(slot: Slot, entry: Entry) -> Decision:
         return hold(f"its PV was deleted while the claim {new.claim} still existed")
     if record and record.condemned and record.claim and record.path == slot.path:
         return _condemned(slot, record, record.claim, new)
-    if slot.blank:
+    if slot.blank and slot.unwritten:
         return Publish(name, GATE if slot.settings.shared else None), replace(new, state="offered", claim=None)
     if record and record.state == "cleared" and not slot.settings.shared:
         return Publish(name, GATE), new

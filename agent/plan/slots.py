@@ -68,10 +68,15 @@ class Slot:
     def blank(self) -> bool:
         if self.disk and self.disk.kind == BLOCK and self.record and self.record.bound:
             return False  # a tenant may have written anywhere
-        answer = _known(self.world.facts.blank, self.path, "blank")
-        if isinstance(answer, Skip):
-            raise Unreadable(answer)
-        return answer
+        return _read(_known(self.world.facts.blank, self.path, "blank"))
+
+    @property
+    def unwritten(self) -> bool:
+        """A device whose PV went unseen may have had a tenant who wrote only between its ends, so all of it is read."""
+        disk, record = self.disk, self.record
+        if not (disk and disk.kind == BLOCK and record and record.state == "offered"):
+            return True
+        return disk.identity in self.world.not_created or _read(_known(self.world.facts.zero, self.path, "zero"))
 
     @property
     def surely_blank(self) -> bool:
@@ -95,6 +100,12 @@ class Slot:
         if not (self.pv and self.record and self.pv.version < self.record.version):
             return False
         return _known(self.world.facts.current, self.pv.uid, "current") != self.pv.version
+
+
+def _read(answer: bool | Skip) -> bool:
+    if isinstance(answer, Skip):
+        raise Unreadable(answer)
+    return answer
 
 
 def _known(answers: Mapping[str, T], key: str, question: Question) -> T:

@@ -84,7 +84,7 @@ class Rivals:
     recent: bool = False  # there was one a moment ago, and its agent may be about to publish it again
 
 
-Question = Literal["blank", "vacancy", "rivals", "current"]
+Question = Literal["blank", "vacancy", "rivals", "current", "zero"]
 
 
 @dataclass(slots=True)
@@ -95,6 +95,7 @@ class Facts:
     vacancy: dict[str, Vacancy] = field(default_factory=dict)  # by host path
     rivals: dict[str, Rivals] = field(default_factory=dict)  # by host path
     current: dict[str, int] = field(default_factory=dict)  # a PV's version on the server, by UID; 0 if it is gone
+    zero: dict[str, bool | Skip] = field(default_factory=dict)  # by host path: every byte of the device is
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +110,7 @@ class World:
     facts: Facts = field(default_factory=Facts)
     lost_ledger: str = ""
     failed_wipes: frozenset[str] = frozenset()  # identities
+    not_created: frozenset[str] = frozenset()  # identities that are recorded as offered, but surely have had no PV yet
 
     def identity_of(self, pv: Volume) -> str:
         """Of the disk that the PV stands for; nothing for one of upstream's that is not adopted yet."""

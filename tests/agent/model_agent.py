@@ -134,6 +134,10 @@ class Scanner:
             self.world.meanwhile()
         return {entry.host_path: self._blank(entry) for entry in entries if entry.disk}
 
+    def all_zero(self, entry, version):
+        answer = self._blank(entry)
+        return not self.world.paths[entry.host_path].data if answer is True else answer
+
     def _entry(self, path, drive):
         place = (CLASS, path.rpartition("/")[2], path, path)
         if drive is None:

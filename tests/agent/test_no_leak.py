@@ -126,8 +126,9 @@ def test_everything_vanishing_from_etcd_unseen_holds_the_data(rig, kind):
     assert has_canary(path)
 
 
-def test_a_claim_that_came_and_went_while_the_agent_was_down(rig):
-    path = rig.mount()
+@both_kinds
+def test_a_claim_that_came_and_went_while_the_agent_was_down(rig, kind):
+    path = rig.add(kind)
     agent = rig.start()
     pv = rig.offered(path)
     agent.kill()

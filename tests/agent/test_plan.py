@@ -64,7 +64,7 @@ def planned(disks, volumes=(), deleted=(), records=None, blank=False, claim_live
         volumes,
         History(FORMAT, True, records, {pv.uid: pv.annotations[names.DISK] for pv in volumes}),
         deleted,
-        Facts(dict.fromkeys(disks, blank), dict.fromkeys(disks, vacancy)),
+        Facts(dict.fromkeys(disks, blank), dict.fromkeys(disks, vacancy), zero=dict.fromkeys(disks, blank)),
     )
     records, steps = plan(world)
     return records, {step.slot.path: step for step in steps}
