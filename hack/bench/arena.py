@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import random
 import shutil
 import ssl
 import statistics
@@ -67,6 +68,7 @@ class Arena:
         self._seen = threading.Condition()
         self._changes: list[tuple[float, Change[Volume]]] = []
         self._nodes = 0
+        self._program: Program | None = None
         self.new_node()
 
     def new_node(self, **settings: object) -> None:
@@ -86,6 +88,7 @@ class Arena:
         env = {"MY_NODE_NAME": self.node, "MY_NAMESPACE": "default", "KUBECONFIG": str(self.kubeconfig)}
         program = Program([*command, *flags], self.folder / "program.log", env | {"PYTHONPATH": ""})
         self.cleanup.callback(program.kill)
+        self._program = program
         return program
 
     def watch_volumes(self) -> None:
@@ -109,10 +112,9 @@ class Arena:
         act()
         with self._seen:
             while True:
-                if not self._seen.wait_for(lambda: self._changes, 900):
-                    raise TimeoutError(
-                        f"nothing happened; the log ends:\n{(self.folder / 'program.log').read_text()[-2000:]}"
-                    )
+                while not self._seen.wait_for(lambda: self._changes, 1):
+                    if self._program and (not self._program.running or time.monotonic() - began > 900):
+                        raise RuntimeError(f"it exited or stalled; its log ends:\n{self._program.log()[-2000:]}")
                 for at, change in self._changes:
                     if not (count := count - bool(wanted(change))):
                         return at - began
@@ -147,10 +149,14 @@ def arena() -> Iterator[Arena]:
 
 
 def median_of(sample: Callable[[int], float], most: int, seconds: float = 45) -> float:
-    """Of up to `most` samples, and three of them however slow they are."""
+    """Of up to `most` samples, and three of them however slow they are.
+
+    A random pause of up to the longest sample's length keeps the next from falling in step with a contender's polling.
+    """
     deadline = time.monotonic() + seconds
     values: list[float] = []
     while len(values) < most and (len(values) < 3 or time.monotonic() < deadline):
+        time.sleep(random.uniform(0, min(max(values, default=0), 10)))
         values.append(sample(len(values)))
     return statistics.median(values)
 

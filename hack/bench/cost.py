@@ -115,7 +115,7 @@ def large_cluster(pairs: Sequence[Pair], scale: int, python: str) -> Iterator[Fi
 
 def _controllers(on: Arena, pairs: Sequence[Pair], among: str) -> Iterator[Figure]:
     for pair in pairs:
-        controller = on.start(pair.controller, f"-kubeconfig={on.kubeconfig}", f"-storageclass-names={CLASS}")
+        controller = on.start(pair.controller, f"--kubeconfig={on.kubeconfig}", f"--storageclass-names={CLASS}")
         until(lambda: _settled(controller), f"{pair.name} to list everything", timeout=1800)  # noqa: B023
         yield Figure(f"Controller's peak memory, {among}", "MiB", pair.name, peak_mib(controller))
         controller.kill()

@@ -19,7 +19,7 @@ from lab.disks import MIB
 from lab.process import Program
 from lab.wait import until
 
-QUICK_POLL = "-discovery-period=500ms"  # or a contender that polls would be timed on its sleep
+QUICK_POLL = "--discovery-period=500ms"  # or a contender that polls would be timed on its sleep
 DELAY = 2
 
 
@@ -88,7 +88,7 @@ def lost_nodes(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
             population.store(on.plane, population.nodes_with_bound_pairs(range(nodes), CLASS, each=5))
             on.plane.manager.start()
             on.watch_volumes()
-            flags = [f"-kubeconfig={on.kubeconfig}", f"-storageclass-names={CLASS}", f"-pvc-deletion-delay={DELAY}s"]
+            flags = [f"--kubeconfig={on.kubeconfig}", f"--storageclass-names={CLASS}", f"--pvc-deletion-delay={DELAY}s"]
             controller = on.start(pair.controller, *flags)
             time.sleep(5 + 2 * scale)
             wait_quiet(controller)
