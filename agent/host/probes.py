@@ -32,12 +32,15 @@ _BEGUN = Late(hung=False)
 class Probes(Generic[T]):
     """At most one thread is ever stuck on a key. `on_late_answer` is called when it comes back.
 
-    A late answer is used once, and only within a second. A `lasting` one is used until `expire`, so that two slow disks
-    do not take turns at being asked again.
+    A late answer is used once, and only within `good_for` seconds. A `lasting` one is used until `expire`, so that two
+    slow disks do not take turns at being asked again.
     """
 
-    def __init__(self, clock: Clock, on_late_answer: Callable[[], None], lasting: bool = False) -> None:
+    def __init__(
+        self, clock: Clock, on_late_answer: Callable[[], None], lasting: bool = False, good_for: float = 1
+    ) -> None:
         self._lasting = lasting
+        self._good_for = good_for
         self._outdated: set[str] = set()  # stuck since before the last `expire`
         self._clock = clock
         self._on_late_answer = on_late_answer
@@ -60,7 +63,7 @@ class Probes(Generic[T]):
                     results[key] = Late(now - self._stuck[key] > HUNG_AFTER)
                 elif self._lasting and key in self._late:
                     results[key] = self._late[key][1]
-                elif (late := self._late.pop(key, None)) and now - late[0] < 1:
+                elif (late := self._late.pop(key, None)) and now - late[0] < self._good_for:
                     results[key] = late[1]
             todo = deque((key, job) for key, job in jobs.items() if key not in results)
             while todo:

@@ -1,6 +1,7 @@
 """Turns the discovery folders into entries."""
 
 import errno
+import math
 import os
 import posixpath
 from collections.abc import Callable, Collection, Mapping
@@ -41,7 +42,7 @@ class Scanner:
         self._listings: Probes[_Listing] = Probes(clock, on_late_answer, lasting=True)
         self._disks: Probes[Disk] = Probes(clock, on_late_answer, lasting=True)
         self._contents: Probes[bool] = Probes(clock, on_late_answer)
-        self._whole_reads: Probes[bool] = Probes(clock, on_late_answer, lasting=True)
+        self._whole_reads: Probes[bool] = Probes(clock, on_late_answer, good_for=math.inf)
         self._table: dict[int, Mount] = {}
         self._under_mounts = Sysfs()  # a mounted device stays what it is, and describing it is most of a scan's cost
         self._last_listing: dict[str, _Listing] = {}
@@ -107,14 +108,12 @@ class Scanner:
         return {keyed[k][0].host_path: r if isinstance(r, bool) else _unreadable(r) for k, r in found.items()}
 
     def all_zero(self, entry: Entry, version: int) -> bool | Skip:
-        """It can take hours, so the answer keeps for as long as the disk's record has that version."""
+        """It can take hours, so the answer waits to be used, once, while the disk's record has that version."""
         assert entry.disk
         key = f"{entry.path}\0{entry.disk.identity}\0{version}"
         result = self._whole_reads.run({key: partial(contents.is_all_zero, entry.path, entry.disk.identity)})[key]
         if isinstance(result, Late):
             return Skip("reading", "its PV vanished unseen, so all of it is being read for a tenant's data")
-        if not isinstance(result, bool):
-            self._whole_reads.expire()
         return result if isinstance(result, bool) else _unreadable(result)
 
     def _probe(self, path: str, table: Mapping[int, Mount], sysfs: Sysfs) -> Disk:

@@ -16,9 +16,9 @@ The exceptions, which are limits in docs/safety.md:
 1. An operator who removes a claimRef hands the data on, and one who sets Delete gives it up.
 2. With unknownData: Publish, data that the ledger never knew of is offered. Emptying the state folder makes that true
    of every disk that no claimed PV names.
-3. A device with both ends zero may be blank unless the ledger saw it bound. The oracle counts on the agent having seen that
-   once it has been at rest, or has begun a wipe. Likewise a blank disk whose PV went unseen is offered, so a pod that
-   outlives its PV writes on only if the agent saw its claim.
+3. A device with both ends zero may be blank unless the ledger saw it bound. The oracle counts on the agent having seen
+   that once it has been at rest, or has begun a wipe. Likewise a blank disk whose PV went unseen is offered, so a pod
+   that outlives its PV writes on only if the agent saw its claim.
 4. A PV cannot keep its path from leading to another disk. A bound claim gets that disk, with a warning. For an
    unclaimed PV whose disk has been away, the agent has until it is next at rest.
    A pod writes only while its disk is at its PV's path.

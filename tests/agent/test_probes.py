@@ -28,3 +28,13 @@ def test_an_answer_to_a_question_from_before_a_change_is_dropped():
     gate.set()
     answered.acquire()
     assert probes.run({"a": lambda: "new"})["a"] in ("new", Late(False))
+
+
+def test_a_late_answer_that_is_not_lasting_is_used_once():
+    answered, gate = threading.Semaphore(0), threading.Event()
+    probes = Probes(Clock(), answered.release, good_for=60)
+    probes.run({"a": lambda: gate.wait() and "old"})
+    gate.set()
+    answered.acquire()
+    assert probes.run({"a": lambda: "new"}) == {"a": "old"}
+    assert probes.run({"a": lambda: "new"})["a"] in ("new", Late(False))
