@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from cleanup_controller.absence import Absence
 from cleanup_controller.deleter import Deleter
 from cleanup_controller.observer import EVERYTHING, Delay, Observer, Sighting
 from cleanup_controller.plan import APPROVED, PAUSED, WAITING, Action, Facts, Step, plan
@@ -38,6 +39,7 @@ class Controller:
     options: argparse.Namespace
     queue: WorkQueue
     observer: Observer
+    absence: Absence
     deleter: Deleter
     recorder: Recorder
     pods: StuckPods | None
@@ -89,7 +91,7 @@ class Controller:
             return now is not None and now.delay is seen.delay and plan(now.facts) == step
 
         try:
-            if not self.deleter.node_is_absent(seen.aliases):
+            if not self.absence.confirmed(seen.aliases):
                 log.warning("the server has a Node that the watch has not shown", node=facts.node, pv=volume.name)
                 self.observer.restart_delay(volume.name)
                 return

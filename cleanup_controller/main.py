@@ -7,6 +7,7 @@ from typing import NoReturn
 import structlog
 
 from cleanup_controller import metrics
+from cleanup_controller.absence import Absence
 from cleanup_controller.controller import Controller
 from cleanup_controller.deleter import Deleter
 from cleanup_controller.observer import EVERYTHING, Observer
@@ -39,7 +40,8 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
     recorder = Recorder(api, PROGRAM)
     observer = Observer(api, options, elector, queue.add)
     pods = StuckPods(api, observer.claims, recorder, options.dry_run) if options.delete_stuck_pods else None
-    controller = Controller(api, options, queue, observer, Deleter(api, figures), recorder, pods)
+    absence = Absence(api, lambda count: observer.missing_aliases(queue.upcoming(count)))
+    controller = Controller(api, options, queue, observer, absence, Deleter(api, figures), recorder, pods)
 
     daemon.export_leadership(lambda: elector.leading)
     figures.paused.set_function(lambda: elector.leading and controller.is_paused())

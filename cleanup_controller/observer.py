@@ -98,6 +98,12 @@ class Observer:
             unrecorded = len(site.place.hosts) == 1 and not site.place.agents
             return Sighting(facts, frozenset(site.aliases), delay, site.learned if unrecorded else "")
 
+    def missing_aliases(self, names: Iterable[str]) -> list[Host]:
+        """Of those of these PVs that are stale."""
+        volumes = [volume for name in names if (volume := self.volumes.get(name))]
+        with self._lock:
+            return [alias for site in map(self._fleet.site, volumes) if site and site.gone for alias in site.aliases]
+
     def restart_delay(self, name: str) -> None:
         with self._lock:
             self._delays.pop(name, None)

@@ -50,6 +50,11 @@ class WorkQueue:
             if delay is not None:
                 self.add(name, delay)
 
+    def upcoming(self, count: int) -> list[str]:
+        """The names that are being worked on, and then that many of the next."""
+        with self._changed:
+            return [*self._active, *heapq.nsmallest(count, self._due, key=self._due.__getitem__)]
+
     def close(self) -> None:
         with self._changed:
             self._closed = True

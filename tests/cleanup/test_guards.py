@@ -24,6 +24,24 @@ def test_the_server_is_asked_for_the_node(scene, proxy):
     assert scene.untouched(*unseen)
 
 
+def test_one_search_answers_for_many_nodes_and_spares_the_one_that_it_finds(scene, proxy):
+    """The only worker is kept busy until all the PVs are in line."""
+    controller = scene.start("--worker-threads=1", delay="0s", proxy=proxy)
+    watch, busy = r"/nodes\?.*watch=true", f"^DELETE .*/{scene('first')}"
+    proxy.stall(f"{watch}|{busy}")
+    scene.volume("first", "first")
+    until(lambda: proxy.seen(busy))
+    scene.node("a", {names.HOSTNAME: scene("alias")})
+    hosts = [scene("before"), "", "in", scene("alias"), scene("after")]
+    volumes = [scene.volume(f"pv{number}", terms=[on_host(host)]) for number, host in enumerate(hosts)]
+    until(lambda: controller.figure("stale_volumes") == len(volumes) + 1)
+    proxy.stall(watch)
+    spared = volumes.pop(3)
+    scene.wait_gone(*volumes)
+    assert scene.untouched(spared)
+    assert proxy.seen(f"labelSelector=.*{scene('after')}.*{scene('alias')}.*{scene('before')}")
+
+
 def test_odd_text_in_a_recorded_name_stays_out_of_requests(scene, proxy):
     scene.node("alive")
     odd = [
