@@ -11,6 +11,7 @@ from agent.host.mounts import Mount
 
 PAGE = 4 * KIB
 DIRECT = os.O_DIRECT  # the page cache may be older than what a tenant or another node wrote
+_ZEROES = bytes(MIB)
 
 # Signatures outside the first and last MiB: LUKS2's second header, and the copies of a btrfs superblock.
 _DEEP_SIGNATURES = {
@@ -19,15 +20,23 @@ _DEEP_SIGNATURES = {
 }
 
 
-def read_at(descriptor: int, offset: int, length: int) -> bytes:
+@contextmanager
+def _read(descriptor: int, offset: int, length: int) -> Iterator[mmap.mmap]:
     with mmap.mmap(-1, length) as aligned:
         if os.preadv(descriptor, [aligned], offset) != length:
             raise OSError(0, f"the device ends before byte {offset + length}")
-        return aligned[:]
+        yield aligned
 
 
-def is_zero(data: bytes) -> bool:
-    return data == bytes(len(data))
+def read_at(descriptor: int, offset: int, length: int) -> bytes:
+    with _read(descriptor, offset, length) as data:
+        return data[:]
+
+
+def is_zero_at(descriptor: int, offset: int, length: int) -> bool:
+    """For up to a MiB."""
+    with _read(descriptor, offset, length) as data:
+        return _ZEROES.startswith(data)
 
 
 def ends(size: int) -> list[tuple[int, int]]:
@@ -41,7 +50,7 @@ def signature_places(size: int) -> list[tuple[int, int]]:
 
 
 def device_is_blank(descriptor: int, size: int) -> bool:
-    return all(is_zero(read_at(descriptor, *place)) for place in ends(size)) and not any(
+    return all(is_zero_at(descriptor, *place) for place in ends(size)) and not any(
         read_at(descriptor, offset, PAGE).startswith(magic, start)
         for offset, (start, magic) in _DEEP_SIGNATURES.items()
         if offset + PAGE <= size
@@ -74,7 +83,7 @@ def _reading(path: str, identity: str, table: Mapping[int, Mount] | None = None)
 
 def is_all_zero(path: str, identity: str) -> bool:
     with _reading(path, identity) as (descriptor, disk):
-        return all(is_zero(read_at(descriptor, at, min(MIB, disk.size - at))) for at in range(0, disk.size, MIB))
+        return all(is_zero_at(descriptor, at, min(MIB, disk.size - at)) for at in range(0, disk.size, MIB))
 
 
 def is_blank(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> bool:

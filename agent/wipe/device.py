@@ -9,7 +9,7 @@ import random
 import struct
 from collections.abc import Callable, Iterator
 
-from agent.host.contents import PAGE, ends, is_zero, read_at, signature_places
+from agent.host.contents import PAGE, ends, is_zero_at, signature_places
 from agent.host.disk import MIB, Disk
 from agent.host.sysfs import Sysfs, attribute
 from agent.wipe.builtin import BuiltIn
@@ -53,7 +53,7 @@ class Device:
         os.fsync(self._descriptor)
         for place in places or self._samples():
             self._tick(None)
-            if not is_zero(read_at(self._descriptor, *place)):
+            if not is_zero_at(self._descriptor, *place):
                 return False
         return True
 
