@@ -149,6 +149,14 @@ class Rig:
     def gone(self, pv):
         until(lambda: not (now := self.cluster.volume(pv.name)) or now.uid != pv.uid, f"{pv.name} to go")
 
+    def delete_while_stalled(self, pv, proxy):
+        """The agent hears nothing until the PV and its claim are both gone."""
+        proxy.stall()
+        self.delete(pv)
+        self.release(pv)
+        self.gone(pv)
+        proxy.heal()
+
     def unchanged(self, pv, seconds=0.7):
         stays(lambda: self.cluster.volume(pv.name) == pv, f"{pv.name} is untouched", seconds)
 

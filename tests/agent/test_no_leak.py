@@ -38,11 +38,7 @@ def test_a_deletion_that_is_only_seen_once_it_is_complete_still_wipes(rig, proxy
     path = rig.mount()
     rig.start()
     used = rig.use(path)
-    proxy.stall()
-    rig.delete(used)
-    rig.release(used)
-    rig.gone(used)
-    proxy.heal()
+    rig.delete_while_stalled(used, proxy)
     rig.offered(path, after=used)
     assert is_empty(path)
 
