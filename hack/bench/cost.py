@@ -71,6 +71,14 @@ def idle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
             _node_with_volumes(on)
             agent, _ = _start(on, pair)
             time.sleep(5)
+
+            received = proxy.bytes_received  # early, so that no watch is renewed meanwhile
+            for number in range(200):
+                on.plane.api.patch(VOLUMES, f"pv-other-{number}", {"metadata": {"annotations": {"touched": "yes"}}})
+            time.sleep(1)
+            row = "Agent's traffic for 200 updates to other nodes' PVs"
+            yield Figure(row, "KiB", pair.name, (proxy.bytes_received - received) / 1024)
+
             used, requests = cpu_seconds(agent), len(proxy.requests)
             time.sleep(IDLE_SECONDS)
             yield Figure(
@@ -82,13 +90,6 @@ def idle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
                 ("other requests", sum("/leases/" not in line for line in lines)),
             ):
                 yield Figure(f"Idle agent's {kind} in {IDLE_SECONDS} s", "", pair.name, count)
-
-            received = proxy.bytes_received
-            for number in range(200):
-                on.plane.api.patch(VOLUMES, f"pv-other-{number}", {"metadata": {"annotations": {"touched": "yes"}}})
-            time.sleep(1)
-            row = "Agent's traffic for 200 updates to other nodes' PVs"
-            yield Figure(row, "KiB", pair.name, (proxy.bytes_received - received) / 1024)
 
 
 def large_cluster(pairs: Sequence[Pair], scale: int, python: str) -> Iterator[Figure]:
