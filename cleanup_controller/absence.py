@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 from cleanup_controller.options import is_label_value
 from common.affinity import NODE_NAME, Host
@@ -21,7 +22,8 @@ class Absence:
         self._api = replace(api, attempts=1)
         self._upcoming = upcoming
         self._absent_until: dict[Host, float] = {}
-        self._asking = threading.Lock()
+        self._turns: WeakValueDictionary[Host | str, threading.Lock] = WeakValueDictionary()
+        self._lock = threading.Lock()
 
     def confirmed(self, aliases: Iterable[Host]) -> bool:
         """Whether no Node has any of these. The read by name is quick, so it comes last."""
@@ -32,17 +34,26 @@ class Absence:
         return self._api.clock.monotonic() < self._absent_until.get(alias, 0)
 
     def _ask(self, alias: Host) -> bool:
-        with self._asking:
+        with self._turn(alias):
             if self._known(alias):
                 return True
             if alias.key == NODE_NAME:
                 answers = {alias: self._api.get(NODES, alias.value) is None}
             else:
                 answers = self._search(alias)
-            now = self._api.clock.monotonic()
+            self._remember(answers)
+            return answers[alias]
+
+    def _turn(self, alias: Host) -> threading.Lock:
+        """A worker waits only for a request that may answer its own question."""
+        with self._lock:
+            return self._turns.setdefault(alias if alias.key == NODE_NAME else alias.key, threading.Lock())
+
+    def _remember(self, answers: dict[Host, bool]) -> None:
+        now = self._api.clock.monotonic()
+        with self._lock:
             kept = {host: until for host, until in self._absent_until.items() if now < until and host not in answers}
             self._absent_until = kept | {host: now + ANSWER_LASTS for host, absent in answers.items() if absent}
-            return answers[alias]
 
     def _search(self, alias: Host) -> dict[Host, bool]:
         others = (host for host in self._upcoming(MOST_VALUES) if host.key == alias.key and _is_possible(host))

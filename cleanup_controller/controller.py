@@ -75,12 +75,17 @@ class Controller:
         else:
             if step.claim_given_up or step.action is Action.DELETE_CLAIM:
                 self._sweep_pods(facts, said)
-            if not step.passing or facts.overdue >= interval:
+            if self._worth_writing(step, said, facts.volume.status):
                 self._annotate(seen, step.status)
         if step == Step():
             del self._said[name]
             return None
         return min(interval, -facts.overdue) if seen.delay and facts.overdue < 0 else interval
+
+    def _worth_writing(self, step: Step, said: _Said, status: str) -> bool:
+        """A passing wait is timed from its own start. Timed from the delay's end, a backlog would add to itself."""
+        young = self.api.clock.monotonic() - said.when < self.options.stale_pv_discovery_interval
+        return not (step.passing and young and (not status or status.startswith(WAITING)))
 
     def _delete(self, seen: Sighting, step: Step, said: _Said) -> None:
         facts, volume = seen.facts, seen.facts.volume

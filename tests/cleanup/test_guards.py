@@ -42,6 +42,18 @@ def test_one_search_answers_for_many_nodes_and_spares_the_one_that_it_finds(scen
     assert proxy.seen(f"labelSelector=.*{scene('after')}.*{scene('alias')}.*{scene('before')}")
 
 
+def test_a_stalled_read_of_one_node_holds_up_no_other(scene, proxy):
+    proxy.stall(read := f"^GET .*/nodes/{scene('slow')}$")
+    slow = scene.volume("slow", "slow")
+    controller = scene.start(proxy=proxy)
+    until(lambda: proxy.seen(read))
+    scene.canary()
+    assert "will try again" not in controller.log()  # so that read has not timed out
+    assert scene.untouched(slow)
+    proxy.heal()
+    scene.wait_gone(slow)
+
+
 def test_odd_text_in_a_recorded_name_stays_out_of_requests(scene, proxy):
     scene.node("alive")
     odd = [

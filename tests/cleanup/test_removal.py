@@ -172,11 +172,18 @@ def test_never_opts_out_until_it_is_removed(scene):
     scene.wait_gone(by_claim, by_volume)
 
 
-def test_a_claim_that_a_finalizer_keeps_is_explained(scene):
+def test_a_claim_that_a_finalizer_keeps_is_explained_once_that_has_lasted(scene, proxy):
+    """The delete is late, as in a backlog. That alone must not cost a write."""
     name = scene.pair("pv", "lost")
     scene.api.patch(CLAIMS, name, {"metadata": {"finalizers": ["example.com/keep"]}}, scene.namespace)
-    controller = scene.start("--stale-pv-discovery-interval=0.3s")
+    proxy.stall("^DELETE ")
+    controller = scene.start("--stale-pv-discovery-interval=1s", proxy=proxy)
+    until(lambda: proxy.seen("^DELETE "))
+    time.sleep(1)
+    deleted = time.monotonic()
+    proxy.heal()
     assert "kubectl describe pvc" in scene.wait_status(name, "Waiting: claim ")
+    assert proxy.seen(f"^PATCH .*/{name}")[-1].time >= deleted + 1
     assert not scene.cluster.volume(name).deleting
     scene.cluster.delete(CLAIMS, name, scene.namespace, force=True)
     scene.wait_gone(name)
