@@ -8,10 +8,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from bench import cost, report, speed
 from bench.arena import Figure, Pair, make_mount_points
+from common.flags import count
 from lab.confine import confine
 
 
@@ -27,7 +29,8 @@ def main() -> None:
         help="also measure these two commands, which take upstream's flags; DD_ZERO is that agent's dd_zero.sh",
     )
     parser.add_argument("--only", help="some of: publish,volumes,nodes,device,files,idle,cluster")
-    parser.add_argument("--scale", type=int, default=1, help="multiply each size by this")
+    parser.add_argument("--scale", type=count, nargs="+", default=[1], help="multiply each size by each of these")
+    parser.add_argument("--runs", type=count, default=1, help="repeat each scenario, and report the medians")
     parser.add_argument("--chart", type=Path, help="also draw the figures into this SVG file")
     options = parser.parse_args()
     scenarios: dict[str, Callable[[Sequence[Pair], int], Iterator[Figure]]] = {
@@ -53,8 +56,9 @@ def main() -> None:
     figures: list[Figure] = []
     with tempfile.TemporaryDirectory(prefix="lvp-bench-") as scratch:
         make_mount_points(Path(scratch))
-        for name in chosen:
-            for figure in scenarios[name](pairs, options.scale):
+        # The sizes take turns, so that a slow stretch of the machine hits them alike.
+        for name, _, scale in product(chosen, range(options.runs), options.scale):
+            for figure in scenarios[name](pairs, scale):
                 print(f"{figure.row}: {figure.who}: {report.show(figure)}", file=sys.stderr, flush=True)
                 figures.append(figure)
         subprocess.run(["umount", "--lazy", "/etc", "/var/lib"], check=True)

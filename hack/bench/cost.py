@@ -14,6 +14,7 @@ from lab.proxy import Proxy
 from lab.wait import until
 
 IDLE_SECONDS = 120
+VOLUMES_PER_AGENT = 8
 _IMPORTS = """
 import inotify_simple, prometheus_client, pydantic, structlog
 from kubernetes.client import ApiClient
@@ -40,9 +41,9 @@ def _behind_proxy(on: Arena) -> Proxy:
     return proxy
 
 
-def _node_with_volumes(on: Arena) -> None:
+def _node_with_volumes(on: Arena, count: int = VOLUMES_PER_AGENT) -> None:
     on.new_node()
-    for number in range(8):
+    for number in range(count):
         on.disks.mount(on.disks.filesystem(), on.discovery / f"disk{number}")
 
 
@@ -64,32 +65,32 @@ def _time_start(on: Arena, pair: Pair, fresh: bool, peaks: list[float], _number:
 
 
 def idle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
+    own, others = VOLUMES_PER_AGENT * scale, 200 * scale
     for pair in pairs:
         with arena() as on:
-            population.store(on.plane, (population.volume(number, "other", CLASS) for number in range(200)))
+            population.store(on.plane, (population.volume(number, "other", CLASS) for number in range(others)))
             proxy = _behind_proxy(on)
-            _node_with_volumes(on)
+            _node_with_volumes(on, own)
             agent, _ = _start(on, pair)
             time.sleep(5)
 
             received = proxy.bytes_received  # early, so that no watch is renewed meanwhile
-            for number in range(200):
+            for number in range(others):
                 on.plane.api.patch(VOLUMES, f"pv-other-{number}", {"metadata": {"annotations": {"touched": "yes"}}})
             time.sleep(1)
-            row = "Agent's traffic for 200 updates to other nodes' PVs"
+            row = f"Agent's traffic for {others:,} updates to other nodes' PVs"
             yield Figure(row, "KiB", pair.name, (proxy.bytes_received - received) / 1024)
 
             used, requests = cpu_seconds(agent), len(proxy.requests)
             time.sleep(IDLE_SECONDS)
-            yield Figure(
-                "Idle agent, 8 volumes", "millicores", pair.name, (cpu_seconds(agent) - used) / IDLE_SECONDS * 1000
-            )
+            row = f"Idle agent, {own:,} volumes"
+            yield Figure(row, "millicores", pair.name, (cpu_seconds(agent) - used) / IDLE_SECONDS * 1000)
             lines = [request.line for request in proxy.requests[requests:]]
             for kind, count in (
                 ("Lease writes", sum("/leases/" in line for line in lines)),
                 ("other requests", sum("/leases/" not in line for line in lines)),
             ):
-                yield Figure(f"Idle agent's {kind} in {IDLE_SECONDS} s", "", pair.name, count)
+                yield Figure(f"{row}: {kind} in {IDLE_SECONDS} s", "", pair.name, count)
 
 
 def large_cluster(pairs: Sequence[Pair], scale: int, python: str) -> Iterator[Figure]:

@@ -1,7 +1,9 @@
 """The figures as a table, and as a chart."""
 
 import math
+import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from html import escape
 
 from bench.arena import Figure
@@ -12,9 +14,13 @@ _BACKGROUND = '<rect width="100%" height="100%" fill="white"/>'
 
 
 def _by_row(figures: Sequence[Figure]) -> dict[str, dict[str, Figure]]:
-    rows: dict[str, dict[str, Figure]] = {}
+    """With the median of each figure that was measured more than once."""
+    runs: dict[Figure, list[float]] = {}
     for figure in figures:
-        rows.setdefault(figure.row, {})[figure.who] = figure
+        runs.setdefault(replace(figure, value=0), []).append(figure.value)
+    rows: dict[str, dict[str, Figure]] = {}
+    for figure, values in runs.items():
+        rows.setdefault(figure.row, {})[figure.who] = replace(figure, value=statistics.median(values))
     return rows
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import population
-from bench.arena import CLASS, Arena, Figure, Pair, arena, median_of, peak_mib, wait_quiet
+from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, median_of, peak_mib, wait_quiet
 from common.cache import Change
 from common.objects import Volume
 from common.resources import CLAIMS, NODES, VOLUMES
@@ -20,7 +20,7 @@ from lab.process import Program
 from lab.wait import until
 
 QUICK_POLL = "--discovery-period=500ms"  # or a contender that polls would be timed on its sleep
-DELAY = 2
+DELAY = 3  # for each 100 pairs, so that their warnings are written within it, as with the default of 60 s
 
 
 def _created(change: Change[Volume]) -> bool:
@@ -74,11 +74,12 @@ def many_volumes(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
             started: list[Program] = []
             seconds = on.time_until(lambda: started.append(on.start(pair.agent)), _created, count)  # noqa: B023
             yield Figure(row, "s", pair.name, seconds)
+            yield Figure(f"Agent's CPU time for {count:,} PVs", "CPU s", pair.name, cpu_seconds(started[0]))
             yield Figure(f"Agent's peak memory with {count:,} volumes", "MiB", pair.name, peak_mib(started[0]))
 
 
 def lost_nodes(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
-    lost, nodes = 20 * scale, 200 * scale
+    lost, nodes, delay = 20 * scale, 200 * scale, DELAY * scale
     row = f"{lost:,} of {nodes:,} Nodes lost to {5 * lost:,} pairs gone, after the delay"
     with arena() as on:
         yield Figure(row, "s", "floor", sum(on.bare_writes(250 * scale)))
@@ -88,14 +89,18 @@ def lost_nodes(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
             population.store(on.plane, population.nodes_with_bound_pairs(range(nodes), CLASS, each=5))
             on.plane.manager.start()
             on.watch_volumes()
-            flags = [f"--kubeconfig={on.kubeconfig}", f"--storageclass-names={CLASS}", f"--pvc-deletion-delay={DELAY}s"]
+            flags = [f"--kubeconfig={on.kubeconfig}", f"--storageclass-names={CLASS}", f"--pvc-deletion-delay={delay}s"]
             controller = on.start(pair.controller, *flags)
             time.sleep(5 + 2 * scale)
             wait_quiet(controller)
+            used = cpu_seconds(controller)
             seconds = on.time_until(partial(_delete_nodes, on, lost), lambda change: change.new is None, 5 * lost)
             if (left := sum(1 for _ in on.plane.api.items(CLAIMS))) != 5 * (nodes - lost):
                 raise RuntimeError(f"{pair.name} left {left} claims")
-            yield Figure(row, "s", pair.name, seconds - DELAY)
+            yield Figure(row, "s", pair.name, seconds - delay)
+            pairs_gone = f"{5 * lost:,} pairs gone"
+            yield Figure(f"Controller's CPU time, {pairs_gone}", "CPU s", pair.name, cpu_seconds(controller) - used)
+            yield Figure(f"Controller's peak memory, {pairs_gone}", "MiB", pair.name, peak_mib(controller))
 
 
 def _delete_nodes(on: Arena, count: int) -> None:

@@ -136,7 +136,7 @@ class Soak:
             return self.tally["cycles"] + chance.uniform(0.5, 1.5) * mean if mean else float("inf")
 
         next_kill, next_restart = gap(options.kill_every), gap(options.restart_every)
-        samples = []
+        tenths: dict[int, list[dict[str, float]]] = {}
         while any(tenant.is_alive() for tenant in tenants):
             time.sleep(chance.uniform(0, 0.2))
             if not self.agent.running:
@@ -151,17 +151,18 @@ class Soak:
                 self.stage.plane.restart_apiserver()
                 self.count("API server restarts")
                 next_restart = gap(options.restart_every)
-            if not options.kill_every and self.tally["cycles"] >= options.cycles / 10:
-                samples.append(self.footprint())
-        if samples:
-            self.compare(samples[: len(samples) // 10 + 1], samples[-len(samples) // 10 :])
+            if not options.kill_every:
+                tenths.setdefault(min(9, 10 * self.tally["cycles"] // options.cycles), []).append(self.footprint())
+        if len(tenths) > 2:
+            self.compare(list(tenths.values()))
 
-    def compare(self, early: list[dict[str, float]], late: list[dict[str, float]]) -> None:
+    def compare(self, tenths: list[list[dict[str, float]]]) -> None:
+        """The first tenth is left to warming up."""
         for measure, allowed in GROWTH.items():
-            before, after = (min(sample[measure] for sample in part) for part in (early, late))
-            print(f"agent {measure}: {before:g} after the first tenth, {after:g} in the last")
-            if after - before > allowed:
-                self.failures.append(f"the agent's {measure} grew from {before:g} to {after:g}")
+            least = [min(sample[measure] for sample in tenth) for tenth in tenths]
+            print(f"agent {measure}, the least in each tenth of the cycles:", *least)
+            if least[-1] - least[1] > allowed:
+                self.failures.append(f"the agent's {measure} grew from {least[1]:g} to {least[-1]:g}")
 
 
 def main() -> None:
