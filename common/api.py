@@ -1,6 +1,7 @@
 """The API client: plain JSON in and out, with a rate limit, timeouts and errors that say what to do."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -59,9 +60,20 @@ class Api:
         return self.request("delete", resource, name, namespace, body=body)
 
     def pages(
-        self, resource: Resource, namespace: str = "", query: Query | None = None, metadata_only: bool = False
+        self,
+        resource: Resource,
+        namespace: str = "",
+        query: Query | None = None,
+        metadata_only: bool = False,
+        *,
+        most_pages: int = 0,
     ) -> Iterator[Json]:
-        """A list, a page at a time, so that memory does not depend on its length."""
+        """A list, a page at a time, so that memory does not depend on its length.
+
+        For each page the server goes through all that is left, so the time grows with the square of the length.
+        `most_pages` trades memory against that, by making the pages after the first as large as it takes. It has no
+        effect with a selector, since the server then does not tell how much is left.
+        """
         query = {"limit": str(PAGE_SIZE), **(query or {})}
         accept = _METADATA.format("PartialObjectMetadataList") if metadata_only else ""
         while True:
@@ -72,6 +84,9 @@ class Api:
                 return
             query.pop("resourceVersion", None)
             query["continue"] = token
+            if most_pages:
+                share = math.ceil(page["metadata"].get("remainingItemCount", 0) / most_pages)
+                query["limit"] = str(max(int(query["limit"]), share))
 
     def items(
         self, resource: Resource, namespace: str = "", query: Query | None = None, metadata_only: bool = False

@@ -22,6 +22,7 @@ log = structlog.get_logger()
 
 # The server ends each watch before it could pass for a dead one. Where nothing changes, it may send no bookmarks.
 LIFETIME = (62, 72)
+MOST_PAGES = 100  # a list that outlasts etcd's history, five minutes or so, has to start again
 
 
 class Versioned(Protocol):
@@ -170,7 +171,8 @@ class WatchCache(Generic[T]):
     def _read(self, options: Query) -> tuple[dict[str, T], int]:
         items: dict[str, T] = {}
         version = 0
-        for page in self._api.pages(self.resource, self._namespace, {**self._query, **options}, self._metadata_only):
+        query = {**self._query, **options}
+        for page in self._api.pages(self.resource, self._namespace, query, self._metadata_only, most_pages=MOST_PAGES):
             version = version_of(page)
             for document in page["items"]:
                 if (item := self._decode(document)) is not None:

@@ -1,3 +1,4 @@
+import string
 import threading
 from dataclasses import dataclass
 
@@ -59,6 +60,18 @@ def test_lists_in_pages_then_follows(watched, cluster, proxy, monkeypatch):
     cluster.delete(CONFIG_MAPS, "a", cluster.namespace)
     until(lambda: len(changes) == 6)
     assert (changes[-1].new, changes[-1].final.name) == (None, "a")
+
+
+def test_a_long_list_comes_in_larger_pages(watched, cluster, proxy, monkeypatch):
+    cache, _, start = watched
+    monkeypatch.setattr(api_module, "PAGE_SIZE", 2)
+    monkeypatch.setattr(cache_module, "MOST_PAGES", 3)
+    for name in string.ascii_lowercase:
+        add(cluster, name)
+    start()
+    until(lambda: cache.synced)
+    assert listed(cache) == list(string.ascii_lowercase)
+    assert len(proxy.seen("continue=")) == len(proxy.seen("limit=8")) == 3
 
 
 def test_a_deletion_missed_in_a_gap_has_no_final_state(watched, cluster, proxy):
