@@ -117,14 +117,22 @@ def large_cluster(pairs: Sequence[Pair], scale: int, python: str) -> Iterator[Fi
 
 def _controllers(on: Arena, pairs: Sequence[Pair], among: str) -> Iterator[Figure]:
     for pair in pairs:
+        began = time.monotonic()
         controller = on.start(pair.controller, f"--kubeconfig={on.kubeconfig}", f"--storageclass-names={CLASS}")
-        until(lambda: _settled(controller), f"{pair.name} to list everything", timeout=1800)  # noqa: B023
+        if until(partial(_readiness, controller), f"{pair.name} to list everything", timeout=1800, pause=0.1) == 200:
+            yield Figure(f"Controller's start to ready, {among}", "s", pair.name, time.monotonic() - began)
+        until(partial(_settled, controller), f"{pair.name} to stop growing", timeout=1800)
         yield Figure(f"Controller's peak memory, {among}", "MiB", pair.name, peak_mib(controller))
         controller.kill()
 
 
+def _readiness(controller: Program) -> int | None:
+    """200 once it is ready, or 404 if it has no such route."""
+    status = controller.get("/ready")[0]
+    return status if status in (200, 404) else None
+
+
 def _settled(controller: Program) -> bool:
-    """Its memory has stopped growing, and it is ready if it has such a route."""
     before = peak_mib(controller)
     time.sleep(10)
-    return peak_mib(controller) - before < 0.5 and controller.get("/ready")[0] in (200, 404)
+    return peak_mib(controller) - before < 0.5

@@ -55,7 +55,7 @@ def chart(figures: Sequence[Figure], contenders: Sequence[str]) -> str:
         values = [math.log10(figure.value) for found in rows.values() for figure in found.values()]
         low, high = math.floor(min(values)), math.floor(max(values)) + 1
         y += 36
-        parts.append(_text(left - 16, y, f"{title}, less is better", 'text-anchor="end" font-weight="bold"'))
+        parts.append(_text(left - 32, y, f"{title}, less is better", 'text-anchor="end" font-weight="bold"'))
         for power in range(low, high + 1):
             x = left + width * (power - low) / (high - low)
             parts.append(f'<path d="M{x:.0f} {y + 6}v{20 * len(rows) + 4}" stroke="#ddd"/>')
@@ -63,7 +63,7 @@ def chart(figures: Sequence[Figure], contenders: Sequence[str]) -> str:
         for row, found in rows.items():
             y += 20
             parts += [
-                _text(left - 16, y, row, 'text-anchor="end"'),
+                _text(left - 32, y, row, 'text-anchor="end"'),
                 f'<path d="M{left} {y - 4}h{width}" stroke="#eee"/>',
             ]
             for who in (who for who in colours if who in found):

@@ -113,6 +113,7 @@ class ControlPlane:
             f"--initial-cluster=default={peer}",
             "--heartbeat-interval=50",
             "--election-timeout=250",
+            f"--quota-backend-bytes={8 << 30}",  # the largest benchmark outgrows the default
         )
 
     def _start_apiserver(self) -> Process:

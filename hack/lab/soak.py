@@ -120,8 +120,9 @@ class Soak:
         return until(patient, f"{what} (a STALL)", STALL, pause=0.1)
 
     def footprint(self) -> dict[str, float]:
+        """Memory leaves out the pages of files, which the kernel may drop at any time, hiding a leak."""
         process = Path(f"/proc/{self.agent.child.pid}")
-        resident = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / MIB
+        resident = int((process / "status").read_text().partition("RssAnon:")[2].split()[0]) / 1024
         threads, descriptors = (len(os.listdir(process / name)) for name in ("task", "fd"))
         return {"MiB": round(resident, 1), "threads": threads, "descriptors": descriptors}
 
