@@ -214,7 +214,8 @@ def _remake(case: Case, how: str, spec: Json) -> list[tuple[str, str]]:
     name, pod = case.claim.name, case.pod
     if pod and pod.stateful_set and name.endswith(f"-{pod.name}"):
         apply = case.kubectl("localpv", "statefulset", "apply", "-f", "FILE")
-        delete = f"{case.kubectl('delete', 'pvc', name)} && {case.kubectl('delete', 'pod', pod.name)}"
+        # The set can make the claim again before kubectl sees it gone, and kubectl would then wait for ever.
+        delete = f"{case.kubectl('delete', 'pvc', name, '--wait=false')} && {case.kubectl('delete', 'pod', pod.name)}"
         return [
             (f"Have the claim template of the StatefulSet {pod.stateful_set} ask {how}, and apply it", apply),
             ("Then let the set make the claim again", delete),

@@ -54,7 +54,8 @@ def _node_gone(volume: Volume, node: str, kubectl: Kubectl) -> Finding:
     claim = volume.claim if volume.claim_uid and not volume.released else None
     by_hand = kubectl("delete", "pv", volume.name)
     if claim:
-        by_hand = f"{kubectl('delete', 'pvc', claim.name, '-n', claim.namespace)} && {by_hand} --ignore-not-found"
+        delete = kubectl("delete", "pvc", claim.name, "-n", claim.namespace, "--wait=false")  # it may be made again
+        by_hand = f"{delete} && {by_hand} --ignore-not-found"
     give_up = "If the machine and its data are gone for good"
     if word == "Paused":
         approve = kubectl("annotate", "--overwrite", "pv", volume.name, f"{names.CLEANUP}=approved")
