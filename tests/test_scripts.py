@@ -22,7 +22,8 @@ def test_a_short_soak():
 
 def test_the_demo_runs_stays_up_when_asked_and_cleans_up(tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen([HACK / "demo.sh", "--keep"], env=env, stdout=subprocess.PIPE, text=True) as demo:
+    command = ["env", "--default-signal=INT", HACK / "demo.sh", "--keep"]  # a background job inherits it ignored
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as demo:
         output = ""
         while "Ctrl-C" not in output:
             line = demo.stdout.readline()

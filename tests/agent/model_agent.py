@@ -74,7 +74,7 @@ class Client:
             return {"metadata": {"uid": claim.uid}, "spec": {"volumeName": claim.volume}, "status": {"phase": "Bound"}}
         return None
 
-    def pages(self, resource, namespace="", query=None, metadata_only=False):
+    def pages(self, resource, namespace="", query=None, metadata_only=False, most_pages=0):
         items = [pv.document for pv in self.cluster.volumes.values() if pv.labelled or not query]
         yield {"metadata": {"resourceVersion": len(self.cluster.history)}, "items": items}
 
