@@ -152,18 +152,18 @@ class Soak:
                 self.stage.plane.restart_apiserver()
                 self.count("API server restarts")
                 next_restart = gap(options.restart_every)
-            if not options.kill_every:
-                tenths.setdefault(min(9, 10 * self.tally["cycles"] // options.cycles), []).append(self.footprint())
-        if len(tenths) > 2:
+            tenth = min(9, 10 * self.tally["cycles"] // options.cycles)
+            if tenth and not options.kill_every:  # the first is left to starting up
+                tenths.setdefault(tenth, []).append(self.footprint())
+        if tenths:
             self.compare(list(tenths.values()))
 
     def compare(self, tenths: list[list[dict[str, float]]]) -> None:
-        """The first tenth is left to warming up."""
         for measure, allowed in GROWTH.items():
             least = [min(sample[measure] for sample in tenth) for tenth in tenths]
-            print(f"agent {measure}, the least in each tenth of the cycles:", *least)
-            if least[-1] - least[1] > allowed:
-                self.failures.append(f"the agent's {measure} grew from {least[1]:g} to {least[-1]:g}")
+            print(f"agent {measure}, the least in each tenth of the cycles after the first:", *least)
+            if least[-1] - least[0] > allowed:
+                self.failures.append(f"the agent's {measure} grew from {least[0]:g} to {least[-1]:g}")
 
 
 def main() -> None:
