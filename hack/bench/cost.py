@@ -94,7 +94,6 @@ def idle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
 
 
 def large_cluster(pairs: Sequence[Pair], scale: int, python: str) -> Iterator[Figure]:
-    seconds, mib = _imports(python)
     with arena() as on:
         on.plane.manager.kill()  # it would only compete for the cores
         nodes = 0
@@ -102,6 +101,7 @@ def large_cluster(pairs: Sequence[Pair], scale: int, python: str) -> Iterator[Fi
             more = range(nodes, nodes := volumes // population.VOLUMES_PER_NODE)
             population.store(on.plane, population.nodes_with_bound_pairs(more, CLASS))
             wait_quiet(on.plane.apiserver)
+            seconds, mib = _imports(python)  # for each size, since the machine's speed drifts within minutes
             among = f"{volumes:,} PVs of other nodes"
             rows = [f"Agent's start to ready, {case}, {among}" for case in ("fresh node", "restart")]
             memory = f"Agent's peak memory, {among}"
