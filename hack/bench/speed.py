@@ -117,7 +117,7 @@ def zero_device(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
         with path.open("r+b") as device:
             for _ in range(scale * 64):
                 device.write(b"\x01" * 16 * MIB)
-        os.sync()
+            os.fsync(device.fileno())  # os.sync() would leave it all dirty in the loop device's backing file
 
     def is_wiped(path: Path) -> bool:
         with path.open("rb") as device:
