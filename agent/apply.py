@@ -13,10 +13,10 @@ from agent.plan.actions import Hold, Idle, Keep, Open, Publish, Step, Wipe, With
 from agent.report import Reporter
 from agent.wipe.order import Order
 from agent.wipe.runner import Wipes
-from common.api import Api
-from common.errors import ApiError, Conflict, NotFound, NotLeading, Unavailable
-from common.pacing import backoff
-from common.resources import VOLUMES
+from common.kube.api import Api
+from common.kube.errors import ApiError, Conflict, NotFound, NotLeading, Unavailable
+from common.kube.resources import VOLUMES
+from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
 

@@ -14,9 +14,9 @@ from agent.plan.records import FORMAT, History
 from agent.plan.slots import Slot, survey
 from agent.plan.world import Node, World
 from agent.selection.selector import Selector, Taken
-from common.clock import Clock
-from common.logs import printable
-from common.units import format_bytes
+from common.runtime.clock import Clock
+from common.runtime.logs import printable
+from common.runtime.units import format_bytes
 
 
 def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> int:

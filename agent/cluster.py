@@ -9,12 +9,13 @@ import structlog
 from agent.plan import naming
 from agent.plan.slots import Slot
 from agent.plan.world import Node, Rivals, StorageClass, Vacancy
-from common import names
-from common.api import Api, Json
-from common.cache import Change, WatchCache
-from common.errors import Conflict
-from common.objects import Volume
-from common.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.cache import Change, WatchCache
+from common.kube.documents import Json
+from common.kube.errors import Conflict
+from common.kube.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
 
 log = structlog.get_logger()
 
@@ -29,7 +30,7 @@ class ClusterView:
         api: Api,
         node_name: str,
         wake: Callable[[], None],
-        on_volume: Callable[[Change[Volume]], None],
+        on_volume: Callable[[Change[PersistentVolume]], None],
         on_node: Callable[[], None],
     ) -> None:
         self.node_name = node_name
@@ -37,14 +38,20 @@ class ClusterView:
         self._wake = wake
         self._on_volume = on_volume
         self._on_node = on_node
-        self._strays: dict[str, Volume] = {}
+        self._strays: dict[str, PersistentVolume] = {}
         self._doubtful: set[str] = set()  # names to read from the server before the next plan
-        self._deleted: dict[str, Volume] = {}
+        self._deleted: dict[str, PersistentVolume] = {}
         self._started = api.clock.monotonic()
         self._rival_seen: dict[str, float] = {}
         own = {"labelSelector": f"{names.NODE}={names.label_value(node_name)}"}
         self.volumes = WatchCache(
-            api, VOLUMES, Volume.decode, query=own, any_replica=True, on_change=self._volume_changed, on_sync=wake
+            api,
+            VOLUMES,
+            PersistentVolume.decode,
+            query=own,
+            any_replica=True,
+            on_change=self._volume_changed,
+            on_sync=wake,
         )
         this_node = {"fieldSelector": f"metadata.name={node_name}"}
         self.nodes = WatchCache(api, NODES, Node.decode, query=this_node, on_change=self._node_changed, on_sync=wake)
@@ -66,7 +73,7 @@ class ClusterView:
     def doubt_strays(self, paths: Collection[str]) -> None:
         self.doubt([pv.name for pv in self._strays.values() if posixpath.normpath(pv.path) in paths])
 
-    def snapshot(self) -> tuple[list[Volume], list[Volume]]:
+    def snapshot(self) -> tuple[list[PersistentVolume], list[PersistentVolume]]:
         """This node's PVs, and those whose deletion the watch saw and the server has confirmed."""
         while True:
             with self.volumes.lock:
@@ -81,16 +88,16 @@ class ClusterView:
                 self.doubt([name])
                 raise
 
-    def forget(self, deleted: Collection[Volume]) -> None:
+    def forget(self, deleted: Collection[PersistentVolume]) -> None:
         """The ledger has learned of these deletions."""
         with self.volumes.lock:
             for pv in deleted:
                 if self._deleted.get(pv.name) is pv:
                     del self._deleted[pv.name]
 
-    def absorb(self, document: Json) -> Volume:
+    def absorb(self, document: Json) -> PersistentVolume:
         """Takes in the answer to a write or a live read."""
-        pv, node = Volume.decode(document), self.node
+        pv, node = PersistentVolume.decode(document), self.node
         self._strays.pop(pv.name, None)
         if node and node.labelled(pv):
             self.volumes.remember(document)
@@ -130,18 +137,18 @@ class ClusterView:
     def rivals(self, slot: Slot) -> Rivals:
         assert slot.disk
         query = {"labelSelector": f"{names.SHARED_DISK}={naming.shared_disk_label(slot.disk.identity)}"}
-        found = map(Volume.decode, self._api.items(VOLUMES, query=query))
+        found = map(PersistentVolume.decode, self._api.items(VOLUMES, query=query))
         others = tuple(pv for pv in found if not slot.pv or pv.uid != slot.pv.uid)
         now = self._api.clock.monotonic()
         if others:
             self._rival_seen[slot.disk.identity] = now
         return Rivals(others, now - self._rival_seen.get(slot.disk.identity, self._started) < SHARED_GRACE)
 
-    def current_version(self, pv: Volume) -> int:
+    def current_version(self, pv: PersistentVolume) -> int:
         live = self._read(pv.name)
         return live.version if live and live.uid == pv.uid else 0
 
-    def _read(self, name: str) -> Volume | None:
+    def _read(self, name: str) -> PersistentVolume | None:
         with self.volumes.lock:
             deleted = self._deleted.get(name)
         document = self._api.get(VOLUMES, name)
@@ -153,7 +160,7 @@ class ClusterView:
             self.forget([deleted])
         return pv
 
-    def _volume_changed(self, change: Change[Volume]) -> None:
+    def _volume_changed(self, change: Change[PersistentVolume]) -> None:
         if change.new is None:
             self._doubtful.add(change.key)
             if change.final:

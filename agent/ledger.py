@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from agent.host.identify import opened
 from agent.plan.records import FORMAT, History
-from common.clock import Clock
+from common.runtime.clock import Clock
 
 log = structlog.get_logger()
 

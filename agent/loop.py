@@ -10,9 +10,9 @@ from agent.config.live import LiveConfig
 from agent.host.wakeups import Wakeups
 from agent.reconcile import Reconciler
 from agent.wipe.jobs import Jobs
-from common.clock import Clock
-from common.errors import ApiError, Conflict, NotLeading
-from common.pacing import backoff
+from common.kube.errors import ApiError, Conflict, NotLeading
+from common.runtime.clock import Clock
+from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
 

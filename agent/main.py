@@ -24,16 +24,17 @@ from agent.selection.selector import Selector
 from agent.wipe.job_main import run_job
 from agent.wipe.jobs import Jobs
 from agent.wipe.runner import Wipes
-from common import flags, logs, names
-from common.api import Api
-from common.cache import Change
-from common.clock import Clock
+from common.contract import names
+from common.contract.volume import PersistentVolume
 from common.daemon import Daemon, run_program
-from common.election import Elector
-from common.errors import UsageError
-from common.events import Recorder
-from common.objects import Volume
-from common.transport import Transport
+from common.kube.api import Api
+from common.kube.cache import Change
+from common.kube.election import Elector
+from common.kube.events import Recorder
+from common.kube.transport import Transport
+from common.runtime import flags, logs
+from common.runtime.clock import Clock
+from common.runtime.errors import UsageError
 
 PROGRAM = "local-volume-provisioner"
 
@@ -88,7 +89,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     wipes = Wipes(api, jobs, state_dir, options.max_concurrent_wipes, signals.wake)
     nudger = Nudger(api)
 
-    def volume_changed(change: Change[Volume]) -> None:
+    def volume_changed(change: Change[PersistentVolume]) -> None:
         wipes.notice(change)
         nudger.notice(change)
 

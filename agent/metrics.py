@@ -16,7 +16,7 @@ from agent.plan.actions import Step
 from agent.selection.selector import Verdict
 from agent.wipe.order import Refused, Stopped
 from agent.wipe.runner import Outcome, Wipe
-from common.objects import STATES
+from common.contract.volume import State
 
 PREFIX = "local_volume_provisioner"
 _MODES = (FILESYSTEM, BLOCK)
@@ -95,7 +95,7 @@ class Metrics(Collector):
         yield reloads
 
     def _volumes(self) -> Iterator[Metric]:
-        zeroes = {(name, state): 0 for name in self._config.current.classes for state in STATES}
+        zeroes = {(name, state): 0 for name in self._config.current.classes for state in State}
         counts, sizes = Tally(zeroes), Tally(zeroes)
         capacity = Tally({(mode,): 0 for mode in _MODES})
         skipped: Tally[tuple[str, str]] = Tally()

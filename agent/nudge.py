@@ -6,18 +6,18 @@ kube-scheduler may retry such a pod before its own cache of PVs has the update t
 
 from contextlib import suppress
 
-from common import names
-from common.api import Api
-from common.cache import Change
-from common.errors import NotFound, NotLeading
-from common.objects import Volume
-from common.resources import VOLUMES
-from common.workqueue import WorkQueue
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.cache import Change
+from common.kube.errors import NotFound, NotLeading
+from common.kube.resources import VOLUMES
+from common.kube.workqueue import WorkQueue
 
 DELAY = 2.0  # an update that arrives together with the first can lose the same race
 
 
-def _on_offer(pv: Volume) -> bool:
+def _on_offer(pv: PersistentVolume) -> bool:
     return pv.phase == "Available" and pv.claim is None
 
 
@@ -27,7 +27,7 @@ class Nudger:
         self._queue = WorkQueue(api.clock)
         self._waiting: set[str] = set()
 
-    def notice(self, change: Change[Volume]) -> None:
+    def notice(self, change: Change[PersistentVolume]) -> None:
         if not change.new or not _on_offer(change.new):
             self._waiting.difference_update(pv.name for pv in (change.old, change.new) if pv)
         elif change.old and not _on_offer(change.old):

@@ -21,8 +21,8 @@ from agent.report import Reporter
 from agent.selection.links import make_links
 from agent.selection.selector import Selection, Selector, Taken
 from agent.wipe.runner import Wipes
-from common.api import Api
-from common.errors import ApiError, Conflict
+from common.kube.api import Api
+from common.kube.errors import ApiError, Conflict
 
 YOUNG_NODE = timedelta(minutes=10)
 MOST_ROUNDS = 7  # of questions in one pass; a volume has at most five

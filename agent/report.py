@@ -9,15 +9,15 @@ from agent.plan.actions import Hold, Keep, Open, Step, Wipe, Withdraw
 from agent.plan.world import Node
 from agent.wipe.order import Refused, Stopped
 from agent.wipe.runner import Outcome
-from common import names
-from common.events import Recorder, Subject
-from common.objects import Volume
-from common.resources import CLAIMS, NODES, VOLUMES
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.events import Recorder, Subject
+from common.kube.resources import CLAIMS, NODES, VOLUMES
 
 log = structlog.get_logger()
 
 
-def _about(pv: Volume) -> Subject:
+def _about(pv: PersistentVolume) -> Subject:
     return Subject(VOLUMES, pv.name, pv.uid)
 
 
@@ -53,19 +53,19 @@ class Reporter:
             if (pv := step.slot.pv) and step.slot.ours:
                 self._standing(step, pv)
 
-    def published(self, step: Step, pv: Volume) -> None:
+    def published(self, step: Step, pv: PersistentVolume) -> None:
         log.info("published", pv=pv.name, path=pv.path, storage_class=pv.storage_class, bytes=pv.capacity)
         if step.slot.disk and step.slot.disk.identity.startswith(WEAK) and not step.slot.record:
             told = f"{pv.path} has no serial or UUID, so a disk swapped into its place would not be noticed"
             self._events.warning(_about(pv), "WeakIdentity", told)
 
-    def withdrawn(self, pv: Volume, action: Withdraw) -> None:
+    def withdrawn(self, pv: PersistentVolume, action: Withdraw) -> None:
         if action.routine:
             log.info("deleted a PV", pv=pv.name, why=action.reason)
         else:
             self._events.warning(_about(pv), "VolumeWithdrawn", f"no longer offered: {action.reason}")
 
-    def patched(self, step: Step, action: Keep | Open | Hold, pv: Volume) -> None:
+    def patched(self, step: Step, action: Keep | Open | Hold, pv: PersistentVolume) -> None:
         before = step.slot.pv
         assert before
         if names.NODE not in before.labels:
@@ -90,7 +90,7 @@ class Reporter:
             what = "not started" if isinstance(error, Refused) else "failed"
             self._events.warning(pv, "VolumeFailedDelete", f"wipe {what}: {error}")
 
-    def _standing(self, step: Step, pv: Volume) -> None:
+    def _standing(self, step: Step, pv: PersistentVolume) -> None:
         if pv.held:
             self._events.warning(_about(pv), "VolumeHeld", f"{pv.name} is held: {pv.held}")
         if pv.released and pv.policy not in ("Delete", "Retain"):

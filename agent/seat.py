@@ -10,10 +10,10 @@ from pathlib import Path
 import structlog
 
 from agent.ledger import Ledger, LedgerError
-from common import names
-from common.api import Api
-from common.errors import ApiError
-from common.resources import ACCESS_REVIEWS, CLAIMS, LEASES, VOLUMES
+from common.contract import names
+from common.kube.api import Api
+from common.kube.errors import ApiError
+from common.kube.resources import ACCESS_REVIEWS, CLAIMS, LEASES, VOLUMES
 
 log = structlog.get_logger()
 

@@ -8,8 +8,8 @@ import structlog
 from agent.host.disk import Skip
 from agent.plan.actions import Keep, Step, Wipe
 from agent.plan.world import World
-from common.api import Api
-from common.resources import NODES
+from common.kube.api import Api
+from common.kube.resources import NODES
 
 log = structlog.get_logger()
 

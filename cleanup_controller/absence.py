@@ -6,10 +6,10 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from cleanup_controller.options import is_label_value
-from common.affinity import NODE_NAME, Host
-from common.api import Api
-from common.flags import is_object_name
-from common.resources import NODES
+from common.contract.affinity import NODE_NAME, Host
+from common.kube.api import Api
+from common.kube.resources import NODES
+from common.runtime.flags import is_object_name
 
 ANSWER_LASTS = 1.0
 MOST_VALUES = 100  # in one selector, which keeps the URL below 8 KiB

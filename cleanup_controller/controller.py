@@ -10,12 +10,12 @@ from cleanup_controller.deleter import Deleter
 from cleanup_controller.observer import EVERYTHING, Delay, Observer, Sighting
 from cleanup_controller.plan import APPROVED, PAUSED, WAITING, Action, Facts, Step, plan
 from cleanup_controller.pods import StuckPods
-from common import names
-from common.api import Api
-from common.errors import ApiError, Conflict, NotFound, NotLeading, Unavailable
-from common.events import Recorder
-from common.resources import VOLUMES
-from common.workqueue import WorkQueue
+from common.contract import names
+from common.kube.api import Api
+from common.kube.errors import ApiError, Conflict, NotFound, NotLeading, Unavailable
+from common.kube.events import Recorder
+from common.kube.resources import VOLUMES
+from common.kube.workqueue import WorkQueue
 
 log = structlog.get_logger()
 

@@ -7,11 +7,11 @@ from prometheus_client import Counter
 
 from cleanup_controller.metrics import Metrics
 from cleanup_controller.records import Claim, Volume
-from common.api import Api
-from common.errors import ApiError, Conflict, NotFound, NotLeading
-from common.events import Subject
-from common.objects import version_of
-from common.resources import VOLUMES
+from common.kube.api import Api
+from common.kube.documents import version_of
+from common.kube.errors import ApiError, Conflict, NotFound, NotLeading
+from common.kube.events import Subject
+from common.kube.resources import VOLUMES
 
 
 class Deleter:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from cleanup_controller.records import Node, Place, Volume
-from common.affinity import NODE_NAME, Host
+from common.contract.affinity import NODE_NAME, Host
 
 BRAKE_MINIMUM = 3  # fewer missing nodes are no sign of an accident, however small the cluster
 T = TypeVar("T")

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import structlog
 
-from common.api import Api, Json
-from common.cache import Change, WatchCache
-from common.errors import ApiError, Forbidden, NotFound, Unavailable
-from common.objects import version_of
-from common.pacing import backoff
-from common.resources import Resource
+from common.kube.api import Api
+from common.kube.cache import Change, WatchCache
+from common.kube.documents import Json, version_of
+from common.kube.errors import ApiError, Forbidden, NotFound, Unavailable
+from common.kube.resources import Resource
+from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
 

@@ -13,11 +13,11 @@ from cleanup_controller.deleter import Deleter
 from cleanup_controller.observer import EVERYTHING, Observer
 from cleanup_controller.options import PROGRAM, parse
 from cleanup_controller.pods import StuckPods
-from common.clock import Clock
 from common.daemon import Daemon, run_program
-from common.election import Elector
-from common.events import Recorder
-from common.workqueue import WorkQueue
+from common.kube.election import Elector
+from common.kube.events import Recorder
+from common.kube.workqueue import WorkQueue
+from common.runtime.clock import Clock
 
 log = structlog.get_logger()
 

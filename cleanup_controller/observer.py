@@ -10,12 +10,12 @@ from cleanup_controller.fleet import Fleet, Site
 from cleanup_controller.machines import KINDS, MachineKind
 from cleanup_controller.plan import PAUSED, Facts
 from cleanup_controller.records import Claim, Decoder, Node, Volume
-from common.affinity import Host
-from common.api import Api
-from common.cache import Change, WatchCache
-from common.election import Elector
-from common.errors import Expired
-from common.resources import CLAIMS, NODES, VOLUMES
+from common.contract.affinity import Host
+from common.kube.api import Api
+from common.kube.cache import Change, WatchCache
+from common.kube.election import Elector
+from common.kube.errors import Expired
+from common.kube.resources import CLAIMS, NODES, VOLUMES
 
 EVERYTHING = "*"  # a work item that no PV can be named
 TOLERATED_GAP = 0.1  # of the delay; restarting it at every broken connection might never let it end

@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Sequence
 
-from common import flags
+from common.runtime import flags
 
 PROGRAM = "local-volume-node-cleanup"
 _LABEL_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")

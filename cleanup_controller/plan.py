@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from cleanup_controller.records import Claim, Volume
-from common import names
+from common.contract import names
 
 APPROVED = "approved"
 PAUSED, RETAINED, WAITING = "Paused", "Retained", "Waiting"

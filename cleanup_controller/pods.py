@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from cleanup_controller.records import Claim
-from common.api import Api, Json
-from common.cache import WatchCache
-from common.errors import NotFound, NotLeading
-from common.events import Recorder, Subject
-from common.objects import version_of
-from common.resources import CLAIMS, PODS
-from common.workqueue import WorkQueue
+from common.kube.api import Api
+from common.kube.cache import WatchCache
+from common.kube.documents import Json, version_of
+from common.kube.errors import NotFound, NotLeading
+from common.kube.events import Recorder, Subject
+from common.kube.resources import CLAIMS, PODS
+from common.kube.workqueue import WorkQueue
 
 SETTLE = 2.0  # for a controller that is making a pod just now, or that makes the claim again unprompted
 

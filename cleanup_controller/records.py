@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Self
 from weakref import WeakValueDictionary
 
-from common import names
-from common.affinity import NODE_NAME, Host, pinned_hosts
-from common.events import Subject
-from common.objects import Json, version_of
-from common.resources import CLAIMS, VOLUMES
+from common.contract import names
+from common.contract.affinity import NODE_NAME, Host, pinned_hosts
+from common.kube.documents import Json, version_of
+from common.kube.events import Subject
+from common.kube.resources import CLAIMS, VOLUMES
 
 _AGENT = re.compile(r"local-volume-provisioner-(.+?)(-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})?")
 

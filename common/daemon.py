@@ -13,13 +13,14 @@ import prometheus_client
 import structlog
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 
-from common import flags, logs
-from common.api import Api
-from common.clock import Clock
-from common.errors import UsageError
-from common.pacing import RateLimit
-from common.server import Reply, Server, verdict
-from common.transport import Transport
+from common.kube.api import Api
+from common.kube.election import LeaseSettings
+from common.kube.transport import Transport
+from common.runtime import flags, logs
+from common.runtime.clock import Clock
+from common.runtime.errors import UsageError
+from common.runtime.pacing import RateLimit
+from common.runtime.server import Reply, Server, verdict
 
 log = structlog.get_logger()
 
@@ -44,7 +45,7 @@ class Daemon:
         transport = Transport(agent, clock, options.kubeconfig, server=options.kube_api_endpoint)
         logs.configure(options.v)
         self.api = Api(transport, clock, RateLimit(options.kube_api_qps, options.kube_api_burst, clock))
-        self.lease = flags.lease_settings(options, transport.namespace)
+        self.lease = lease_settings(options, transport.namespace)
         self.registry = CollectorRegistry()
         self.ready_checks: list[Check] = []
         self.health_checks: list[Check] = [self._dead_loops]
@@ -110,3 +111,23 @@ class Daemon:
 
     def _metrics(self) -> Reply:
         return 200, "text/plain; version=0.0.4; charset=utf-8", prometheus_client.generate_latest(self.registry)
+
+
+def lease_settings(options: argparse.Namespace, credentials_namespace: str) -> LeaseSettings | None:
+    if not options.leader_elect:
+        return None
+    settings = LeaseSettings(
+        options.leader_elect_resource_namespace or flags.own_namespace(credentials_namespace),
+        options.leader_elect_resource_name,
+        options.leader_elect_lease_duration,
+        options.leader_elect_renew_deadline,
+        options.leader_elect_retry_period,
+    )
+    if not settings.name:
+        raise UsageError("--leader-elect-resource-name is empty; name the Lease, or pass --leader-elect=false")
+    if not settings.retry_period < settings.renew_deadline < settings.duration:
+        raise UsageError(
+            f"--leader-elect-retry-period ({settings.retry_period:g}s) must be below --leader-elect-renew-deadline "
+            f"({settings.renew_deadline:g}s), and that below --leader-elect-lease-duration ({settings.duration:g}s)"
+        )
+    return settings

@@ -1,7 +1,7 @@
 """The shipped chart, installed with the images that were just built."""
 
-from common.objects import Volume
-from common.resources import PODS, VOLUMES
+from common.contract.volume import PersistentVolume
+from common.kube.resources import PODS, VOLUMES
 from lab import images
 from lab.wait import until
 
@@ -48,7 +48,9 @@ class Installation:
 
     def volumes(self):
         return [
-            volume for volume in map(Volume.decode, self.lab.api.items(VOLUMES)) if volume.path.startswith(self.folder)
+            volume
+            for volume in map(PersistentVolume.decode, self.lab.api.items(VOLUMES))
+            if volume.path.startswith(self.folder)
         ]
 
     def available(self, count=1):

@@ -2,7 +2,7 @@
 
 import json
 
-from common.resources import CLAIMS, PODS
+from common.kube.resources import CLAIMS, PODS
 from e2e.installation import PATIENCE
 from lab import images
 from lab.wait import until

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from common.flags import version
+from common.runtime.flags import version
 from lab import images
 from lab.wait import until
 

@@ -1,6 +1,6 @@
 """The nodes are safe to run a disk wiper on."""
 
-from common.resources import PODS
+from common.kube.resources import PODS
 from e2e.installation import PATIENCE
 
 

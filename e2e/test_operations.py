@@ -4,7 +4,7 @@ import fcntl
 
 import pytest
 
-from common.resources import JOBS
+from common.kube.resources import JOBS
 from e2e.installation import PATIENCE
 from lab.wait import until
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from common import names
+from common.contract import names
 from e2e.installation import PATIENCE
 from lab.wait import until
 

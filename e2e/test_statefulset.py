@@ -4,7 +4,7 @@ import json
 import subprocess
 from contextlib import closing
 
-from common.resources import CLAIMS, PODS, STATEFUL_SETS
+from common.kube.resources import CLAIMS, PODS, STATEFUL_SETS
 from e2e.installation import PATIENCE
 from lab.commands import run
 from lab.process import Process

@@ -1,6 +1,6 @@
 """A node goes for good, and the cleanup controller lets its replica start afresh."""
 
-from common.resources import CLAIMS, PODS
+from common.kube.resources import CLAIMS, PODS
 from e2e.installation import PATIENCE
 from lab.wait import until
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from common import affinity
-from common.objects import Json, Volume
-from kubectl_localpv.records import Claim, Node
+from common.contract import affinity
+from common.contract.objects import Claim, Node
+from common.contract.volume import PersistentVolume
+from common.kube.documents import Json
 from kubectl_localpv.storage import Storage
 from kubectl_localpv.terminal import size
 
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 
-def mismatches(claim: Claim, volume: Volume) -> dict[str, str]:
+def mismatches(claim: Claim, volume: PersistentVolume) -> dict[str, str]:
     """Each way in which the volume is not what the claim asks for, by cause."""
     found = {}
     if volume.capacity < claim.size:
@@ -27,21 +28,21 @@ def mismatches(claim: Claim, volume: Volume) -> dict[str, str]:
     return found
 
 
-def is_reserved(volume: Volume, claim: Claim) -> bool:
+def is_reserved(volume: PersistentVolume, claim: Claim) -> bool:
     if not (reference := volume.claim):
         return False
     return (reference.namespace, reference.name) == (claim.namespace, claim.name) and reference.uid in ("", claim.uid)
 
 
-def is_free(volume: Volume, claim: Claim) -> bool:
+def is_free(volume: PersistentVolume, claim: Claim) -> bool:
     return not volume.deleting and (volume.claim is None or is_reserved(volume, claim))
 
 
-def reaches(node: Node, volume: Volume) -> bool:
+def reaches(node: Node, volume: PersistentVolume) -> bool:
     return affinity.matches(volume.terms, node.name, node.labels)
 
 
-def assign(claims: Sequence[Claim], volumes: Iterable[Volume]) -> dict[str, Volume]:
+def assign(claims: Sequence[Claim], volumes: Iterable[PersistentVolume]) -> dict[str, PersistentVolume]:
     """A volume of its own for each claim that can have one: smallest claim first, each taking the smallest that fits.
 
     A cleverer matching would promise what the scheduler does not deliver.

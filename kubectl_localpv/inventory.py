@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from common import names
-from common.objects import Json, Volume
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.documents import Json
 from kubectl_localpv.session import Session
 from kubectl_localpv.storage import Nodes, read_nodes, read_volumes
 from kubectl_localpv.terminal import size
@@ -27,7 +28,7 @@ class Filter:
         return in_namespace and all(not wanted or row[key] in wanted for wanted, key in parts)
 
 
-def describe(volume: Volume, nodes: Nodes) -> Json:
+def describe(volume: PersistentVolume, nodes: Nodes) -> Json:
     """The keys are those of `-o json`."""
     notes = volume.annotations
     node = nodes.home(volume)
@@ -37,7 +38,7 @@ def describe(volume: Volume, nodes: Nodes) -> Json:
         "node": node,
         "storageClass": volume.storage_class,
         "bytes": volume.capacity,
-        "state": volume.state,
+        "state": volume.state.value,
         "claim": str(volume.claim or ""),
         "health": f"{NODE_GONE}: no Node can reach it" if gone else notes.get(names.HEALTH, "OK"),
         "volumeMode": volume.mode,

@@ -8,12 +8,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from common import flags
-from common.api import Api
-from common.clock import Clock
-from common.errors import ApiError, UsageError
-from common.objects import STATES, ClaimRef
-from common.transport import Transport
+from common.contract.volume import ClaimRef, State
+from common.kube.api import Api
+from common.kube.errors import ApiError
+from common.kube.transport import Transport
+from common.runtime import flags
+from common.runtime.clock import Clock
+from common.runtime.errors import UsageError
 from kubectl_localpv import inventory, mend
 from kubectl_localpv.explain.command import explain_claim, explain_volume
 from kubectl_localpv.session import Kubectl, Session
@@ -54,8 +55,8 @@ def _commas(text: str) -> list[str]:
 
 
 def _states(text: str) -> list[str]:
-    if not set(states := _commas(text.lower())) <= set(STATES):
-        raise argparse.ArgumentTypeError(f"{text!r} is not among {', '.join(STATES)}")
+    if not set(states := _commas(text.lower())) <= set(State):
+        raise argparse.ArgumentTypeError(f"{text!r} is not among {', '.join(State)}")
     return states
 
 
@@ -92,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
                 help=f"only these {into}",
             )
         parser.add_argument("--no-headers", action="store_true", help="leave out the table's first line")
-    listing.add_argument("--state", type=_states, action="extend", default=[], help=f"only these: {','.join(STATES)}")
+    listing.add_argument("--state", type=_states, action="extend", default=[], help=f"only these: {','.join(State)}")
 
     explain = add("explain", "say why a volume or claim is stuck, and what mends it")
     explain.add_argument("subject", nargs="+", metavar="pv/NAME|pvc/NAME")

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from common import affinity, names
-from common.api import Api, Json
-from common.errors import Conflict, UsageError
-from common.objects import ClaimRef, Volume
-from common.resources import CLAIMS, VOLUMES
+from common.contract import affinity, names
+from common.contract.objects import Claim
+from common.contract.volume import ClaimRef, PersistentVolume
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import Conflict
+from common.kube.resources import CLAIMS, VOLUMES
+from common.runtime.errors import UsageError
 from kubectl_localpv import fit
-from kubectl_localpv.records import Claim
 from kubectl_localpv.session import Session
 from kubectl_localpv.storage import is_published, read_nodes, read_volumes
 from kubectl_localpv.terminal import listing, size
@@ -17,10 +19,10 @@ from kubectl_localpv.terminal import listing, size
 _BOUND_BY_CONTROLLER = "pv.kubernetes.io/bound-by-controller"
 
 
-def read_local_volume(api: Api, name: str) -> Volume:
+def read_local_volume(api: Api, name: str) -> PersistentVolume:
     if not (document := api.get(VOLUMES, name)):
         raise UsageError(f"there is no PV {name}; see kubectl localpv list")
-    if not (volume := Volume.decode(document)).path:
+    if not (volume := PersistentVolume.decode(document)).path:
         raise UsageError(f"{name} is not a local volume; see kubectl describe pv {name}")
     return volume
 
@@ -63,7 +65,7 @@ def hand_on(session: Session, name: str, heir: ClaimRef | None) -> None:
     session.terminal.say(f"{name} is free, with its data, for {taker}; its reclaim policy stays {volume.policy}")
 
 
-def _releasable(api: Api, name: str) -> Volume:
+def _releasable(api: Api, name: str) -> PersistentVolume:
     volume = read_local_volume(api, name)
     if volume.deleting:
         raise UsageError(f"{name} is being deleted; see kubectl localpv explain pv/{name}")
@@ -81,16 +83,16 @@ def _read_claim(api: Api, reference: ClaimRef) -> Claim | None:
     return Claim.decode(document) if document else None
 
 
-def _introduce(session: Session, volume: Volume) -> None:
+def _introduce(session: Session, volume: PersistentVolume) -> None:
     node = volume.annotations.get(names.NODE_NAME) or listing([h.value for h in affinity.named_hosts(volume.terms)])
     history = f"held: {volume.held}" if volume.held else f"last given to {volume.claim}"
     session.terminal.say(f"{volume.name} is {volume.path}{node and ' on '}{node}, {size(volume.capacity)}, {history}")
 
 
-def _patch(api: Api, shown: Volume, changes: Json) -> None:
+def _patch(api: Api, shown: PersistentVolume, changes: Json) -> None:
     """Changes the PV only while it is what the user agreed to. A new status or label does not make it another."""
 
-    def essence(volume: Volume) -> object:
+    def essence(volume: PersistentVolume) -> object:
         return volume.uid, volume.claim, volume.policy, volume.path, volume.deleting, volume.annotations.get(names.DISK)
 
     current = shown
@@ -109,7 +111,7 @@ def approve_cleanup(session: Session, node_names: Sequence[str]) -> None:
     api, terminal = session.api, session.terminal
     nodes = read_nodes(api, labels_only=True)
     local = [volume for volume in read_volumes(api) if volume.path]
-    stale: dict[str, Volume] = {}
+    stale: dict[str, PersistentVolume] = {}
     for name in node_names:
         own = [volume for volume in local if name in _host_names(volume)]
         lost = [v for v in own if not nodes.reaching(v) and nodes.home(v) not in nodes.by_name]
@@ -136,12 +138,12 @@ def approve_cleanup(session: Session, node_names: Sequence[str]) -> None:
         terminal.say(f"{volume.name} approved")
 
 
-def _host_names(volume: Volume) -> set[str]:
+def _host_names(volume: PersistentVolume) -> set[str]:
     """A gone Node is known by its name, or by its hostname label."""
     hosts = affinity.named_hosts(volume.terms)
     return {volume.annotations.get(names.NODE_NAME, ""), *(host.value for host in hosts)}
 
 
-def _claim_document(api: Api, volume: Volume) -> Json | None:
+def _claim_document(api: Api, volume: PersistentVolume) -> Json | None:
     claim = api.get(CLAIMS, volume.claim.name, volume.claim.namespace) if volume.claim and volume.claim_uid else None
     return claim if claim and claim["metadata"]["uid"] == volume.claim_uid else None

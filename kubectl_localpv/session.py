@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass
 
-from common.api import Api
+from common.kube.api import Api
 from kubectl_localpv.terminal import Terminal
 
 

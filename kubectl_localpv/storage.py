@@ -4,22 +4,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from common import affinity, names
-from common.api import Api
-from common.objects import Volume
-from common.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
-from kubectl_localpv.records import Claim, Node, StorageClass
+from common.contract import affinity, names
+from common.contract.objects import Claim, Node, StorageClass
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
 
 
-def read_volumes(api: Api) -> list[Volume]:
-    return [Volume.decode(document) for document in api.items(VOLUMES)]
+def read_volumes(api: Api) -> list[PersistentVolume]:
+    return [PersistentVolume.decode(document) for document in api.items(VOLUMES)]
 
 
 def read_nodes(api: Api, labels_only: bool = False) -> "Nodes":
     return Nodes(map(Node.decode, api.items(NODES, metadata_only=labels_only)))
 
 
-def is_published(volume: Volume) -> bool:
+def is_published(volume: PersistentVolume) -> bool:
     """By an agent, which is then the one to wipe it."""
     return volume.annotations.get(names.PROVISIONED_BY, "").startswith("local-volume-provisioner-")
 
@@ -34,13 +34,13 @@ class Nodes:
             for key, value in (affinity.NODE_NAME, node.name), (names.HOSTNAME, node.labels.get(names.HOSTNAME, "")):
                 self._by_host.setdefault(affinity.Host(key, value), []).append(node)
 
-    def reaching(self, volume: Volume) -> list[str]:
+    def reaching(self, volume: PersistentVolume) -> list[str]:
         """The Nodes whose pods can use it."""
         hosts = affinity.pinned_hosts(volume.terms)
         nodes = [node for host in hosts for node in self._by_host.get(host, ())] if hosts else self.by_name.values()
         return sorted({node.name for node in nodes if affinity.matches(volume.terms, node.name, node.labels)})
 
-    def home(self, volume: Volume) -> str:
+    def home(self, volume: PersistentVolume) -> str:
         """The name of the Node that has the disk, even if that Node is gone. Empty if nothing tells."""
         if recorded := volume.annotations.get(names.NODE_NAME):
             return recorded
@@ -52,7 +52,7 @@ class Nodes:
 
 @dataclass(frozen=True, slots=True)
 class Storage:
-    volumes: Mapping[str, Volume]
+    volumes: Mapping[str, PersistentVolume]
     nodes: Nodes
     classes: Mapping[str, StorageClass]
     claims: Mapping[str, Claim]  # of one namespace
@@ -68,7 +68,7 @@ class Storage:
     def default_class(self) -> str:
         return max(((c.default_since, c.name) for c in self.classes.values() if c.default_since), default=("", ""))[1]
 
-    def of_class(self, name: str) -> list[Volume]:
+    def of_class(self, name: str) -> list[PersistentVolume]:
         return [volume for volume in self.volumes.values() if volume.storage_class == name]
 
     def provisioner(self, name: str) -> str:

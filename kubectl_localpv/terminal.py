@@ -8,8 +8,8 @@ from typing import TextIO
 
 import yaml
 
-from common.errors import UsageError
-from common.logs import printable
+from common.runtime.errors import UsageError
+from common.runtime.logs import printable
 
 NOTHING = "<none>"
 _BAR_WIDTH = 20

@@ -17,9 +17,9 @@ from agent.config.load import load
 from agent.config.model import ClassSettings, Config, DeviceSelector
 from agent.ledger import Ledger
 from cleanup_controller import options as cleanup
-from common import names
-from common.clock import Clock
-from common.resources import CLAIMS, PODS
+from common.contract import names
+from common.kube.resources import CLAIMS, PODS
+from common.runtime.clock import Clock
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}

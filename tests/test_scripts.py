@@ -6,10 +6,10 @@ import signal
 import subprocess
 from pathlib import Path
 
-from common.api import Api
-from common.clock import Clock
-from common.resources import VOLUMES
-from common.transport import Transport
+from common.kube.api import Api
+from common.kube.resources import VOLUMES
+from common.kube.transport import Transport
+from common.runtime.clock import Clock
 
 HACK = Path(__file__).parent.parent / "hack"
 

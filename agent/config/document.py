@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from common.errors import UsageError
+from common.runtime.errors import UsageError
 
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # counted with every alias expanded

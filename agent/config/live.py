@@ -5,7 +5,7 @@ from pathlib import Path
 import structlog
 
 from agent.config.load import load, read_folder
-from common.errors import UsageError
+from common.runtime.errors import UsageError
 
 log = structlog.get_logger()
 

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from agent.config.document import Document, Where, parse
 from agent.config.model import Config
-from common.errors import UsageError
+from common.runtime.errors import UsageError
 
 MAX_BYTES = 1 << 20  # a ConfigMap's own limit
 

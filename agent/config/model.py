@@ -23,7 +23,7 @@ from agent.config.values import (
     one_of,
 )
 from agent.wipe.builtin import BuiltIn
-from common.objects import Json
+from common.kube.documents import Json
 
 NEAR_MISS = 0.75  # difflib's ratio; catches `blockCleaner` and `cleanerCommand` for `blockCleanerCommand`
 

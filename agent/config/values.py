@@ -8,9 +8,9 @@ from pydantic import AfterValidator, BeforeValidator
 
 from agent.config.document import Unquoted
 from agent.config.patterns import compile_glob
-from common import names
-from common.flags import is_object_name
-from common.units import parse_bytes, parse_duration
+from common.contract import names
+from common.runtime.flags import is_object_name
+from common.runtime.units import parse_bytes, parse_duration
 
 _LABEL_WORD = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _LABEL_RULE = "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import structlog
 
 from agent.host.disk import NotAVolume
-from common.clock import Clock
+from common.runtime.clock import Clock
 
 log = structlog.get_logger()
 T = TypeVar("T")

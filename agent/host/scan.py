@@ -16,7 +16,7 @@ from agent.host.identify import open_disk, opened
 from agent.host.mounts import Mount
 from agent.host.probes import HUNG_AFTER, Failure, Late, Probes
 from agent.host.sysfs import Sysfs
-from common.clock import Clock
+from common.runtime.clock import Clock
 
 _HANGS = f"Failing: it has not answered a read for {HUNG_AFTER:g} s"
 

@@ -13,7 +13,7 @@ from inotify_simple import INotify, flags
 
 from agent.host.mounts import MOUNTINFO
 from agent.host.probes import Probes
-from common.clock import Clock
+from common.runtime.clock import Clock
 
 log = structlog.get_logger()
 

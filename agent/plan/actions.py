@@ -6,7 +6,7 @@ from agent.host.disk import Skip
 from agent.plan.records import Record
 from agent.plan.slots import Slot
 from agent.plan.world import Question
-from common.objects import ClaimRef
+from common.contract.volume import ClaimRef
 
 
 @dataclass(frozen=True, slots=True)

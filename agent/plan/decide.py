@@ -12,8 +12,8 @@ from agent.plan.records import Record
 from agent.plan.slots import Slot, Unknown, Unreadable, ownership, survey
 from agent.plan.wording import absence, finalizer_status, health, whose_data
 from agent.plan.world import PROVISIONER, World
-from common import names
-from common.objects import ClaimRef, Volume
+from common.contract import names
+from common.contract.volume import ClaimRef, PersistentVolume
 
 Decision = tuple[Action, Record | None]
 
@@ -59,7 +59,7 @@ def decide(slot: Slot) -> Decision:
     return _bound(slot, pv)
 
 
-def _take_over(slot: Slot, pv: Volume) -> Decision | None:
+def _take_over(slot: Slot, pv: PersistentVolume) -> Decision | None:
     """Ties the PV, the disk and the record together, unless the PV contradicts what the ledger knows."""
     assert slot.disk
     record = slot.record
@@ -121,7 +121,7 @@ def _condemned(slot: Slot, record: Record, claim: ClaimRef, without_pv: Record) 
     return Wipe(), before_wipe(record, record.pv_uid, claim.uid)
 
 
-def _available(slot: Slot, pv: Volume) -> Decision:
+def _available(slot: Slot, pv: PersistentVolume) -> Decision:
     entry = slot.entry
     if pv.deleting:
         return Keep(finalizer_status(pv)), None
@@ -147,7 +147,7 @@ def _available(slot: Slot, pv: Volume) -> Decision:
     return Open(unknown_data), replace(slot.record, state="offered")
 
 
-def _bound(slot: Slot, pv: Volume) -> Decision:
+def _bound(slot: Slot, pv: PersistentVolume) -> Decision:
     """Or set aside for a claim that has not taken it yet, and can still be kept from the wrong disk."""
     if slot.entry and slot.disk and not (slot.same or slot.overlaps or slot.misplaced or slot.entry.fault):
         already_refused = pv.annotations.get(names.HEALTH) == health(slot, Keep())
@@ -163,7 +163,7 @@ def _bound(slot: Slot, pv: Volume) -> Decision:
     return Keep("" if pv.phase == "Bound" else finalizer_status(pv)), None
 
 
-def _within_reach(slot: Slot, pv: Volume) -> Record:
+def _within_reach(slot: Slot, pv: PersistentVolume) -> Record:
     """The claim's next pod gets the disk that is at the path now, so no other PV or wipe speaks for its contents."""
     record = slot.record or Record("used", slot.path)
     return replace(
@@ -178,7 +178,7 @@ def _within_reach(slot: Slot, pv: Volume) -> Record:
     )
 
 
-def _released(slot: Slot, pv: Volume) -> Decision:
+def _released(slot: Slot, pv: PersistentVolume) -> Decision:
     entry, disk, record = slot.entry, slot.disk, slot.record
     if entry is None or disk is None or slot.misplaced:
         way_out = f"restore it, or give the volume up with kubectl delete pv {pv.name}"
@@ -207,7 +207,7 @@ def _released(slot: Slot, pv: Volume) -> Decision:
     return Wipe(), before_wipe(record, pv.uid, pv.claim_uid)
 
 
-def _released_and_different(slot: Slot, pv: Volume, disk: Disk) -> Decision:
+def _released_and_different(slot: Slot, pv: PersistentVolume, disk: Disk) -> Decision:
     assert pv.claim
     reason = f"{slot.path} is no longer the disk that {pv.claim} released, but {disk.identity}"
     keep = Keep(finalizer_status(pv))
@@ -220,7 +220,7 @@ def _released_and_different(slot: Slot, pv: Volume, disk: Disk) -> Decision:
     return Hold(pv.claim, f"{reason}, which has {whose_data(slot.record)}"), None
 
 
-def _foreign(slot: Slot, pv: Volume) -> Decision:
+def _foreign(slot: Slot, pv: PersistentVolume) -> Decision:
     skip = Skip("foreign-pv", f"{pv.name} has this path, and is not this agent's; delete that PV to hand it over")
     if slot.overlaps or not slot.disk:
         return skip, None
@@ -272,7 +272,7 @@ def doubt(slot: Slot) -> str:
     return ""
 
 
-def _bound_twin(slot: Slot) -> Volume | None:
+def _bound_twin(slot: Slot) -> PersistentVolume | None:
     return next((twin for twin in slot.twins if twin.claim not in (None, GATE) and not twin.released), None)
 
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from agent.plan.records import Record, WipeRecord
 from agent.plan.world import World
-from common import names
-from common.objects import ClaimRef, Volume
+from common.contract import names
+from common.contract.volume import ClaimRef, PersistentVolume
 
 # A PV set aside for this claim, which cannot exist, is not on offer yet. A disk that is not blank is published behind
 # it and then opened, so that after a crash the ledger can tell "never offered" from "may have been used".
 GATE = ClaimRef("local-volume-provisioner.internal", "publishing")
 
 
-def follow(record: Record, pv: Volume) -> Record:
+def follow(record: Record, pv: PersistentVolume) -> Record:
     """The record after seeing that PV stand for its disk."""
     wipe = (
         record.wipe if record.wipe and (record.wipe.pv_uid, record.wipe.claim_uid) == (pv.uid, pv.claim_uid) else None
@@ -41,14 +41,14 @@ def after_wipe(record: Record, pv_uid: str, claim_uid: str, result: str) -> Reco
     return replace(record, wipe=WipeRecord(pv_uid, claim_uid, result), bound=False, wiped=result)
 
 
-def concerns(record: Record, pv: Volume) -> bool:
+def concerns(record: Record, pv: PersistentVolume) -> bool:
     """The record is about this PV, or about one of its name that we were making."""
     if pv.version < record.version:
         return False  # a stale view, or etcd was restored
     return record.pv_uid == pv.uid or (not record.pv_uid and record.pv_name == pv.name and record.state != "used")
 
 
-def learn(world: World, ours: Collection[Volume], deleted: Collection[Volume]) -> dict[str, Record]:
+def learn(world: World, ours: Collection[PersistentVolume], deleted: Collection[PersistentVolume]) -> dict[str, Record]:
     """Every record, brought up to date. A PV that its disk's record knows nothing of is left to `decide`."""
     records = dict(world.history.disks)
     places = {(entry.host_path, entry.disk.identity) for entry in world.entries if entry.disk}
@@ -78,7 +78,7 @@ def learn(world: World, ours: Collection[Volume], deleted: Collection[Volume]) -
     return records
 
 
-def _after_deletion(record: Record, pv: Volume, in_place: bool) -> Record:
+def _after_deletion(record: Record, pv: PersistentVolume, in_place: bool) -> Record:
     record = replace(record, version=pv.version)
     if pv.finalizers and not pv.deleting:
         return record  # it only lost its label, which a watch reports as a deletion; anything may have followed

@@ -10,9 +10,10 @@ from agent.plan.learn import GATE
 from agent.plan.naming import shared_disk_label
 from agent.plan.slots import Slot
 from agent.plan.world import PROVISIONER, Node
-from common import names
-from common.objects import Json, Volume
-from common.units import format_bytes
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.documents import Json
+from common.runtime.units import format_bytes
 
 # A hash of the immutable fields as they were asked for, so that a webhook that alters them causes no endless replacing.
 SPEC_HASH = names.PREFIX + "spec-hash"
@@ -70,7 +71,7 @@ def new_volume(step: Step, publish: Publish) -> Json:
     }
 
 
-def outdated(slot: Slot, pv: Volume) -> str:
+def outdated(slot: Slot, pv: PersistentVolume) -> str:
     """The first field that differs from the config and can only change by replacing the PV."""
     wanted = _immutable(slot)
     if pv.annotations.get(SPEC_HASH) == _hash(wanted):

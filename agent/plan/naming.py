@@ -1,6 +1,6 @@
 """The names of PVs."""
 
-from common import names
+from common.contract import names
 
 
 def upstream_name(entry: str, node: str, storage_class: str) -> str:

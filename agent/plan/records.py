@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from common.objects import ClaimRef
+from common.contract.volume import ClaimRef
 
 FORMAT = 1
 

@@ -11,7 +11,7 @@ from agent.host.disk import BLOCK, Disk, Entry, Skip
 from agent.plan.learn import GATE
 from agent.plan.records import Record
 from agent.plan.world import Question, Rivals, Vacancy, World
-from common.objects import Volume
+from common.contract.volume import PersistentVolume
 
 T = TypeVar("T")
 
@@ -35,12 +35,12 @@ class Slot:
     world: World
     path: str
     entry: Entry | None
-    pv: Volume | None = None
+    pv: PersistentVolume | None = None
     ours: bool = True  # of the PV: this installation may change it
     record: Record | None = None  # of the disk that is there now
     misplaced: bool = False  # the PV's path is outside its class's folder
     overlaps: str = ""  # the host path of the volume that has the better right to this disk
-    twins: tuple[Volume, ...] = ()  # other PVs of this node that stand for the disk that is here
+    twins: tuple[PersistentVolume, ...] = ()  # other PVs of this node that stand for the disk that is here
 
     @property
     def key(self) -> str:
@@ -114,12 +114,12 @@ def _known(answers: Mapping[str, T], key: str, question: Question) -> T:
     return answers[key]
 
 
-def ownership(world: World, volumes: Sequence[Volume]) -> list[Volume]:
+def ownership(world: World, volumes: Sequence[PersistentVolume]) -> list[PersistentVolume]:
     """Those that are this installation's. One of upstream's at an entry's path is, even if its class was renamed."""
     node = world.node
     paths = {entry.host_path for entry in world.entries if entry.disk and not entry.skip}
 
-    def is_ours(pv: Volume) -> bool:
+    def is_ours(pv: PersistentVolume) -> bool:
         if not node.provisioned(pv):
             return False
         if pv.uid in world.history.volumes:
@@ -131,16 +131,16 @@ def ownership(world: World, volumes: Sequence[Volume]) -> list[Volume]:
     return [pv for pv in volumes if is_ours(pv)]
 
 
-def survey(world: World, ours: Sequence[Volume], records: Mapping[str, Record]) -> list[Slot]:
+def survey(world: World, ours: Sequence[PersistentVolume], records: Mapping[str, Record]) -> list[Slot]:
     our_uids = {pv.uid for pv in ours}
     entries: dict[str, list[Entry]] = defaultdict(list)
     for entry in world.entries:
         entries[entry.host_path].append(entry)
-    standing_for: dict[str, list[Volume]] = defaultdict(list)
+    standing_for: dict[str, list[PersistentVolume]] = defaultdict(list)
     for pv in world.volumes:
         standing_for[world.identity_of(pv)].append(pv)
 
-    def slot(path: str, entry: Entry | None, pv: Volume | None) -> Slot:
+    def slot(path: str, entry: Entry | None, pv: PersistentVolume | None) -> Slot:
         identity = entry.disk.identity if entry and entry.disk else None
         twins = tuple(other for other in standing_for[identity] if other is not pv) if identity else ()
         settings = world.config.classes.get(pv.storage_class) if pv else None

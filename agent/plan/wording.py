@@ -4,8 +4,8 @@ from agent.plan.actions import Action, Hold, Keep
 from agent.plan.records import Record
 from agent.plan.slots import Slot
 from agent.plan.world import PROVISIONER
-from common import names
-from common.objects import Volume
+from common.contract import names
+from common.contract.volume import PersistentVolume
 
 
 def whose_data(record: Record | None) -> str:
@@ -13,7 +13,7 @@ def whose_data(record: Record | None) -> str:
     return f"data of {record.claim}" if record and known else "data"
 
 
-def absence(slot: Slot, pv: Volume) -> str:
+def absence(slot: Slot, pv: PersistentVolume) -> str:
     settings = slot.world.config.classes.get(pv.storage_class)
     if settings is None and slot.entry is None:
         return f'its class "{pv.storage_class}" is no longer in the config'
@@ -24,7 +24,7 @@ def absence(slot: Slot, pv: Volume) -> str:
     return f"{slot.path} is not there"
 
 
-def finalizer_status(pv: Volume) -> str:
+def finalizer_status(pv: PersistentVolume) -> str:
     others = [finalizer for finalizer in pv.finalizers if finalizer != "kubernetes.io/pv-protection"]
     way_out = f"have its owner remove it, or run kubectl edit pv {pv.name}"
     return f"Waiting: the finalizer {others[0]} keeps this deleted PV; {way_out}" if others and pv.deleting else ""

@@ -8,8 +8,9 @@ from typing import Literal, Self
 from agent.config.model import Config
 from agent.host.disk import Entry, Skip
 from agent.plan.records import History
-from common import names
-from common.objects import Json, Volume, version_of
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.documents import Json, version_of
 
 PROVISIONER = "local-volume-provisioner"
 _UID_SUFFIX = re.compile(r"(-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})?")
@@ -34,15 +35,15 @@ class Node:
     def owner_reference(self) -> Json:
         return {"apiVersion": "v1", "kind": "Node", "name": self.name, "uid": self.uid}
 
-    def provisioned(self, pv: Volume) -> bool:
+    def provisioned(self, pv: PersistentVolume) -> bool:
         """By this agent or upstream's, under any UID that this Node has had."""
         by, prefix = pv.annotations.get(names.PROVISIONED_BY, ""), f"{PROVISIONER}-{self.name}"
         return by.startswith(prefix) and _UID_SUFFIX.fullmatch(by, len(prefix)) is not None
 
-    def labelled(self, pv: Volume) -> bool:
+    def labelled(self, pv: PersistentVolume) -> bool:
         return pv.labels.get(names.NODE) == names.label_value(self.name)
 
-    def pinned(self, pv: Volume) -> bool:
+    def pinned(self, pv: PersistentVolume) -> bool:
         """Its affinity names this node."""
         own = {names.HOSTNAME: (self.name, self.labels.get(names.HOSTNAME)), "metadata.name": (self.name,)}
         return any(
@@ -51,7 +52,7 @@ class Node:
             for rule in (*term.get("matchExpressions", ()), *term.get("matchFields", ()))
         )
 
-    def has(self, pv: Volume) -> bool:
+    def has(self, pv: PersistentVolume) -> bool:
         return bool(pv.path) and (self.labelled(pv) or self.pinned(pv) or self.provisioned(pv))
 
 
@@ -80,7 +81,7 @@ class Vacancy:
 class Rivals:
     """Other PVs that carry a shared disk's identity."""
 
-    volumes: tuple[Volume, ...] = ()
+    volumes: tuple[PersistentVolume, ...] = ()
     recent: bool = False  # there was one a moment ago, and its agent may be about to publish it again
 
 
@@ -104,14 +105,14 @@ class World:
     config: Config
     classes: Mapping[str, StorageClass]
     entries: Sequence[Entry]
-    volumes: Sequence[Volume]  # on this node, ours or not
+    volumes: Sequence[PersistentVolume]  # on this node, ours or not
     history: History
-    deleted: Sequence[Volume] = ()  # the last state of each PV whose deletion was seen since the last plan
+    deleted: Sequence[PersistentVolume] = ()  # the last state of each PV whose deletion was seen since the last plan
     facts: Facts = field(default_factory=Facts)
     lost_ledger: str = ""
     failed_wipes: frozenset[str] = frozenset()  # identities
     not_created: frozenset[str] = frozenset()  # identities that are recorded as offered, but surely have had no PV yet
 
-    def identity_of(self, pv: Volume) -> str:
+    def identity_of(self, pv: PersistentVolume) -> str:
         """Of the disk that the PV stands for; nothing for one of upstream's that is not adopted yet."""
         return pv.annotations.get(names.DISK) or self.history.volumes.get(pv.uid, "")

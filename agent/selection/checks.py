@@ -16,7 +16,7 @@ from agent.host.disk import NotAVolume, Skip
 from agent.host.identify import opened
 from agent.host.sysfs import Device, Sysfs, attribute, block_number
 from agent.selection.partitions import special_purpose
-from common.units import format_bytes
+from common.runtime.units import format_bytes
 
 
 def mismatch(rule: DeviceSelector, device: Device, paths: Collection[str]) -> str:

@@ -13,9 +13,9 @@ from agent.host.probes import Failure, Late, Probes
 from agent.host.sysfs import Device, Sysfs
 from agent.plan.records import History
 from agent.selection.checks import Inspection, activity, mismatch
-from common import names
-from common.clock import Clock
-from common.objects import Volume
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.runtime.clock import Clock
 
 SELECTED = "selected"
 _ALIAS_FOLDERS = ("by-id", "by-path", "by-partuuid", "by-partlabel")
@@ -54,7 +54,7 @@ class Taken:
     disks: Collection[Disk]  # of the entries that someone else made
 
     @classmethod
-    def of(cls, history: History, entries: Collection[Entry], volumes: Collection[Volume]) -> Self:
+    def of(cls, history: History, entries: Collection[Entry], volumes: Collection[PersistentVolume]) -> Self:
         identities = {identity for identity, record in history.disks.items() if record.state != "cleared"}
         identities |= {pv.annotations[names.DISK] for pv in volumes if names.DISK in pv.annotations}
         disks = [entry.disk for entry in entries if entry.disk and entry.host_path not in history.links]

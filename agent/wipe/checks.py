@@ -13,10 +13,10 @@ from agent.host.identify import open_disk
 from agent.host.sysfs import Sysfs
 from agent.plan.naming import shared_disk_label
 from agent.wipe.order import Order, Refused
-from common import names
-from common.api import Api
-from common.objects import Volume
-from common.resources import CLAIMS, VOLUMES
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.resources import CLAIMS, VOLUMES
 
 
 def ask_server(api: Api, order: Order) -> None:
@@ -29,7 +29,7 @@ def ask_server(api: Api, order: Order) -> None:
 
 def pv_is_still_released(api: Api, order: Order) -> None:
     document = api.get(VOLUMES, order.pv_name)
-    pv = Volume.decode(document) if document else None
+    pv = PersistentVolume.decode(document) if document else None
     if order.pv_deleted:
         if pv and (pv.uid == order.pv_uid or posixpath.normpath(pv.path) == order.host_path):
             raise Refused(f"{order.pv_name} was not deleted after all")

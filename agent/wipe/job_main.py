@@ -12,11 +12,11 @@ from agent.plan.records import WipeRecord
 from agent.wipe.lock import Report
 from agent.wipe.order import Order, Refused, WipeError
 from agent.wipe.perform import Attempt
-from common.api import Api
-from common.cache import WatchCache
-from common.errors import UsageError
-from common.objects import Volume
-from common.resources import VOLUMES
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.cache import WatchCache
+from common.kube.resources import VOLUMES
+from common.runtime.errors import UsageError
 
 log = structlog.get_logger()
 
@@ -34,7 +34,9 @@ def run_job(encoded: str, api: Api, state_dir: Path) -> int:
     attempt = Attempt(order, api, state_dir)
     synced, finished = threading.Event(), threading.Event()
     query = {"fieldSelector": f"metadata.name={order.pv_name}"}
-    volume = WatchCache(api, VOLUMES, Volume.decode, query=query, on_change=attempt.notice, on_sync=synced.set)
+    volume = WatchCache(
+        api, VOLUMES, PersistentVolume.decode, query=query, on_change=attempt.notice, on_sync=synced.set
+    )
     signal.signal(signal.SIGTERM, lambda *_: attempt.stop("the pod is being stopped"))
 
     def report_progress() -> None:

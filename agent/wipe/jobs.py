@@ -12,12 +12,12 @@ from pydantic import TypeAdapter
 
 from agent.config.model import Toleration
 from agent.wipe.order import Order, WipeError
-from common import names
-from common.api import Api, Json
-from common.cache import WatchCache
-from common.errors import Conflict, Forbidden, NotFound
-from common.objects import version_of
-from common.resources import JOBS
+from common.contract import names
+from common.kube.api import Api
+from common.kube.cache import WatchCache
+from common.kube.documents import Json, version_of
+from common.kube.errors import Conflict, Forbidden, NotFound
+from common.kube.resources import JOBS
 
 CLAIM_UID = names.PREFIX + "claim-uid"  # an annotation that upstream's Jobs lack
 ENTRY_POINT = "/local-provisioner"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agent.host.identify import opened
 from agent.wipe.order import Refused
-from common import names
+from common.contract import names
 
 
 @dataclass(frozen=True, slots=True)

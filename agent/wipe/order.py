@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from common.logs import printable
-from common.objects import ClaimRef, Volume
+from common.contract.volume import ClaimRef, PersistentVolume
+from common.runtime.logs import printable
 
 
 class WipeError(Exception):
@@ -48,5 +48,5 @@ class Order:
         """Names this one release of this one PV."""
         return f"{self.pv_uid}/{self.claim.uid}"
 
-    def allowed_by(self, pv: Volume) -> bool:
+    def allowed_by(self, pv: PersistentVolume) -> bool:
         return (pv.uid, pv.claim_uid, pv.policy) == (self.pv_uid, self.claim.uid, "Delete") and pv.released

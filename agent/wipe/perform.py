@@ -13,10 +13,10 @@ from agent.wipe.device import Device
 from agent.wipe.filesystem import finish_filesystem, wipe_filesystem
 from agent.wipe.lock import DiskLock, Report
 from agent.wipe.order import Order, Refused, Stopped, Tick, WipeError
-from common.api import Api
-from common.cache import Change
-from common.errors import ApiError
-from common.objects import Volume
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.cache import Change
+from common.kube.errors import ApiError
 
 IDENTITY_INTERVAL = 1.0
 
@@ -46,7 +46,7 @@ class Attempt:
         self._stop_reason = reason
         self._stopped.set()
 
-    def notice(self, change: Change[Volume]) -> None:
+    def notice(self, change: Change[PersistentVolume]) -> None:
         if change.key != self.order.pv_name or (self.order.pv_deleted and not change.new):
             return
         pv = change.new or change.final

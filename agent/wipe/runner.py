@@ -15,12 +15,12 @@ from agent.wipe.jobs import Job, Jobs
 from agent.wipe.lock import DiskLock, Report
 from agent.wipe.order import Order, Refused, Stopped, WipeError
 from agent.wipe.perform import Attempt
-from common import names
-from common.api import Api
-from common.cache import Change
-from common.errors import ApiError
-from common.objects import Volume
-from common.pacing import backoff
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.cache import Change
+from common.kube.errors import ApiError
+from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
 
@@ -77,7 +77,7 @@ class Wipes:
     def snapshot(self) -> list[Wipe]:
         return list(self._wipes.copy().values())
 
-    def notice(self, change: Change[Volume]) -> None:
+    def notice(self, change: Change[PersistentVolume]) -> None:
         """Stops a wipe at once if its PV no longer allows it, without waiting for the agent's loop."""
         for wipe in self.snapshot():
             if attempt := wipe.attempt:
@@ -136,7 +136,7 @@ class Wipes:
                 return f"the pod of Job {job.name} is still there; see kubectl get pods -n {self._jobs.namespace}"
         return "a cleaner is still running; end it on the node" if DiskLock(self._state_dir, identity).is_held() else ""
 
-    def retain(self, wanted: Collection[str], volumes: Collection[Volume]) -> None:
+    def retain(self, wanted: Collection[str], volumes: Collection[PersistentVolume]) -> None:
         """Forgets the wipes of other identities, and deletes each Job that its PV no longer allows."""
         jobs = {job.uid: job for job in self._jobs.known()}
         for identity, wipe in list(self._wipes.items()):

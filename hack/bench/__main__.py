@@ -13,7 +13,7 @@ from pathlib import Path
 
 from bench import cost, report, speed
 from bench.arena import Figure, Pair, make_mount_points
-from common.flags import count
+from common.runtime.flags import count
 from lab.confine import confine
 
 

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench import population
-from common.cache import Change, WatchCache
-from common.objects import Volume
-from common.resources import VOLUMES
+from common.contract.volume import PersistentVolume
+from common.kube.cache import Change, WatchCache
+from common.kube.resources import VOLUMES
 from lab.cluster import Cluster
 from lab.control_plane import ControlPlane
 from lab.disks import Disks
@@ -66,7 +66,7 @@ class Arena:
         self.cluster.add_class(CLASS)
         self.kubeconfig = self.plane.kubeconfig
         self._seen = threading.Condition()
-        self._changes: list[tuple[float, Change[Volume]]] = []
+        self._changes: list[tuple[float, Change[PersistentVolume]]] = []
         self._nodes = 0
         self._program: Program | None = None
         self.new_node()
@@ -92,18 +92,18 @@ class Arena:
         return program
 
     def watch_volumes(self) -> None:
-        def note(change: Change[Volume]) -> None:
+        def note(change: Change[PersistentVolume]) -> None:
             with self._seen:
                 self._changes.append((time.monotonic(), change))
                 self._seen.notify()
 
-        cache = WatchCache(self.plane.api, VOLUMES, Volume.decode, on_change=note)
+        cache = WatchCache(self.plane.api, VOLUMES, PersistentVolume.decode, on_change=note)
         threading.Thread(target=cache.run, daemon=True).start()
         self.cleanup.callback(cache.stop)
         until(lambda: cache.synced)
 
     def time_until(
-        self, act: Callable[[], object], wanted: Callable[[Change[Volume]], object], count: int = 1
+        self, act: Callable[[], object], wanted: Callable[[Change[PersistentVolume]], object], count: int = 1
     ) -> float:
         """Seconds from `act` until the watch has brought that many wanted changes."""
         with self._seen:

@@ -8,7 +8,7 @@ from functools import partial
 
 from bench import population
 from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, median_of, peak_mib, wait_quiet
-from common.resources import VOLUMES
+from common.kube.resources import VOLUMES
 from lab.process import Program
 from lab.proxy import Proxy
 from lab.wait import until

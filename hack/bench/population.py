@@ -7,8 +7,8 @@ import json
 import uuid
 from collections.abc import Iterable, Iterator
 
-from common import names
-from common.api import Json
+from common.contract import names
+from common.kube.documents import Json
 from lab.control_plane import ControlPlane
 
 VOLUMES_PER_NODE = 10

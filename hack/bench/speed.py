@@ -12,9 +12,9 @@ from pathlib import Path
 
 from bench import population
 from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, median_of, peak_mib, wait_quiet
-from common.cache import Change
-from common.objects import Volume
-from common.resources import CLAIMS, NODES, VOLUMES
+from common.contract.volume import PersistentVolume
+from common.kube.cache import Change
+from common.kube.resources import CLAIMS, NODES, VOLUMES
 from lab.disks import MIB
 from lab.process import Program
 from lab.wait import until
@@ -23,15 +23,15 @@ QUICK_POLL = "--discovery-period=500ms"  # or a contender that polls would be ti
 DELAY = 3  # for each 100 pairs, so that their warnings are written within it, as with the default of 60 s
 
 
-def _created(change: Change[Volume]) -> bool:
+def _created(change: Change[PersistentVolume]) -> bool:
     return change.new is not None and (change.old is None or change.old.uid != change.new.uid)
 
 
 def _recycle(on: Arena, number: int, fill: Callable[[], object]) -> float:
     """From deleting the claim of the node's one volume until its fresh PV."""
 
-    def offered() -> Volume | None:
-        volumes = map(Volume.decode, on.plane.api.items(VOLUMES))
+    def offered() -> PersistentVolume | None:
+        volumes = map(PersistentVolume.decode, on.plane.api.items(VOLUMES))
         return next((pv for pv in volumes if pv.phase == "Available" and not pv.claim), None)
 
     on.cluster.bind(claim := f"claim-{number}", until(offered))

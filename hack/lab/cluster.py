@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from common import names
-from common.api import Api, Json
-from common.errors import NotFound
-from common.objects import Volume
-from common.resources import CLAIMS, EVENTS, NAMESPACES, NODES, STORAGE_CLASSES, VOLUMES, Resource
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import NotFound
+from common.kube.resources import CLAIMS, EVENTS, NAMESPACES, NODES, STORAGE_CLASSES, VOLUMES, Resource
 from lab.wait import until
 
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts", "ServiceAccount")
@@ -45,7 +46,7 @@ class Cluster:
         }
         return self.api.create(CLAIMS, {"metadata": {"name": name}, "spec": spec}, self.namespace)
 
-    def bind(self, name: str, volume: Volume) -> Volume:
+    def bind(self, name: str, volume: PersistentVolume) -> PersistentVolume:
         """Claims that very volume, and waits until both sides are Bound."""
         self.add_claim(name, volume.storage_class, volume.mode, volume.name)
         until(lambda: self.claim_phase(name) == "Bound", f"claim {name} to bind")
@@ -67,14 +68,14 @@ class Cluster:
         except NotFound:
             return
 
-    def volume(self, name: str) -> Volume | None:
+    def volume(self, name: str) -> PersistentVolume | None:
         document = self.api.get(VOLUMES, name)
-        return Volume.decode(document) if document else None
+        return PersistentVolume.decode(document) if document else None
 
-    def volumes(self, node: str) -> list[Volume]:
+    def volumes(self, node: str) -> list[PersistentVolume]:
         """Those that an agent has labelled for that node."""
         query = {"labelSelector": f"{names.NODE}={names.label_value(node)}"}
-        return [Volume.decode(document) for document in self.api.items(VOLUMES, query=query)]
+        return [PersistentVolume.decode(document) for document in self.api.items(VOLUMES, query=query)]
 
     def events(self, uid: str, reason: str = "") -> list[Json]:
         fields = f"involvedObject.uid={uid}" + (f",reason={reason}" if reason else "")

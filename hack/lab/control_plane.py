@@ -7,11 +7,12 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from common.api import Api, Json
-from common.clock import Clock
-from common.errors import ApiError
-from common.resources import NAMESPACES
-from common.transport import Transport
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import ApiError
+from common.kube.resources import NAMESPACES
+from common.kube.transport import Transport
+from common.runtime.clock import Clock
 from lab.binaries import find
 from lab.process import Process, free_port
 from lab.wait import until

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from common import names
-from common.objects import Volume
-from common.resources import NODES
-from common.units import format_bytes
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.resources import NODES
+from common.runtime.units import format_bytes
 from lab.binaries import find
 from lab.host import Host
 from lab.process import Program
@@ -58,11 +58,11 @@ class Demo:
         host.start_agent()
         return host
 
-    def offered(self, host: Host, path: Path, after: Volume | None = None) -> Volume | None:
+    def offered(self, host: Host, path: Path, after: PersistentVolume | None = None) -> PersistentVolume | None:
         fresh = [pv for pv in self.cluster.volumes(host.node) if not pv.claim and (not after or pv.uid != after.uid)]
         return next((pv for pv in fresh if pv.path == str(path) and pv.phase == "Available"), None)
 
-    def add_disk(self, host: Host, name: str, device: bool = False) -> tuple[Path, Volume]:
+    def add_disk(self, host: Host, name: str, device: bool = False) -> tuple[Path, PersistentVolume]:
         disks, path = self.stage.disks, host.discovery_folder("raw" if device else "fast") / name
         source = disks.device() if device else disks.filesystem() if self.stage.has_devices else None
         began = time.monotonic()
@@ -75,7 +75,7 @@ class Demo:
         action = f"{'link' if device else 'mount'} {name} on {host.node}"
         return path, timed(action, lambda: self.offered(host, path), _describe, began)
 
-    def claim(self, name: str, pv: Volume) -> None:
+    def claim(self, name: str, pv: PersistentVolume) -> None:
         began = time.monotonic()
         self.cluster.add_claim(name, pv.storage_class, pv.mode, pv.name)
         timed(
@@ -122,7 +122,7 @@ class Demo:
                 signal.pause()
 
 
-def _describe(pv: Volume) -> str:
+def _describe(pv: PersistentVolume) -> str:
     wiped = pv.annotations.get(names.WIPED, "").partition(" at ")[0]
     return f"{pv.name} {pv.phase}, {format_bytes(pv.capacity)} {pv.mode}" + (
         f", fresh; wiped: {wiped}" if wiped else ""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common.api import Json
-from common.resources import NODES
+from common.kube.documents import Json
+from common.kube.resources import NODES
 from lab.binaries import find
 from lab.commands import run
 from lab.node_plane import NodePlane

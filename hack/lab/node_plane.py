@@ -6,11 +6,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from common.api import Api
-from common.clock import Clock
-from common.errors import ApiError
-from common.resources import NAMESPACES
-from common.transport import Transport
+from common.kube.api import Api
+from common.kube.errors import ApiError
+from common.kube.resources import NAMESPACES
+from common.kube.transport import Transport
+from common.runtime.clock import Clock
 from lab.binaries import find
 from lab.commands import run
 from lab.node_boot import unshare

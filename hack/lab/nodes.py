@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from common.api import Json
+from common.kube.documents import Json
 from lab import images
 from lab.binaries import find
 from lab.commands import CommandFailed, run

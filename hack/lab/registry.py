@@ -7,7 +7,7 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-from common.api import Json
+from common.kube.documents import Json
 from lab.commands import run
 from lab.debian import find_unpacked
 from lab.process import Process, free_port

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from agent.plan.naming import upstream_name
-from common.errors import ApiError, Conflict
-from common.objects import Volume
-from common.resources import VOLUMES
-from common.units import parse_duration
+from common.contract.volume import PersistentVolume
+from common.kube.errors import ApiError, Conflict
+from common.kube.resources import VOLUMES
+from common.runtime.units import parse_duration
 from lab.disks import MIB
 from lab.host import Host
 from lab.stage import Stage, stage
@@ -69,7 +69,7 @@ class Soak:
         except Exception as error:
             self.failures.append(f"{path.name}: {error}")
 
-    def cycle(self, path: Path, pv: Volume, claim: str, chance: random.Random) -> Volume:
+    def cycle(self, path: Path, pv: PersistentVolume, claim: str, chance: random.Random) -> PersistentVolume:
         self.insist(lambda: self.cluster.add_claim(claim, CLASS, volume=pv.name))
         self.wait(lambda: self.cluster.claim_phase(claim) == "Bound", f"{claim} to bind")
         canary, offset = f"canary of {claim}".encode(), chance.randrange(SIZE - 100)
@@ -86,8 +86,8 @@ class Soak:
         self.insist(lambda: self.cluster.release(claim))
         return self.fresh_volume(path, pv)
 
-    def fresh_volume(self, path: Path, old: Volume | None) -> Volume:
-        def fresh() -> Volume | None:
+    def fresh_volume(self, path: Path, old: PersistentVolume | None) -> PersistentVolume:
+        def fresh() -> PersistentVolume | None:
             pv = self.cluster.volume(upstream_name(path.name, NODE, CLASS))
             if pv and pv.held:  # its deletion went unseen, so it waits for an operator: us
                 self.cluster.api.patch(VOLUMES, pv.name, {"spec": {"persistentVolumeReclaimPolicy": "Delete"}})

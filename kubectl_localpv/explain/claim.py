@@ -4,12 +4,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from common.objects import Json, Volume
-from common.units import format_bytes
+from common.contract.objects import Claim, Node
+from common.contract.volume import PersistentVolume
+from common.kube.documents import Json
+from common.runtime.units import format_bytes
 from kubectl_localpv import fit
 from kubectl_localpv.explain import volume as volumes
 from kubectl_localpv.explain.finding import Finding, Surroundings, finding
-from kubectl_localpv.records import Claim, Node, Pod
+from kubectl_localpv.records import Pod
 from kubectl_localpv.storage import Storage
 from kubectl_localpv.terminal import listing
 
@@ -70,7 +72,7 @@ def _with_volume(case: Case) -> list[Finding]:
     return found
 
 
-def _about_volume(case: Case, volume: Volume) -> list[Finding]:
+def _about_volume(case: Case, volume: PersistentVolume) -> list[Finding]:
     """As for the PV alone, except that its data is offered to this claim only."""
     keep = case.around.kubectl("localpv", "release", volume.name, "--keep-data", "--claim", str(case.claim))
     found = []
@@ -116,8 +118,8 @@ def _pending(case: Case) -> list[Finding]:
     return _nothing_fits(case, nodes, list(candidates.values()))
 
 
-def _volumes_by_node(case: Case, nodes: Sequence[Node]) -> dict[str, list[Volume]]:
-    near: dict[str, list[Volume]] = {node.name: [] for node in nodes}
+def _volumes_by_node(case: Case, nodes: Sequence[Node]) -> dict[str, list[PersistentVolume]]:
+    near: dict[str, list[PersistentVolume]] = {node.name: [] for node in nodes}
     classes = {claim.storage_class for claim in case.pod_claims if not claim.volume}
     for volume in case.storage.volumes.values():
         for name in case.storage.nodes.reaching(volume) if volume.storage_class in classes else ():
@@ -147,7 +149,7 @@ def _closed_nodes(case: Case, pod: Pod, nodes: Sequence[Node]) -> list[Finding]:
     return [finding("NodeClosed", f"The pod {pod.name} has no Node to run on: {reasons}.", remedy)]
 
 
-def _should_bind(case: Case, volume: Volume) -> Finding:
+def _should_bind(case: Case, volume: PersistentVolume) -> Finding:
     fits = f"{volume.name} fits {case.claim}"
     if case.pod:
         message = f"{fits}, so storage is not what holds up the pod {case.pod.name}. {case.pod.trouble}".strip()
@@ -160,7 +162,7 @@ def _should_bind(case: Case, volume: Volume) -> Finding:
     return finding("Binding", f"{fits}, and Kubernetes has yet to bind them.", ("To wait for that", wait))
 
 
-def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Volume]) -> list[Finding]:
+def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[PersistentVolume]) -> list[Finding]:
     claim = case.claim
     where = listing([node.name for node in nodes])
     if case.pod and len(nodes) < len(case.storage.nodes.by_name):
@@ -185,7 +187,7 @@ def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Volume
     return list(dict.fromkeys(found))
 
 
-def _misfit(case: Case, volume: Volume) -> Finding:
+def _misfit(case: Case, volume: PersistentVolume) -> Finding:
     claim = case.claim
     problems = fit.mismatches(claim, volume)
     node = case.storage.nodes.home(volume)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from common import names
-from common.errors import Forbidden, UsageError
-from common.resources import LEASES, PODS
+from common.contract import names
+from common.kube.errors import Forbidden
+from common.kube.resources import LEASES, PODS
+from common.runtime.errors import UsageError
 from kubectl_localpv.explain import claim as claims
 from kubectl_localpv.explain import volume as volumes
 from kubectl_localpv.explain.finding import Finding, Surroundings

@@ -1,7 +1,7 @@
 """What keeps a PV from moving on. Nothing here has effects."""
 
-from common import names
-from common.objects import Volume
+from common.contract import names
+from common.contract.volume import PersistentVolume
 from kubectl_localpv.explain.finding import Finding, Surroundings, finding
 from kubectl_localpv.session import Kubectl
 from kubectl_localpv.storage import is_published
@@ -17,7 +17,7 @@ _CURES = {
 }
 
 
-def diagnose(volume: Volume, around: Surroundings) -> list[Finding]:
+def diagnose(volume: PersistentVolume, around: Surroundings) -> list[Finding]:
     """Nothing for a volume that is soundly available or bound."""
     node = around.nodes.home(volume)
     if node not in around.nodes.by_name and not around.nodes.reaching(volume):
@@ -48,7 +48,7 @@ def missing_agent(node: str, around: Surroundings) -> Finding | None:
     )
 
 
-def _node_gone(volume: Volume, node: str, kubectl: Kubectl) -> Finding:
+def _node_gone(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding:
     gone = f"Node {node} is gone, and no other reaches {volume.name}." if node else f"No Node reaches {volume.name}."
     word, _, detail = volume.annotations.get(names.CLEANUP_STATUS, "").partition(": ")
     claim = volume.claim if volume.claim_uid and not volume.released else None
@@ -73,7 +73,7 @@ def _node_gone(volume: Volume, node: str, kubectl: Kubectl) -> Finding:
     return finding("NodeGone", detail or f"{gone} No cleanup controller has taken it up.", (give_up, by_hand))
 
 
-def _unreachable(volume: Volume, node: str, around: Surroundings) -> Finding:
+def _unreachable(volume: PersistentVolume, node: str, around: Surroundings) -> Finding:
     rules = [rule for term in volume.terms[:1] for rule in term.get("matchExpressions", ())]
     labels = [f"{rule['key']}={rule['values'][0]}" for rule in rules if rule["operator"] == "In"]
     relabel = around.kubectl("label", "--overwrite", "node", node, *labels)
@@ -81,7 +81,7 @@ def _unreachable(volume: Volume, node: str, around: Surroundings) -> Finding:
     return finding("NodeRelabelled", message, ("Restore them", relabel))
 
 
-def _health(volume: Volume, node: str, kubectl: Kubectl) -> Finding | None:
+def _health(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | None:
     word, _, detail = volume.annotations.get(names.HEALTH, "").partition(": ")
     if not word:
         return None
@@ -94,7 +94,7 @@ def _health(volume: Volume, node: str, kubectl: Kubectl) -> Finding | None:
     return finding(f"Disk{word}", f"{volume.name} is {volume.path} on {node}: {detail}", *remedies)
 
 
-def _state(volume: Volume, node: str, kubectl: Kubectl) -> Finding | None:
+def _state(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | None:
     name, claim = volume.name, volume.claim
     keep = ("To offer it with its data", kubectl("localpv", "release", name, "--keep-data"))
     wipe = ("To wipe it and offer it empty", kubectl("localpv", "release", name, "--wipe"))
@@ -117,7 +117,7 @@ def _state(volume: Volume, node: str, kubectl: Kubectl) -> Finding | None:
     return None
 
 
-def _terminating(volume: Volume, kubectl: Kubectl) -> Finding:
+def _terminating(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
     if volume.claim and volume.phase == "Bound":
         delete = kubectl("delete", "pvc", volume.claim.name, "-n", volume.claim.namespace)
         message = f"{volume.name} was deleted, and stays for as long as the claim {volume.claim} does."
@@ -127,7 +127,7 @@ def _terminating(volume: Volume, kubectl: Kubectl) -> Finding:
     return finding("Terminating", message, ("If their controllers are gone", unblock))
 
 
-def _wiping(volume: Volume, kubectl: Kubectl) -> Finding:
+def _wiping(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
     name = volume.name
     word, _, detail = volume.annotations.get(names.STATUS, "").partition(": ")
     if word in ("Waiting", "Failed"):

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from common.api import Json
-from common.errors import ApiError, Conflict, UsageError
-from common.resources import CONFIG_MAPS, STATEFUL_SETS
+from common.kube.documents import Json
+from common.kube.errors import ApiError, Conflict
+from common.kube.resources import CONFIG_MAPS, STATEFUL_SETS
+from common.runtime.errors import UsageError
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset import manifest, replicas, review, steps, validate
 from kubectl_localpv.statefulset.placement import place

@@ -8,9 +8,9 @@ from typing import Any, TextIO
 
 import yaml
 
-from common.errors import UsageError
-from common.flags import is_object_name
-from common.objects import Json
+from common.kube.documents import Json
+from common.runtime.errors import UsageError
+from common.runtime.flags import is_object_name
 
 RETENTION = "persistentVolumeClaimRetentionPolicy"
 KEEP_CLAIMS = {"whenDeleted": "Retain", "whenScaled": "Retain"}

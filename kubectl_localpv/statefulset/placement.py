@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from common.objects import Json, Volume
+from common.contract.objects import Claim, Node
+from common.contract.volume import PersistentVolume
+from common.kube.documents import Json
 from kubectl_localpv import fit
-from kubectl_localpv.records import Claim, Node, Pod
+from kubectl_localpv.records import Pod
 from kubectl_localpv.statefulset.manifest import templates
 from kubectl_localpv.statefulset.replicas import claims_of
 from kubectl_localpv.storage import Storage
@@ -39,7 +41,7 @@ class _Placer:
         self._wanted = wanted
         self._storage = storage
         self._taken: set[str] = set()
-        self._near: dict[str, list[Volume]] = {name: [] for name in storage.nodes.by_name}
+        self._near: dict[str, list[PersistentVolume]] = {name: [] for name in storage.nodes.by_name}
         unbound = {claim.uid for claim in storage.claims.values() if claim.phase != "Bound"}
         for volume in storage.volumes.values():
             if not volume.claim_uid or volume.claim_uid in unbound:
@@ -65,7 +67,7 @@ class _Placer:
                 where = f"{node} lacks" if len(nodes) == 1 else f"each of {listing(nodes)} lacks"
                 self.result.problems.append(f"{where} {self._lack(claim, node)}")
 
-    def _left(self, node: str) -> list[Volume]:
+    def _left(self, node: str) -> list[PersistentVolume]:
         return [volume for volume in self._near[node] if volume.name not in self._taken]
 
     def _claims(self, pod: str) -> list[Claim]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Mapping
 
-from common.api import Api, Json
-from common.resources import PODS
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.resources import PODS
 from kubectl_localpv.records import Pod, claimed_volumes
 from kubectl_localpv.statefulset.manifest import is_pod_of, ordinals, templates
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from common.objects import Json
+from common.kube.documents import Json
 from kubectl_localpv.records import Pod
 from kubectl_localpv.statefulset import replicas
 from kubectl_localpv.statefulset.manifest import OWN_FINALIZERS, RETENTION, ordinals, templates

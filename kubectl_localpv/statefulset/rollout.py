@@ -6,9 +6,10 @@ volume, which it tries to patch for ever, so a higher pod that went first would 
 
 from dataclasses import replace
 
-from common.api import Json
-from common.errors import NotFound, Unavailable, UsageError
-from common.resources import PODS
+from common.kube.documents import Json
+from common.kube.errors import NotFound, Unavailable
+from common.kube.resources import PODS
+from common.runtime.errors import UsageError
 from kubectl_localpv.records import Pod
 from kubectl_localpv.statefulset import replicas
 from kubectl_localpv.statefulset.placement import place

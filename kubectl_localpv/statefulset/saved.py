@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Self
 
-from common import names
-from common.errors import UsageError
-from common.objects import Json
+from common.contract import names
+from common.kube.documents import Json
+from common.runtime.errors import UsageError
 
 VERSION = "1"
 LABEL = names.PREFIX + "statefulset-change"

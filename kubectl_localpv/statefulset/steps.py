@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from common.api import Api, Json
-from common.errors import NotFound, UsageError
-from common.resources import CLAIMS, CONFIG_MAPS, STATEFUL_SETS
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import NotFound
+from common.kube.resources import CLAIMS, CONFIG_MAPS, STATEFUL_SETS
+from common.runtime.errors import UsageError
 from kubectl_localpv.statefulset import manifest
 from kubectl_localpv.statefulset.review import needs_new_set
 from kubectl_localpv.statefulset.rollout import replace_pods

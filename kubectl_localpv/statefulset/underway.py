@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from common.api import Json
-from common.errors import Conflict, Unavailable, UsageError
-from common.resources import STATEFUL_SETS
+from common.kube.documents import Json
+from common.kube.errors import Conflict, Unavailable
+from common.kube.resources import STATEFUL_SETS
+from common.runtime.errors import UsageError
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset.saved import SavedChange
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from common.api import Api, Json
-from common.errors import Conflict, Forbidden
-from common.resources import ACCESS_REVIEWS, CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS, Resource
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import Conflict, Forbidden
+from common.kube.resources import ACCESS_REVIEWS, CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS, Resource
 from kubectl_localpv.statefulset.manifest import ordinals, templates
 from kubectl_localpv.statefulset.placement import claim_manifest
 

@@ -1,7 +1,7 @@
 import pytest
 
-from common import names
-from common.resources import NODES
+from common.contract import names
+from common.kube.resources import NODES
 from tests.agent.rig import Rig
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agent import main
 from agent.wipe import perform
-from common.transport import Transport
+from common.kube.transport import Transport
 
 fatal_step, armed = int(sys.argv.pop(1)), Path(sys.argv.pop(1))
 steps = itertools.count(1)

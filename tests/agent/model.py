@@ -17,7 +17,7 @@ import structlog
 from agent.config.model import Config
 from agent.host.disk import GIB
 from agent.ledger import FILE
-from common import names
+from common.contract import names
 from tests.agent.model_agent import CLASS, FOLDER, Agent, Crash, Time
 from tests.agent.model_cluster import PROTECTION, Kubernetes
 from tests.agent.model_oracle import Broken, Data, Drive, Oracle

@@ -20,10 +20,10 @@ from agent.wipe import checks
 from agent.wipe.order import Refused, Stopped, WipeError
 from agent.wipe.perform import Attempt
 from agent.wipe.runner import Outcome
-from common import names
-from common.clock import Clock
-from common.errors import ApiError, Unavailable
-from common.resources import CLAIMS
+from common.contract import names
+from common.kube.errors import ApiError, Unavailable
+from common.kube.resources import CLAIMS
+from common.runtime.clock import Clock
 
 NODE, CLASS, FOLDER = "node-1", "fast", "/mnt/fast"
 

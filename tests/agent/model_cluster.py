@@ -7,8 +7,8 @@ real one in test_no_leak.py and test_no_loss.py.
 import itertools
 from dataclasses import dataclass
 
-from common import names
-from common.errors import Conflict, NotFound
+from common.contract import names
+from common.kube.errors import Conflict, NotFound
 
 PROTECTION = "kubernetes.io/pv-protection"
 NAMESPACE = "db"

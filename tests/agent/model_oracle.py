@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from agent.host.disk import BLOCK, FILESYSTEM, GIB
-from common import names
+from common.contract import names
 from tests.agent.model_cluster import NAMESPACE
 
 

@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from common import names
-from common.resources import VOLUMES
+from common.contract import names
+from common.kube.resources import VOLUMES
 from lab.cluster import rule
 from lab.host import Host
 from lab.wait import stays, until

@@ -1,8 +1,8 @@
 """Taking over from upstream, and living beside PVs that are not ours."""
 
 from agent.plan.naming import upstream_name
-from common import names
-from common.resources import VOLUMES
+from common.contract import names
+from common.kube.resources import VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import Rig, has_canary, is_empty, write_canary
 

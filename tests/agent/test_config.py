@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from agent.config.load import load, read_folder
 from agent.config.patterns import matches
-from common.errors import UsageError
+from common.runtime.errors import UsageError
 
 CLEAN = {
     "storageClassMap": """\

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from agent.plan.naming import upstream_name
-from common import names
-from common.resources import LEASES, NODES, VOLUMES
+from common.contract import names
+from common.kube.resources import LEASES, NODES, VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import CLUSTER_RULES, MIB, NAMESPACE_RULES, is_empty
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from common.resources import LEASES
+from common.kube.resources import LEASES
 from lab.cluster import Cluster
 from lab.control_plane import ControlPlane
 from lab.wait import stays, until

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from common import names
-from common.resources import JOBS, VOLUMES
+from common.contract import names
+from common.kube.resources import JOBS, VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import has_canary, is_empty, relink
 

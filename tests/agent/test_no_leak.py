@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from common import names
-from common.resources import CLAIMS, VOLUMES
+from common.contract import names
+from common.kube.resources import CLAIMS, VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import has_canary, is_empty, write_canary
 

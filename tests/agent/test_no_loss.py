@@ -4,8 +4,8 @@ import pytest
 
 from agent.wipe.checks import claim_is_gone
 from agent.wipe.order import Order, Refused
-from common import names
-from common.resources import CLAIMS, VOLUMES
+from common.contract import names
+from common.kube.resources import CLAIMS, VOLUMES
 from lab.disks import Disks
 from lab.wait import stays, until
 from tests.agent.rig import CANARY, alive, has_canary, is_empty, relink, write_canary

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from agent.plan.naming import upstream_name
-from common import names
-from common.resources import NODES, VOLUMES
+from common.contract import names
+from common.kube.resources import NODES, VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import MIB, alive, has_canary, is_empty
 

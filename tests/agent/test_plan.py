@@ -14,8 +14,8 @@ from agent.plan.learn import GATE
 from agent.plan.naming import long_name, upstream_name
 from agent.plan.records import FORMAT, History, Record, WipeRecord
 from agent.plan.world import Facts, Node, StorageClass, Vacancy, World
-from common import names
-from common.objects import ClaimRef, Volume
+from common.contract import names
+from common.contract.volume import ClaimRef, PersistentVolume
 
 NODE = Node("node-1", str(UUID(int=1)), {names.HOSTNAME: "node-1"})
 CLAIM = ClaimRef("db", "data-0", "claim-uid")
@@ -40,7 +40,18 @@ def volume(phase="Available", policy="Delete", disk=DISK, path=PATH, **fields):
     here = {"matchExpressions": [{"key": names.HOSTNAME, "operator": "In", "values": [NODE.name]}]}
     notes = {names.PROVISIONED_BY: "local-volume-provisioner-node-1", names.DISK: disk.identity}
     claim = None if phase == "Available" else CLAIM
-    pv = Volume(name, f"{name}-uid", 5, "fast-disks", path, disk.size, policy, phase, claim, terms=(here,))
+    pv = PersistentVolume(
+        name=name,
+        uid=f"{name}-uid",
+        version=5,
+        storage_class="fast-disks",
+        path=path,
+        capacity=disk.size,
+        policy=policy,
+        phase=phase,
+        claim=claim,
+        terms=(here,),
+    )
     return replace(pv, **{"labels": {names.NODE: NODE.name}, "annotations": notes} | fields)
 
 

@@ -3,7 +3,7 @@
 import threading
 
 from agent.host.probes import Late, Probes
-from common.clock import Clock
+from common.runtime.clock import Clock
 
 
 def test_two_slow_disks_are_both_heard():

@@ -1,7 +1,7 @@
 """Changing the config under a running agent."""
 
-from common import names
-from common.resources import VOLUMES
+from common.contract import names
+from common.kube.resources import VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import has_canary, is_empty
 

@@ -11,8 +11,8 @@ from agent.host.sysfs import Sysfs, attribute
 from agent.host.wakeups import Wakeups
 from agent.selection.links import make_links
 from agent.selection.selector import Selector, Taken
-from common import names
-from common.clock import Clock
+from common.contract import names
+from common.runtime.clock import Clock
 from lab.wait import until
 from tests.agent.rig import MIB, has_canary, is_empty
 from tests.agent.simulated_node import NVME, SATA, VIRTIO, VIRTUAL, SimulatedNode

@@ -23,8 +23,8 @@ from agent.wipe.device import Device
 from agent.wipe.order import Order, Refused, Stopped, WipeError
 from agent.wipe.perform import Attempt, wipe_disk
 from agent.wipe.runner import Wipes
-from common import names
-from common.objects import ClaimRef
+from common.contract import names
+from common.contract.volume import ClaimRef
 from lab.wait import until
 from tests.agent.rig import MIB, has_canary, is_empty, write_canary
 

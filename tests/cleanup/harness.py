@@ -2,8 +2,8 @@
 
 import time
 
-from common import names
-from common.resources import CLAIMS, EVENTS, NODES, VOLUMES
+from common.contract import names
+from common.kube.resources import CLAIMS, EVENTS, NODES, VOLUMES
 from lab.cluster import rule
 from lab.process import Program
 from lab.wait import stays, until

@@ -1,5 +1,5 @@
-from common import names
-from common.resources import VOLUMES
+from common.contract import names
+from common.kube.resources import VOLUMES
 from lab.wait import until
 
 BRAKE = "--max-missing-fraction=0.001"  # other tests' Nodes count as present

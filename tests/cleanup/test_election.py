@@ -1,7 +1,7 @@
 import time
 from contextlib import closing
 
-from common.resources import LEASES
+from common.kube.resources import LEASES
 from lab.proxy import Proxy
 from lab.wait import until
 from tests.cleanup.harness import PROGRAM

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from cleanup_controller.options import parse
-from common.errors import UsageError
+from common.runtime.errors import UsageError
 from lab.cluster import rule
 from lab.wait import until
 from tests.cleanup.harness import CORE_RULES, PROGRAM

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from cleanup_controller.fleet import Fleet
 from cleanup_controller.records import Decoder
-from common import names
-from common.affinity import matches
+from common.contract import names
+from common.contract.affinity import matches
 from tests.cleanup.harness import on_host, on_name, term, volume_body
 
 DECODER = Decoder(["fast"], ["machine"])

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from common import names
-from common.resources import CLAIMS, VOLUMES
+from common.contract import names
+from common.kube.resources import CLAIMS, VOLUMES
 from lab.wait import until
 from tests.cleanup.harness import on_host, term
 

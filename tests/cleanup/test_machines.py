@@ -3,9 +3,9 @@
 import pytest
 
 from cleanup_controller.machines import KINDS
-from common.errors import NotFound
-from common.names import HOSTNAME
-from common.resources import Resource
+from common.contract.names import HOSTNAME
+from common.kube.errors import NotFound
+from common.kube.resources import Resource
 from lab.wait import until
 from tests.cleanup.harness import CORE_RULES, MACHINE_RULES, on_host
 

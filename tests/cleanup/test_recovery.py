@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.resources import CLAIMS, NODES, PODS, STATEFUL_SETS, VOLUMES
+from common.kube.resources import CLAIMS, NODES, PODS, STATEFUL_SETS, VOLUMES
 from lab.control_plane import STORAGE_CONTROLLERS, ControlPlane
 from lab.wait import stays, until
 from tests.cleanup.harness import CORE_RULES, POD_RULES

@@ -2,8 +2,8 @@
 
 import time
 
-from common import names
-from common.resources import CLAIMS, NODES, VOLUMES
+from common.contract import names
+from common.kube.resources import CLAIMS, NODES, VOLUMES
 from lab.wait import until
 from tests.cleanup.harness import on_host, on_name, term
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.affinity import NODE_NAME, Host, matches, named_hosts, pinned_hosts
-from common.names import HOSTNAME
+from common.contract.affinity import NODE_NAME, Host, matches, named_hosts, pinned_hosts
+from common.contract.names import HOSTNAME
 
 LABELS = {HOSTNAME: "host-a", "rack": "r1", "cores": "16", "blank": "", "odd": "1_6"}
 

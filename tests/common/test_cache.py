@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import pytest
 
-from common import api as api_module
-from common import cache as cache_module
-from common.api import Api
-from common.cache import WatchCache
-from common.clock import Clock
-from common.objects import version_of
-from common.resources import CONFIG_MAPS
-from common.transport import Transport
+from common.kube import api as api_module
+from common.kube import cache as cache_module
+from common.kube.api import Api
+from common.kube.cache import WatchCache
+from common.kube.documents import version_of
+from common.kube.resources import CONFIG_MAPS
+from common.kube.transport import Transport
+from common.runtime.clock import Clock
 from lab.wait import stays, until
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from common.api import Api
-from common.clock import Clock
-from common.errors import Conflict, Forbidden, NotLeading, Unavailable, UsageError
-from common.pacing import RateLimit
-from common.resources import CONFIG_MAPS, NODES, Resource
-from common.transport import Transport
+from common.kube.api import Api
+from common.kube.errors import Conflict, Forbidden, NotLeading, Unavailable
+from common.kube.resources import CONFIG_MAPS, NODES, Resource
+from common.kube.transport import Transport
+from common.runtime.clock import Clock
+from common.runtime.errors import UsageError
+from common.runtime.pacing import RateLimit
 from lab.cluster import SERVICE_ACCOUNTS
 from lab.wait import until
 

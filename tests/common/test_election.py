@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
-from common.api import Api
-from common.clock import Clock
-from common.election import Elector, LeaseSettings
-from common.resources import LEASES
-from common.transport import Transport
+from common.kube.api import Api
+from common.kube.election import Elector, LeaseSettings
+from common.kube.resources import LEASES
+from common.kube.transport import Transport
+from common.runtime.clock import Clock
 from lab.wait import stays, until
 
 

@@ -10,13 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import flags, names
-from common.clock import Clock
-from common.errors import Unavailable, UsageError
-from common.events import Recorder, Subject
-from common.resources import CLAIMS
-from common.units import format_bytes, parse_bytes
-from common.workqueue import WorkQueue
+from common.contract import names
+from common.daemon import lease_settings
+from common.kube.errors import Unavailable
+from common.kube.events import Recorder, Subject
+from common.kube.resources import CLAIMS
+from common.kube.workqueue import WorkQueue
+from common.runtime import flags
+from common.runtime.clock import Clock
+from common.runtime.errors import UsageError
+from common.runtime.units import format_bytes, parse_bytes
 from lab.process import Program
 from lab.wait import stays, until
 
@@ -50,11 +53,11 @@ def test_bad_flags(words):
 
 def test_the_leases_namespace(monkeypatch):
     monkeypatch.delenv("MY_NAMESPACE", raising=False)
-    assert flags.lease_settings(parse(), "credentials").namespace == "credentials"
+    assert lease_settings(parse(), "credentials").namespace == "credentials"
     monkeypatch.setenv("MY_NAMESPACE", "pod")
-    assert flags.lease_settings(parse(), "credentials").namespace == "pod"
-    assert flags.lease_settings(parse("--leader-elect-resource-namespace=flag"), "credentials").namespace == "flag"
-    assert flags.lease_settings(parse("--leader-elect=0"), "credentials") is None
+    assert lease_settings(parse(), "credentials").namespace == "pod"
+    assert lease_settings(parse("--leader-elect-resource-namespace=flag"), "credentials").namespace == "flag"
+    assert lease_settings(parse("--leader-elect=0"), "credentials") is None
 
 
 @given(st.integers(0, 1 << 62))
@@ -107,7 +110,8 @@ def test_a_repeated_event_is_recorded_once(cluster, unique):
 
 
 def test_logs_on_a_terminal_are_readable_and_cannot_drive_it():
-    program = "import structlog; from common import logs; logs.configure(); structlog.get_logger().info('a\\x1b]0;b')"
+    program = "import structlog; from common.runtime import logs; logs.configure(); "
+    program += "structlog.get_logger().info('a\\x1b]0;b')"
     ours, theirs = pty.openpty()
     subprocess.run([sys.executable, "-c", program], stderr=theirs, check=True)
     line = os.read(ours, 1000)
@@ -117,8 +121,8 @@ def test_logs_on_a_terminal_are_readable_and_cannot_drive_it():
 
 DAEMON = """
 import sys, threading
-from common import flags
-from common.clock import Clock
+from common.runtime import flags
+from common.runtime.clock import Clock
 from common.daemon import Daemon
 parser = flags.Flags("program", "")
 parser.add_daemon_flags(("15s", "10s", "2s"), 5, 10)

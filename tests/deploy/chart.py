@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from common.resources import CONFIG_MAPS, Resource
+from common.kube.resources import CONFIG_MAPS, Resource
 from lab.binaries import find
 from lab.cluster import SERVICE_ACCOUNTS
 

@@ -6,8 +6,8 @@ import re
 import pytest
 import yaml
 
-from common.errors import ApiError
-from common.resources import NAMESPACES, PODS, Resource
+from common.kube.errors import ApiError
+from common.kube.resources import NAMESPACES, PODS, Resource
 from lab.wait import until
 from tests.deploy.chart import CLEANUP, DAEMON_SETS, DEPLOYMENTS, EXAMPLES, ROOT, render, run
 

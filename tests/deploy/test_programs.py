@@ -8,8 +8,8 @@ import subprocess
 import pytest
 import yaml
 
-from common import names
-from common.resources import CLAIMS, JOBS, LEASES, NODES, PODS
+from common.contract import names
+from common.kube.resources import CLAIMS, JOBS, LEASES, NODES, PODS
 from lab.host import AGENT, Host
 from lab.process import Program
 from lab.wait import until

@@ -5,9 +5,9 @@ import subprocess
 import threading
 from contextlib import suppress
 
-from common.api import watch_events
-from common.errors import Unavailable
-from common.resources import CLAIMS, PODS
+from common.kube.api import watch_events
+from common.kube.errors import Unavailable
+from common.kube.resources import CLAIMS, PODS
 from kubectl_localpv.records import Pod
 from lab.proxy import Proxy
 from lab.wait import until

@@ -3,7 +3,7 @@
 import copy
 import json
 
-from common.resources import CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS
+from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS
 from kubectl_localpv.records import Pod
 from lab.wait import until
 from tests.plugin.interruption import Witness

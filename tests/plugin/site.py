@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from common import names
-from common.errors import Conflict, NotFound
-from common.resources import CLAIMS, LEASES, NODES, PODS, VOLUMES
+from common.contract import names
+from common.kube.errors import Conflict, NotFound
+from common.kube.resources import CLAIMS, LEASES, NODES, PODS, VOLUMES
 from kubectl_localpv.main import run
 from kubectl_localpv.terminal import Terminal
 from lab.wait import until

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
-from common import names
-from common.resources import CLAIMS, NODES, PODS, VOLUMES
+from common.contract import names
+from common.kube.resources import CLAIMS, NODES, PODS, VOLUMES
 from lab.cluster import rule
 from lab.wait import until
 

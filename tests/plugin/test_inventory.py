@@ -9,7 +9,8 @@ from contextlib import suppress
 import pytest
 import yaml
 
-from common import flags, names
+from common.contract import names
+from common.runtime import flags
 from lab.cluster import rule
 
 GIB = 1 << 30

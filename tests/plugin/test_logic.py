@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import names
-from common.objects import ClaimRef, Volume
-from common.units import parse_bytes
+from common.contract import names
+from common.contract.objects import Claim, Node, StorageClass
+from common.contract.volume import ClaimRef, PersistentVolume
+from common.runtime.units import parse_bytes
 from kubectl_localpv import fit
-from kubectl_localpv.records import Claim, Node, Pod, StorageClass
+from kubectl_localpv.records import Pod
 from kubectl_localpv.statefulset import manifest, replicas, review
 from kubectl_localpv.statefulset.placement import place
 from kubectl_localpv.storage import Nodes, Storage
@@ -23,7 +24,9 @@ SET = "apiVersion: apps/v1\nkind: StatefulSet\nmetadata: {name: web}\nspec: {tem
 
 def volume(name, node="a", capacity=10, **fields):
     terms = ({"matchExpressions": [{"key": names.HOSTNAME, "operator": "In", "values": [node]}]},)
-    return Volume(name, name, 1, "fast", f"/{name}", capacity, terms=terms, **fields)
+    return PersistentVolume(
+        name=name, uid=name, version=1, storage_class="fast", path=f"/{name}", capacity=capacity, terms=terms, **fields
+    )
 
 
 @given(st.integers(0, 2**63))
@@ -33,7 +36,10 @@ def test_a_size_that_is_shown_can_be_claimed(count):
 
 @given(st.lists(st.integers(1, 6), max_size=4), st.lists(st.integers(1, 6), max_size=5))
 def test_claims_get_distinct_volumes_whenever_that_is_possible(requests, capacities):
-    claims = [Claim("ns", f"c{index}", "fast", request) for index, request in enumerate(requests)]
+    claims = [
+        Claim(namespace="ns", name=f"c{index}", storage_class="fast", size=request)
+        for index, request in enumerate(requests)
+    ]
     chosen = fit.assign(claims, [volume(f"v{index}", capacity=room) for index, room in enumerate(capacities)])
     orders = itertools.permutations(capacities, len(requests))
     assert (len(chosen) == len(claims)) == any(all(map(int.__le__, requests, order)) for order in orders)
@@ -43,16 +49,16 @@ def test_claims_get_distinct_volumes_whenever_that_is_possible(requests, capacit
 @pytest.mark.parametrize(
     ("node", "spec", "words"),
     [
-        (Node("a", {}, cordoned=True), {}, "is cordoned"),
-        (Node("a", {}, cordoned=True), {"tolerations": [{"operator": "Exists"}]}, ""),
+        (Node(name="a", labels={}, cordoned=True), {}, "is cordoned"),
+        (Node(name="a", labels={}, cordoned=True), {"tolerations": [{"operator": "Exists"}]}, ""),
         (
-            Node("a", {}, ({"key": "k", "value": "v", "effect": "NoSchedule"},)),
+            Node(name="a", labels={}, taints=({"key": "k", "value": "v", "effect": "NoSchedule"},)),
             {"tolerations": [{"key": "k"}]},
             "taint",
         ),
-        (Node("a", {}, ({"key": "k", "effect": "NoExecute"},)), {"tolerations": [{"key": "k"}]}, ""),
-        (Node("a", {}, ({"key": "k", "effect": "PreferNoSchedule"},)), {}, ""),
-        (Node("a", {"zone": "1"}), {"nodeSelector": {"zone": "2"}}, "selector"),
+        (Node(name="a", labels={}, taints=({"key": "k", "effect": "NoExecute"},)), {"tolerations": [{"key": "k"}]}, ""),
+        (Node(name="a", labels={}, taints=({"key": "k", "effect": "PreferNoSchedule"},)), {}, ""),
+        (Node(name="a", labels={"zone": "1"}), {"nodeSelector": {"zone": "2"}}, "selector"),
     ],
 )
 def test_objections_to_a_node(node, spec, words):
@@ -66,10 +72,21 @@ def problems(spare, storage_class="fast", homes="aa", **claim_fields):
     claims, volumes = {}, list(spare)
     for ordinal, node in enumerate(homes):
         name = f"data-web-{ordinal}"
-        claims[name] = Claim("ns", name, "fast", 10, uid=name, volume=name, **{"phase": "Bound"} | claim_fields)
+        claims[name] = Claim(
+            namespace="ns",
+            name=name,
+            storage_class="fast",
+            size=10,
+            uid=name,
+            volume=name,
+            **{"phase": "Bound"} | claim_fields,
+        )
         volumes.append(volume(name, node, claim=ClaimRef("ns", name, name), phase="Bound"))
-    classes = [StorageClass("fast", default_since="2020"), StorageClass("cloud", "disks.example.com")]
-    nodes = Nodes(Node(name, {names.HOSTNAME: name}) for name in "ab")
+    classes = [
+        StorageClass(name="fast", default_since="2020"),
+        StorageClass(name="cloud", provisioner="disks.example.com"),
+    ]
+    nodes = Nodes(Node(name=name, labels={names.HOSTNAME: name}) for name in "ab")
     storage = Storage({v.name: v for v in volumes}, nodes, {c.name: c for c in classes}, claims)
     logs = {key: value for key, value in claim_spec(storage_class, "10").items() if value is not None}
     templates = [{"metadata": {"name": name}, "spec": logs} for name in ("data", "logs")]

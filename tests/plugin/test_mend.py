@@ -1,8 +1,8 @@
 """What `release` and `approve-cleanup` refuse, and what they write."""
 
-from common import names
-from common.objects import ClaimRef
-from common.resources import CLAIMS, NODES, VOLUMES
+from common.contract import names
+from common.contract.volume import ClaimRef
+from common.kube.resources import CLAIMS, NODES, VOLUMES
 from tests.plugin.site import Keyboard
 
 

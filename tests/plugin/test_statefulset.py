@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from common.resources import CLAIMS, CONFIG_MAPS, NODES, PODS, STATEFUL_SETS, Resource
+from common.kube.resources import CLAIMS, CONFIG_MAPS, NODES, PODS, STATEFUL_SETS, Resource
 from lab.cluster import rule
 from lab.wait import until
 from tests.plugin.interruption import Guillotine

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from common.resources import CLAIMS, NODES, VOLUMES
+from common.kube.resources import CLAIMS, NODES, VOLUMES
 from lab.disks import MIB
 from lab.host import Host
 from lab.process import Program

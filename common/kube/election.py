@@ -15,10 +15,11 @@ from dataclasses import dataclass, replace
 
 import structlog
 
-from common.api import Api, Json
-from common.errors import ApiError, Conflict, NotFound
-from common.pacing import backoff
-from common.resources import LEASES
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import ApiError, Conflict, NotFound
+from common.kube.resources import LEASES
+from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from common.election import LeaseSettings
-from common.errors import UsageError
-from common.units import parse_duration
+from common.runtime.errors import UsageError
+from common.runtime.units import parse_duration
 
 # klog's flags are accepted so that existing manifests start. Logs always go to stderr.
 _KLOG = (
@@ -121,23 +120,3 @@ class Flags(argparse.ArgumentParser):
 
 def own_namespace(fallback: str) -> str:
     return os.environ.get("MY_NAMESPACE") or fallback
-
-
-def lease_settings(options: argparse.Namespace, credentials_namespace: str) -> LeaseSettings | None:
-    if not options.leader_elect:
-        return None
-    settings = LeaseSettings(
-        options.leader_elect_resource_namespace or own_namespace(credentials_namespace),
-        options.leader_elect_resource_name,
-        options.leader_elect_lease_duration,
-        options.leader_elect_renew_deadline,
-        options.leader_elect_retry_period,
-    )
-    if not settings.name:
-        raise UsageError("--leader-elect-resource-name is empty; name the Lease, or pass --leader-elect=false")
-    if not settings.retry_period < settings.renew_deadline < settings.duration:
-        raise UsageError(
-            f"--leader-elect-retry-period ({settings.retry_period:g}s) must be below --leader-elect-renew-deadline "
-            f"({settings.renew_deadline:g}s), and that below --leader-elect-lease-duration ({settings.duration:g}s)"
-        )
-    return settings

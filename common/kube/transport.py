@@ -18,8 +18,9 @@ from kubernetes.client import ApiClient, Configuration
 from kubernetes.client.exceptions import ApiException
 from kubernetes.config import ConfigException, incluster_config, kube_config
 
-from common.clock import Clock
-from common.errors import Unavailable, UsageError
+from common.kube.errors import Unavailable
+from common.runtime.clock import Clock
+from common.runtime.errors import UsageError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 CONNECT_TIMEOUT = 5.0

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import structlog
 
-from common.clock import Clock
-from common.errors import ApiError, Conflict, NotLeading
-from common.pacing import backoff
+from common.kube.errors import ApiError, Conflict, NotLeading
+from common.runtime.clock import Clock
+from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import structlog
 
-from common.api import Api, Json
-from common.errors import ApiError, Unavailable
-from common.pacing import backoff
-from common.resources import EVENTS, Resource
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import ApiError, Unavailable
+from common.kube.resources import EVENTS, Resource
+from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
 

@@ -4,15 +4,14 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from common.clock import Clock
-from common.errors import ApiError, Conflict, Expired, Forbidden, NotFound, NotLeading, Unavailable
-from common.pacing import RateLimit
-from common.resources import Resource
-from common.transport import Response, Transport
+from common.kube.documents import Json
+from common.kube.errors import ApiError, Conflict, Expired, Forbidden, NotFound, NotLeading, Unavailable
+from common.kube.resources import Resource
+from common.kube.transport import Response, Transport
+from common.runtime.clock import Clock
+from common.runtime.pacing import RateLimit
 
-Json = dict[str, Any]
 Query = Mapping[str, str]
 
 PAGE_SIZE = 250

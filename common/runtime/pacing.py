@@ -3,7 +3,7 @@
 import random
 import threading
 
-from common.clock import Clock
+from common.runtime.clock import Clock
 
 
 def backoff(failures: int, first: float, longest: float) -> float:

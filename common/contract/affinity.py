@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from common import names
-from common.objects import Json
+from common.contract import names
+from common.kube.documents import Json
 
 NODE_NAME = ".metadata.name"  # the leading dot keeps it apart from every label's key
 _INTEGER = re.compile(r"[-+]?[0-9]{1,63}")

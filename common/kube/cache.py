@@ -11,12 +11,12 @@ from typing import Generic, Protocol, TypeVar
 
 import structlog
 
-from common.api import Api, Json, Query, watch_events
-from common.errors import ApiError, Expired, Unavailable
-from common.objects import version_of
-from common.pacing import backoff
-from common.resources import Resource
-from common.transport import Response
+from common.kube.api import Api, Query, watch_events
+from common.kube.documents import Json, version_of
+from common.kube.errors import ApiError, Expired, Unavailable
+from common.kube.resources import Resource
+from common.kube.transport import Response
+from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
 

@@ -1,10 +1,6 @@
 """The errors that callers tell apart. Each one's text is a single line meant for the user."""
 
 
-class UsageError(Exception):
-    """A flag, file or setting that the user has to correct."""
-
-
 class ApiError(Exception):
     """A request that did not succeed. `status` is 0 when the server gave no answer."""
 

@@ -5,7 +5,7 @@ import socketserver
 from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler
 
-from common.errors import UsageError
+from common.runtime.errors import UsageError
 
 Reply = tuple[int, str, bytes]  # status, content type, body
 TEXT = "text/plain; charset=utf-8"

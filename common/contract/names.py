@@ -27,6 +27,10 @@ OFFERED = PREFIX + "offered"  # when the agent told the scheduler again that the
 CLEANUP = PREFIX + "cleanup"  # set by operators: "approved" or "never"
 CLEANUP_STATUS = PREFIX + "cleanup-status"  # "<Word>: <why the cleanup controller leaves this stale PV>"
 
+# The reason of the Event that quotes the API server when it refuses or alters one of the agent's writes. It is on the
+# PV, or on the Node if the PV could not be created.
+WRITE_REJECTED = "WriteRejected"
+
 LABEL_LIMIT = 63
 
 

@@ -1,18 +1,32 @@
-"""API objects as small frozen records, with only the fields that the programs read."""
+"""A PersistentVolume as a frozen record, and the state that all three programs take it to be in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from enum import StrEnum
+from typing import Self
 
-from common import names
-from common.units import parse_bytes
+from common.contract import names
+from common.contract.conditions import Condition
+from common.contract.ownership import publishing_nodes
+from common.kube.documents import Json, version_of
+from common.runtime.units import parse_bytes
 
-Json = dict[str, Any]
+
+class State(StrEnum):
+    """What `kubectl localpv list` and the `volumes` metric show."""
+
+    AVAILABLE = "available"
+    BOUND = "bound"
+    WIPING = "wiping"
+    RETAINED = "retained"
+    HELD = "held"
+    UNHEALTHY = "unhealthy"
+    PENDING = "pending"  # the agent does not offer it yet, or no longer does
 
 
-def version_of(document: Json) -> int:
-    """The resource version. Those of one kind of object are ordered, unless etcd was restored."""
-    return int(document["metadata"].get("resourceVersion") or 0)
+def is_released(phase: str, claim_uid: str) -> bool:
+    """Whether a PV's claim is gone. The phase lags behind a claimRef that was removed, so it does not tell alone."""
+    return bool(claim_uid) and phase in ("Released", "Failed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +47,13 @@ class ClaimRef:
         return f"{self.namespace}/{self.name}"
 
 
-@dataclass(frozen=True, slots=True)
-class Volume:
-    """A PersistentVolume."""
+# No claim can have this name, so a PV that is set aside for it is not on offer. The agent publishes a volume in two
+# steps by creating its PV with this claimRef and then removing it. It also sets it on a PV that it may not delete.
+NOT_OFFERED = ClaimRef("local-volume-provisioner.internal", "publishing")
 
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PersistentVolume:
     name: str
     uid: str
     version: int
@@ -89,8 +106,25 @@ class Volume:
 
     @property
     def released(self) -> bool:
-        """Its claim is gone. The phase lags behind a claimRef that was removed, so it does not tell alone."""
-        return bool(self.claim_uid) and self.phase in ("Released", "Failed")
+        return is_released(self.phase, self.claim_uid)
+
+    @property
+    def unclaimed(self) -> bool:
+        """No claim has it, and it is set aside for none."""
+        return self.claim in (None, NOT_OFFERED)
+
+    @property
+    def published(self) -> bool:
+        """An agent made it, ours or upstream's, and is therefore the one to wipe it."""
+        return bool(publishing_nodes(self.annotations))
+
+    @property
+    def status(self) -> Condition:
+        return Condition.parse(self.annotations.get(names.STATUS, ""))
+
+    @property
+    def health(self) -> Condition:
+        return Condition.parse(self.annotations.get(names.HEALTH, ""))
 
     @property
     def held(self) -> str:
@@ -99,15 +133,13 @@ class Volume:
         return self.annotations.get(names.HELD, "") if reserved and self.policy == "Retain" else ""
 
     @property
-    def state(self) -> str:
-        """One of STATES."""
+    def state(self) -> State:
         if self.held and self.phase != "Bound":
-            return "held"
-        if names.HEALTH in self.annotations:
-            return "unhealthy"
+            return State.HELD
+        if self.health:
+            return State.UNHEALTHY
         if self.released:
-            return "wiping" if self.policy == "Delete" else "retained"
-        return "bound" if self.claim else "available"
-
-
-STATES = ("available", "bound", "wiping", "retained", "held", "unhealthy")
+            return State.WIPING if self.policy == "Delete" else State.RETAINED
+        if self.claim == NOT_OFFERED:
+            return State.PENDING
+        return State.BOUND if self.claim else State.AVAILABLE

@@ -1,0 +1,54 @@
+"""The annotations that hold "<Code>: <message>". Programs compare the code, and only people read the message."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+
+class Status(StrEnum):
+    """The codes of the `status` annotation, which says why a PV has not moved on."""
+
+    WIPING = "Wiping"
+    WAITING = "Waiting"
+    FAILED = "Failed"
+
+
+class Health(StrEnum):
+    """The codes of the `health` annotation, which a healthy PV does not have."""
+
+    MISSING = "Missing"
+    READ_ONLY = "ReadOnly"
+    FAILING = "Failing"
+    DIFFERENT = "Different"
+    REPLACED = "Replaced"
+    OVERLAPPING = "Overlapping"
+
+
+class CleanupStatus(StrEnum):
+    """The codes of the `cleanup-status` annotation, which says why the cleanup controller leaves a stale PV."""
+
+    WAITING = "Waiting"
+    PAUSED = "Paused"
+    RETAINED = "Retained"
+    OPTED_OUT = "OptedOut"
+    MACHINE = "Machine"
+    UNATTENDED = "Unattended"
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """The empty condition is false, and stands for an annotation that is absent."""
+
+    code: str = ""  # a later release may write a code that this one does not know
+    message: str = ""
+
+    @classmethod
+    def parse(cls, annotation: str) -> Self:
+        code, _, message = annotation.partition(": ")
+        return cls(code, message)
+
+    def __bool__(self) -> bool:
+        return bool(self.code)
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}" if self.message else self.code

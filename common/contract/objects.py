@@ -1,0 +1,101 @@
+"""Claims, Nodes and StorageClasses as frozen records, with only the fields that the programs read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from common.kube.documents import Json, version_of
+from common.runtime.units import parse_bytes
+
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+_LEGACY_CLASS = "volume.beta.kubernetes.io/storage-class"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
+    """A PersistentVolumeClaim."""
+
+    namespace: str
+    name: str
+    storage_class: str
+    size: int
+    mode: str = "Filesystem"
+    access_modes: tuple[str, ...] = ("ReadWriteOnce",)
+    selector: Json = field(default_factory=dict)
+    uid: str = ""  # empty for a claim that is yet to be made
+    volume: str = ""  # the name of its PV
+    phase: str = "Pending"
+    deleting: bool = False
+
+    @classmethod
+    def decode(cls, document: Json, default_class: str = "") -> Self:
+        meta, spec = document["metadata"], document["spec"]
+        return cls(
+            namespace=meta["namespace"],
+            name=meta["name"],
+            storage_class=meta.get("annotations", {}).get(_LEGACY_CLASS, spec.get("storageClassName", default_class)),
+            size=parse_bytes(spec["resources"]["requests"]["storage"]),
+            mode=spec.get("volumeMode", "Filesystem"),
+            access_modes=tuple(spec["accessModes"]),
+            selector=spec.get("selector", {}),
+            uid=meta.get("uid", ""),
+            volume=spec.get("volumeName", ""),
+            phase=document.get("status", {}).get("phase", "Pending"),
+            deleting="deletionTimestamp" in meta,
+        )
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Node:
+    name: str
+    labels: Mapping[str, str]
+    uid: str = ""
+    version: int = 0
+    created: str = ""
+    taints: tuple[Json, ...] = ()
+    cordoned: bool = False
+
+    @classmethod
+    def decode(cls, document: Json) -> Self:
+        meta, spec = document["metadata"], document.get("spec", {})
+        return cls(
+            name=meta["name"],
+            labels=meta.get("labels", {}),
+            uid=meta["uid"],
+            version=version_of(document),
+            created=meta["creationTimestamp"],
+            taints=tuple(spec.get("taints", ())),
+            cordoned=spec.get("unschedulable", False),
+        )
+
+    @property
+    def owner_reference(self) -> Json:
+        return {"apiVersion": "v1", "kind": "Node", "name": self.name, "uid": self.uid}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StorageClass:
+    name: str
+    version: int = 0
+    provisioner: str = "kubernetes.io/no-provisioner"
+    policy: str = "Delete"
+    mount_options: tuple[str, ...] = ()
+    waits_for_pod: bool = True
+    default_since: str = ""  # its creation time if it is a default class, since of several the newest counts
+
+    @classmethod
+    def decode(cls, document: Json) -> Self:
+        meta = document["metadata"]
+        is_default = meta.get("annotations", {}).get(_DEFAULT_CLASS) == "true"
+        return cls(
+            name=meta["name"],
+            version=version_of(document),
+            provisioner=document["provisioner"],
+            policy=document["reclaimPolicy"],
+            mount_options=tuple(document.get("mountOptions", ())),
+            waits_for_pod=document.get("volumeBindingMode") == "WaitForFirstConsumer",
+            default_since=meta["creationTimestamp"] if is_default else "",
+        )

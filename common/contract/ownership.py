@@ -1,0 +1,24 @@
+"""The `provisioned-by` annotation, which names the Node whose agent published a PV. Upstream writes it the same way."""
+
+import re
+from collections.abc import Mapping
+
+from common.contract import names
+
+PROVISIONER = "local-volume-provisioner"
+_PROVISIONED_BY = re.compile(rf"{PROVISIONER}-(.+?)(-[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}})?")
+
+
+def provisioned_by(node_name: str, node_uid: str = "") -> str:
+    return "-".join(filter(None, (PROVISIONER, node_name, node_uid)))
+
+
+def publishing_nodes(annotations: Mapping[str, str]) -> tuple[str, ...]:
+    """The names that the publishing Node may have, the likelier first, or none if no agent published the PV.
+
+    There are two when the annotation ends in a UID, because that could also be the end of the Node's name.
+    """
+    if not (match := _PROVISIONED_BY.fullmatch(annotations.get(names.PROVISIONED_BY, ""))):
+        return ()
+    name, uid = match.groups()
+    return (name, name + uid) if uid else (name,)

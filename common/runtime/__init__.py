@@ -1,0 +1,1 @@
+"""What any program needs: flags, logs, HTTP, the clock and units."""
