@@ -99,7 +99,7 @@ def store(plane: ControlPlane, objects: Iterable[Json]) -> None:
         return {"requestPut": dict(zip(("key", "value"), encoded, strict=True))}
 
     plane.apiserver.kill()
-    connection = http.client.HTTPConnection(plane.etcd_url.removeprefix("http://"))
+    connection = http.client.HTTPConnection(plane.etcd.url.removeprefix("http://"))
     puts = map(put, objects)
     while batch := list(itertools.islice(puts, 128)):
         connection.request("POST", "/v3/kv/txn", json.dumps({"success": batch}))

@@ -4,7 +4,8 @@ import json
 import secrets
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from common.kube.api import Api
@@ -14,6 +15,7 @@ from common.kube.resources import NAMESPACES
 from common.kube.transport import Transport
 from common.runtime.clock import Clock
 from lab.binaries import find
+from lab.etcd import Etcd
 from lab.process import Process, free_port
 from lab.wait import until
 
@@ -35,8 +37,8 @@ class ControlPlane:
         self.kubeconfig = self.write_kubeconfig(folder / "admin.conf")
         self.api = Api(Transport("lab", Clock(), str(self.kubeconfig)), Clock(), timeout=60)
 
-        self.etcd_url = f"http://127.0.0.1:{free_port()}"
-        self.etcd = self._start_etcd()
+        self.etcd = Etcd(folder)
+        self._processes.append(self.etcd)
         self.apiserver = self._start_apiserver()
         self.wait_ready()
         client = [f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
@@ -77,14 +79,38 @@ class ControlPlane:
         until(ready, "the API server", timeout=180, pause=0.1)
 
     def restart_apiserver(self) -> None:
-        """The controller manager too, unless it was killed: it would exit or back off for half a minute."""
-        managed = self.manager.child.poll() != -signal.SIGKILL
-        self.manager.kill()
-        self.apiserver.kill()
+        with self._stopped():
+            pass
+
+    def backup(self) -> Path:
+        """A snapshot of etcd, which can be restored any number of times."""
+        self.etcd.save(snapshot := self.folder / f"backup-{secrets.token_hex(4)}.db")
+        return snapshot
+
+    def restore(self, backup: Path, bump_revision: bool = False) -> None:
+        """Takes the whole cluster back to the backup, and its resource versions too.
+
+        With `bump_revision` they go on from above the highest so far, and watches from before it expire, as
+        Kubernetes's manual advises.
+        """
+        with self._stopped():
+            self.etcd.restore(backup, bump_revision)
+
+    @contextmanager
+    def _stopped(self) -> Iterator[None]:
+        """The API server's own clients restart with it, or they would keep their caches and back off for long.
+
+        One that a test has killed stays down.
+        """
+        clients = [process for process in self._processes if process not in (self.etcd, self.apiserver)]
+        clients = [process for process in clients if process.child.poll() != -signal.SIGKILL]
+        for process in (*clients, self.apiserver):
+            process.kill()
+        yield
         self.apiserver.start()
         self.wait_ready()
-        if managed:
-            self.manager.start()
+        for process in clients:
+            process.start()
 
     def close(self) -> None:
         for process in reversed(self._processes):
@@ -102,25 +128,10 @@ class ControlPlane:
         (self.folder / "tokens.csv").touch(0o600)
         (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
 
-    def _start_etcd(self) -> Process:
-        peer = f"http://127.0.0.1:{free_port()}"
-        return self._start(
-            "etcd",
-            f"--data-dir={self.folder}/etcd",
-            f"--listen-client-urls={self.etcd_url}",
-            f"--advertise-client-urls={self.etcd_url}",
-            f"--listen-peer-urls={peer}",
-            f"--initial-advertise-peer-urls={peer}",
-            f"--initial-cluster=default={peer}",
-            "--heartbeat-interval=50",
-            "--election-timeout=250",
-            f"--quota-backend-bytes={8 << 30}",  # the largest benchmark outgrows the default
-        )
-
     def _start_apiserver(self) -> Process:
         return self._start(
             "kube-apiserver",
-            f"--etcd-servers={self.etcd_url}",
+            f"--etcd-servers={self.etcd.url}",
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
