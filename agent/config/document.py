@@ -33,8 +33,9 @@ class Document:
         return next((self.lines[folded[:n]] for n in range(len(folded), 0, -1) if folded[:n] in self.lines), 1)
 
 
-def parse(key: str, text: str) -> Document:
-    text = textwrap.dedent(text.replace("\r\n", "\n").replace("\r", "\n"))
+def parse(key: str, data: bytes) -> Document:
+    # A block that was cut out of a ConfigMap keeps its indent, which would hide a --- and make its tabs errors.
+    text = textwrap.dedent(_text(key, data).replace("\r\n", "\n").replace("\r", "\n"))
     try:
         return _Builder(key, yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))).build()
     except yaml.MarkedYAMLError as error:
@@ -53,11 +54,32 @@ def parse(key: str, text: str) -> Document:
         raise UsageError(f"{key} line {line}: it holds a control character; remove it") from None
 
 
+class _Reader(yaml.reader.Reader):
+    def check_printable(self, data: str) -> None:
+        """The parser makes this check later, when the text is at hand to count its lines."""
+
+
+def _text(key: str, data: bytes) -> str:
+    """PyYAML tells UTF-8 from UTF-16. Its reader keeps the byte-order mark, and ends the text with a NUL."""
+    try:
+        text: str = _Reader(data).prefix(len(data) + 1)
+    except yaml.reader.ReaderError as error:
+        line = data[: error.position].count(b"\n") + 1
+        raise UsageError(f"{key} line {line}: it is not UTF-8 text; save it as UTF-8") from None
+    return text[:-1].removeprefix("\ufeff")
+
+
 def _fold(where: Where) -> Where:
     return tuple(part.lower() if isinstance(part, str) else part for part in where)
 
 
 class _Builder:
+    """Makes values from the parser's events, in place of PyYAML's own composer and constructor.
+
+    That composer refuses an anchor that is defined again, which YAML allows, and forgets the line of an alias. That
+    constructor drops all line numbers, lets a repeated key silently replace the first, and sets no limit on aliases.
+    """
+
     def __init__(self, key: str, events: Iterator[yaml.Event]) -> None:
         self._document = Document(key)
         self._events = events

@@ -1,6 +1,5 @@
 """Reads the config folder, and turns each mistake into one line with its key, line and fix."""
 
-import codecs
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,7 +62,7 @@ def _read_files(folder: Path) -> dict[str, bytes]:
 
 def load(files: Mapping[str, bytes]) -> Loaded:
     known = Config.keys()
-    documents = {key: parse(key, _decode(key, data)) for key, data in files.items() if key.lower() in known}
+    documents = {key: parse(key, data) for key, data in files.items() if key.lower() in known}
     values = {key: documents[key].value if key in documents else None for key in files}
     by_name = {known[key.lower()]: document for key, document in documents.items()}
     unknown: list[str] = []
@@ -72,14 +71,6 @@ def load(files: Mapping[str, bytes]) -> Loaded:
     except ValidationError as error:
         raise UsageError(_explain(error.errors()[0], by_name)) from None
     return Loaded(config, tuple(f'"{key}" is not a setting, and is ignored' for key in dict.fromkeys(unknown)))
-
-
-def _decode(key: str, data: bytes) -> str:
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise UsageError(f"{key} line {line}: it is not UTF-8 text; save it as UTF-8") from None
 
 
 def _explain(error: ErrorDetails, documents: Mapping[str, Document]) -> str:

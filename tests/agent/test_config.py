@@ -35,6 +35,12 @@ def parse(files):
         ("storageClassMap", CLASSES.replace("\n", "\r")),
         ("storageClassMap", "\ufeff" + CLASSES),
         ("storageClassMap", CLASSES.encode("utf-16")),
+        ("storageClassMap", ("\ufeff" + CLASSES).encode("utf-16-be")),
+        *[
+            ("storageClassMap", "".join(f"\t{line}\r\n" for line in ("---\n" + CLASSES).splitlines()).encode(encoding))
+            for encoding in ("utf-8-sig", "utf-16")
+        ],
+        ("storageClassMap", CLASSES.replace("/mnt", "&a /mnt").replace("Block\n", "&a Block\n")),
         ("storageClassMap", f"---\n# disks\n{CLASSES}...\n"),
         ("storageClassMap", f"{CLASSES}---\n"),
         ("storageClassMap", "".join(f"     {line}  \n" for line in ("---\n" + CLASSES).splitlines())),
@@ -106,7 +112,7 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(f"{n}: &{n} [{f'*{p},' * 9}]\n" f
         ("---\nb: {hostDir: /b}\n", "line 8: a second YAML document"),
         ("  fsType: \x07\n", "line 7: it holds a control character"),
         ("  x: " + "[" * 30 + "]" * 30, "line 7: it is nested more than 20 deep"),
-        ("  x: " + "[" * 5000, "nest"),
+        ("  x: " + "[" * 500_000, "nest"),
         (BOMB, "more than 100000 values once aliases are expanded"),
         ("  deviceSelector:\n", 'line 7: class "fast": deviceSelector is empty'),
         ("  deviceSelector: {models: [], settleTime: 0s}\n", "deviceSelector is empty"),
@@ -137,6 +143,8 @@ def test_a_mistake_in_a_class_gets_its_line_and_the_fix(added, message):
         ("nodeLabelsForPV", "zone", "it must be a list"),
         ("labelsForPV", "a b: c", '"a b" is not a label key'),
         ("labelsForPV", b"a: caf\xe9", "save it as UTF-8"),
+        ("labelsForPV", "a: b".encode("utf-16")[:-1], "save it as UTF-8"),
+        ("labelsForPV", "a: \x07".encode("utf-16"), "control character"),
     ],
 )
 def test_a_mistake_in_another_key(key, text, message):
