@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds both images, starts two real kubelets in private namespaces, and runs e2e/ against the shipped chart.
+# Builds both images, starts two real kubelets in private namespaces, and runs tests/e2e on the shipped chart.
 # Arguments go to pytest. BASE_IMAGE names a base to pull, in place of the stand-in that is made from Debian's packages.
 set -euo pipefail
 # shellcheck source=hack/env.sh
@@ -12,4 +12,4 @@ need buildah:buildah mmdebstrap:mmdebstrap \
 need_tools etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl helm
 
 # The first test's time includes the builds.
-exec pytest -o testpaths=e2e --timeout=1200 "$@"
+exec pytest -o testpaths=tests/e2e --timeout=1200 "$@"

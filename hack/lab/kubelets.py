@@ -11,7 +11,7 @@ from common.kube.resources import NODES
 from lab.binaries import find
 from lab.commands import run
 from lab.node_plane import NodePlane
-from lab.nodes import Node
+from lab.nodes import Machine
 from lab.wait import until
 
 
@@ -20,7 +20,7 @@ class KubeletLab:
 
     def __init__(self, folder: Path, archives: Sequence[Path]) -> None:
         self.folder = folder
-        self.nodes: list[Node] = []  # those that are running
+        self.nodes: list[Machine] = []  # those that are running
         self._archives = archives
         self._numbers = itertools.count(1)
         self.plane = NodePlane(folder / "plane")
@@ -30,17 +30,17 @@ class KubeletLab:
     def start(self) -> None:
         self.plane.start()
 
-    def ensure_nodes(self, count: int) -> list[Node]:
+    def ensure_nodes(self, count: int) -> list[Machine]:
         """Boots new nodes until that many run, and waits until they take pods."""
         running = len(self.nodes)
         while len(self.nodes) < count:
-            self.nodes.append(Node(self.folder, next(self._numbers), self.plane))
+            self.nodes.append(Machine(self.folder, next(self._numbers), self.plane))
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda node: node.start_kubelet(self._archives), self.nodes[running:]))
         until(lambda: all(map(self._takes_pods, self.nodes)), "the nodes to be ready", timeout=180, pause=0.2)
         return list(self.nodes)
 
-    def remove_node(self, node: Node) -> None:
+    def remove_node(self, node: Machine) -> None:
         """As a cloud does: the machine goes with its disks, and then its Node."""
         self.nodes.remove(node)
         node.power_off()
@@ -58,7 +58,7 @@ class KubeletLab:
             self.nodes.pop().power_off()
         self.plane.close()
 
-    def _takes_pods(self, node: Node) -> bool:
+    def _takes_pods(self, node: Machine) -> bool:
         node.check_running()
         document = self.api.get(NODES, node.name)
         if not document or document["spec"].get("taints"):

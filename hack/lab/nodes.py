@@ -59,7 +59,7 @@ def _pod_network(prefix: str) -> Json:
     return {"cniVersion": "1.0.0", "name": "lab", "plugins": [bridge]}
 
 
-class Node:
+class Machine:
     """Its /dev holds no disk but those added here, and its /mnt is its own."""
 
     def __init__(self, folder: Path, number: int, plane: NodePlane) -> None:

@@ -1,23 +1,14 @@
 """One cluster with real kubelets for the whole run; a namespace, a class and a Helm release for each test."""
 
-import os
-import uuid
 from contextlib import closing
 
 import pytest
 
-from e2e.installation import Installation
-from e2e.tenants import Tenants
 from lab import images
 from lab.cluster import Cluster
-from lab.confine import confine
 from lab.kubelets import KubeletLab
-
-
-def pytest_configure(config):
-    if os.geteuid():
-        raise pytest.UsageError("the nodes need root; run hack/e2e.sh as root")
-    confine()
+from tests.e2e.installation import Installation
+from tests.e2e.tenants import Tenants
 
 
 @pytest.hookimpl(wrapper=True)
@@ -58,12 +49,6 @@ def lab(running_lab):
     """With two ready nodes, whatever an earlier test removed."""
     running_lab.ensure_nodes(2)
     return running_lab
-
-
-@pytest.fixture
-def unique():
-    """Names the test's namespace, release and StorageClass."""
-    return f"t{uuid.uuid4().hex[:8]}"
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import json
 
 from common.kube.resources import CLAIMS, PODS
-from e2e.installation import PATIENCE
 from lab import images
 from lab.wait import until
+from tests.e2e.installation import PATIENCE
 
 # Each prints what it finds, then leaves data and prints what it finds again.
 _SURVEY = {

@@ -1,8 +1,8 @@
 """A node goes for good, and the cleanup controller lets its replica start afresh."""
 
 from common.kube.resources import CLAIMS, PODS
-from e2e.installation import PATIENCE
 from lab.wait import until
+from tests.e2e.installation import PATIENCE
 
 
 def test_the_replica_of_a_removed_node_runs_on_the_other(lab, chart, tenants):

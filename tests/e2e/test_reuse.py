@@ -3,8 +3,8 @@
 import pytest
 
 from common.contract import names
-from e2e.installation import PATIENCE
 from lab.wait import until
+from tests.e2e.installation import PATIENCE
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The nodes are safe to run a disk wiper on."""
 
 from common.kube.resources import PODS
-from e2e.installation import PATIENCE
+from tests.e2e.installation import PATIENCE
 
 
 def test_a_privileged_pod_finds_no_disk_but_those_added_to_its_node(lab, tenants):

@@ -5,8 +5,8 @@ import fcntl
 import pytest
 
 from common.kube.resources import JOBS
-from e2e.installation import PATIENCE
 from lab.wait import until
+from tests.e2e.installation import PATIENCE
 
 
 def running_containers(chart):

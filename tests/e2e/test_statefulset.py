@@ -5,10 +5,10 @@ import subprocess
 from contextlib import closing
 
 from common.kube.resources import CLAIMS, PODS, STATEFUL_SETS
-from e2e.installation import PATIENCE
 from lab.commands import run
 from lab.process import Process
 from lab.wait import until
+from tests.e2e.installation import PATIENCE
 from tests.plugin.interruption import Witness
 
 REPLICAS = ("web-0", "web-1")
