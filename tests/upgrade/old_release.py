@@ -1,0 +1,29 @@
+"""The oldest release that can be upgraded from, installed out of this repository's history."""
+
+import subprocess
+import sys
+
+import pytest
+
+from lab.commands import run
+from lab.images import CHECKOUT
+
+COMMIT = "ccbf3544ee2192f574eb46fdd42a184d08e44a46"
+
+
+class OldRelease:
+    """Its own code, with the dependencies that this checkout has locked."""
+
+    def __init__(self, folder):
+        if subprocess.run(["git", "-C", CHECKOUT, "cat-file", "-e", COMMIT], capture_output=True).returncode:
+            pytest.fail(f"commit {COMMIT[:7]} is not in this clone; run git fetch --unshallow", pytrace=False)
+        archive, self._site = folder / "source.tar", folder / "site"
+        run("git", "-C", CHECKOUT, "archive", "--prefix=source/", f"--output={archive}", COMMIT)
+        offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+        run(sys.executable, "-m", "pip", "install", *offline, f"--target={self._site}", archive)
+        self._env = ["env", f"PYTHONPATH={self._site}"]
+        found = run(*self._env, sys.executable, "-P", "-c", "import agent; print(agent.__file__)")
+        assert found.startswith(str(self._site)), "today's code hides the old release's"
+
+    def command(self, program):
+        return [*self._env, str(self._site / "bin" / program)]
