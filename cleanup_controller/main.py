@@ -7,12 +7,14 @@ from typing import NoReturn
 import structlog
 
 from cleanup_controller import metrics
-from cleanup_controller.absence import Absence
-from cleanup_controller.controller import Controller
-from cleanup_controller.deleter import Deleter
-from cleanup_controller.observer import EVERYTHING, Observer
+from cleanup_controller.apply.annotator import Annotator
+from cleanup_controller.apply.deleter import Deleter
+from cleanup_controller.apply.node_check import NodeCheck
+from cleanup_controller.apply.pods import StuckPods
+from cleanup_controller.apply.reporter import Reporter
+from cleanup_controller.observe.observer import ALL_VOLUMES, Observer
 from cleanup_controller.options import PROGRAM, parse
-from cleanup_controller.pods import StuckPods
+from cleanup_controller.reconciler import Reconciler
 from common.daemon import Daemon, run_program
 from common.kube.election import Elector
 from common.kube.events import Recorder
@@ -34,17 +36,27 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
         log.info("this is a dry run, so nothing will be deleted")
 
     queue = WorkQueue(clock)
-    elector = Elector(daemon.api, daemon.lease, on_change=lambda: queue.add(EVERYTHING))
+    elector = Elector(daemon.api, daemon.lease, on_change=lambda: queue.add(ALL_VOLUMES))
     api = daemon.api.guarded(lambda: elector.leading)
     figures = metrics.Metrics(daemon.registry)
     recorder = Recorder(api, PROGRAM)
     observer = Observer(api, options, elector, queue.add)
     pods = StuckPods(api, observer.claims, recorder, options.dry_run) if options.delete_stuck_pods else None
-    absence = Absence(api, lambda count: observer.missing_aliases(queue.upcoming(count)))
-    controller = Controller(api, options, queue, observer, absence, Deleter(api, figures), recorder, pods)
+    reporter = Reporter(recorder, clock, options.dry_run)
+    reconciler = Reconciler(
+        options=options,
+        queue=queue,
+        observer=observer,
+        node_check=NodeCheck(api, lambda count: observer.missing_aliases(queue.upcoming(count))),
+        deleter=Deleter(api, figures),
+        annotator=Annotator(api, observer.volumes, options.dry_run),
+        reporter=reporter,
+        recorder=recorder,
+        pods=pods,
+    )
 
     daemon.export_leadership(lambda: elector.leading)
-    figures.paused.set_function(lambda: elector.leading and controller.is_paused())
+    figures.paused.set_function(lambda: elector.leading and reporter.any_paused())
     figures.missing_nodes.set_function(observer.missing_nodes)
     figures.stale_volumes.set_function(observer.stale_volumes)
     daemon.ready_checks += [observer.problems, elector.problems]
@@ -61,5 +73,5 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
     if pods:
         daemon.add_loop("pods", pods.run, pods.queue.close)
     for number in range(options.worker_threads):
-        daemon.add_loop(f"worker-{number}", controller.work, queue.close)
+        daemon.add_loop(f"worker-{number}", lambda: queue.work(reconciler.reconcile), queue.close)
     return daemon

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cleanup_controller.machines import KINDS
+from cleanup_controller.observe.machines import KINDS
 from common.contract.names import HOSTNAME
 from common.kube.errors import NotFound
 from common.kube.resources import Resource

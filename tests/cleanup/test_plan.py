@@ -4,18 +4,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cleanup_controller.plan import Action, Facts, plan
-from cleanup_controller.records import Claim, Place, Volume
+from cleanup_controller.model.facts import Facts
+from cleanup_controller.model.records import CachedClaim, CachedVolume, Location
+from cleanup_controller.plan import messages
+from cleanup_controller.plan.decide import Action, decide
+from common.contract.conditions import Condition
 
-FREE = Volume("pv", "pv-uid", 1, Place((), ()))
+FREE = CachedVolume(name="pv", uid="pv-uid", version=1, location=Location((), ()))
 BOUND = replace(FREE, phase="Bound", claim="ns/data", claim_uid="uid")
 RELEASED = replace(BOUND, phase="Released")
 RESERVED = replace(FREE, claim="ns/data")
-CLAIM = Claim("uid", 1, "pv")
+CLAIM = CachedClaim(uid="uid", version=1, volume="pv")
 
 
 def due(volume, claim=None, **changes):
-    return replace(Facts(volume, claim, node="n", gone=True, overdue=0), **changes)
+    return replace(Facts(volume=volume, claim=claim, node="n", node_gone=True, overdue=0), **changes)
 
 
 @pytest.mark.parametrize(
@@ -32,12 +35,12 @@ def due(volume, claim=None, **changes):
         (due(RELEASED), Action.DELETE_VOLUME),
         (due(replace(RELEASED, phase="Failed")), Action.DELETE_VOLUME),
         (due(RELEASED, replace(CLAIM, uid="new")), Action.DELETE_VOLUME),
-        (due(BOUND, CLAIM, gone=False), ""),
-        (due(BOUND, CLAIM, gone=False, no_agent=True), ""),
-        (due(RELEASED, gone=False, no_agent=True), "Unattended"),
+        (due(BOUND, CLAIM, node_gone=False), ""),
+        (due(BOUND, CLAIM, node_gone=False, publisher_gone=True), ""),
+        (due(RELEASED, node_gone=False, publisher_gone=True), "Unattended"),
         (due(BOUND, CLAIM, overdue=-0.1), "Waiting"),
         (due(FREE, overdue=-0.1), "Waiting"),
-        (due(BOUND, CLAIM, blind="not listed"), "Waiting"),
+        (due(BOUND, CLAIM, machines_unreadable="not listed"), "Waiting"),
         (due(BOUND, replace(CLAIM, deleting=True)), "Waiting"),
         (due(BOUND), "Waiting"),
         (due(BOUND, replace(CLAIM, uid="new")), "Waiting"),
@@ -54,12 +57,12 @@ def due(volume, claim=None, **changes):
         (due(replace(RELEASED, policy="Retain")), "Retained"),
         (due(replace(RELEASED, policy="Recycle")), "Retained"),
         (due(replace(RESERVED, policy="Retain")), "Retained"),
-        (due(replace(RELEASED, policy="Retain", status="Retained: x"), overdue=-1), "Retained"),
+        (due(replace(RELEASED, policy="Retain", status=Condition("Retained")), overdue=-1), "Retained"),
     ],
 )
 def test_decisions(facts, expected):
-    step = plan(facts)
-    assert (step.word if step.action is Action.LEAVE else step.action) == expected
+    plan = decide(facts)
+    assert ((plan.status or "") if plan.action is Action.KEEP else plan.action) == expected
 
 
 marks = st.sampled_from(["", "", "", "approved", "never"])
@@ -70,20 +73,22 @@ volumes = st.builds(
     policy=st.sampled_from(["Delete", "Retain"]),
     deleting=st.booleans(),
     cleanup=marks,
-    status=st.sampled_from(["", "Paused: x", "Retained: x"]),
+    status=st.sampled_from([Condition(), Condition("Paused"), Condition("Retained")]),
 )
 claims = st.builds(replace, st.just(CLAIM), uid=st.sampled_from(["uid", "new"]), deleting=st.booleans(), cleanup=marks)
 
 
 @given(volumes, st.none() | claims, st.booleans())
 def test_a_stale_volume_is_acted_on_or_says_why_not(volume, claim, braked):
-    step = plan(due(volume, claim, braked=braked))
-    assert (step.action is Action.LEAVE) == bool(step.status)
+    plan = decide(facts := due(volume, claim, braked=braked))
+    assert (plan.action is Action.KEEP) == bool(messages.status(plan, facts).message)
 
 
 @given(
-    volumes, st.none() | claims, st.sampled_from([{"gone": False}, {"overdue": -1}, {"machine": "m"}, {"blind": "x"}])
+    volumes,
+    st.none() | claims,
+    st.sampled_from([{"node_gone": False}, {"overdue": -1}, {"machine": "m"}, {"machines_unreadable": "x"}]),
 )
-def test_any_one_doubt_stops_everything(volume, claim, doubt):
-    step = plan(due(volume, claim, **doubt))
-    assert (step.action, step.claim_given_up) == (Action.LEAVE, False)
+def test_any_one_obstacle_stops_everything(volume, claim, obstacle):
+    plan = decide(due(volume, claim, **obstacle))
+    assert (plan.action, plan.claim_given_up) == (Action.KEEP, False)

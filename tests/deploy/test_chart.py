@@ -8,7 +8,7 @@ import tomllib
 import pytest
 import yaml
 
-from cleanup_controller.machines import KINDS
+from cleanup_controller.observe.machines import KINDS
 from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, WITH_CRDS, Refused, render, run
 
 FAST = {"name": "fast", "hostDir": "/mnt/fast"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from cleanup_controller.records import Claim
+from cleanup_controller.model.records import CachedClaim, CachedVolume
 from common.kube.api import Api
 from common.kube.cache import WatchCache
 from common.kube.documents import Json, version_of
@@ -13,31 +13,38 @@ from common.kube.events import Recorder, Subject
 from common.kube.resources import CLAIMS, PODS
 from common.kube.workqueue import WorkQueue
 
-SETTLE = 2.0  # for a controller that is making a pod just now, or that makes the claim again unprompted
+# A workload's controller gets this many seconds to finish making a pod, or to make the claim again by itself.
+SETTLE = 2.0
 
 
 @dataclass(slots=True)
 class _Sweep:
     claim: Subject
     seen_gone: bool = False
-    pods: set[str] | None = None  # the UIDs first listed, so that a retry spares their successors
+    pods: set[str] | None = None  # These UIDs were listed first. A retry spares the pods that replaced them.
 
 
 class StuckPods:
-    """One sweep a claim: a Deployment's next pod waits for the same claim, and deleting that too would never end."""
+    """Each claim is swept once. A Deployment's next pod waits for the same claim, so a repeat would never end."""
 
-    def __init__(self, api: Api, claims: WatchCache[Claim], recorder: Recorder, dry_run: bool) -> None:
+    def __init__(self, api: Api, claims: WatchCache[CachedClaim], recorder: Recorder, dry_run: bool) -> None:
         self.queue = WorkQueue(api.clock)
         self._api = replace(api, attempts=1)
         self._claims = claims
         self._recorder = recorder
         self._dry_run = dry_run
         self._sweeps: dict[str, _Sweep] = {}
+        self._expected: dict[str, str] = {}  # This holds the UID of the last claim that was swept for each PV.
 
-    def expect(self, claim: Subject) -> None:
-        """Sweeps once that claim is gone."""
-        self._sweeps.setdefault(claim.uid, _Sweep(claim))
-        self.queue.add(claim.uid)
+    def expect(self, volume: CachedVolume) -> None:
+        """Sweeps once this PV's claim is gone."""
+        if self._expected.get(volume.name) != (uid := volume.claim_uid):
+            self._expected[volume.name] = uid
+            self._sweeps.setdefault(uid, _Sweep(volume.claim_subject))
+            self.queue.add(uid)
+
+    def forget(self, volume: str) -> None:
+        self._expected.pop(volume, None)
 
     def run(self) -> None:
         self.queue.work(self._sweep)
@@ -55,7 +62,8 @@ class StuckPods:
             sweep.pods = set(pods)
         current = self._api.get(CLAIMS, claim.name, claim.namespace) if pods else None
         if not current or (self._dry_run and current["metadata"]["uid"] == uid):
-            with suppress(NotLeading):  # by this process's next term the list would be out of date
+            # The sweep is given up with the Lease, because the list would be out of date by this process's next term.
+            with suppress(NotLeading):
                 for pod in sweep.pods & pods.keys():
                     self._delete(pods[pod], claim)
         del self._sweeps[uid]

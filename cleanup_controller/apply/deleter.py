@@ -1,4 +1,4 @@
-"""The only code that deletes claims and PVs, each only if it is as the cache has it."""
+"""The only code that deletes claims and PVs. It deletes an object only if that has not changed since it was cached."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from prometheus_client import Counter
 
 from cleanup_controller.metrics import Metrics
-from cleanup_controller.records import Claim, Volume
+from cleanup_controller.model.records import CachedClaim, CachedVolume
 from common.kube.api import Api
 from common.kube.documents import version_of
 from common.kube.errors import ApiError, Conflict, NotFound, NotLeading
@@ -16,11 +16,12 @@ from common.kube.resources import VOLUMES
 
 class Deleter:
     def __init__(self, api: Api, metrics: Metrics) -> None:
-        self._api = replace(api, attempts=1)  # after a Retry-After, every check is due again
+        # The client must not send a delete again by itself, because after a wait every check has to be repeated.
+        self._api = replace(api, attempts=1)
         self._metrics = metrics
 
-    def delete_claim(self, volume: Volume, claim: Claim, still_due: Callable[[], bool]) -> bool:
-        """False if it was gone already."""
+    def delete_claim(self, volume: CachedVolume, claim: CachedClaim, still_due: Callable[[], bool]) -> bool:
+        """Returns False if the claim was gone already."""
         # The claim's preconditions say nothing of its PV, which may have been opted out just now.
         current = self._api.get(VOLUMES, volume.name)
         if current is None or version_of(current) != volume.version:
@@ -28,7 +29,7 @@ class Deleter:
         counters = self._metrics.claims_deleted, self._metrics.claims_failed
         return self._delete(volume.claim_subject, claim.version, still_due, *counters)
 
-    def delete_volume(self, volume: Volume, still_due: Callable[[], bool]) -> bool:
+    def delete_volume(self, volume: CachedVolume, still_due: Callable[[], bool]) -> bool:
         counters = self._metrics.volumes_deleted.labels(volume.phase), self._metrics.volumes_failed.labels(volume.phase)
         return self._delete(volume.subject, volume.version, still_due, *counters)
 

@@ -15,24 +15,24 @@ from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
 
-KINDS = (  # the version is whichever one is served
+KINDS = (  # The version is left open, because discovery tells which one is served.
     Resource("karpenter.sh", "", "nodeclaims", "NodeClaim"),
     Resource("cluster.x-k8s.io", "", "machines", "Machine"),
     Resource("machine.openshift.io", "", "machines", "Machine"),
 )
-CONFIRM_AFTER = 2.0  # discovery can omit a kind for a moment while its versions change
+CONFIRM_AFTER = 2.0  # Discovery can omit a kind for a moment while its versions change, so it is asked twice.
 
 
 @dataclass(frozen=True, slots=True)
-class Machine:
+class CachedMachine:
     node: str
     version: int
 
 
-def _decode(document: Json) -> Machine | None:
+def _decode(document: Json) -> CachedMachine | None:
     status = document.get("status") or {}
     node = status.get("nodeName") or (status.get("nodeRef") or {}).get("name")
-    return Machine(node, version_of(document)) if node else None
+    return CachedMachine(node, version_of(document)) if node else None
 
 
 class _Watch:
@@ -45,7 +45,7 @@ class _Watch:
         self.cache = WatchCache(api, resource, _decode, on_change=self._index, on_sync=on_sync)
         self.thread = threading.Thread(target=self.cache.run, name=str(resource), daemon=True)
         self.has_worked = False
-        self.refusals = 0  # checks in a row that found it forbidden
+        self.refusals = 0  # This many checks in a row have found the watch forbidden.
         self._on_change = on_change
 
     @property
@@ -53,7 +53,7 @@ class _Watch:
         """A server that is starting refuses everyone for a moment, so one refusal does not end a working watch."""
         return isinstance(self.cache.error, Forbidden) and (not self.has_worked or self.refusals > 1)
 
-    def _index(self, change: Change[Machine]) -> None:
+    def _index(self, change: Change[CachedMachine]) -> None:
         before, after = (machine.node if machine else "" for machine in (change.old, change.new))
         if before == after:
             return
@@ -78,8 +78,8 @@ class MachineKind:
         self._on_change = on_change
         self._on_state = on_state
         self._watch: _Watch | None = None
-        self._doubt = f"it is not known yet whether {kind} are served"
-        self._refusal = ""  # of discovery
+        self._discovery_problem = f"it is not known yet whether {kind} are served"
+        self._discovery_refusal = ""
         self._absent_once = False
         self._announced: object = None
         self._wake = threading.Event()
@@ -90,9 +90,9 @@ class MachineKind:
 
     def problems(self) -> list[str]:
         """Why nothing may be deleted. A kind that is absent or forbidden is no problem."""
-        watch, doubt = self._watch, self._doubt
+        watch, problem = self._watch, self._discovery_problem
         if watch is None:
-            return [doubt] if doubt else []
+            return [problem] if problem else []
         return [] if watch.left_out else watch.cache.problems()
 
     def naming(self, nodes: Iterable[str]) -> str:
@@ -115,7 +115,7 @@ class MachineKind:
                     failures += 1
                     if failures == 1:
                         log.warning("cannot tell whether a CRD is served", resource=str(self.kind), error=str(error))
-                    self._doubt = str(error)
+                    self._discovery_problem = str(error)
                     wait = max(error.retry_after, backoff(failures, 0.2, 10))
                 self._announce()
                 if failures or self._absent_once:
@@ -123,7 +123,7 @@ class MachineKind:
                 else:
                     self._wake.wait(wait)
         finally:
-            self._doubt = f"{self.kind} are no longer followed"
+            self._discovery_problem = f"{self.kind} are no longer followed"
             self._follow(None)
 
     def _check(self) -> float:
@@ -134,15 +134,15 @@ class MachineKind:
         if watch:
             watch.refusals = watch.refusals + 1 if isinstance(watch.cache.error, Forbidden) else 0
         try:
-            served, self._refusal = self._served(), ""
+            served, self._discovery_refusal = self._served(), ""
         except Forbidden as error:
-            served, self._refusal = watch.cache.resource if watch else None, str(error)
+            served, self._discovery_refusal = watch.cache.resource if watch else None, str(error)
         self._absent_once = bool(watch and not served and not self._absent_once)
         if self._absent_once:
             return min(self._interval, CONFIRM_AFTER)
         if served != (watch.cache.resource if watch else None):
             self._follow(served)
-        self._doubt = ""
+        self._discovery_problem = ""
         return self._interval
 
     def _served(self) -> Resource | None:
@@ -178,7 +178,7 @@ class MachineKind:
 
     def _announce(self) -> None:
         watch, resource = self._watch, str(self.kind)
-        refusal = str(watch.cache.error) if watch and watch.left_out else self._refusal
+        refusal = str(watch.cache.error) if watch and watch.left_out else self._discovery_refusal
         state = watch and watch.cache.resource, self.in_use(), bool(self.problems()), refusal
         if state == self._announced:
             return

@@ -11,12 +11,12 @@ from common.kube.api import Api
 from common.kube.resources import NODES
 from common.runtime.flags import is_object_name
 
-ANSWER_LASTS = 1.0
-MOST_VALUES = 100  # in one selector, which keeps the URL below 8 KiB
+ANSWER_LASTS = 1.0  # An answer that a Node is absent counts for this many seconds.
+MOST_VALUES = 100  # A selector with this many values keeps the URL below 8 KiB.
 
 
-class Absence:
-    """A search by label makes the server go through every Node, so one also asks for those that are `upcoming`."""
+class NodeCheck:
+    """A search by label makes the server go through every Node, so it also asks for the `upcoming` PVs' Nodes."""
 
     def __init__(self, api: Api, upcoming: Callable[[int], Iterable[Host]]) -> None:
         self._api = replace(api, attempts=1)
@@ -25,8 +25,8 @@ class Absence:
         self._turns: WeakValueDictionary[Host | str, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def confirmed(self, aliases: Iterable[Host]) -> bool:
-        """Whether no Node has any of these. The read by name is quick, so it comes last."""
+    def is_absent(self, aliases: Iterable[Host]) -> bool:
+        """Whether no Node has any of these. The quick read by name comes last, so that it is the freshest."""
         in_order = sorted(filter(_is_possible, aliases), key=lambda alias: (alias.key == NODE_NAME, alias))
         return all(self._known(alias) or self._ask(alias) for alias in in_order)
 

@@ -1,0 +1,1 @@
+"""Every write of the controller, with the last checks before it."""

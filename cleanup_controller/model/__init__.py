@@ -1,0 +1,1 @@
+"""The records that the other layers pass around. Nothing here has effects."""

@@ -1,0 +1,68 @@
+"""Turns the API's Nodes, PVs and claims into the controller's cached records."""
+
+import sys
+from collections.abc import Collection
+from weakref import WeakValueDictionary
+
+from cleanup_controller.model.records import NO_STATUS, CachedClaim, CachedNode, CachedVolume, Location
+from common.contract import names
+from common.contract.affinity import NODE_NAME, Host, pinned_hosts
+from common.contract.conditions import Condition
+from common.contract.ownership import publishing_nodes
+from common.kube.documents import Json, version_of
+
+
+class Decoder:
+    def __init__(self, classes: Collection[str], identity_labels: Collection[str]) -> None:
+        self._classes = frozenset(classes)
+        self._keys = tuple(dict.fromkeys([names.HOSTNAME, *identity_labels]))
+        self._locations: WeakValueDictionary[object, Location] = WeakValueDictionary()
+
+    def node(self, document: Json) -> CachedNode:
+        name, labels = document["metadata"]["name"], document["metadata"].get("labels", {})
+        aliases = [Host(NODE_NAME, name), *(Host(key, labels[key]) for key in self._keys if key in labels)]
+        return CachedNode(name, version_of(document), tuple(aliases))
+
+    def volume(self, document: Json) -> CachedVolume | None:
+        meta, spec = document["metadata"], document["spec"]
+        if "local" not in spec or spec.get("storageClassName") not in self._classes:
+            return None
+        terms = spec.get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", ())
+        where = pinned_hosts(terms, self._keys), _recorded_nodes(meta)
+        annotations, claim = meta.get("annotations", {}), spec.get("claimRef")
+        status = annotations.get(names.CLEANUP_STATUS)
+        return CachedVolume(
+            name=meta["name"],
+            uid=meta["uid"],
+            version=version_of(document),
+            location=self._locations.setdefault(where, Location(*where)),
+            phase=sys.intern(document.get("status", {}).get("phase", "Pending")),
+            policy=sys.intern(spec["persistentVolumeReclaimPolicy"]),
+            claim=f"{claim.get('namespace', '')}/{claim.get('name', '')}" if claim else "",
+            claim_uid=claim.get("uid", "") if claim else "",
+            deleting="deletionTimestamp" in meta,
+            cleanup=annotations.get(names.CLEANUP, ""),
+            status=Condition.parse(status) if status else NO_STATUS,
+        )
+
+    def claim(self, document: Json) -> CachedClaim | None:
+        """Claims of every class are kept, because a pre-bound claim's class may differ from its PV's."""
+        meta = document["metadata"]
+        if not (volume := document["spec"].get("volumeName")):
+            return None
+        return CachedClaim(
+            uid=meta["uid"],
+            version=version_of(document),
+            volume=volume,
+            deleting="deletionTimestamp" in meta,
+            cleanup=meta.get("annotations", {}).get(names.CLEANUP, ""),
+        )
+
+
+def _recorded_nodes(meta: Json) -> tuple[str, ...]:
+    annotations = meta.get("annotations", {})
+    stated = annotations.get(names.NODE_NAME) or meta.get("labels", {}).get(names.NODE)
+    # The less likely reading of `provisioned-by` is needed only where nothing else gives the name.
+    publishers = publishing_nodes(annotations)[: 1 if stated else None]
+    owners = [owner["name"] for owner in meta.get("ownerReferences", ()) if owner["kind"] == "Node"]
+    return tuple(dict.fromkeys(filter(None, [stated, *publishers, *owners])))

@@ -1,0 +1,198 @@
+"""Turns the watches into facts about one PV, and times each stale PV's delay."""
+
+import argparse
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from datetime import timedelta
+
+from cleanup_controller.model.facts import Delay, Facts
+from cleanup_controller.model.records import CachedClaim, CachedNode, CachedVolume
+from cleanup_controller.observe.decoder import Decoder
+from cleanup_controller.observe.machines import KINDS, MachineKind
+from cleanup_controller.observe.topology import NodeVolumes, Topology
+from common.contract.affinity import Host
+from common.contract.conditions import CleanupStatus
+from common.kube.api import Api
+from common.kube.cache import Change, WatchCache
+from common.kube.election import Elector
+from common.kube.errors import Expired
+from common.kube.resources import CLAIMS, NODES, VOLUMES
+
+ALL_VOLUMES = "*"  # This work item asks for a look at every PV. No PV can have this name.
+# The delays start anew when the watch of Nodes is down for more than this share of a delay. If they did so at every
+# broken connection, they might never end.
+TOLERATED_GAP = 0.1
+
+
+class Observer:
+    """Calls `wake` with each PV that may need work. Its lock is taken inside a cache's lock, never around one."""
+
+    def __init__(self, api: Api, options: argparse.Namespace, elector: Elector, wake: Callable[[str], None]) -> None:
+        self._clock = api.clock
+        self._options = options
+        self._elector = elector
+        self._wake = wake
+        self._topology = Topology(options.max_missing_fraction)
+        self._delays: dict[str, Delay] = {}
+        self._nodes_unsynced_since: float | None = None
+        self._lock = threading.Lock()
+        decoder = Decoder(options.storageclass_names, options.node_identity_labels)
+        self.nodes = WatchCache(
+            api, NODES, decoder.node, metadata_only=True, on_change=self._node_changed, on_sync=self._nodes_synced
+        )
+        self.volumes = WatchCache(api, VOLUMES, decoder.volume, on_change=self._volume_changed, on_sync=self._synced)
+        self.claims = WatchCache(api, CLAIMS, decoder.claim, on_change=self._claim_changed, on_sync=self._synced)
+        self.machines = [
+            MachineKind(api, kind, options.crd_check_interval, self._machine_changed, self._synced) for kind in KINDS
+        ]
+
+    @property
+    def synced(self) -> bool:
+        return self._nodes_unsynced_since is None and self.nodes.synced and self.volumes.synced and self.claims.synced
+
+    @property
+    def active(self) -> bool:
+        """Whether this process may act."""
+        return self._elector.leading and self.synced
+
+    def problems(self) -> list[str]:
+        return [*self.nodes.problems(), *self.volumes.problems(), *self.claims.problems(), *self._machine_problems()]
+
+    def missing_nodes(self) -> int:
+        with self._lock:
+            return self._topology.missing_nodes if self.synced else 0
+
+    def stale_volumes(self) -> int:
+        with self._lock:
+            return self._topology.stale_volumes if self.synced else 0
+
+    def needing_work(self) -> list[str]:
+        volumes = self.volumes.values()
+        with self._lock:
+            return [volume.name for volume in volumes if self._needs_work(volume)]
+
+    def observe(self, name: str) -> Facts | None:
+        """Returns None if there is no such PV or this process may not act. A newly stale PV starts its delay."""
+        with self._lock:
+            volume = self.volumes.get(name)
+            group = self._topology.group_of(volume) if volume else None
+            if not (self.active and volume and group):
+                return None
+            self._apply_brake()
+            facts = self._facts(volume, group)
+            delay = self._delay(facts)
+            return replace(facts, delay=delay, overdue=self._clock.monotonic() - delay.ends) if delay else facts
+
+    def missing_aliases(self, names: Iterable[str]) -> list[Host]:
+        """The aliases of the missing Nodes that these PVs belong to."""
+        volumes = [volume for name in names if (volume := self.volumes.get(name))]
+        with self._lock:
+            groups = map(self._topology.group_of, volumes)
+            return [alias for group in groups if group and group.gone for alias in group.aliases]
+
+    def restart_delay(self, name: str) -> None:
+        with self._lock:
+            self._delays.pop(name, None)
+
+    def _facts(self, volume: CachedVolume, group: NodeVolumes) -> Facts:
+        location = group.location
+        # The status annotation carries the brake from one leader to the next.
+        was_paused = volume.status.code == CleanupStatus.PAUSED and self._options.max_missing_fraction < 1
+        # A watch of machines can be replaced or fill up at any time, so its problems are read before and after it.
+        problems = self._machine_problems()
+        machine = max(kind.naming(group.node_names) for kind in self.machines)
+        problems += self._machine_problems()
+        return Facts(
+            volume=volume,
+            claim=self.claims.get(volume.claim),
+            node=next(iter(location.recorded_nodes), "") or group.last_node or ", ".join(location.machines)[:253],
+            aliases=frozenset(group.aliases),
+            unrecorded_node=group.last_node if len(location.hosts) == 1 and not location.recorded_nodes else "",
+            node_gone=group.gone,
+            publisher_gone=self._topology.publisher_gone(location),
+            braked=group.braked or was_paused,
+            machine=machine,
+            machines_unreadable=next(iter(problems), ""),
+        )
+
+    def _delay(self, facts: Facts) -> Delay | None:
+        volume = facts.volume
+        delay = self._delays.pop(volume.name, None)
+        if not facts.node_gone or facts.opted_out:
+            return None
+        started_for = self._elector.term, volume.uid, volume.claim_uid
+        if not delay or delay.started_for != started_for:
+            seconds = self._options.pvc_deletion_delay
+            deadline = (self._clock.now() + timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
+            delay = Delay(started_for, self._clock.monotonic() + seconds, deadline)
+        self._delays[volume.name] = delay
+        return delay
+
+    def _machine_problems(self) -> list[str]:
+        return [problem for kind in self.machines for problem in kind.problems()]
+
+    def _needs_work(self, volume: CachedVolume) -> bool:
+        group = self._topology.group_of(volume)
+        if volume.status or volume.name in self._delays or (group and (group.gone or group.last_node)):
+            return True
+        return volume.released and self._topology.publisher_gone(volume.location)
+
+    def _apply_brake(self) -> None:
+        if self.synced and (braked := self._topology.apply_brake()):
+            self._wake_all(braked)
+
+    def _wake_all(self, volumes: Iterable[str]) -> None:
+        # A process that may not act yet looks at every PV once it may.
+        if self.active:
+            for name in volumes:
+                self._wake(name)
+
+    def _node_changed(self, change: Change[CachedNode]) -> None:
+        with self._lock:
+            volumes = self._topology.change_node(change.old, change.new)
+            # The delays end here and not in a worker, because the Node may be gone again before a worker looks.
+            if change.new:
+                for name in volumes:
+                    self._delays.pop(name, None)
+            self._apply_brake()
+            self._wake_all(volumes)
+
+    def _volume_changed(self, change: Change[CachedVolume]) -> None:
+        with self._lock:
+            self._topology.change_volume(change.old, change.new)
+            self._apply_brake()
+            if change.new is None:
+                self._delays.pop(change.key, None)
+                self._wake(change.key)  # The reconciler then drops what it remembers of this PV.
+            elif self._needs_work(change.new):
+                self._wake_all([change.key])
+
+    def _claim_changed(self, change: Change[CachedClaim]) -> None:
+        with self._lock:
+            volumes = [self.volumes.get(claim.volume) for claim in (change.old, change.new) if claim]
+            self._wake_all(volume.name for volume in volumes if volume and self._needs_work(volume))
+
+    def _machine_changed(self, node: str) -> None:
+        with self._lock:
+            volumes = [self.volumes.get(name) for name in self._topology.volumes_of(node)]
+            self._wake_all(volume.name for volume in volumes if volume and self._needs_work(volume))
+
+    def _nodes_synced(self) -> None:
+        """Starts the delays anew after a gap, in which a Node may have come and gone, or been unable to register."""
+        now = self._clock.monotonic()
+        if self._nodes_unsynced_since is None and not self.nodes.synced:
+            self._nodes_unsynced_since = now
+        if self._nodes_unsynced_since is not None:
+            gap = now - self._nodes_unsynced_since
+            if isinstance(self.nodes.error, Expired) or gap > self._options.pvc_deletion_delay * TOLERATED_GAP:
+                with self._lock:
+                    self._delays.clear()
+        if self.nodes.synced:
+            self._nodes_unsynced_since = None
+        self._synced()
+
+    def _synced(self) -> None:
+        with self._lock:
+            self._apply_brake()
+        self._wake(ALL_VOLUMES)
