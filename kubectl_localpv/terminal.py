@@ -13,18 +13,7 @@ from common.runtime.logs import printable
 
 NOTHING = "<none>"
 _BAR_WIDTH = 20
-_UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
-
-
-def size(count: int) -> str:
-    """Rounded down, so that a claim for a size that was shown always fits."""
-    power = min((count.bit_length() - 1) // 10, len(_UNITS) - 1) if count else 0
-    whole, tenth = divmod(count * 10 // 1024**power, 10)
-    return f"{whole}.{tenth}{_UNITS[power]}" if tenth else f"{whole}{_UNITS[power]}"
-
-
-def listing(items: Sequence[str], most: int = 5) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+DOCUMENT_FORMS = ("json", "yaml")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +33,10 @@ class Terminal:
         text = json.dumps(content, indent=4) + "\n" if form == "json" else yaml.safe_dump(content, sort_keys=False)
         self.output.write(text)
 
-    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], with_header: bool) -> None:
+    def volume_table(self, header: Sequence[str], rows: Sequence[Sequence[str]], with_header: bool) -> None:
+        if not rows:
+            self.warn("No local volumes found.")
+            return
         lines = [[printable(cell) or NOTHING for cell in row] for row in ([header, *rows] if with_header else rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         for line in lines:
@@ -57,7 +49,7 @@ class Terminal:
             print(f"\x1b[{colour}m{line}\x1b[0m" if colour else line, file=self.output)
 
     def bar(self, part: int, whole: int) -> str:
-        """Empty only when `part` is nothing, and full only when it is everything."""
+        """The bar is empty only when `part` is zero, and full only when `part` is all of `whole`."""
         filled = _BAR_WIDTH if part >= whole else max(part * _BAR_WIDTH // whole, min(part, 1))
         full, empty = "█░" if self.output.encoding.lower().startswith("utf") else "#."
         return full * filled + empty * (_BAR_WIDTH - filled)

@@ -7,20 +7,20 @@ from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict
 from common.kube.resources import CONFIG_MAPS, STATEFUL_SETS
 from common.runtime.errors import UsageError
+from kubectl_localpv.observe.storage import read_storage
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset import manifest, replicas, review, steps, validate
+from kubectl_localpv.statefulset.active_change import ActiveChange
 from kubectl_localpv.statefulset.placement import place
 from kubectl_localpv.statefulset.saved import SavedChange, config_map_name
-from kubectl_localpv.statefulset.underway import Underway
-from kubectl_localpv.storage import Storage
 
 _UPDATE_ATTEMPTS = 10
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
     filename: str
-    namespace: str  # only if -n gave it
+    namespace: str  # This is empty unless -n was given.
     dry_run: bool
     force: bool
     timeout: float
@@ -44,7 +44,7 @@ def apply(session: Session, options: Options) -> None:
 
 
 def _update(session: Session, options: Options, given: Json, live: Json) -> bool:
-    """An ordinary update. False, with nothing done, if the claim templates rule that out."""
+    """Makes an ordinary update. Returns False, with nothing done, if the claim templates rule that out."""
     api, name = session.api, live["metadata"]["name"]
     for _ in range(_UPDATE_ATTEMPTS):
         new = manifest.merge(live, given, session.namespace)
@@ -54,7 +54,7 @@ def _update(session: Session, options: Options, given: Json, live: Json) -> bool
             _refuse(name, review.update_refusals(live, wanted))
             if difference and not options.dry_run:
                 steps.update(api, live, new, validate.WRITE)
-        except Conflict:  # its status changes often
+        except Conflict:  # The set's status changes often.
             live = api.request("get", STATEFUL_SETS, name, session.namespace)
             continue
         except ApiError as error:
@@ -74,7 +74,12 @@ def _change(session: Session, options: Options, given: Json, live: Json | None, 
     new = manifest.merge(base, given, session.namespace)
     wanted = validate.as_created(api, new)
     count = live["spec"]["replicas"] if live else saved.replicas if saved else 0
-    change = SavedChange(saved.old if saved else base, new, count, saved.started if saved else api.clock.timestamp())
+    change = SavedChange(
+        old=saved.old if saved else base,
+        new=new,
+        replicas=count,
+        started=saved.started if saved else api.clock.timestamp(),
+    )
     if saved:
         terminal.say(f"Resuming the change that began at {saved.started}.")
     terminal.diff(manifest.difference(change.old, wanted))
@@ -84,9 +89,9 @@ def _change(session: Session, options: Options, given: Json, live: Json | None, 
         terminal.say(f"statefulset.apps/{name} replaced (dry run)")
         return
     session.confirm(f"Replace the StatefulSet {session.namespace}/{name}?")
-    job = Underway(session, _save(session, change, saved), wanted, options.timeout)
+    active = ActiveChange(session, _save(session, change, saved), wanted, options.timeout)
     try:
-        steps.carry_out(job, live)
+        steps.carry_out(active, live)
     except (UsageError, ApiError) as error:
         raise UsageError(f"{error}; the change is saved, and the same command resumes it") from None
     terminal.say(f"statefulset.apps/{name} replaced")
@@ -96,22 +101,25 @@ def _change(session: Session, options: Options, given: Json, live: Json | None, 
 def _check(
     session: Session, options: Options, change: SavedChange, wanted: Json, live: Json | None, saved: SavedChange | None
 ) -> list[str]:
-    """The pods to replace. Once the old set is gone little is refused here: the checks before each eviction remain."""
+    """Refuses a change that is not safe, and returns the pods to replace.
+
+    Once the old set is gone, little is refused here, and the checks before each eviction take over.
+    """
     api, name = session.api, wanted["metadata"]["name"]
     current = live or manifest.interim(change.old, change.replicas)
     deletes = bool(live and "deletionTimestamp" not in live["metadata"] and review.needs_new_set(live, wanted))
     pods = replicas.read_pods(api, current)
     same_pods = current["spec"]["template"] == wanted["spec"]["template"]
     revision = current.get("status", {}).get("updateRevision") if same_pods else None
-    targets = replicas.outdated(wanted, replicas.line_up(current, pods), revision)
+    targets = replicas.outdated(wanted, replicas.by_ordinal(current, pods), revision)
 
     refusals = [*review.change_refusals(current, wanted), *review.template_refusals(wanted)]
     if deletes:
         refusals += [] if options.force else review.owner_refusals(current)
         refusals += review.pod_refusals(current, pods, targets)
     if not refusals and (deletes or (saved and review.templates_differ(saved.new, change.new))):
-        validate.check_offspring(api, wanted, with_pod=bool(targets))
-        storage = Storage.read(api, session.namespace)
+        validate.check_claims_and_pod(api, wanted, with_pod=bool(targets))
+        storage = read_storage(api, session.namespace)
         placement = place(wanted, replicas.to_be_made(wanted, pods, targets, storage.claims), pods, storage)
         refusals += placement.problems
         for choice in () if refusals else placement.choices:

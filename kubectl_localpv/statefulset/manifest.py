@@ -19,7 +19,7 @@ _RESTARTED = "kubectl.kubernetes.io/restartedAt"
 _SET_BY_SERVER = (
     "uid resourceVersion generation creationTimestamp deletionTimestamp deletionGracePeriodSeconds managedFields"
 )
-OWN_FINALIZERS = ("orphan", "foregroundDeletion")  # the garbage collector's
+OWN_FINALIZERS = ("orphan", "foregroundDeletion")  # The garbage collector sets these during a deletion.
 
 
 class _Loader(yaml.SafeLoader):
@@ -69,7 +69,7 @@ def parse(content: bytes) -> tuple[Json, int]:
 def _documents(content: bytes) -> list[Any]:
     try:
         try:
-            documents = [json.loads(content)]  # YAML would refuse the tabs that JSON may have
+            documents = [json.loads(content)]  # YAML would refuse the tabs that JSON may have.
         except ValueError:
             documents = [document for document in yaml.load_all(content, _Loader) if document is not None]
         return list(json.loads(json.dumps(documents, allow_nan=False)))
@@ -99,7 +99,7 @@ def merge(base: Json, given: Json, namespace: str) -> Json:
     metadata: Json = _without_server_fields(given["metadata"]) | {"namespace": namespace}
     as_given = {key: value for key, value in given.items() if key != "status"}
     annotations = {key: value for key, value in (metadata.get("annotations") or {}).items() if key != LAST_APPLIED}
-    if LAST_APPLIED in old.get("annotations", {}):  # the next `kubectl apply` works out what to remove from it
+    if LAST_APPLIED in old.get("annotations", {}):  # The next `kubectl apply` works out from it what to remove.
         applied = as_given | {"metadata": metadata | {"annotations": annotations}}
         annotations = annotations | {LAST_APPLIED: json.dumps(applied, sort_keys=True, separators=(",", ":")) + "\n"}
     carried = {
@@ -125,7 +125,7 @@ def interim(manifest: Json, replicas: int) -> Json:
 
 
 def templates(stateful_set: Json) -> dict[str, Json]:
-    """By name. Those from the server only, since a file's may be anything."""
+    """The claim templates by name. The set must come from the server, because a file's are not validated."""
     return {entry["metadata"].get("name", ""): entry for entry in stateful_set["spec"].get("volumeClaimTemplates", ())}
 
 
@@ -139,7 +139,7 @@ def is_pod_of(stateful_set: Json, pod: str) -> bool:
 
 
 def difference(old: Json, new: Json) -> list[str]:
-    """Of two sets as the server gives them."""
+    """A unified diff of two sets, both as the server gives them."""
 
     def lines(stateful_set: Json) -> list[str]:
         metadata = {key: dict(stateful_set["metadata"].get(key, {})) for key in ("labels", "annotations")}

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from common.contract.objects import Claim, Node
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
-from kubectl_localpv import fit
-from kubectl_localpv.records import Pod
+from kubectl_localpv.classify import fit
+from kubectl_localpv.model.pod import Pod
+from kubectl_localpv.model.storage import Storage
 from kubectl_localpv.statefulset.manifest import templates
 from kubectl_localpv.statefulset.replicas import claims_of
-from kubectl_localpv.storage import Storage
-from kubectl_localpv.terminal import listing, size
+from kubectl_localpv.text import listing, size
 
 
 @dataclass(slots=True)
 class Placement:
-    choices: list[str] = field(default_factory=list)  # what is expected to bind where
+    choices: list[str] = field(default_factory=list)  # Each line says which volume a claim is expected to get.
     problems: list[str] = field(default_factory=list)
 
 
@@ -103,7 +103,7 @@ class _Placer:
         need = f'a free {claim.mode} volume of {size(claim.size)} in the class "{claim.storage_class}" for {claim.name}'
         need += ", which exists already and keeps its own request" if claim.uid else ""
         free = [v for v in self._left(node) if v.storage_class == claim.storage_class and fit.is_free(v, claim)]
-        if not (misfits := [volume for volume in free if fit.mismatches(claim, volume)]):
+        if not (unsuitable := [volume for volume in free if fit.mismatches(claim, volume)]):
             return need
-        nearest = min(misfits, key=lambda volume: (len(fit.mismatches(claim, volume)), -volume.capacity))
+        nearest = min(unsuitable, key=lambda volume: (len(fit.mismatches(claim, volume)), -volume.capacity))
         return f"{need} ({nearest.name} {' and '.join(fit.mismatches(claim, nearest).values())})"

@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping
 from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.resources import PODS
-from kubectl_localpv.records import Pod, claimed_volumes
+from kubectl_localpv.model.pod import Pod, claimed_volumes
 from kubectl_localpv.statefulset.manifest import is_pod_of, ordinals, templates
 
-Replicas = Mapping[str, Pod | None]  # from the lowest ordinal up
+Replicas = Mapping[str, Pod | None]  # The pods are in the order of their ordinals.
 
 
 def read_pods(api: Api, stateful_set: Json) -> dict[str, Pod]:
-    """By name and labels, not by owner, since they have none for a while."""
+    """Finds the pods by name and labels, because they have no owner while the set is being made anew."""
     labels = stateful_set["spec"]["selector"].get("matchLabels", {})
     query = {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
     pods = map(Pod.decode, api.items(PODS, stateful_set["metadata"]["namespace"], query))
@@ -23,7 +23,7 @@ def pod_names(stateful_set: Json) -> list[str]:
     return [f"{stateful_set['metadata']['name']}-{ordinal}" for ordinal in ordinals(stateful_set)]
 
 
-def line_up(stateful_set: Json, pods: Mapping[str, Pod]) -> Replicas:
+def by_ordinal(stateful_set: Json, pods: Mapping[str, Pod]) -> Replicas:
     return {name: pods.get(name) for name in pod_names(stateful_set)}
 
 
@@ -34,7 +34,7 @@ def claims_of(stateful_set: Json, pod: str) -> dict[str, str]:
 
 
 def outdated(wanted: Json, replicas: Replicas, revision: str | None) -> list[str]:
-    """Those whose templates' volumes differ. Unless the strategy is OnDelete, also those not at `revision`.
+    """The pods whose claims differ from the templates and, unless the strategy is OnDelete, those not at `revision`.
 
     The revision is None while the controller has yet to see a new pod template, so that no pod can have it.
     """
@@ -73,9 +73,9 @@ def blockers(target: str, replicas: Replicas, assumed_ready: Collection[str] = (
 
 
 def condition(name: str, pod: Pod | None) -> str:
-    """Of a replica that is not Ready."""
+    """Says in what way a replica is not Ready."""
     if pod is None:
         return f"{name} does not exist"
     if pod.deleting:
         return f"{name} is terminating"
-    return f"{name} is not Ready" + (f" ({pod.trouble})" if pod.trouble else "")
+    return f"{name} is not Ready" + (f" ({pod.problem})" if pod.problem else "")

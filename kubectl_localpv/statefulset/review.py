@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from common.kube.documents import Json
-from kubectl_localpv.records import Pod
+from kubectl_localpv.model.pod import Pod
 from kubectl_localpv.statefulset import replicas
 from kubectl_localpv.statefulset.manifest import OWN_FINALIZERS, RETENTION, ordinals, templates
-from kubectl_localpv.terminal import listing
+from kubectl_localpv.text import listing
 
 _FIXED = ("volumeClaimTemplates", "podManagementPolicy", "revisionHistoryLimit")
 
@@ -20,7 +20,7 @@ def templates_differ(one: Json, other: Json) -> bool:
 
 
 def update_refusals(current: Json, wanted: Json) -> Iterator[str]:
-    """Against an ordinary update."""
+    """The reasons to refuse an ordinary update."""
     policies = [entry["spec"].get(RETENTION, {}).get("whenScaled") for entry in (current, wanted)]
     if "Delete" in policies and templates(wanted) and (dropped := _dropped(current, wanted)):
         yield f"removing {listing(dropped)} could delete claims under whenScaled: Delete; use kubectl scale for that"
@@ -35,7 +35,7 @@ def owner_refusals(live: Json) -> Iterator[str]:
 
 
 def change_refusals(current: Json, wanted: Json) -> Iterator[str]:
-    """Against making the set anew."""
+    """The reasons to refuse to make the set anew."""
     for key in "selector", "serviceName":
         if current["spec"].get(key) != wanted["spec"].get(key):
             yield f"spec.{key} differs, so the running pods would not belong to the new set; leave it as it is"
@@ -53,7 +53,7 @@ def change_refusals(current: Json, wanted: Json) -> Iterator[str]:
 
 
 def template_refusals(wanted: Json) -> Iterator[str]:
-    """What a server may accept in a set and refuse only in its claims and pods."""
+    """The mistakes that a server may accept in a set, and refuse only later in its claims and pods."""
     for name, template in templates(wanted).items():
         spec = template.get("spec", {})
         if not (name and spec.get("accessModes") and spec.get("resources", {}).get("requests", {}).get("storage")):
@@ -67,13 +67,13 @@ def template_refusals(wanted: Json) -> Iterator[str]:
 
 
 def pod_refusals(current: Json, pods: Mapping[str, Pod], targets: Sequence[str]) -> Iterator[str]:
-    line = replicas.line_up(current, pods)
+    line = replicas.by_ordinal(current, pods)
     if extra := sorted(pods.keys() - line.keys()):
         yield f"it is still scaling down; wait until {listing(extra)} is gone"
     down = [name for index, target in enumerate(targets) for name in replicas.blockers(target, line, targets[:index])]
     if down:
         states = listing([replicas.condition(name, line[name]) for name in dict.fromkeys(down)])
-        yield f"{states}, so replacing another pod would take a second replica down; mend that first"
+        yield f"{states}, so replacing another pod would take a second replica down; repair that first"
 
 
 def _dropped(current: Json, wanted: Json) -> list[str]:

@@ -16,16 +16,16 @@ def config_map_name(stateful_set: str) -> str:
     return names.shorten(f"localpv-change-{stateful_set}", 253)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SavedChange:
-    """It does not say how far the change got. The cluster shows that, and cannot be a step behind."""
+    """Progress is not saved. It is read from the cluster, which unlike a record cannot be a step behind."""
 
-    old: Json  # the set as the server had it before the first step
-    new: Json  # the manifest to end with
-    replicas: int  # how many the set had when it was last seen
+    old: Json  # The server had this set before the first step.
+    new: Json  # The change ends with this manifest.
+    replicas: int  # The set had this many when it was last seen.
     started: str
-    replacing: tuple[str, ...] = ()  # the pods that must be Ready again before the change is over
-    uid: str = field(default="", compare=False)  # the ConfigMap's
+    replacing: tuple[str, ...] = ()  # These pods must be Ready again before the change is over.
+    uid: str = field(default="", compare=False)  # This is the ConfigMap's UID.
 
     @classmethod
     def decode(cls, config_map: Json) -> Self:
@@ -39,7 +39,14 @@ class SavedChange:
             old, new = json.loads(data["old.json"]), json.loads(data["new.json"])
             if not all(isinstance(entry[part], dict) for entry in (old, new) for part in ("metadata", "spec")):
                 raise TypeError
-            return cls(old, new, int(data["replicas"]), data["started"], tuple(data["replacing"].split()), meta["uid"])
+            return cls(
+                old=old,
+                new=new,
+                replicas=int(data["replicas"]),
+                started=data["started"],
+                replacing=tuple(data["replacing"].split()),
+                uid=meta["uid"],
+            )
         except (KeyError, TypeError, ValueError):
             raise UsageError(
                 f"{where} is damaged; if the set is gone, create it from your file, then delete it"

@@ -18,13 +18,13 @@ def as_created(api: Api, manifest: Json) -> Json:
     meta = manifest["metadata"]
     try:
         return api.create(STATEFUL_SETS, manifest, meta["namespace"], DRY_RUN)
-    except Conflict:  # it passed validation and admission, but only a free name gets the result back
+    except Conflict:  # The set is valid, but the server returns it only under a name that is free.
         stand_in = {key: value for key, value in meta.items() if key != "name"} | {"generateName": "localpv-"}
         created = api.create(STATEFUL_SETS, manifest | {"metadata": stand_in}, meta["namespace"], DRY_RUN)
     return created | {"metadata": created["metadata"] | {"name": meta["name"]}}
 
 
-def check_offspring(api: Api, wanted: Json, with_pod: bool) -> None:
+def check_claims_and_pod(api: Api, wanted: Json, with_pod: bool) -> None:
     """The server accepts some sets whose claims or pods it then refuses, by which time a replica would be down."""
     namespace = wanted["metadata"]["namespace"]
     pod = f"{wanted['metadata']['name']}-{ordinals(wanted).start}"

@@ -3,7 +3,7 @@
 import pytest
 
 from lab.control_plane import STORAGE_CONTROLLERS, ControlPlane
-from tests.plugin.site import Site
+from tests.plugin.sandbox import Sandbox
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def plane(tmp_path_factory):
 
 
 @pytest.fixture
-def site(plane, cluster, tmp_path):
-    site = Site(plane, cluster, tmp_path)
-    yield site
-    site.close()
+def sandbox(plane, cluster, tmp_path):
+    sandbox = Sandbox(plane, cluster, tmp_path)
+    yield sandbox
+    sandbox.close()

@@ -8,7 +8,7 @@ from contextlib import suppress
 from common.kube.api import watch_events
 from common.kube.errors import Unavailable
 from common.kube.resources import CLAIMS, PODS
-from kubectl_localpv.records import Pod
+from kubectl_localpv.model.pod import Pod
 from lab.proxy import Proxy
 from lab.wait import until
 

@@ -4,10 +4,10 @@ import copy
 import json
 
 from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS
-from kubectl_localpv.records import Pod
+from kubectl_localpv.model.pod import Pod
 from lab.wait import until
 from tests.plugin.interruption import Witness
-from tests.plugin.site import claim_spec
+from tests.plugin.sandbox import claim_spec
 
 DELETE_CLAIMS = {"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Delete", "whenScaled": "Delete"}}
 
@@ -15,29 +15,29 @@ DELETE_CLAIMS = {"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Delete
 class Web:
     """The set `web`, with each replica on a node of its own that has `spare` more volumes."""
 
-    def __init__(self, site, replicas=2, spare=1, metadata=None, volumes=("data",), **spec):
-        self.site, self.api, self.namespace = site, site.api, site.name
+    def __init__(self, sandbox, replicas=2, spare=1, metadata=None, volumes=("data",), **spec):
+        self.sandbox, self.api, self.namespace = sandbox, sandbox.api, sandbox.name
         self.spec = {"replicas": replicas} | spec
-        self.nodes = [site.node(str(index)) for index in range(replicas)]
+        self.nodes = [sandbox.node(str(index)) for index in range(replicas)]
         start = spec.get("ordinals", {}).get("start", 0)
         for ordinal, node in enumerate(self.nodes, start):
             for volume in volumes:
-                site.volume(node, claimRef={"namespace": site.name, "name": f"{volume}-web-{ordinal}"})
+                sandbox.volume(node, claimRef={"namespace": sandbox.name, "name": f"{volume}-web-{ordinal}"})
             for _ in range(spare):
-                site.volume(node)
+                sandbox.volume(node)
         first = self.manifest(*volumes)
         first["metadata"] |= metadata or {}
         for name in (f"{volume}-web-{ordinal}" for volume in volumes for ordinal in range(start, start + replicas)):
-            site.claim(name)  # bound beforehand, so that no pod sits out the scheduler's back-off
+            sandbox.claim(name)  # bound beforehand, so that no pod sits out the scheduler's back-off
         until(lambda: all(claim["status"]["phase"] == "Bound" for claim in self.claims.values()), "the claims to bind")
         self.api.create(STATEFUL_SETS, first, self.namespace, {"fieldManager": "installer"})
-        site.start_pods()
+        sandbox.start_pods()
         self.wait_ready(replicas)
         self.uid = self.live["metadata"]["uid"]
 
     def manifest(self, *volumes, image="app", size="1Gi", **spec):
         container = {"name": "c", "image": image, "volumeMounts": [{"name": v, "mountPath": f"/{v}"} for v in volumes]}
-        pod = {"containers": [container], "nodeSelector": {"site": self.namespace}}
+        pod = {"containers": [container], "nodeSelector": {"sandbox": self.namespace}}
         claims = [{"metadata": {"name": name}, "spec": claim_spec(self.namespace, size)} for name in volumes]
         spec = {
             "serviceName": "web",
@@ -49,12 +49,12 @@ class Web:
         return {"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "web"}, "spec": spec}
 
     def write(self, manifest):
-        (path := self.site.folder / "web.json").write_text(json.dumps(manifest))
+        (path := self.sandbox.folder / "web.json").write_text(json.dumps(manifest))
         return path
 
     def apply(self, manifest, *flags, **how):
         agreed = [] if "keyboard" in how else ["--yes"]
-        return self.site.run(
+        return self.sandbox.run(
             "statefulset", "apply", "-f", self.write(manifest), "--timeout=90s", *agreed, *flags, **how
         )
 

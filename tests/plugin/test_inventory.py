@@ -16,9 +16,11 @@ from lab.cluster import rule
 GIB = 1 << 30
 
 
-def on_terminal(site, *arguments, typed=b""):
+def on_terminal(sandbox, *arguments, typed=b""):
     ours, theirs = pty.openpty()
-    child = subprocess.Popen(["kubectl-localpv", *arguments], env=site.env, stdin=theirs, stdout=theirs, stderr=theirs)
+    child = subprocess.Popen(
+        ["kubectl-localpv", *arguments], env=sandbox.env, stdin=theirs, stdout=theirs, stderr=theirs
+    )
     os.close(theirs)
     os.write(ours, typed)
     seen = b""
@@ -31,103 +33,103 @@ def on_terminal(site, *arguments, typed=b""):
 
 
 @pytest.fixture
-def fleet(site):
-    a, b = site.node("a"), site.node("b")
+def inventory(sandbox):
+    a, b = sandbox.node("a"), sandbox.node("b")
     volumes = {
-        "free": site.volume(a, "975Mi", notes={names.MODEL: "Disk\x1b[2J\n9000"}),
-        "bound": site.bound(a, "db", size="2Gi"),
-        "held": site.held(b, size="4Gi"),
-        "sick": site.volume(b, "8Gi", notes={names.HEALTH: "Missing: not mounted", names.NODE_NAME: ""}),
-        "lost": site.volume(f"{site.name}-gone", "16Gi"),
+        "free": sandbox.volume(a, "975Mi", notes={names.MODEL: "Disk\x1b[2J\n9000"}),
+        "bound": sandbox.bound(a, "db", size="2Gi"),
+        "held": sandbox.held(b, size="4Gi"),
+        "sick": sandbox.volume(b, "8Gi", notes={names.HEALTH: "Missing: not mounted", names.NODE_NAME: ""}),
+        "lost": sandbox.volume(f"{sandbox.name}-gone", "16Gi"),
     }
-    site.volume(a, local=None, hostPath={"path": "/not/local"})
+    sandbox.volume(a, local=None, hostPath={"path": "/not/local"})
     return a, b, volumes
 
 
-def test_list_shows_local_volumes_in_each_form_and_filters_them(site, fleet):
-    a, b, volumes = fleet
+def test_list_shows_local_volumes_in_each_form_and_filters_them(sandbox, inventory):
+    a, b, volumes = inventory
 
     def rows(*arguments):
-        return [line.split() for line in site.run("list", "--class", site.name, *arguments).ok.splitlines()]
+        return [line.split() for line in sandbox.run("list", "--class", sandbox.name, *arguments).ok.splitlines()]
 
     assert rows() == [
         ["NAME", "NODE", "CLASS", "SIZE", "STATE", "CLAIM", "HEALTH"],
-        [volumes["free"], a, site.name, "975Mi", "available", "<none>", "OK"],
-        [volumes["bound"], a, site.name, "2Gi", "bound", f"{site.name}/db", "OK"],
-        [volumes["held"], b, site.name, "4Gi", "held", f"{site.name}/gone", "OK"],
-        [volumes["sick"], b, site.name, "8Gi", "unhealthy", "<none>", "Missing"],
-        [volumes["lost"], f"{site.name}-gone", site.name, "16Gi", "available", "<none>", "NodeGone"],
+        [volumes["free"], a, sandbox.name, "975Mi", "available", "<none>", "OK"],
+        [volumes["bound"], a, sandbox.name, "2Gi", "bound", f"{sandbox.name}/db", "OK"],
+        [volumes["held"], b, sandbox.name, "4Gi", "held", f"{sandbox.name}/gone", "OK"],
+        [volumes["sick"], b, sandbox.name, "8Gi", "unhealthy", "<none>", "Missing"],
+        [volumes["lost"], f"{sandbox.name}-gone", sandbox.name, "16Gi", "available", "<none>", "NodeGone"],
     ]
     for wanted, expected in [
         (["--node", b], ["held", "sick"]),
         (["--state=held,Bound"], ["bound", "held"]),
         (["--state=available", "--node", a, "--node", b], ["free"]),
-        (["-n", site.name], ["bound", "held"]),
+        (["-n", sandbox.name], ["bound", "held"]),
     ]:
         assert [row[0] for row in rows("--no-headers", *wanted)] == [volumes[key] for key in expected]
     assert r"Disk\x1b[2J\n9000" in rows("-o", "wide")[1]
-    document = json.loads(site.run("list", "--class", site.name, "-o", "json").ok)
-    assert document == yaml.safe_load(site.run("list", "--class", site.name, "-oyaml").ok)
+    document = json.loads(sandbox.run("list", "--class", sandbox.name, "-o", "json").ok)
+    assert document == yaml.safe_load(sandbox.run("list", "--class", sandbox.name, "-oyaml").ok)
     assert [item["bytes"] for item in document["items"]] == [975 << 20, 2 * GIB, 4 * GIB, 8 * GIB, 16 * GIB]
-    nothing = site.run("list", "--class=unheard-of")
+    nothing = sandbox.run("list", "--class=unheard-of")
     assert (nothing.ok, nothing.err) == ("", "No local volumes found.\n")
 
 
-def test_capacity_counts_as_free_only_what_a_claim_could_have_and_draws_bars_only_on_a_terminal(site, fleet):
-    a, b, _ = fleet
-    piped = site.shell(f"kubectl localpv capacity --class {site.name}").ok
+def test_capacity_counts_as_free_only_what_a_claim_could_have_and_draws_bars_only_on_a_terminal(sandbox, inventory):
+    a, b, _ = inventory
+    piped = sandbox.shell(f"kubectl localpv capacity --class {sandbox.name}").ok
     assert [line.split()[1:] for line in piped.splitlines()] == [
         ["NODE", "VOLUMES", "FREE-VOLUMES", "TOTAL", "USED", "FREE", "UNAVAILABLE"],
         [a, "2", "1", "2.9Gi", "2Gi", "975Mi", "0"],
         [b, "2", "0", "12Gi", "0", "0", "12Gi"],
-        [f"{site.name}-gone", "1", "0", "16Gi", "0", "0", "16Gi"],
+        [f"{sandbox.name}-gone", "1", "0", "16Gi", "0", "0", "16Gi"],
         ["<all>", "5", "1", "30.9Gi", "2Gi", "975Mi", "28Gi"],
     ]
-    site.env["PYTHONIOENCODING"] = "utf-8"
-    assert on_terminal(site, "capacity", "--node", a).splitlines()[1].endswith(" " + "█" * 13 + "░" * 7)
-    (sums,) = json.loads(site.run("capacity", "--class", site.name, "-ojson").ok)["classes"]
+    sandbox.env["PYTHONIOENCODING"] = "utf-8"
+    assert on_terminal(sandbox, "capacity", "--node", a).splitlines()[1].endswith(" " + "█" * 13 + "░" * 7)
+    (sums,) = json.loads(sandbox.run("capacity", "--class", sandbox.name, "-ojson").ok)["classes"]
     assert (sums["usedBytes"], sums["largestFreeBytes"]) == (2 * GIB, 975 << 20)
 
 
-def test_on_a_terminal_it_asks(site):
-    volume = site.held(site.node("a"))
-    assert f"Destroy all data on {volume}? [y/N]" in on_terminal(site, "release", volume, "--wipe", typed=b"y\n")
-    assert site.cluster.volume(volume).policy == "Delete"
+def test_on_a_terminal_it_asks(sandbox):
+    volume = sandbox.held(sandbox.node("a"))
+    assert f"Destroy all data on {volume}? [y/N]" in on_terminal(sandbox, "release", volume, "--wipe", typed=b"y\n")
+    assert sandbox.cluster.volume(volume).policy == "Delete"
 
 
-def test_the_context_chooses_credentials_and_namespace_and_is_repeated_in_commands(site):
-    config = json.loads(site.kubeconfig.read_text())
+def test_the_context_chooses_credentials_and_namespace_and_is_repeated_in_commands(sandbox):
+    config = json.loads(sandbox.kubeconfig.read_text())
     config["users"].append(
-        {"name": "weak", "user": {"token": site.cluster.account("weak", [rule("", "nodes", "list")])}}
+        {"name": "weak", "user": {"token": sandbox.cluster.account("weak", [rule("", "nodes", "list")])}}
     )
     config["contexts"].append({"name": "it's weak", "context": {"cluster": "lab", "user": "weak"}})
     config["contexts"].append({"name": "it's far", "context": {"cluster": "lab", "user": "lab", "namespace": "far"}})
-    site.kubeconfig.write_text(json.dumps(config))
-    assert 'grant the verb "list"' in site.run("list", "--context", "it's weak").error
-    assert "in the namespace far" in site.run("--context", "it's far", "explain", "pvc", "x").error
-    assert "in the namespace near" in site.run("-n", "near", "explain", "pvc/x", "--context", "it's far").error
-    assert "cannot use kubeconfig" in site.run("list", "--context=none").error
+    sandbox.kubeconfig.write_text(json.dumps(config))
+    assert 'grant the verb "list"' in sandbox.run("list", "--context", "it's weak").error
+    assert "in the namespace far" in sandbox.run("--context", "it's far", "explain", "pvc", "x").error
+    assert "in the namespace near" in sandbox.run("-n", "near", "explain", "pvc/x", "--context", "it's far").error
+    assert "cannot use kubeconfig" in sandbox.run("list", "--context=none").error
 
-    volume = site.held(site.node("a"))
-    command = site.run("explain", f"pv/{volume}", "--context", "it's far").ok.splitlines()[-1]
+    volume = sandbox.held(sandbox.node("a"))
+    command = sandbox.run("explain", f"pv/{volume}", "--context", "it's far").ok.splitlines()[-1]
     assert "far" in command
-    assert site.shell(f"{command} --yes").ok
+    assert sandbox.shell(f"{command} --yes").ok
 
 
-def test_help_and_version_need_no_cluster_and_a_closed_pipe_is_quiet(site):
-    site.volume(site.node("a"))
-    assert site.shell("KUBECONFIG=/none kubectl localpv --version").ok == f"kubectl-localpv {flags.version()}\n"
-    assert "approve-cleanup" in site.shell("KUBECONFIG=/none kubectl localpv --help").ok
-    assert site.shell("kubectl localpv list | true").err == ""
+def test_help_and_version_need_no_cluster_and_a_closed_pipe_is_quiet(sandbox):
+    sandbox.volume(sandbox.node("a"))
+    assert sandbox.shell("KUBECONFIG=/none kubectl localpv --version").ok == f"kubectl-localpv {flags.version()}\n"
+    assert "approve-cleanup" in sandbox.shell("KUBECONFIG=/none kubectl localpv --help").ok
+    assert sandbox.shell("kubectl localpv list | true").err == ""
 
 
-def test_a_failing_server_is_one_line_and_a_failure(site, proxy):
+def test_a_failing_server_is_one_line_and_a_failure(sandbox, proxy):
     proxy.fail(".", 503)
-    kubeconfig = site.plane.write_kubeconfig(site.folder / "proxied", server=proxy.url)
-    assert "HTTP 503" in site.shell(f"kubectl localpv list --kubeconfig {kubeconfig}").error
+    kubeconfig = sandbox.plane.write_kubeconfig(sandbox.folder / "proxied", server=proxy.url)
+    assert "HTTP 503" in sandbox.shell(f"kubectl localpv list --kubeconfig {kubeconfig}").error
 
 
-def test_bad_arguments_get_one_line(site):
+def test_bad_arguments_get_one_line(sandbox):
     for arguments, words in [
         ("lst", "invalid choice"),
         ("list --state=full", "is not among available, bound"),
@@ -143,4 +145,4 @@ def test_bad_arguments_get_one_line(site):
         ("statefulset apply -f /absent", "cannot read /absent"),
         ("statefulset apply -f x --timeout=soon", "is not a duration"),
     ]:
-        assert words in site.run(*arguments.split()).error
+        assert words in sandbox.run(*arguments.split()).error

@@ -11,13 +11,13 @@ from common.contract import names
 from common.contract.objects import Claim, Node, StorageClass
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.runtime.units import parse_bytes
-from kubectl_localpv import fit
-from kubectl_localpv.records import Pod
+from kubectl_localpv.classify import fit
+from kubectl_localpv.model.pod import Pod
+from kubectl_localpv.model.storage import NodeIndex, Storage
 from kubectl_localpv.statefulset import manifest, replicas, review
 from kubectl_localpv.statefulset.placement import place
-from kubectl_localpv.storage import Nodes, Storage
-from kubectl_localpv.terminal import size
-from tests.plugin.site import claim_spec
+from kubectl_localpv.text import size
+from tests.plugin.sandbox import claim_spec
 
 SET = "apiVersion: apps/v1\nkind: StatefulSet\nmetadata: {name: web}\nspec: {template: {metadata: {}}}\n"
 
@@ -86,8 +86,10 @@ def problems(spare, storage_class="fast", homes="aa", **claim_fields):
         StorageClass(name="fast", default_since="2020"),
         StorageClass(name="cloud", provisioner="disks.example.com"),
     ]
-    nodes = Nodes(Node(name=name, labels={names.HOSTNAME: name}) for name in "ab")
-    storage = Storage({v.name: v for v in volumes}, nodes, {c.name: c for c in classes}, claims)
+    nodes = NodeIndex(Node(name=name, labels={names.HOSTNAME: name}) for name in "ab")
+    storage = Storage(
+        volumes={v.name: v for v in volumes}, nodes=nodes, classes={c.name: c for c in classes}, claims=claims
+    )
     logs = {key: value for key, value in claim_spec(storage_class, "10").items() if value is not None}
     templates = [{"metadata": {"name": name}, "spec": logs} for name in ("data", "logs")]
     wanted = {"metadata": {"namespace": "ns"}, "spec": {"volumeClaimTemplates": templates, "template": {"spec": {}}}}
@@ -119,7 +121,9 @@ def test_a_set_whose_claims_or_pods_could_not_be_made_is_refused_whatever_the_se
 
 @given(st.lists(st.sampled_from(["ready", "unready", "absent"]), min_size=1, max_size=5), st.data())
 def test_an_eviction_never_takes_a_second_replica_down(states, data):
-    line = {str(i): None if s == "absent" else Pod(str(i), {}, ready=s == "ready") for i, s in enumerate(states)}
+    line = {
+        str(i): None if s == "absent" else Pod(name=str(i), spec={}, ready=s == "ready") for i, s in enumerate(states)
+    }
     target = data.draw(st.integers(0, len(states) - 1))
     down = {index for index, state in enumerate(states) if state != "ready"}
     if replicas.blockers(str(target), line):

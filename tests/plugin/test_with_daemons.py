@@ -14,10 +14,10 @@ from lab.wait import stays, until
 class Disk:
     """One filesystem, published by an agent in a class of its own."""
 
-    def __init__(self, site, host, disks, size, policy):
-        self.site, self.host = site, host
-        self.storage_class = f"{site.name}-disks"
-        site.cluster.add_class(self.storage_class, policy)
+    def __init__(self, sandbox, host, disks, size, policy):
+        self.sandbox, self.host = sandbox, host
+        self.storage_class = f"{sandbox.name}-disks"
+        sandbox.cluster.add_class(self.storage_class, policy)
         folder = host.discovery_folder("fast")
         self.device = disks.filesystem(size)
         self.path = disks.mount(self.device, folder / "ssd0")
@@ -28,93 +28,95 @@ class Disk:
 
     def wait(self, state):
         def reached():
-            return next((v for v in self.site.cluster.volumes(self.host.node) if v.state == state), None)
+            return next((v for v in self.sandbox.cluster.volumes(self.host.node) if v.state == state), None)
 
         return until(reached, f"a PV that is {state}")
 
     def use(self):
-        self.site.cluster.bind("tenant", self.wait("available"))
+        self.sandbox.cluster.bind("tenant", self.wait("available"))
         self.secret.write_text("the tenant's")
 
     def retain(self):
         self.use()
-        self.site.cluster.release("tenant")
+        self.sandbox.cluster.release("tenant")
         return self.wait("retained")
 
     def hold(self):
         self.retain()
-        self.site.cluster.delete(VOLUMES, self.name)
+        self.sandbox.cluster.delete(VOLUMES, self.name)
         return self.wait("held")
 
     def finding(self, cause):
-        return until(lambda: self.site.explain(f"pv/{self.name}").get(cause), cause, pause=0.1)
+        return until(lambda: self.sandbox.explain(f"pv/{self.name}").get(cause), cause, pause=0.1)
 
 
 @pytest.fixture
-def make_disk(site, disks, tmp_path):
-    with closing(Host(tmp_path / "host", site.node("a", agent=False), site.kubeconfig, site.name)) as host:
-        yield lambda size=32 * MIB, policy="Retain": Disk(site, host, disks, size, policy)
+def make_disk(sandbox, disks, tmp_path):
+    with closing(Host(tmp_path / "host", sandbox.node("a", agent=False), sandbox.kubeconfig, sandbox.name)) as host:
+        yield lambda size=32 * MIB, policy="Retain": Disk(sandbox, host, disks, size, policy)
 
 
 @pytest.mark.parametrize(("reach", "cause"), [(Disk.retain, "Retained"), (Disk.hold, "Held")])
-def test_release_with_wipe(site, make_disk, reach, cause):
+def test_release_with_wipe(sandbox, make_disk, reach, cause):
     disk = make_disk()
     old = reach(disk)
     command = disk.finding(cause)["remedies"][-1]["command"]
     assert disk.secret.exists()
-    assert site.shell(f"{command} --yes").ok
+    assert sandbox.shell(f"{command} --yes").ok
     assert disk.wait("available").uid != old.uid
     assert not disk.secret.exists()
-    assert list(site.explain(f"pv/{disk.name}")) == ["OK"]
+    assert list(sandbox.explain(f"pv/{disk.name}")) == ["OK"]
 
 
-def test_release_with_its_data_to_one_claim_and_then_to_any(site, make_disk):
+def test_release_with_its_data_to_one_claim_and_then_to_any(sandbox, make_disk):
     disk = make_disk()
     disk.hold()
-    site.cluster.add_claim("stranger", disk.storage_class)
-    assert site.run("release", disk.name, "--keep-data", f"--claim={site.name}/heir", "--yes").ok
-    stays(lambda: site.cluster.claim_phase("stranger") == "Pending", seconds=1.5)
-    site.cluster.add_claim("heir", disk.storage_class)
-    until(lambda: site.cluster.claim_phase("heir") == "Bound")
+    sandbox.cluster.add_claim("stranger", disk.storage_class)
+    assert sandbox.run("release", disk.name, "--keep-data", f"--claim={sandbox.name}/heir", "--yes").ok
+    stays(lambda: sandbox.cluster.claim_phase("stranger") == "Pending", seconds=1.5)
+    sandbox.cluster.add_claim("heir", disk.storage_class)
+    until(lambda: sandbox.cluster.claim_phase("heir") == "Bound")
     assert disk.secret.read_text() == "the tenant's"
 
-    site.cluster.release("heir")
+    sandbox.cluster.release("heir")
     disk.wait("retained")
-    assert site.run("release", disk.name, "--keep-data", "--yes").ok
-    until(lambda: site.cluster.claim_phase("stranger") == "Bound")
+    assert sandbox.run("release", disk.name, "--keep-data", "--yes").ok
+    until(lambda: sandbox.cluster.claim_phase("stranger") == "Bound")
     assert disk.secret.read_text() == "the tenant's"
 
 
-def test_explain_follows_a_disk_that_is_too_small_goes_missing_and_loses_its_agent(site, make_disk, disks):
+def test_explain_follows_a_disk_that_is_too_small_goes_missing_and_loses_its_agent(sandbox, make_disk, disks):
     disk = make_disk(1024 * MIB, "Delete")
     lack = 1024 - disk.wait("available").capacity // MIB
-    site.claim("big", storageClassName=disk.storage_class)
-    assert f"{lack}Mi less than the 1Gi" in site.explain("pvc/big")["TooSmall"]["message"]
+    sandbox.claim("big", storageClassName=disk.storage_class)
+    assert f"{lack}Mi less than the 1Gi" in sandbox.explain("pvc/big")["TooSmall"]["message"]
 
     disk.use()
     disks.unmount(disk.path)
     assert str(disk.path) in disk.finding("DiskMissing")["message"]
-    assert list(site.explain("pvc/tenant")) == ["DiskMissing"]
-    site.cluster.release("tenant")
+    assert list(sandbox.explain("pvc/tenant")) == ["DiskMissing"]
+    sandbox.cluster.release("tenant")
     disk.finding("WipeWaiting")
-    assert "NoAgent" not in site.explain(f"pv/{disk.name}")
+    assert "NoAgent" not in sandbox.explain(f"pv/{disk.name}")
     disk.agent.stop()
-    assert "NoAgent" in site.explain(f"pv/{disk.name}")
+    assert "NoAgent" in sandbox.explain(f"pv/{disk.name}")
 
 
-def test_approve_cleanup_lifts_the_brake_for_one_node(site, tmp_path):
-    nodes = [site.node(name) for name in "abc"]
+def test_approve_cleanup_lifts_the_brake_for_one_node(sandbox, tmp_path):
+    nodes = [sandbox.node(name) for name in "abc"]
     for node in nodes:
-        site.bound(node, f"on-{node}")
-        site.cluster.delete(NODES, node)
-    flags = [f"--storageclass-names={site.name}", "--pvc-deletion-delay=0s", "--max-missing-fraction=0"]
+        sandbox.bound(node, f"on-{node}")
+        sandbox.cluster.delete(NODES, node)
+    flags = [f"--storageclass-names={sandbox.name}", "--pvc-deletion-delay=0s", "--max-missing-fraction=0"]
     controller = Program(
-        ["local-volume-node-cleanup", *flags], tmp_path / "cleanup.log", {"KUBECONFIG": str(site.kubeconfig)}
+        ["local-volume-node-cleanup", *flags], tmp_path / "cleanup.log", {"KUBECONFIG": str(sandbox.kubeconfig)}
     )
     try:
-        findings = [until(lambda n=node: site.explain(f"pvc/on-{n}").get("CleanupPaused"), pause=0.1) for node in nodes]
-        assert site.shell(f"{findings[0]['remedies'][-1]['command']} --yes").ok
-        until(lambda: not site.api.get(CLAIMS, f"on-{nodes[0]}", site.name), "the approved claim to go")
-        stays(lambda: [site.cluster.claim_phase(f"on-{node}") for node in nodes[1:]] == ["Bound", "Bound"])
+        findings = [
+            until(lambda n=node: sandbox.explain(f"pvc/on-{n}").get("CleanupPaused"), pause=0.1) for node in nodes
+        ]
+        assert sandbox.shell(f"{findings[0]['remedies'][-1]['command']} --yes").ok
+        until(lambda: not sandbox.api.get(CLAIMS, f"on-{nodes[0]}", sandbox.name), "the approved claim to go")
+        stays(lambda: [sandbox.cluster.claim_phase(f"on-{node}") for node in nodes[1:]] == ["Bound", "Bound"])
     finally:
         controller.kill()

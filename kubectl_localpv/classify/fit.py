@@ -6,8 +6,8 @@ from common.contract import affinity
 from common.contract.objects import Claim, Node
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
-from kubectl_localpv.storage import Storage
-from kubectl_localpv.terminal import size
+from kubectl_localpv.model.storage import Storage
+from kubectl_localpv.text import size
 
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
@@ -35,6 +35,7 @@ def is_reserved(volume: PersistentVolume, claim: Claim) -> bool:
 
 
 def is_free(volume: PersistentVolume, claim: Claim) -> bool:
+    """A volume that the agent does not offer has a claimRef, so it is free for no claim."""
     return not volume.deleting and (volume.claim is None or is_reserved(volume, claim))
 
 

@@ -56,7 +56,7 @@ def claim_spec(storage_class, size="1Gi", **fields):
     return spec | {"resources": {"requests": {"storage": size}}} | fields
 
 
-class Site:
+class Sandbox:
     """Its namespace, its class and the label that its pods select Nodes by are all `name`."""
 
     def __init__(self, plane, cluster, folder):
@@ -85,9 +85,13 @@ class Site:
         """The findings by cause."""
         return {entry["cause"]: entry for entry in json.loads(self.run("explain", subject, "-ojson").ok)["findings"]}
 
+    def items(self, command):
+        """What `list` or `capacity` says of this sandbox's class."""
+        return json.loads(self.run(command, "--class", self.name, "-ojson").ok)["items"]
+
     def node(self, suffix, agent=True):
         name = f"{self.name}-{suffix}"
-        self.cluster.add_node(name, {"site": self.name, names.HOSTNAME: f"host-{name}"})
+        self.cluster.add_node(name, {"sandbox": self.name, names.HOSTNAME: f"host-{name}"})
         room = {"pods": "100"}
         self.api.request("patch", NODES, name, subresource="status", body={"status": {"allocatable": room}})
         if agent:
@@ -138,7 +142,11 @@ class Site:
 
     def pod(self, name, *claims):
         volumes = [{"name": claim, "persistentVolumeClaim": {"claimName": claim}} for claim in claims]
-        spec = {"containers": [{"name": "c", "image": "app"}], "volumes": volumes, "nodeSelector": {"site": self.name}}
+        spec = {
+            "containers": [{"name": "c", "image": "app"}],
+            "volumes": volumes,
+            "nodeSelector": {"sandbox": self.name},
+        }
         self.api.create(PODS, {"metadata": {"name": name}, "spec": spec}, self.name)
 
     def start_pods(self):

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from common.contract.objects import Claim, Node
-from common.contract.volume import PersistentVolume
+from common.contract.volume import NOT_OFFERED, PersistentVolume
 from common.kube.documents import Json
 from common.runtime.units import format_bytes
-from kubectl_localpv import fit
-from kubectl_localpv.explain import volume as volumes
-from kubectl_localpv.explain.finding import Finding, Surroundings, finding
-from kubectl_localpv.records import Pod
-from kubectl_localpv.storage import Storage
-from kubectl_localpv.terminal import listing
+from kubectl_localpv.classify import fit
+from kubectl_localpv.classify import volume as volumes
+from kubectl_localpv.classify.finding import ClusterView, Finding, finding
+from kubectl_localpv.model.pod import Pod
+from kubectl_localpv.model.storage import Storage
+from kubectl_localpv.text import listing
 
 _MOST_SHOWN = 3
 _FILESYSTEM_OVERHEAD = 0.1
@@ -22,12 +22,12 @@ _FILESYSTEM_OVERHEAD = 0.1
 @dataclass(frozen=True, slots=True)
 class Case:
     claim: Claim
-    pod: Pod | None  # one that uses it
+    pod: Pod | None  # This is one of the pods that use the claim.
     storage: Storage
-    around: Surroundings
+    cluster: ClusterView
 
     def kubectl(self, *words: str) -> str:
-        return self.around.kubectl(*words, "-n", self.claim.namespace)
+        return self.cluster.kubectl(*words, "-n", self.claim.namespace)
 
     @property
     def pod_claims(self) -> list[Claim]:
@@ -36,7 +36,7 @@ class Case:
 
 
 def diagnose(case: Case) -> list[Finding]:
-    """Nothing for a claim that is bound to a sound volume."""
+    """There are no findings for a claim that is bound to a sound volume."""
     claim = case.claim
     if claim.deleting and case.pod:
         delete = ("To let it go", case.kubectl("delete", "pod", case.pod.name))
@@ -58,12 +58,12 @@ def diagnose(case: Case) -> list[Finding]:
 
 def _with_volume(case: Case) -> list[Finding]:
     claim, volume = case.claim, case.storage.volumes.get(case.claim.volume)
-    if volume is None or (volume.claim and not volume.released and not fit.is_reserved(volume, claim)):
+    if volume is None or (not volume.unclaimed and not volume.released and not fit.is_reserved(volume, claim)):
         fate = f"belongs to {volume.claim}" if volume else "does not exist"
         delete = ("To start afresh, delete the claim and make it again", case.kubectl("delete", "pvc", claim.name))
         return [finding("VolumeLost", f"{claim} names the PV {claim.volume}, which {fate}.", delete)]
     if claim.phase != "Bound" and fit.mismatches(claim, volume):
-        return [_misfit(case, volume)]
+        return [_mismatch(case, volume)]
     found = _about_volume(case, volume) if volume.path else []
     if not found and case.pod and not case.pod.node and (nodes := fit.pinned_nodes([claim], case.storage)):
         found = _closed_nodes(case, case.pod, nodes)
@@ -73,10 +73,10 @@ def _with_volume(case: Case) -> list[Finding]:
 
 
 def _about_volume(case: Case, volume: PersistentVolume) -> list[Finding]:
-    """As for the PV alone, except that its data is offered to this claim only."""
-    keep = case.around.kubectl("localpv", "release", volume.name, "--keep-data", "--claim", str(case.claim))
+    """The PV's own findings, changed so that a remedy gives its data to this claim only."""
+    keep = case.cluster.kubectl("localpv", "release", volume.name, "--keep-data", "--claim", str(case.claim))
     found = []
-    for entry in volumes.diagnose(volume, case.around):
+    for entry in volumes.diagnose(volume, case.cluster):
         if entry.cause in ("Held", "Retained"):
             entry = finding(
                 entry.cause, entry.message, ("To give it to this claim with its data", keep), *entry.remedies[1:]
@@ -91,7 +91,7 @@ def _no_class(case: Case) -> Finding:
     local = sorted({volume.storage_class for volume in case.storage.volumes.values() if volume.path} - {""})
     asked = f"the class {claim.storage_class}, which does not exist" if claim.storage_class else "no class"
     if not local:
-        look = ("See which classes there are", case.around.kubectl("get", "storageclasses"))
+        look = ("See which classes there are", case.cluster.kubectl("get", "storageclasses"))
         return finding("NoClass", f"{claim} names {asked}, and there are no local volumes.", look)
     message = f"{claim} names {asked}. Local volumes are in {listing(local)}."
     return finding("NoClass", message, *_remake(case, f"for {local[0]}", {"storageClassName": local[0]}))
@@ -131,8 +131,10 @@ def _volumes_by_node(case: Case, nodes: Sequence[Node]) -> dict[str, list[Persis
 def _pinned_nowhere(case: Case) -> list[Finding]:
     taken = [v for v in case.storage.volumes.values() if any(fit.is_reserved(v, claim) for claim in case.pod_claims)]
     if lost := [volume for volume in taken if volume.path and not case.storage.nodes.reaching(volume)]:
-        return volumes.diagnose(lost[0], case.around)
-    places = listing([f"{v.claim} on {case.storage.nodes.home(v)}" for v in taken if v.terms]) or "there are no Nodes"
+        return volumes.diagnose(lost[0], case.cluster)
+    places = (
+        listing([f"{v.claim} on {case.storage.nodes.node_of(v)}" for v in taken if v.terms]) or "there are no Nodes"
+    )
     show = ("Delete the claim whose data can go, after a look at", case.kubectl("localpv", "list"))
     return [finding("NoCommonNode", f"No Node reaches all the volumes that are needed together: {places}.", show)]
 
@@ -143,16 +145,16 @@ def _closed_nodes(case: Case, pod: Pod, nodes: Sequence[Node]) -> list[Finding]:
     if not all(objections.values()):
         return []
     reasons = listing([f"{name} {objection}" for name, objection in objections.items()])
-    remedy = ("Compare the pod with that Node", case.around.kubectl("describe", "node", nodes[0].name))
+    remedy = ("Compare the pod with that Node", case.cluster.kubectl("describe", "node", nodes[0].name))
     if cordoned := next((node for node in nodes if node.cordoned), None):
-        remedy = ("To open it again", case.around.kubectl("uncordon", cordoned.name))
+        remedy = ("To open it again", case.cluster.kubectl("uncordon", cordoned.name))
     return [finding("NodeClosed", f"The pod {pod.name} has no Node to run on: {reasons}.", remedy)]
 
 
 def _should_bind(case: Case, volume: PersistentVolume) -> Finding:
     fits = f"{volume.name} fits {case.claim}"
     if case.pod:
-        message = f"{fits}, so storage is not what holds up the pod {case.pod.name}. {case.pod.trouble}".strip()
+        message = f"{fits}, so storage is not what holds up the pod {case.pod.name}. {case.pod.problem}".strip()
         return finding("NotScheduled", message, ("See what does", case.kubectl("describe", "pod", case.pod.name)))
     entry = case.storage.classes.get(case.claim.storage_class)
     if entry and entry.waits_for_pod and not case.claim.volume and not volume.claim:
@@ -169,28 +171,31 @@ def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Persis
         where += f", where the pod {case.pod.name} must run"
     free = [volume for volume in candidates if fit.is_free(volume, claim)]
     found = []
-    if misfits := [volume for volume in free if fit.mismatches(claim, volume)]:
-        nearest = min(misfits, key=lambda volume: (len(fit.mismatches(claim, volume)), -volume.capacity, volume.name))
-        found.append(_misfit(case, nearest))
-    stuck = [v for v in candidates if v.path and (v.released or v.held) and not fit.mismatches(claim, v)]
+    if unsuitable := [volume for volume in free if fit.mismatches(claim, volume)]:
+        nearest = min(
+            unsuitable, key=lambda volume: (len(fit.mismatches(claim, volume)), -volume.capacity, volume.name)
+        )
+        found.append(_mismatch(case, nearest))
+    suitable = [volume for volume in candidates if volume.path and not fit.mismatches(claim, volume)]
+    stuck = [volume for volume in suitable if volume.released or volume.held or volume.claim == NOT_OFFERED]
     for volume in stuck[:_MOST_SHOWN]:
         found += _about_volume(case, volume)
-    if not misfits:
+    if not unsuitable:
         taken = f"The pod's other claims need the {len(free)} free." if free else f"{len(candidates)} there, none free."
         message = f"No volume of the class {claim.storage_class} is left on {where}. {taken}"
-        show = case.around.kubectl("localpv", "list", "--class", claim.storage_class)
+        show = case.cluster.kubectl("localpv", "list", "--class", claim.storage_class)
         remedy = ("Mount or link another disk in the class's folder there, or delete a claim that this lists", show)
         found.insert(0, finding("NoneFree", message, remedy))
     # In a large cluster most nodes have no agent on purpose.
     if len(nodes) <= _MOST_SHOWN:
-        found += filter(None, (volumes.missing_agent(node.name, case.around) for node in nodes))
+        found += filter(None, (volumes.missing_agent(node.name, case.cluster) for node in nodes))
     return list(dict.fromkeys(found))
 
 
-def _misfit(case: Case, volume: PersistentVolume) -> Finding:
+def _mismatch(case: Case, volume: PersistentVolume) -> Finding:
     claim = case.claim
     problems = fit.mismatches(claim, volume)
-    node = case.storage.nodes.home(volume)
+    node = case.storage.nodes.node_of(volume)
     subject = (
         f"Its PV {volume.name}" if claim.volume else f"The nearest free volume, {volume.name}{node and ' on '}{node},"
     )

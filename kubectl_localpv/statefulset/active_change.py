@@ -11,16 +11,16 @@ from common.runtime.errors import UsageError
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset.saved import SavedChange
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0  # between them, looking late adds a tenth to a wait at most
-_QUIET = 1.0  # a shorter wait is not worth a line
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0  # Within these bounds, a pause is a tenth of the time waited so far.
+_QUIET = 1.0  # A wait that is shorter than this is not printed.
 
 
 @dataclass(frozen=True, slots=True)
-class Underway:
+class ActiveChange:
     session: Session
     change: SavedChange
-    wanted: Json  # `change.new` with the server's defaults, for comparing
-    timeout: float  # 0 for none
+    wanted: Json  # This is `change.new` with the server's defaults, so that it can be compared with the live set.
+    timeout: float  # With 0 there is no limit.
 
     @property
     def name(self) -> str:
@@ -62,5 +62,6 @@ class Underway:
 
 
 def unobserved(live: Json) -> str:
+    """The obstacle to wait for while the set's status is older than its spec."""
     seen = live.get("status", {}).get("observedGeneration", 0) >= live["metadata"]["generation"]
     return "" if seen else "the StatefulSet controller has not seen the set's latest change"

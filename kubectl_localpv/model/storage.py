@@ -2,30 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Self
 
 from common.contract import affinity, names
 from common.contract.objects import Claim, Node, StorageClass
 from common.contract.volume import PersistentVolume
-from common.kube.api import Api
-from common.kube.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
 
 
-def read_volumes(api: Api) -> list[PersistentVolume]:
-    return [PersistentVolume.decode(document) for document in api.items(VOLUMES)]
-
-
-def read_nodes(api: Api, labels_only: bool = False) -> "Nodes":
-    return Nodes(map(Node.decode, api.items(NODES, metadata_only=labels_only)))
-
-
-def is_published(volume: PersistentVolume) -> bool:
-    """By an agent, which is then the one to wipe it."""
-    return volume.annotations.get(names.PROVISIONED_BY, "").startswith("local-volume-provisioner-")
-
-
-class Nodes:
-    """Indexed, so that placing every volume of a large cluster is not volumes times Nodes."""
+class NodeIndex:
+    """The Nodes by name and hostname, so that finding a volume's Node does not go through all of them."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.by_name = {node.name: node for node in nodes}
@@ -40,7 +24,7 @@ class Nodes:
         nodes = [node for host in hosts for node in self._by_host.get(host, ())] if hosts else self.by_name.values()
         return sorted({node.name for node in nodes if affinity.matches(volume.terms, node.name, node.labels)})
 
-    def home(self, volume: PersistentVolume) -> str:
+    def node_of(self, volume: PersistentVolume) -> str:
         """The name of the Node that has the disk, even if that Node is gone. Empty if nothing tells."""
         if recorded := volume.annotations.get(names.NODE_NAME):
             return recorded
@@ -49,20 +33,17 @@ class Nodes:
         reaching = self.reaching(volume)
         return reaching[0] if len(reaching) == 1 else ""
 
+    def has_lost(self, volume: PersistentVolume) -> bool:
+        """Whether the volume's Node is gone, and no other reaches it."""
+        return self.node_of(volume) not in self.by_name and not self.reaching(volume)
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Storage:
     volumes: Mapping[str, PersistentVolume]
-    nodes: Nodes
+    nodes: NodeIndex
     classes: Mapping[str, StorageClass]
-    claims: Mapping[str, Claim]  # of one namespace
-
-    @classmethod
-    def read(cls, api: Api, namespace: str) -> Self:
-        # Claims come first: one that binds meanwhile then finds its volume reserved for it.
-        claims = {claim.name: claim for claim in map(Claim.decode, api.items(CLAIMS, namespace))}
-        classes = {entry.name: entry for entry in map(StorageClass.decode, api.items(STORAGE_CLASSES))}
-        return cls({volume.name: volume for volume in read_volumes(api)}, read_nodes(api), classes, claims)
+    claims: Mapping[str, Claim]  # These are the claims of one namespace, by name.
 
     @property
     def default_class(self) -> str:
@@ -76,4 +57,4 @@ class Storage:
         entry = self.classes.get(name)
         if not entry or entry.provisioner == "kubernetes.io/no-provisioner":
             return ""
-        return "" if any(map(is_published, self.of_class(name))) else entry.provisioner
+        return "" if any(volume.published for volume in self.of_class(name)) else entry.provisioner

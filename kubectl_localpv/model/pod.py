@@ -6,7 +6,7 @@ from typing import Self
 from common.kube.documents import Json
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Pod:
     name: str
     spec: Json
@@ -15,15 +15,15 @@ class Pod:
     deleting: bool = False
     revision: str = ""
     stateful_set: str = ""
-    trouble: str = ""  # what its status says against it
+    problem: str = ""  # Its status gives this reason why it does not run.
 
     @classmethod
     def decode(cls, document: Json) -> Self:
         meta, status = document["metadata"], document.get("status", {})
         conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
         containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-        troubles = [conditions.get("PodScheduled", {}).get("message")]
-        troubles += [container.get("state", {}).get("waiting", {}).get("reason") for container in containers]
+        problems = [conditions.get("PodScheduled", {}).get("message")]
+        problems += [container.get("state", {}).get("waiting", {}).get("reason") for container in containers]
         deleting = "deletionTimestamp" in meta
         return cls(
             name=meta["name"],
@@ -33,7 +33,7 @@ class Pod:
             deleting=deleting,
             revision=meta.get("labels", {}).get("controller-revision-hash", ""),
             stateful_set=next((o["name"] for o in meta.get("ownerReferences", ()) if o["kind"] == "StatefulSet"), ""),
-            trouble=next(filter(None, troubles), ""),
+            problem=next(filter(None, problems), ""),
         )
 
     @property

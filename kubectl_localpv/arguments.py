@@ -1,0 +1,123 @@
+"""The command line."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from common.contract.volume import ClaimRef, State
+from common.runtime import flags
+from common.runtime.errors import UsageError
+
+KINDS = {
+    **dict.fromkeys(("pv", "persistentvolume", "persistentvolumes"), "pv"),
+    **dict.fromkeys(("pvc", "persistentvolumeclaim", "persistentvolumeclaims"), "pvc"),
+}
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    defaults = argparse.Namespace(kubeconfig="", context="", namespace="", request_timeout=30.0, yes=False, state=[])
+    return _parser().parse_args(arguments or ["--help"], defaults)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+
+def _name(text: str) -> str:
+    if not flags.is_object_name(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name; use lower-case letters, digits, '-' and '.'")
+    return text
+
+
+def _volume(text: str) -> str:
+    kind, _, name = text.partition("/")
+    return _name(name if KINDS.get(kind) == "pv" else text)
+
+
+def _claim(text: str) -> ClaimRef:
+    namespace, slash, name = text.partition("/")
+    if not slash:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAMESPACE/NAME")
+    return ClaimRef(_name(namespace), _name(name))
+
+
+def _commas(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _states(text: str) -> list[str]:
+    if not set(states := _commas(text.lower())) <= set(State):
+        raise argparse.ArgumentTypeError(f"{text!r} is not among {', '.join(State)}")
+    return states
+
+
+def _command(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds the flags that may stand anywhere. A default here would hide a value that was given further left."""
+    parser.allow_abbrev = False
+    group = parser.add_argument_group("cluster", argument_default=argparse.SUPPRESS)
+    group.add_argument("--kubeconfig", metavar="FILE", help="otherwise $KUBECONFIG, or ~/.kube/config")
+    group.add_argument("--context", metavar="NAME", help="otherwise the current one")
+    group.add_argument("-n", "--namespace", type=_name, metavar="NAME", help="of the claim or StatefulSet")
+    group.add_argument("--request-timeout", type=flags.period, metavar="DURATION", help="for one request (default 30s)")
+    return parser
+
+
+def _parser() -> argparse.ArgumentParser:
+    root = _command(_Parser(prog="kubectl localpv", description="Show, explain and free local PersistentVolumes."))
+    root.add_argument("--version", action="version", version=f"kubectl-localpv {flags.version()}")
+    commands = root.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+
+    def add(name: str, purpose: str) -> argparse.ArgumentParser:
+        return _command(commands.add_parser(name, help=purpose, description=purpose))
+
+    listing = add("list", "show each volume with its node, class, size, state, claim and health")
+    capacity = add("capacity", "show free and used space by class and node")
+    for parser in listing, capacity:
+        for flag, into in ("--node", "nodes"), ("--class", "classes"):
+            parser.add_argument(
+                flag,
+                dest=into,
+                type=_commas,
+                action="extend",
+                default=[],
+                metavar="NAME,...",
+                help=f"only these {into}",
+            )
+        parser.add_argument("--no-headers", action="store_true", help="leave out the table's first line")
+    listing.add_argument("--state", type=_states, action="extend", default=[], help=f"only these: {','.join(State)}")
+
+    explain = add("explain", "say why a volume or claim is stuck, and what to do about it")
+    explain.add_argument("subject", nargs="+", metavar="pv/NAME|pvc/NAME")
+    for parser in listing, capacity, explain:
+        parser.add_argument("-o", "--output", choices=("wide", "json", "yaml"), default="", help="the output's form")
+
+    release = add("release", "free a held or retained volume")
+    release.add_argument("volume", type=_volume, metavar="PV")
+    way = release.add_mutually_exclusive_group(required=True)
+    way.add_argument("--wipe", action="store_true", help="destroy its data, and offer it empty")
+    way.add_argument("--keep-data", action="store_true", help="offer it with its data")
+    release.add_argument("--claim", type=_claim, metavar="NS/NAME", help="with --keep-data: to this claim only")
+
+    approve = add("approve-cleanup", "let the paused cleanup controller delete the claims of Nodes that are gone")
+    approve.add_argument("nodes", nargs="+", type=_name, metavar="NODE")
+
+    sets = add("statefulset", "change a StatefulSet's volumeClaimTemplates")
+    actions = sets.add_subparsers(title="commands", dest="action", metavar="COMMAND", required=True)
+    purpose = "apply a manifest even if its volumeClaimTemplates differ; run it again to finish an interrupted change"
+    change = _command(actions.add_parser("apply", help=purpose, description=purpose))
+    change.add_argument("-f", "--filename", required=True, metavar="FILE", help="YAML or JSON; - for standard input")
+    change.add_argument(
+        "--dry-run", nargs="?", const="server", default="none", choices=("server", "none"), help="check, change nothing"
+    )
+    change.add_argument("--force", action="store_true", help="go ahead although an operator manages the set")
+    change.add_argument(
+        "--timeout",
+        type=flags.duration,
+        default="10m",
+        metavar="DURATION",
+        help="the longest wait for one step or pod; 0s for no limit (default 10m)",
+    )
+    for parser in release, approve, change:
+        parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    return root

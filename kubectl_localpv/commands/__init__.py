@@ -1,0 +1,1 @@
+"""One file for each command. Each observes, classifies, and then prints or applies."""

@@ -1,0 +1,51 @@
+"""`list`: one line for each local volume."""
+
+from common.contract import names
+from common.kube.documents import Json
+from kubectl_localpv.classify.inventory import Filter, Row, select
+from kubectl_localpv.observe.storage import read_nodes, read_volumes
+from kubectl_localpv.session import Session
+from kubectl_localpv.terminal import DOCUMENT_FORMS
+from kubectl_localpv.text import size
+
+_COLUMNS = ["NAME", "NODE", "CLASS", "SIZE", "STATE", "CLAIM", "HEALTH"]
+_WIDE_COLUMNS = [*_COLUMNS, "MODE", "POLICY", "PATH", "MODEL", "SERIAL", "DETAIL"]
+
+
+def show_volumes(session: Session, wanted: Filter, form: str, with_header: bool) -> None:
+    nodes = read_nodes(session.api, labels_only=True)
+    rows = select(read_volumes(session.api), nodes, wanted)
+    if form in DOCUMENT_FORMS:
+        session.terminal.document({"items": [_item(row) for row in rows]}, form)
+    else:
+        header = _WIDE_COLUMNS if form == "wide" else _COLUMNS
+        session.terminal.volume_table(header, [_cells(row)[: len(header)] for row in rows], with_header)
+
+
+def _item(row: Row) -> Json:
+    volume = row.volume
+    return {
+        "name": volume.name,
+        "node": row.node,
+        "storageClass": volume.storage_class,
+        "bytes": volume.capacity,
+        "state": row.state.value,
+        "claim": row.claim,
+        "health": str(row.health) or "OK",
+        "volumeMode": volume.mode,
+        "reclaimPolicy": volume.policy,
+        "path": volume.path,
+        "model": volume.annotations.get(names.MODEL, ""),
+        "serial": volume.annotations.get(names.SERIAL, ""),
+        "detail": row.detail,
+    }
+
+
+def _cells(row: Row) -> list[str]:
+    volume = row.volume
+    return [
+        *(volume.name, row.node, volume.storage_class, size(volume.capacity), row.state.value),
+        *(row.claim, row.health.code or "OK", volume.mode, volume.policy, volume.path),
+        *(volume.annotations.get(key, "") for key in (names.MODEL, names.SERIAL)),
+        row.detail or row.health.message,
+    ]

@@ -1,1 +1,0 @@
-"""`explain`: why a volume or a claim is stuck, and the command that mends it."""

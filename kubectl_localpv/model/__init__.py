@@ -1,0 +1,1 @@
+"""The records that the other layers pass cluster. Nothing here has effects."""

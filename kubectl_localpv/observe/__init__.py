@@ -1,0 +1,1 @@
+"""Reads the cluster. Nothing here writes to it."""

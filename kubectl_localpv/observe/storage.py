@@ -1,0 +1,43 @@
+"""Reads volumes, claims, classes and Nodes."""
+
+from common.contract.objects import Claim, Node, StorageClass
+from common.contract.volume import ClaimRef, PersistentVolume
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
+from common.runtime.errors import UsageError
+from kubectl_localpv.model.storage import NodeIndex, Storage
+
+
+def read_volumes(api: Api) -> list[PersistentVolume]:
+    return [PersistentVolume.decode(document) for document in api.items(VOLUMES)]
+
+
+def read_local_volume(api: Api, name: str) -> PersistentVolume:
+    if not (document := api.get(VOLUMES, name)):
+        raise UsageError(f"there is no PV {name}; see kubectl localpv list")
+    if not (volume := PersistentVolume.decode(document)).path:
+        raise UsageError(f"{name} is not a local volume; see kubectl describe pv {name}")
+    return volume
+
+
+def read_nodes(api: Api, labels_only: bool = False) -> NodeIndex:
+    return NodeIndex(map(Node.decode, api.items(NODES, metadata_only=labels_only)))
+
+
+def read_claim(api: Api, reference: ClaimRef) -> Claim | None:
+    """The claim that has this name now, whatever its UID is."""
+    document = read_claim_document(api, reference)
+    return Claim.decode(document) if document else None
+
+
+def read_claim_document(api: Api, reference: ClaimRef) -> Json | None:
+    return api.get(CLAIMS, reference.name, reference.namespace) if reference.name and reference.namespace else None
+
+
+def read_storage(api: Api, namespace: str) -> Storage:
+    # Claims are read first, so that one that binds meanwhile finds its volume reserved for it.
+    claims = {claim.name: claim for claim in map(Claim.decode, api.items(CLAIMS, namespace))}
+    classes = {entry.name: entry for entry in map(StorageClass.decode, api.items(STORAGE_CLASSES))}
+    volumes = {volume.name: volume for volume in read_volumes(api)}
+    return Storage(volumes=volumes, nodes=read_nodes(api), classes=classes, claims=claims)
