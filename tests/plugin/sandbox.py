@@ -91,7 +91,7 @@ class Sandbox:
 
     def node(self, suffix, agent=True):
         name = f"{self.name}-{suffix}"
-        self.cluster.add_node(name, {"sandbox": self.name, names.HOSTNAME: f"host-{name}"})
+        self.cluster.add_node(name, {"site": self.name, names.HOSTNAME: f"host-{name}"})
         room = {"pods": "100"}
         self.api.request("patch", NODES, name, subresource="status", body={"status": {"allocatable": room}})
         if agent:
@@ -145,7 +145,7 @@ class Sandbox:
         spec = {
             "containers": [{"name": "c", "image": "app"}],
             "volumes": volumes,
-            "nodeSelector": {"sandbox": self.name},
+            "nodeSelector": {"site": self.name},
         }
         self.api.create(PODS, {"metadata": {"name": name}, "spec": spec}, self.name)
 

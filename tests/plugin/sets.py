@@ -37,7 +37,7 @@ class Web:
 
     def manifest(self, *volumes, image="app", size="1Gi", **spec):
         container = {"name": "c", "image": image, "volumeMounts": [{"name": v, "mountPath": f"/{v}"} for v in volumes]}
-        pod = {"containers": [container], "nodeSelector": {"sandbox": self.namespace}}
+        pod = {"containers": [container], "nodeSelector": {"site": self.namespace}}
         claims = [{"metadata": {"name": name}, "spec": claim_spec(self.namespace, size)} for name in volumes]
         spec = {
             "serviceName": "web",

@@ -122,7 +122,7 @@ def test_a_new_size_is_for_future_replicas_and_restarts_nothing(sandbox):
     assert sizes == {"data-web-0": "1Gi", "data-web-1": "5Gi"}
 
 
-def test_a_set_that_asks_for_too_much_is_mended_by_what_explain_says(sandbox):
+def test_a_set_that_asks_for_too_much_is_corrected_by_what_explain_says(sandbox):
     web = Web(sandbox, 0)
     sandbox.volume(sandbox.node("a"), "975Mi")
     sandbox.api.patch(STATEFUL_SETS, "web", {"spec": {"replicas": 1}}, sandbox.name)
