@@ -11,3 +11,5 @@ classes:
     unknownData: Hold
     storageClass: true
 priorityClassName: system-node-critical
+nodeRestriction:
+  enabled: true  # needs Kubernetes 1.30

@@ -8,6 +8,8 @@ classes:
       models: [Amazon EC2 NVMe Instance Storage]
     storageClass: true
 priorityClassName: system-node-critical
+nodeRestriction:
+  enabled: true  # needs Kubernetes 1.30
 
 # Here a deleted Node takes its disks with it, so its claims can go. Read docs/cleanup.md before you enable this.
 cleanup:

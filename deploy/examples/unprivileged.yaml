@@ -6,3 +6,5 @@ classes:
     hostDir: /mnt/disks
     unknownData: Hold
     storageClass: true
+nodeRestriction:
+  enabled: true  # needs Kubernetes 1.30

@@ -8,7 +8,6 @@ import yaml
 
 from common.kube.resources import CONFIG_MAPS, Resource
 from lab.binaries import find
-from lab.cluster import SERVICE_ACCOUNTS
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/local-volume-provisioner"
@@ -19,6 +18,7 @@ DAEMON_SETS = Resource("apps", "v1", "daemonsets", "DaemonSet")
 DEPLOYMENTS = Resource("apps", "v1", "deployments", "Deployment")
 WITH_CRDS = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("ServiceMonitor", "PrometheusRule")]
 CLEANUP = {"enabled": True, "storageClassNames": ["fast-disks"]}
+TAINT = {"key": "sig-storage-local-static-provisioner/agent-not-ready", "effect": "NoSchedule"}
 
 
 class Refused(Exception):
@@ -75,11 +75,3 @@ class Release:
 
     def config(self):
         return self.get(CONFIG_MAPS, "-config")["data"]
-
-    def kubeconfig(self, path, pod):
-        """The credentials that such a pod would get."""
-        account = pod["spec"]["serviceAccountName"]
-        reply = self.plane.api.request(
-            "create", SERVICE_ACCOUNTS, account, self.name, subresource="token", body={"spec": {}}
-        )
-        return self.plane.write_kubeconfig(path, {"token": reply["status"]["token"]})

@@ -12,6 +12,7 @@ from cleanup_controller.observe.machines import KINDS
 from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, WITH_CRDS, Refused, render, run
 
 FAST = {"name": "fast", "hostDir": "/mnt/fast"}
+RESTRICTED = {"nodeRestriction": {"enabled": True}}
 
 
 def host_paths(objects):
@@ -224,7 +225,7 @@ def test_the_controller_may_watch_each_kind_of_machine_that_it_knows():
 
 
 def test_two_releases_share_nothing():
-    values = {"cleanup": CLEANUP, "serviceMonitor": {"enabled": True}, "prometheusRule": {"enabled": True}}
+    values = {"cleanup": CLEANUP, "serviceMonitor": {"enabled": True}, "prometheusRule": {"enabled": True}} | RESTRICTED
 
     def owned(release):
         objects = render(values, *WITH_CRDS, release=release)
@@ -234,6 +235,12 @@ def test_two_releases_share_nothing():
         return {state, *leases, *((item["kind"], item["metadata"]["name"]) for item in objects)}
 
     assert owned("one") & owned("two") == set()
+
+
+def test_the_examples_restrict_agents_where_the_cluster_can():
+    assert all(values["nodeRestriction"]["enabled"] for values in EXAMPLES.values())
+    with pytest.raises(Refused, match=r"Kubernetes 1\.30"):
+        render(RESTRICTED, "--api-versions=apps/v1/DaemonSet")
 
 
 def test_the_unprivileged_profile():
@@ -295,6 +302,8 @@ def test_monitoring_objects():
         ({"cleanup": {"enabled": True}}, "storageClassNames is empty"),
         ({"cleanup": CLEANUP | {"serviceAccount": {"create": False}}}, "name the account"),
         ({"cleanup": CLEANUP | {"pvcDeletionDelay": "60"}}, "pvcDeletionDelay"),
+        (RESTRICTED | {"extraArgs": ["--leader-elect-resource-namespace=a"]}, "only the Lease that the chart names"),
+        (RESTRICTED | {"serviceAccount": {"name": "a"}, "cleanup": CLEANUP | {"serviceAccount": {"name": "a"}}}, "own"),
         ({"cleanup": None}, "--reset-then-reuse-values"),
         ({"prometheusRule": {"enabled": True, "disabledAlerts": ["Held"]}}, "choose from .*LocalVolumeHeld"),
     ],

@@ -11,62 +11,11 @@ import yaml
 from common.contract import names
 from common.kube.resources import CLAIMS, JOBS, LEASES, NODES, PODS
 from lab.host import AGENT, Host
-from lab.process import Program
 from lab.wait import until
-from tests.deploy.chart import ALERTS, CHART, DAEMON_SETS, DEPLOYMENTS, EXAMPLES, ROOT, render
+from tests.deploy.chart import ALERTS, CHART, DAEMON_SETS, EXAMPLES, ROOT, TAINT, render
 from tests.deploy.scraper import Prometheus
 
 METRIC = r"local_volume_(?:provisioner|node_cleanup)_\w+"
-TAINT = {"key": "sig-storage-local-static-provisioner/agent-not-ready", "effect": "NoSchedule"}
-
-
-class Kubelet:
-    """Runs the release's containers as processes on one Node, and shows them in the API as running pods."""
-
-    def __init__(self, release, folder):
-        self.release = release
-        self.node = release.name
-        self.host = Host(folder / "host", self.node, folder / "agent.conf", release.name)
-        self.programs = []
-
-    def configure(self, values):
-        self.release.apply(values)
-        self.host.configure(self.release.config())
-
-    def start_agent(self, *flags, command=AGENT):
-        pod = self.release.get(DAEMON_SETS)["spec"]["template"]
-        [container] = pod["spec"]["containers"]
-        self.release.kubeconfig(self.host.folder.with_name("agent.conf"), pod)
-        env = {variable["name"]: variable["value"] for variable in container["env"] if "value" in variable}
-        return self._show(pod, self.host.start_agent(*container["args"], *flags, env=env, command=command))
-
-    def start_controller(self):
-        pod = self.release.get(DEPLOYMENTS, "-cleanup")["spec"]["template"]
-        kubeconfig = self.release.kubeconfig(self.host.folder / "cleanup.conf", pod)
-        env = {"KUBECONFIG": str(kubeconfig), "MY_NAMESPACE": self.release.name}
-        command = ["local-volume-node-cleanup", *pod["spec"]["containers"][0]["args"]]
-        return self._show(pod, Program(command, self.host.folder / "cleanup.log", env))
-
-    def _show(self, template, program):
-        self.programs.append(program)
-        api, name = self.release.plane.api, f"pod-{len(self.programs)}"
-        template["metadata"]["name"] = name
-        template["metadata"]["annotations"]["prometheus.io/port"] = str(program.port)
-        template["spec"]["nodeName"] = self.node
-        api.create(PODS, template, self.release.name)
-        status = {"status": {"phase": "Running", "podIP": "127.0.0.1", "podIPs": [{"ip": "127.0.0.1"}]}}
-        api.request("patch", PODS, name, self.release.name, subresource="status", body=status)
-        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
-            program.wait_ready(template["spec"]["containers"][0][probe]["httpGet"]["path"])
-        return program
-
-
-@pytest.fixture
-def kubelet(release, disks, tmp_path):
-    kubelet = Kubelet(release, tmp_path)
-    yield kubelet
-    for program in kubelet.programs:
-        program.kill()
 
 
 @pytest.fixture
@@ -74,18 +23,6 @@ def prometheus(plane, cluster, tmp_path):
     prometheus = Prometheus(tmp_path, plane.kubeconfig, cluster.namespace)
     yield prometheus
     prometheus.kill()
-
-
-def volume_at(cluster, path, other_than=None):
-    """Waits for that path's Available PV."""
-
-    def find():
-        fresh = [
-            volume for volume in cluster.volumes(cluster.namespace) if not other_than or volume.uid != other_than.uid
-        ]
-        return next((volume for volume in fresh if volume.path == str(path) and volume.phase == "Available"), None)
-
-    return until(find, f"a PV for {path}")
 
 
 @pytest.mark.parametrize("example", ["defaults", *EXAMPLES])
@@ -122,10 +59,10 @@ def test_both_programs_work_under_the_charts_permissions(plane, cluster, release
     until(lambda: not api.get(NODES, kubelet.node)["spec"].get("taints"), "the taint to be lifted")
 
     for path in (mount, device):
-        used = cluster.bind(path.name, volume_at(cluster, path))
+        used = cluster.bind(path.name, kubelet.volume_at(path))
         (mount / "data" if path == mount else device).write_bytes(b"secret")
         cluster.release(path.name)
-        volume_at(cluster, path, other_than=used)
+        kubelet.volume_at(path, other_than=used)
         until(lambda uid=used.uid: cluster.events(uid), "an Event")
     assert not (mount / "data").exists() and b"secret" not in device.read_bytes()
     leases = {lease["metadata"]["name"] for lease in api.items(LEASES, unique)}
@@ -133,12 +70,12 @@ def test_both_programs_work_under_the_charts_permissions(plane, cluster, release
 
     kubelet.configure(values | {"useJobForCleaning": True})
     until(lambda: agent.metric("local_volume_provisioner_config_reloads_total", result="applied"), "the reload")
-    cluster.bind("by-job", volume_at(cluster, device))
+    cluster.bind("by-job", kubelet.volume_at(device))
     cluster.release("by-job")
     [job] = until(lambda: list(api.items(JOBS, unique)), "a wipe Job")
     assert job["spec"]["template"]["spec"]["serviceAccountName"] == release.fullname
 
-    stale = cluster.bind("stranded", volume_at(cluster, mount))
+    stale = cluster.bind("stranded", kubelet.volume_at(mount))
     owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "app", "uid": "1", "controller": True}
     spec = {
         "containers": [{"name": "app", "image": "app"}],
@@ -162,7 +99,7 @@ def test_the_unprivileged_capabilities_are_enough(cluster, release, kubelet, dis
     values = {"classes": [{"name": unique, "hostDir": str(folder)}]}
     kubelet.configure(values)
     privileged = kubelet.start_agent()
-    used = cluster.bind("data", volume_at(cluster, mount))
+    used = cluster.bind("data", kubelet.volume_at(mount))
     assert privileged.stop() == 0
 
     for name, mode in (("closed", 0), ("sticky", 0o1777)):
@@ -179,7 +116,7 @@ def test_the_unprivileged_capabilities_are_enough(cluster, release, kubelet, dis
     allowed = ",".join(f"+{name.lower()}" for name in context["capabilities"]["add"])
     kubelet.start_agent(command=["setpriv", "--no-new-privs", f"--bounding-set=-all,{allowed}", *AGENT])
     cluster.release("data")
-    fresh = volume_at(cluster, mount, other_than=used)
+    fresh = kubelet.volume_at(mount, other_than=used)
     assert fresh.annotations[names.DISK] == used.annotations[names.DISK]
     assert set(os.listdir(mount)) <= {"lost+found"}
 
@@ -216,7 +153,7 @@ def test_prometheus_finds_every_metric_of_the_rules_the_dashboard_and_the_docs(
     controller = kubelet.start_controller()
 
     for name in ("good", "failing", "slow", "lost"):
-        cluster.bind(name, volume_at(cluster, mounts[name]))
+        cluster.bind(name, kubelet.volume_at(mounts[name]))
     for name in ("good", "failing", "slow"):
         cluster.release(name)
     disks.unmount(mounts["lost"])

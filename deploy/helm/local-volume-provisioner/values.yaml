@@ -79,6 +79,11 @@ rbac:
 serviceAccount:
   create: true
   name: ""
+# Admission policies that keep each agent's token from writing to what belongs to other nodes. Needs Kubernetes 1.30.
+nodeRestriction:
+  enabled: false
+  # Set it to false where each Node's hostname label is its name. Creating a PV then costs the same in any cluster.
+  lookUpHostnames: true
 
 # The controller that deletes the claims and PVs of deleted Nodes. Read docs/cleanup.md before you enable it.
 cleanup:

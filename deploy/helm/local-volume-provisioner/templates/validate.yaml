@@ -44,3 +44,17 @@
 {{- fail "cleanup.serviceAccount.name is empty; name the account, or set cleanup.serviceAccount.create to true" }}
 {{- end }}
 {{- end }}
+
+{{- if include "lvp.restricted" . }}
+{{- /* Helm knows the kinds of a cluster only when it has one, which helm template has not. */}}
+{{- $served := .Capabilities.APIVersions }}
+{{- if and ($served.Has "apps/v1/DaemonSet") (not ($served.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy")) }}
+{{- fail "nodeRestriction.enabled: it needs Kubernetes 1.30 or later; set it to false" }}
+{{- end }}
+{{- if regexMatch "leader-elect-resource-name" (toJson .Values.extraArgs) }}
+{{- fail "extraArgs: nodeRestriction lets an agent write only the Lease that the chart names; remove the flag that renames or moves it" }}
+{{- end }}
+{{- if and .Values.cleanup.enabled (eq (include "lvp.cleanup.account" .) (include "lvp.agent.account" .)) }}
+{{- fail "cleanup.serviceAccount.name: nodeRestriction would confine the controller with the agent; give it its own account" }}
+{{- end }}
+{{- end }}

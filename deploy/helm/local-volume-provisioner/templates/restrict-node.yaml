@@ -1,0 +1,42 @@
+{{- /* With nodeRestriction, an agent lifts only its own Node's taint, and writes only its own Lease and Events. */}}
+
+{{- define "lvp.restriction.nodes" -}}
+validations:
+  - expression: request.operation == 'UPDATE' && request.name == variables.node
+    message: an agent may change only its own Node
+  - expression: >-
+      [[dyn(object.metadata), dyn(oldObject.metadata)], [dyn(object.spec), dyn(oldObject.spec)]].all(pair,
+      pair.all(side, side.all(field, field in ['managedFields', 'taints'] || pair[0][?field] == pair[1][?field]))) &&
+      object.spec.?taints.orValue([]) ==
+      oldObject.spec.?taints.orValue([]).filter(taint, taint.key != {{ .Values.provisionerNotReadyNodeTaintKey | default "" | toJson }})
+    message: an agent may only lift the taint that provisionerNotReadyNodeTaintKey names
+{{- end }}
+
+{{- define "lvp.restriction.leases" -}}
+variables:
+  - name: lease
+    expression: "'{{ include "lvp.agent.name" . }}-agent-' + variables.node"
+  - name: label
+    expression: object.metadata.?labels[?'local-volume-provisioner/node'].orValue('')
+validations:
+  # A shortened name does not tell two Nodes apart, but the Lease's owner does.
+  - expression: >-
+      request.operation != 'DELETE' && request.namespace == '{{ .Release.Namespace }}' &&
+      {{ include "lvp.cel.shortened" (list "object.metadata.name" "variables.lease" 253) }} &&
+      (variables.label == '' || {{ include "lvp.cel.isNodeLabel" "variables.label" }}) &&
+      (size(variables.lease) <= 253 || [object, oldObject].all(lease,
+      lease == null || lease.metadata.?ownerReferences.orValue([]).map(owner, owner.name) == [variables.node]))
+    message: an agent may write only its own node's Lease
+{{- end }}
+
+{{- define "lvp.restriction.events" -}}
+validations:
+  - expression: request.operation == 'CREATE' && dyn(object).?source.?host.orValue('') == variables.node
+    message: an agent's Events must name its own node as their source
+{{- end }}
+
+{{- if include "lvp.restricted" . }}
+{{- range $resource, $group := dict "nodes" "" "leases" "coordination.k8s.io" "events" "" }}
+{{- include "lvp.restriction" (dict "root" $ "group" $group "resource" $resource "rules" (print "lvp.restriction." $resource)) }}
+{{- end }}
+{{- end }}

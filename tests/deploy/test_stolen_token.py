@@ -1,0 +1,279 @@
+"""What nodeRestriction refuses an agent's token. Each refused request differs in one way from one that is allowed."""
+
+import uuid
+from contextlib import closing
+
+import pytest
+
+from common.contract import names
+from common.contract.ownership import provisioned_by
+from common.kube.api import Api
+from common.kube.errors import Forbidden
+from common.kube.resources import EVENTS, JOBS, LEASES, NODES, VOLUMES
+from common.kube.transport import Transport
+from common.runtime.clock import Clock
+from lab.admission import wait_for_policies
+from lab.cluster import SERVICE_ACCOUNTS, Cluster
+from lab.wait import until
+from tests.deploy.chart import DAEMON_SETS, TAINT, Release
+from tests.deploy.kubelet import Kubelet
+from tests.deploy.manifests import affinity, marks, merged, pinned_to, term, upstream_volume, wipe_job
+
+DRY_RUN = {"dryRun": "All"}
+OTHER_TAINT = {"key": "other", "effect": "NoSchedule"}
+RACK = term("rack", "a")
+CLASSES = [{"name": "own", "hostDir": "/mnt/own"}, {"name": "shared", "hostDir": "/mnt/shared", "selector": [RACK]}]
+VALUES = {"classes": CLASSES, "image": "agent", "useJobForCleaning": True, "removeNodeNotReadyTaint": True}
+
+
+class Agent:
+    """A Node with a PV, a Lease and a Job, and the token of its agent's pod. All its writes are dry runs."""
+
+    def __init__(self, release, node, folder):
+        self.release, self.node, self.namespace = release, node, release.name
+        self.admin = release.plane.api
+        self.hostname = f"host-{names.digest(node)}"
+        self.lease = names.shorten(f"{release.fullname}-agent-{node}", 253)
+        self.pv, self.upstream_pv, self.job = (f"{kind}-{self.hostname}" for kind in ("pv", "upstream", "cleanup"))
+        cluster = Cluster(self.admin, self.namespace)
+        made = cluster.add_node(node, {names.HOSTNAME: self.hostname}, {"taints": [TAINT, OTHER_TAINT]})
+        self.owner = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": made["metadata"]["uid"]}
+        self.admin.create(VOLUMES, self.new_volume(self.pv))
+        self.admin.create(VOLUMES, upstream_volume(self.upstream_pv, node, self.hostname, "own", "/mnt/own/b"))
+        self.admin.create(JOBS, self.new_job(self.job), self.namespace)
+        self.admin.create(LEASES, self.new_lease(), self.namespace)
+        with closing(Kubelet(release, folder, node)) as kubelet:
+            self.use(kubelet.add_pod(release.get(DAEMON_SETS)["spec"]["template"])[1]["KUBECONFIG"])
+
+    def use(self, kubeconfig):
+        self.api = Api(Transport("test", Clock(), str(kubeconfig)), Clock())
+
+    def new_volume(self, name="new"):
+        return merged(upstream_volume(name, self.node, self.hostname, "own", "/mnt/own/a"), marks(self.node))
+
+    def new_job(self, name="cleanup-new"):
+        return wipe_job(name, self.node, self.release.fullname, "agent")
+
+    def new_lease(self):
+        labels = {names.NODE: names.label_value(self.node)}
+        return {"metadata": {"name": self.lease, "labels": labels, "ownerReferences": [self.owner]}}
+
+    def write(self, verb, resource, name="", body=None):
+        namespace = "" if resource in (VOLUMES, NODES) else self.namespace
+        if resource == LEASES and verb == "update":
+            body = merged(self.admin.get(LEASES, name, namespace), body)
+        return self.api.request(verb, resource, name, namespace, body=body, query=DRY_RUN)
+
+    def refused(self, *request):
+        with pytest.raises(Forbidden, match="nodeRestriction: ") as raised:
+            self.write(*request)
+        return str(raised.value)
+
+    def usual_writes(self):
+        event = {"metadata": {"name": "new"}, "involvedObject": {"namespace": self.namespace}}
+        return [
+            ("create", VOLUMES, "", self.new_volume()),
+            ("patch", VOLUMES, self.pv, {"spec": {"persistentVolumeReclaimPolicy": "Retain"}}),
+            ("patch", VOLUMES, self.upstream_pv, marks(self.node)),
+            ("delete", VOLUMES, self.pv),
+            ("delete", VOLUMES, self.upstream_pv),
+            ("patch", NODES, self.node, {"spec": {"taints": [OTHER_TAINT]}}),
+            ("update", LEASES, self.lease, {"spec": {"holderIdentity": "me"}}),
+            ("create", JOBS, "", self.new_job()),
+            ("delete", JOBS, self.job),
+            ("create", EVENTS, "", event | {"source": {"host": self.node}}),
+        ]
+
+
+@pytest.fixture(scope="module")
+def installed(plane):
+    release = Release(plane, Cluster(plane.api, f"t{uuid.uuid4().hex[:8]}").namespace)
+    release.apply(VALUES | {"nodeRestriction": {"enabled": True}})
+    yield release
+    release.helm("uninstall", release.name)
+
+
+@pytest.fixture(scope="module")
+def agents(installed, tmp_path_factory):
+    """The victim's name starts with the thief's. The long names are alike in all that survives their shortening."""
+    short, long = installed.name, ".".join([installed.name, *["n" * 39] * 6])
+    nodes = {"thief": short, "victim": f"{short}-2", "long-thief": f"{long}.a", "long-victim": f"{long}.b"}
+    agents = {role: Agent(installed, node, tmp_path_factory.mktemp(role)) for role, node in nodes.items()}
+    wait_for_policies(installed.plane.api)
+    return agents
+
+
+@pytest.fixture
+def thief(agents):
+    return agents["thief"]
+
+
+@pytest.fixture
+def victim(agents):
+    return agents["victim"]
+
+
+@pytest.mark.parametrize("length", ["", "long-"])
+def test_what_an_agent_may_write_no_other_may(agents, length):
+    thief, victim = agents[f"{length}thief"], agents[f"{length}victim"]
+    for request in victim.usual_writes():
+        assert victim.write(*request)
+        thief.refused(*request)
+
+
+def test_a_token_without_a_node_writes_nothing(installed, unique, tmp_path):
+    agent = Agent(installed, unique, tmp_path)
+    account, body = installed.fullname, {"spec": {}}
+    reply = agent.admin.request("create", SERVICE_ACCOUNTS, account, installed.name, subresource="token", body=body)
+    agent.use(installed.plane.write_kubeconfig(tmp_path / "unbound", {"token": reply["status"]["token"]}))
+    for request in agent.usual_writes():
+        assert "names no node" in agent.refused(*request)
+
+
+def test_a_new_pv_is_pinned_to_the_agents_node(thief, victim):
+    here, there = term(names.HOSTNAME, thief.hostname), term(names.HOSTNAME, victim.hostname)
+    shared = {"storageClassName": "shared", "local": {"path": "/mnt/shared/a"}}
+
+    def volume(*terms, spec=None):
+        changes = {"spec": {"nodeAffinity": affinity(*terms), **(spec or {})}}
+        return "create", VOLUMES, "", merged(thief.new_volume(), changes)
+
+    assert thief.write(*volume(here, RACK, spec=shared))
+    for request, cause in (
+        (volume(there), "hostname"),
+        (volume(term(names.HOSTNAME, "a-future-node")), "of the agent's own Node"),
+        (volume(term(names.HOSTNAME, thief.node)), "of the agent's own Node"),
+        (volume(term(names.HOSTNAME, thief.hostname, victim.hostname)), "one hostname"),
+        (volume(term(names.HOSTNAME, thief.hostname, operator="NotIn")), "one hostname"),
+        (volume(term("rack", thief.hostname)), "one hostname"),
+        (volume(term("metadata.name", thief.node, kind="matchFields")), "hostname"),
+        (volume(here, there), "selector of its class"),
+        (volume(here, RACK), "selector of its class"),
+        (volume(here, there, spec=shared), "selector of its class"),
+        (volume(here, RACK, there, spec=shared), "selector of its class"),
+        (volume(here, term("rack", "a", operator="NotIn"), spec=shared), "selector of its class"),
+    ):
+        assert cause in thief.refused(*request), request
+
+
+def test_a_node_cannot_take_anothers_hostname(installed, victim, unique, tmp_path):
+    thief = Agent(installed, unique, tmp_path)
+    thief.hostname = victim.hostname
+    thief.admin.patch(NODES, thief.node, {"metadata": {"labels": {names.HOSTNAME: victim.hostname}}})
+    try:
+        until(lambda: "of another Node" in thief.refused("create", VOLUMES, "", thief.new_volume()))
+    finally:
+        thief.admin.request("delete", NODES, thief.node)
+        wait_for_policies(thief.admin)
+
+
+def test_without_the_look_up_the_hostname_must_be_the_nodes_name(release, tmp_path):
+    release.apply(VALUES | {"nodeRestriction": {"enabled": True, "lookUpHostnames": False}})
+    agent = Agent(release, release.name, tmp_path)
+    wait_for_policies(agent.admin)
+    assert "set nodeRestriction.lookUpHostnames" in agent.refused("create", VOLUMES, "", agent.new_volume())
+    agent.hostname = agent.node
+    assert agent.write("create", VOLUMES, "", agent.new_volume())
+
+
+def test_a_new_pv_is_a_local_one_in_a_folder_of_its_class(thief):
+    for changes, cause in (
+        ({"spec": {"local": None, "hostPath": {"path": "/mnt/own/a"}}}, "only local PVs"),
+        ({"spec": {"storageClassName": "gp3"}}, "hostDir of its class"),
+        *[
+            ({"spec": {"local": {"path": path}}}, "hostDir of its class")
+            for path in ("/etc", "/mnt/own/", "/mnt/own/.", "/mnt/own/a/b", "/mnt/owner", "/mnt/shared/a")
+        ],
+        ({"metadata": {"labels": None}}, "the label"),
+        ({"metadata": {"annotations": None}}, "only local PVs"),
+    ):
+        assert cause in thief.refused("create", VOLUMES, "", merged(thief.new_volume(), changes)), changes
+
+
+def test_a_pv_cannot_be_passed_off_as_another_nodes(thief, victim):
+    for metadata in (
+        {"labels": {names.NODE: victim.node}},
+        {"annotations": {names.NODE_NAME: victim.node}},
+        {"annotations": {names.PROVISIONED_BY: provisioned_by(victim.node)}},
+        {"annotations": {names.PROVISIONED_BY: "ebs.csi.aws.com"}},
+    ):
+        thief.refused("create", VOLUMES, "", merged(thief.new_volume(), {"metadata": metadata}))
+        thief.refused("patch", VOLUMES, thief.pv, {"metadata": metadata})
+    assert "class" in thief.refused("patch", VOLUMES, thief.pv, {"spec": {"storageClassName": "gp3"}})
+
+
+def test_anothers_pv_cannot_be_relabelled(thief, victim, unique):
+    by_hand = upstream_volume(unique, "", thief.hostname, "own", "/mnt/own/c")
+    thief.admin.create(VOLUMES, merged(by_hand, {"metadata": {"annotations": None}}))
+    mine = merged(marks(thief.node), {"metadata": {"annotations": {names.PROVISIONED_BY: provisioned_by(thief.node)}}})
+    for name in (victim.pv, victim.upstream_pv, unique):
+        assert "only local PVs" in thief.refused("patch", VOLUMES, name, mine)
+        assert "only local PVs" in thief.refused("delete", VOLUMES, name)
+
+
+def test_of_its_own_node_an_agent_changes_only_the_taint(thief, victim):
+    for changes in (
+        {"spec": {"taints": None}},
+        {"spec": {"taints": [OTHER_TAINT, {"key": "new", "effect": "NoExecute"}]}},
+        {"spec": {"unschedulable": True}},
+        {"metadata": {"labels": {names.HOSTNAME: victim.hostname}}},
+        {"metadata": {"labels": None}},
+        {"metadata": {"annotations": {"a": "b"}}},
+        {"metadata": {"finalizers": ["example.com/stay"]}},
+        {"metadata": {"ownerReferences": [victim.owner]}},
+    ):
+        patch = changes | {"spec": {"taints": [OTHER_TAINT]} | changes.get("spec", {})}
+        assert "only lift the taint" in thief.refused("patch", NODES, thief.node, patch), changes
+
+
+def test_no_other_lease_can_be_made_or_imitated(thief, victim):
+    for name in (f"{thief.release.fullname}-cleanup", f"{thief.lease}-3"):
+        thief.refused("create", LEASES, "", merged(thief.new_lease(), {"metadata": {"name": name}}))
+    thief.refused("update", LEASES, thief.lease, {"metadata": {"labels": {names.NODE: victim.node}}})
+
+
+def test_a_job_is_only_a_wipe_on_the_agents_node(thief, victim):
+    [cleaner] = thief.new_job()["spec"]["template"]["spec"]["containers"]
+    secret = {"secretKeyRef": {"name": "a", "key": "a"}}
+    apart = {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone", "labelSelector": {}}]}
+
+    def pod(**fields):
+        return {"spec": {"template": {"spec": fields}}}
+
+    def container(**fields):
+        return pod(containers=[cleaner | fields])
+
+    for changes, cause in (
+        ({"metadata": {"name": "backup"}}, "labelled for its own node"),
+        ({"metadata": {"labels": {names.HOSTNAME: victim.node}}}, "labelled for its own node"),
+        (pod(affinity=None), "pinned"),
+        (pod(affinity=pinned_to(victim.node)), "pinned"),
+        (pod(affinity=pinned_to(thief.node, victim.node)), "pinned"),
+        (pod(nodeName=victim.node), "only the fields"),
+        (pod(schedulerName="other"), "only the fields"),
+        (pod(affinity={"podAntiAffinity": apart}), "only the fields"),
+        (pod(hostNetwork=True), "only the fields"),
+        (pod(initContainers=[cleaner | {"name": "first"}]), "only the fields"),
+        ({"spec": {"parallelism": 1000}}, "only the fields"),
+        ({"spec": {"template": {"metadata": {"labels": {"app": "db"}}}}}, "only the fields"),
+        ({"spec": {"template": {"metadata": {"annotations": {"inject": "secrets"}}}}}, "only the fields"),
+        (pod(serviceAccountName=f"{thief.release.fullname}-cleanup"), "the agent's account"),
+        (container(image="other"), "the chart's image"),
+        (pod(containers=[cleaner, cleaner | {"name": "second"}]), "one container"),
+        (pod(volumes=[{"name": "a", "secret": {"secretName": "a"}}]), "may mount only"),
+        (pod(volumes=[{"name": "a", "hostPath": {"path": "/"}}]), "may mount only"),
+        (container(command=["sh"]), "only the agent's wipe"),
+        (container(args=["--check"]), "only the agent's wipe"),
+        (container(env=[{"name": "PYTHONPATH", "value": "/dev"}]), "only the agent's wipe"),
+        (container(env=[{"name": "LOCAL_PV_BLKDEVICE", "valueFrom": secret}]), "only the agent's wipe"),
+        (container(envFrom=[{"secretRef": {"name": "a"}}]), "only the agent's wipe"),
+        (container(lifecycle={"postStart": {"exec": {"command": ["sh"]}}}), "only the agent's wipe"),
+    ):
+        assert cause in thief.refused("create", JOBS, "", merged(thief.new_job(), changes)), changes
+
+
+def test_a_job_that_upstream_left_is_deleted_only_by_its_nodes_agent(thief, victim):
+    job = merged(victim.new_job("cleanup-upstream"), {"spec": {"template": {"spec": {"affinity": None}}}})
+    victim.admin.create(JOBS, job, victim.namespace)
+    assert victim.write("delete", JOBS, "cleanup-upstream")
+    thief.refused("delete", JOBS, "cleanup-upstream")
