@@ -183,6 +183,7 @@ def test_storage_classes():
     zones = [{"matchLabelExpressions": [{"key": "zone", "values": ["r"]}]}]
     templated = yaml.safe_dump(zones).replace("- r", "- {{ .Release.Name }}")
     own = {"reclaimPolicy": "Retain", "isDefaultClass": True, "provisioner": "example.com/disks"}
+    own["mountOptions"] = ["noatime", "commit=60"]
     classes = [
         FAST | {"name": "a", "storageClass": True, "allowedTopologies": zones},
         FAST | {"name": "b", "storageClass": own, "allowedTopologies": templated},
@@ -191,6 +192,7 @@ def test_storage_classes():
     plain, custom = render({"classes": classes}).of("StorageClass")
     assert (plain["provisioner"], plain["reclaimPolicy"]) == ("kubernetes.io/no-provisioner", "Delete")
     assert (custom["provisioner"], custom["reclaimPolicy"]) == ("example.com/disks", "Retain")
+    assert (plain.get("mountOptions"), custom["mountOptions"]) == (None, own["mountOptions"])
     assert "annotations" not in plain["metadata"]
     assert custom["metadata"]["annotations"] == {"storageclass.kubernetes.io/is-default-class": "true"}
     for made in (plain, custom):
@@ -241,6 +243,56 @@ def test_the_examples_restrict_agents_where_the_cluster_can():
     assert all(values["nodeRestriction"]["enabled"] for values in EXAMPLES.values())
     with pytest.raises(Refused, match=r"Kubernetes 1\.30"):
         render(RESTRICTED, "--api-versions=apps/v1/DaemonSet")
+
+
+@pytest.mark.parametrize("dev", [True, False])
+def test_a_class_in_dev_is_mounted_once(dev):
+    objects = render({"classes": [FAST | {"hostDir": "/dev/"}], "mountDevVolume": dev})
+    assert [mount["mountPath"] for mount in objects.container()["volumeMounts"]].count("/dev") == 1
+    assert host_paths(objects)["/dev"] == "/dev"
+
+
+def test_a_registry_of_any_name_is_accepted():
+    assert render({"registry": "localhost/sig-storage"}).container()["image"].startswith("localhost/sig-storage/")
+
+
+def test_values_in_the_old_layout_are_all_told_their_new_place():
+    values = {
+        "common": {"rbac": {"create": True, "pspEnabled": False}, "namespace": "a", "useJobForCleaning": True},
+        "daemonset": {"name": "a", "image": "a", "serviceAccount": "a", "tolerations": []},
+        "rbac": {"pspEnabled": False},
+        "prometheus": {"operator": {"enabled": True}},
+        "additionalHostPathVolumes": {"a": "/a"},
+        "classes": [FAST | {"reclaimPolicy": "Retain"}],
+    }
+    with pytest.raises(Refused) as raised:
+        render(values)
+    for line in (
+        "common.rbac.create: move it to rbac.create",
+        "common.rbac.pspEnabled: remove it",
+        "common.namespace: remove it, and pass --namespace",
+        "common.useJobForCleaning: move it to the top level",
+        "daemonset.name: use fullnameOverride",
+        "daemonset.image: remove it, and set registry",
+        "daemonset.serviceAccount: move it to serviceAccount.name",
+        "daemonset.tolerations: move it to the top level",
+        "rbac.pspEnabled: remove it",
+        "prometheus.operator: use serviceMonitor",
+        "additionalHostPathVolumes: use additionalVolumes",
+        'class "fast": reclaimPolicy: move it to storageClass.reclaimPolicy',
+    ):
+        assert f"\n{line}" in str(raised.value)
+
+
+def test_the_documented_parent_chart_renders_the_same_objects(tmp_path):
+    [text] = re.findall(r"```yaml\n(apiVersion: v2.*?)```", (ROOT / "docs/chart.md").read_text(), re.DOTALL)
+    (tmp_path / "local-volume-provisioner").symlink_to(ROOT)
+    (parent := tmp_path / "parent").mkdir()
+    (parent / "Chart.yaml").write_text(text)
+    run("helm", "dependency", "update", "--skip-refresh", parent)
+    values = {"global": {"a": "b"}, "local-volume-provisioner": EXAMPLES["eks"] | {"enabled": True}}
+    output = run("helm", "template", "r", parent, "--namespace=ns", "--values=-", text=json.dumps(values))
+    assert list(filter(None, yaml.safe_load_all(output))) == render(EXAMPLES["eks"])
 
 
 def test_the_unprivileged_profile():
@@ -304,6 +356,24 @@ def test_monitoring_objects():
         ({"cleanup": CLEANUP | {"pvcDeletionDelay": "60"}}, "pvcDeletionDelay"),
         (RESTRICTED | {"extraArgs": ["--leader-elect-resource-namespace=a"]}, "only the Lease that the chart names"),
         (RESTRICTED | {"serviceAccount": {"name": "a"}, "cleanup": CLEANUP | {"serviceAccount": {"name": "a"}}}, "own"),
+        ({"classes": [FAST | {"mountDir": "/dev/"}]}, "over the node's /dev"),
+        *[
+            ({"classes": [FAST | {"mountDir": folder}]}, "over the agent's own")
+            for folder in ("/", "/var/lib", "/etc/provisioner/config/")
+        ],
+        *[
+            ({"additionalVolumeMounts": [{"name": "a", "mountPath": path}]}, "already mounted")
+            for path in ("/dev/", "/mnt/fast-disks")
+        ],
+        *[
+            ({"image": f"localhost/{image}"}, "remove image from your values, and set registry")
+            for image in (
+                "sig-storage/local-volume-provisioner:v{{ .Chart.AppVersion }}",
+                "external_storage/local-volume-provisioner:latest",
+                "mirror/local-volume-provisioner:v2.7.0",
+            )
+        ],
+        ({"cleanup": {"image": "localhost/sig-storage/local-volume-node-cleanup:canary"}}, "remove cleanup.image"),
         ({"cleanup": None}, "--reset-then-reuse-values"),
         ({"prometheusRule": {"enabled": True, "disabledAlerts": ["Held"]}}, "choose from .*LocalVolumeHeld"),
     ],

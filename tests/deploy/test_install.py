@@ -78,6 +78,12 @@ def test_only_a_new_folder_restarts_pods(release):
     assert release.get(DAEMON_SETS)["metadata"]["generation"] == 2
 
 
+def test_the_notes_name_the_plugin_and_say_what_the_controller_does(release):
+    notes = release.apply({})
+    assert "kubectl localpv list" in notes and "The cleanup controller is off" in notes
+    assert "deletes that Node's claims and PVs of: fast-disks" in release.apply({"cleanup": CLEANUP})
+
+
 def test_monitoring_objects_appear_with_their_crds(plane, release):
     values = {"serviceMonitor": {"enabled": True}, "prometheusRule": {"enabled": True}}
     notes = release.apply(values)

@@ -93,7 +93,7 @@ spec:
               readOnly: true
             - name: provisioner-state
               mountPath: /var/lib/local-volume-provisioner
-            {{- if .Values.mountDevVolume }}
+            {{- if and .Values.mountDevVolume (not (hasKey $folders "/dev")) }}
             - name: provisioner-dev
               mountPath: /dev
             {{- end }}

@@ -14,6 +14,9 @@ metadata:
 provisioner: {{ $settings.provisioner | default "kubernetes.io/no-provisioner" | quote }}
 reclaimPolicy: {{ $settings.reclaimPolicy | default "Delete" }}
 volumeBindingMode: WaitForFirstConsumer
+{{- with $settings.mountOptions }}
+mountOptions: {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- with .allowedTopologies }}
 allowedTopologies:
   {{- if kindIs "string" . }}

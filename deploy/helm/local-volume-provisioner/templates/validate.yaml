@@ -2,6 +2,16 @@
 {{- if not (hasKey .Values "cleanup") }}
 {{- fail "this chart's defaults are missing, as happens with --reuse-values from another chart; use --reset-then-reuse-values" }}
 {{- end }}
+{{- with include "lvp.movedValues" . }}
+{{- fail (print "these values have another place in this chart:" .) }}
+{{- end }}
+{{- /* A mirror of the other project's image has another path, but keeps a version that this one has not reached. */}}
+{{- $theirs := `(sig-storage|external_storage)/local-volume-|local-volume-(provisioner|node-cleanup):v2\.[0-9]\.[0-9]+(@|$)` }}
+{{- range $key, $image := dict "image" .Values.image "cleanup.image" .Values.cleanup.image }}
+{{- if regexMatch $theirs $image }}
+{{- fail (printf "%s: %s is local-static-provisioner's, which cannot run under this chart; remove %s from your values, and set registry to where you pushed this project's images" $key $image $key) }}
+{{- end }}
+{{- end }}
 {{- if .Values.enableWindows }}
 {{- fail "enableWindows: this agent runs on Linux only; set it to false, and keep local-static-provisioner for Windows nodes" }}
 {{- end }}
@@ -34,6 +44,27 @@
 {{- if hasPrefix (print (clean .hostDir | trimSuffix "/") "/") (print $state "/") }}
 {{- fail (printf "stateDir: %s lies in the folder of class %q, where a wipe could reach it; choose another" $state .name) }}
 {{- end }}
+{{- end }}
+
+{{- /* The agent's own mounts would be hidden by a class's folder above them, or be found in it as disks. */}}
+{{- $own := list "/etc/provisioner/config" "/var/lib/local-volume-provisioner" }}
+{{- $folders := include "lvp.folders" . | fromYaml }}
+{{- range $inside, $host := $folders }}
+{{- range $own }}
+{{- if hasPrefix (print (trimSuffix "/" $inside) "/") (print . "/") }}
+{{- fail (printf "classes: %s would be mounted over the agent's own %s; give its class another mountDir" $host .) }}
+{{- end }}
+{{- end }}
+{{- if and $.Values.mountDevVolume (eq $inside "/dev") (ne $host "/dev") }}
+{{- fail (printf "classes: %s would be mounted over the node's /dev; give its class another mountDir" $host) }}
+{{- end }}
+{{- end }}
+{{- $taken := concat $own (keys $folders) (.Values.mountDevVolume | default false | ternary (list "/dev") list) }}
+{{- range .Values.additionalVolumeMounts }}
+{{- if has (.mountPath | default "" | clean) $taken }}
+{{- fail (printf "additionalVolumeMounts: %s is already mounted; remove the entry, or give it another mountPath" .mountPath) }}
+{{- end }}
+{{- $taken = append $taken (.mountPath | default "" | clean) }}
 {{- end }}
 
 {{- with .Values.cleanup }}
