@@ -2,12 +2,14 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 import structlog
 
 from cleanup_controller import metrics
 from cleanup_controller.apply.annotator import Annotator
+from cleanup_controller.apply.backoff import WriteBackoff
 from cleanup_controller.apply.deleter import Deleter
 from cleanup_controller.apply.node_check import NodeCheck
 from cleanup_controller.apply.pods import StuckPods
@@ -15,6 +17,7 @@ from cleanup_controller.apply.reporter import Reporter
 from cleanup_controller.observe.observer import ALL_VOLUMES, Observer
 from cleanup_controller.options import PROGRAM, parse
 from cleanup_controller.reconciler import Reconciler
+from cleanup_controller.workers import Workers
 from common.daemon import Daemon, run_program
 from common.kube.election import Elector
 from common.kube.events import Recorder
@@ -43,13 +46,15 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
     observer = Observer(api, options, elector, queue.add)
     pods = StuckPods(api, observer.claims, recorder, options.dry_run) if options.delete_stuck_pods else None
     reporter = Reporter(recorder, clock, options.dry_run)
+    backoff = WriteBackoff(clock)
     reconciler = Reconciler(
         options=options,
         queue=queue,
         observer=observer,
         node_check=NodeCheck(api, lambda count: observer.missing_aliases(queue.upcoming(count))),
         deleter=Deleter(api, figures),
-        annotator=Annotator(api, observer.volumes, options.dry_run),
+        annotator=Annotator(api, observer, backoff, recorder),
+        backoff=backoff,
         reporter=reporter,
         recorder=recorder,
         pods=pods,
@@ -59,6 +64,7 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
     figures.paused.set_function(lambda: elector.leading and reporter.any_paused())
     figures.missing_nodes.set_function(observer.missing_nodes)
     figures.stale_volumes.set_function(observer.stale_volumes)
+    figures.duplicate_volumes.set_function(observer.duplicate_volumes)
     daemon.ready_checks += [observer.problems, elector.problems]
 
     # Loops that only read need no stop, so a stalled request of theirs cannot keep the Lease from being given up.
@@ -71,7 +77,15 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
     daemon.add_loop("election", elector.run, elector.resign)
     daemon.add_loop("events", recorder.run, recorder.stop)
     if pods:
-        daemon.add_loop("pods", pods.run, pods.queue.close)
-    for number in range(options.worker_threads):
-        daemon.add_loop(f"worker-{number}", lambda: queue.work(reconciler.reconcile), queue.close)
+        _add_workers(daemon, "pods", pods.queue, pods.sweep, 1)
+    _add_workers(daemon, "worker", queue, reconciler.reconcile, options.worker_threads)
     return daemon
+
+
+def _add_workers(
+    daemon: Daemon, name: str, queue: WorkQueue, handle: Callable[[str], float | None], count: int
+) -> None:
+    workers = Workers(queue, handle, count)
+    daemon.add_loop(f"{name}-pool", workers.supervise, workers.stop)
+    for number in range(count):
+        daemon.add_loop(f"{name}-{number}", workers.work, queue.close)

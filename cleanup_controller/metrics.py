@@ -20,6 +20,7 @@ class Metrics:
         self.paused = gauge("paused", "1 on the leader while the brake keeps a claim from being deleted")
         self.missing_nodes = gauge("missing_nodes", "Nodes that are gone and still have bound claims")
         self.stale_volumes = gauge("stale_volumes", "PVs of opted-in classes whose Node is gone")
+        self.duplicate_volumes = gauge("duplicate_volumes", "PVs of opted-in classes with another PV's node and path")
         self.crd_in_use = gauge("crd_in_use", "1 while objects of this optional kind are watched", "resource")
         for phase in ("Available", "Released", "Failed"):
             self.volumes_deleted.labels(phase)

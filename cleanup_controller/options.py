@@ -30,7 +30,7 @@ def parser() -> flags.Flags:
     known.add("crd-check-interval", flags.period, "30s", "how often to look for the NodeClaim and Machine CRDs")
     known.add("stale-pv-discovery-interval", flags.period, "10s", "how often a stale PV is looked at without a change")
     known.add("resync", flags.duration, "10m", "how often every cached PV is looked at; 0s for never")
-    known.add("worker-threads", flags.count, "10", "how many PVs are worked on at once")
+    known.add("worker-threads", flags.count, "10", "how many PVs are worked on at once, besides those that hang")
     # A claim and its PV take about seven requests in all, so the burst covers more than a hundred of them.
     known.add_daemon_flags(("15s", "10s", "2s"), qps=200, burst=1000)
     return known

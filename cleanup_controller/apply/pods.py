@@ -46,10 +46,8 @@ class StuckPods:
     def forget(self, volume: str) -> None:
         self._expected.pop(volume, None)
 
-    def run(self) -> None:
-        self.queue.work(self._sweep)
-
-    def _sweep(self, uid: str) -> float | None:
+    def sweep(self, uid: str) -> float | None:
+        """Handles one item of `queue`, and returns the seconds until it needs another look."""
         if not (sweep := self._sweeps.get(uid)):
             return None
         claim = sweep.claim

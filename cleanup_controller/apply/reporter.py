@@ -42,6 +42,8 @@ class Reporter:
         """Returns the seconds since this plan was reported."""
         name, now = facts.volume.name, self._clock.monotonic()
         before = self._reported.get(name)
+        if facts.duplicates:
+            self._recorder.warning(facts.volume.subject, "DuplicateVolume", messages.duplicated(facts))
         announced = self._warn_claim(facts, before)
         if before and before.plan == plan and now - before.since < _REMIND_AFTER:
             since = before.since

@@ -1,10 +1,18 @@
 """Everything that is known about one PV at one moment."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from cleanup_controller.model.records import CachedClaim, CachedVolume
 from common.contract.affinity import Host
 from common.contract.cleanup import opts_out
+
+
+class Approval(Enum):
+    NONE = auto()
+    UNCHECKED = auto()  # It is not known yet which absence of the Node it was given for.
+    VALID = auto()
+    EXPIRED = auto()  # The Node is present, or it was given for an earlier absence or claim, or that cannot be told.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,6 +34,10 @@ class Facts:
     node_gone: bool = False
     publisher_gone: bool = False  # Other Nodes reach the disk, but the one whose agent published it is gone.
     braked: bool = False
+    approval: Approval = Approval.NONE
+    mark_is_current: bool = False  # The PV's `cleanup-absence` annotation is known to be of the present absence.
+    nodes_version: int = 0  # The watch of Nodes has got as far as this resource version.
+    duplicates: tuple[str, ...] = ()  # These other PVs have the same path on the same node.
     machine: str = ""  # This NodeClaim or Machine still names the Node.
     machines_unreadable: str = ""  # This error keeps the controller from knowing whether there is such an object.
     delay: Delay | None = None  # There is one while the Node is gone and nothing opts out.

@@ -32,8 +32,12 @@ class Location:
     @property
     def aliases(self) -> set[Host]:
         """A Node with any of these keeps the PV. Every Node that the affinity admits has at least one of them."""
-        node_names = (*self.recorded_nodes, *(host.value for host in self.hosts))
-        return {*self.hosts, *(Host(NODE_NAME, name) for name in node_names)}
+        return {*self.hosts, *(Host(NODE_NAME, name) for name in self.node_names)}
+
+    @property
+    def node_names(self) -> set[str]:
+        """Every name that the Node may have."""
+        return {*self.recorded_nodes, *(host.value for host in self.hosts)}
 
     @property
     def machines(self) -> list[str]:
@@ -44,18 +48,21 @@ class Location:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CachedVolume:
-    """A local PV of an opted-in class."""
+    """A local PV. One whose class is not opted in has only its location and path, to show up duplicates."""
 
     name: str
     uid: str
     version: int
     location: Location
+    opted_in: bool = True
+    path: str = ""  # This is empty once the PV is deleted and has no claim, because nothing can use it any more.
     phase: str = "Available"
     policy: str = "Delete"
     claim: str = ""  # This is "namespace/name".
     claim_uid: str = ""  # This is empty while the PV is only set aside for a claim of that name.
     deleting: bool = False
     cleanup: str = ""  # This is the `cleanup` annotation, which operators write.
+    absence: str = ""  # This is the `cleanup-absence` annotation, which the controller writes.
     status: Condition = NO_STATUS  # This is the `cleanup-status` annotation, which the controller writes.
 
     @property

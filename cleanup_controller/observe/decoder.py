@@ -1,5 +1,6 @@
 """Turns the API's Nodes, PVs and claims into the controller's cached records."""
 
+import posixpath
 import sys
 from collections.abc import Collection
 from weakref import WeakValueDictionary
@@ -25,23 +26,33 @@ class Decoder:
 
     def volume(self, document: Json) -> CachedVolume | None:
         meta, spec = document["metadata"], document["spec"]
-        if "local" not in spec or spec.get("storageClassName") not in self._classes:
+        if "local" not in spec:
             return None
         terms = spec.get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", ())
         where = pinned_hosts(terms, self._keys), _recorded_nodes(meta)
+        location = self._locations.setdefault(where, Location(*where))
+        phase = sys.intern(document.get("status", {}).get("phase", "Pending"))
+        unusable = "deletionTimestamp" in meta and phase != "Bound"
+        path = "" if unusable else sys.intern(posixpath.normpath(spec["local"]["path"]))
+        if spec.get("storageClassName") not in self._classes:
+            return CachedVolume(
+                name=meta["name"], uid="", version=version_of(document), location=location, opted_in=False, path=path
+            )
         annotations, claim = meta.get("annotations", {}), spec.get("claimRef")
         status = annotations.get(names.CLEANUP_STATUS)
         return CachedVolume(
             name=meta["name"],
             uid=meta["uid"],
             version=version_of(document),
-            location=self._locations.setdefault(where, Location(*where)),
-            phase=sys.intern(document.get("status", {}).get("phase", "Pending")),
+            location=location,
+            path=path,
+            phase=phase,
             policy=sys.intern(spec["persistentVolumeReclaimPolicy"]),
             claim=f"{claim.get('namespace', '')}/{claim.get('name', '')}" if claim else "",
             claim_uid=claim.get("uid", "") if claim else "",
             deleting="deletionTimestamp" in meta,
             cleanup=annotations.get(names.CLEANUP, ""),
+            absence=annotations.get(names.CLEANUP_ABSENCE, ""),
             status=Condition.parse(status) if status else NO_STATUS,
         )
 

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
 
-from cleanup_controller.model.facts import Delay, Facts
+from cleanup_controller.model.facts import Approval, Delay, Facts
 from cleanup_controller.model.records import CachedClaim, CachedNode, CachedVolume
+from cleanup_controller.observe.approvals import Approvals
 from cleanup_controller.observe.decoder import Decoder
+from cleanup_controller.observe.duplicates import Duplicates
 from cleanup_controller.observe.machines import KINDS, MachineKind
 from cleanup_controller.observe.topology import NodeVolumes, Topology
 from common.contract.affinity import Host
+from common.contract.cleanup import APPROVED
 from common.contract.conditions import CleanupStatus
 from common.kube.api import Api
 from common.kube.cache import Change, WatchCache
@@ -31,13 +34,17 @@ class Observer:
     def __init__(self, api: Api, options: argparse.Namespace, elector: Elector, wake: Callable[[str], None]) -> None:
         self._clock = api.clock
         self._options = options
+        self._has_brake: bool = options.max_missing_fraction < 1
         self._elector = elector
         self._wake = wake
         self._topology = Topology(options.max_missing_fraction)
+        self._duplicates = Duplicates()
+        self._duplicated: set[str] = set()  # These PVs of opted-in classes have a duplicate.
         self._delays: dict[str, Delay] = {}
         self._nodes_unsynced_since: float | None = None
         self._lock = threading.Lock()
         decoder = Decoder(options.storageclass_names, options.node_identity_labels)
+        self.approvals = Approvals(api, decoder)
         self.nodes = WatchCache(
             api, NODES, decoder.node, metadata_only=True, on_change=self._node_changed, on_sync=self._nodes_synced
         )
@@ -67,6 +74,9 @@ class Observer:
         with self._lock:
             return self._topology.stale_volumes if self.synced else 0
 
+    def duplicate_volumes(self) -> int:
+        return len(self._duplicated) if self.synced else 0
+
     def needing_work(self) -> list[str]:
         volumes = self.volumes.values()
         with self._lock:
@@ -81,8 +91,15 @@ class Observer:
                 return None
             self._apply_brake()
             facts = self._facts(volume, group)
-            delay = self._delay(facts)
-            return replace(facts, delay=delay, overdue=self._clock.monotonic() - delay.ends) if delay else facts
+            if not (delay := self._delay(facts)):
+                return facts
+            return replace(
+                facts,
+                delay=delay,
+                overdue=self._clock.monotonic() - delay.ends,
+                approval=self.approvals.state(volume, delay) if self._has_brake else Approval.NONE,
+                mark_is_current=self.approvals.mark_is_current(volume, delay),
+            )
 
     def missing_aliases(self, names: Iterable[str]) -> list[Host]:
         """The aliases of the missing Nodes that these PVs belong to."""
@@ -97,8 +114,8 @@ class Observer:
 
     def _facts(self, volume: CachedVolume, group: NodeVolumes) -> Facts:
         location = group.location
-        # The status annotation carries the brake from one leader to the next.
-        was_paused = volume.status.code == CleanupStatus.PAUSED and self._options.max_missing_fraction < 1
+        # The annotations carry the brake from one leader to the next.
+        was_paused = self._has_brake and (volume.status.code == CleanupStatus.PAUSED or bool(volume.absence))
         # A watch of machines can be replaced or fill up at any time, so its problems are read before and after it.
         problems = self._machine_problems()
         machine = max(kind.naming(group.node_names) for kind in self.machines)
@@ -112,6 +129,9 @@ class Observer:
             node_gone=group.gone,
             publisher_gone=self._topology.publisher_gone(location),
             braked=group.braked or was_paused,
+            approval=Approval.EXPIRED if volume.cleanup == APPROVED and not group.gone else Approval.NONE,
+            nodes_version=self.nodes.version,
+            duplicates=tuple(sorted(self._duplicates.of(volume))) if volume.name in self._duplicated else (),
             machine=machine,
             machines_unreadable=next(iter(problems), ""),
         )
@@ -133,8 +153,10 @@ class Observer:
         return [problem for kind in self.machines for problem in kind.problems()]
 
     def _needs_work(self, volume: CachedVolume) -> bool:
-        group = self._topology.group_of(volume)
-        if volume.status or volume.name in self._delays or (group and (group.gone or group.last_node)):
+        if not (group := self._topology.group_of(volume)):
+            return False
+        annotated = volume.status or volume.absence or volume.cleanup == APPROVED
+        if annotated or group.gone or group.last_node or volume.name in self._delays or volume.name in self._duplicated:
             return True
         return volume.released and self._topology.publisher_gone(volume.location)
 
@@ -162,11 +184,18 @@ class Observer:
         with self._lock:
             self._topology.change_volume(change.old, change.new)
             self._apply_brake()
-            if change.new is None:
+            self._review_duplicates(self._duplicates.change(change.old, change.new) | ({change.key} & self._duplicated))
+            if change.old and change.old.opted_in and not (change.new and change.new.opted_in):
                 self._delays.pop(change.key, None)
                 self._wake(change.key)  # The reconciler then drops what it remembers of this PV.
-            elif self._needs_work(change.new):
+            elif change.new and self._needs_work(change.new):
                 self._wake_all([change.key])
+
+    def _review_duplicates(self, names: set[str]) -> None:
+        self._duplicated -= names
+        volumes = [volume for name in names if (volume := self.volumes.get(name)) and volume.opted_in]
+        self._duplicated.update(volume.name for volume in volumes if self._duplicates.of(volume))
+        self._wake_all(volume.name for volume in volumes)
 
     def _claim_changed(self, change: Change[CachedClaim]) -> None:
         with self._lock:

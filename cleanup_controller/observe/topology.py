@@ -53,7 +53,7 @@ class Topology:
         return sum(len(group.volumes) for group in self._gone)
 
     def group_of(self, volume: CachedVolume) -> NodeVolumes | None:
-        return self._groups.get(volume.location)
+        return self._groups.get(volume.location) if volume.opted_in else None
 
     def volumes_of(self, node: str) -> set[str]:
         return {name for group in self._by_alias.get(Host(NODE_NAME, node), ()) for name in group.volumes}
@@ -79,11 +79,11 @@ class Topology:
 
     def change_volume(self, old: CachedVolume | None, new: CachedVolume | None) -> None:
         touched = set()
-        if old:
+        if old and old.opted_in:
             touched.add(group := self._groups[old.location])
             group.volumes.remove(old.name)
             group.bound -= old.bound
-        if new:
+        if new and new.opted_in:
             touched.add(group := self._groups.get(new.location) or self._add_group(new.location))
             group.volumes.add(new.name)
             group.bound += new.bound

@@ -2,8 +2,7 @@
 
 from enum import Enum, auto
 
-from cleanup_controller.model.facts import Facts
-from common.contract.cleanup import APPROVED
+from cleanup_controller.model.facts import Approval, Facts
 from common.contract.conditions import CleanupStatus
 
 
@@ -11,6 +10,7 @@ class Situation(Enum):
     NODE_PRESENT = auto()
     SHARED_DISK_UNATTENDED = auto()
     OPTED_OUT = auto()
+    APPROVAL_UNCHECKED = auto()
     PAUSED = auto()
     ALREADY_RETAINED = auto()  # The PV's status shows that it has been through every check, perhaps by another leader.
     MACHINE_EXISTS = auto()
@@ -36,7 +36,9 @@ def _reason_to_keep(facts: Facts) -> Situation | None:
     volume, claim = facts.volume, facts.bound_claim
     if facts.opted_out:
         return Situation.OPTED_OUT
-    if claim and not claim.deleting and facts.braked and volume.cleanup != APPROVED:
+    if facts.approval is Approval.UNCHECKED:
+        return Situation.APPROVAL_UNCHECKED
+    if claim and not claim.deleting and facts.braked and facts.approval is not Approval.VALID:
         return Situation.PAUSED
     if not claim and _is_retained(facts) and volume.status.code == CleanupStatus.RETAINED:
         return Situation.ALREADY_RETAINED

@@ -11,6 +11,7 @@ from common.contract.conditions import CleanupStatus
 
 class Action(Enum):
     KEEP = auto()
+    CHECK_APPROVAL = auto()  # This costs a request, so it is done only when the decision depends on it.
     DELETE_CLAIM = auto()
     DELETE_VOLUME = auto()
 
@@ -33,6 +34,8 @@ def decide(facts: Facts) -> Plan:
             return Plan(situation=situation, status=CleanupStatus.UNATTENDED)
         case Situation.OPTED_OUT:
             return Plan(situation=situation, status=CleanupStatus.OPTED_OUT)
+        case Situation.APPROVAL_UNCHECKED:
+            return Plan(situation=situation, action=Action.CHECK_APPROVAL)
         case Situation.PAUSED:
             return Plan(situation=situation, status=CleanupStatus.PAUSED)
         case Situation.MACHINE_EXISTS:

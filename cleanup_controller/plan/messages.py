@@ -1,5 +1,7 @@
 """The sentences that people read in the `cleanup-status` annotation and in Events."""
 
+from collections.abc import Sequence
+
 from cleanup_controller.model.facts import Facts
 from cleanup_controller.plan.classify import Situation
 from cleanup_controller.plan.decide import Plan
@@ -42,6 +44,32 @@ def claim_deleted(facts: Facts) -> str:
     return f"Deleted this claim, because Node {facts.node} of its volume {facts.volume.name} is gone"
 
 
+def approval_expired(facts: Facts) -> str:
+    removed = f"Removed {names.CLEANUP}={APPROVED}"
+    if not facts.node_gone:
+        return f"{removed}, because Node {facts.node} exists. An approval counts only while the Node stays away"
+    return (
+        f"{removed}, because it may be from an earlier absence of Node {facts.node} or for an earlier claim. "
+        "If the data is lost for good, approve it again"
+    )
+
+
+def duplicated(facts: Facts) -> str:
+    volume = facts.volume
+    return (
+        f"{' and '.join(facts.duplicates[:3])} {'are' if facts.duplicates[1:] else 'is'} also {volume.path} on Node "
+        f"{facts.node}, so two claims could get the same disk, and a wipe for one would destroy the other's data. "
+        f"See: kubectl localpv explain pv/{volume.name}"
+    )
+
+
+def write_altered(volume: str, keys: Sequence[str]) -> str:
+    return (
+        f"the server did not store {', '.join(keys)} on PV {volume} as it was sent; "
+        "exempt the cleanup controller from the admission webhook or policy that changes it"
+    )
+
+
 def _why_kept(situation: Situation, facts: Facts) -> str:
     volume, gone = facts.volume, f"Node {facts.node} is gone"
     delete = f"kubectl delete pv {volume.name}"
@@ -70,7 +98,7 @@ def _why_kept(situation: Situation, facts: Facts) -> str:
         case Situation.NOT_YET_RELEASED:
             check = "check that kube-controller-manager runs"
             return f"{gone}, but the PV is {volume.phase} with no claim bound to it; {check}"
-        case Situation.NODE_PRESENT | Situation.CLAIM_DUE | Situation.VOLUME_DUE:
+        case Situation.NODE_PRESENT | Situation.APPROVAL_UNCHECKED | Situation.CLAIM_DUE | Situation.VOLUME_DUE:
             return ""
 
 

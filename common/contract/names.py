@@ -25,6 +25,7 @@ STATUS = PREFIX + "status"  # "Wiping: ...", "Waiting: ..." or "Failed: ..." on 
 WIPED = PREFIX + "wiped"  # what the wipe before this PV achieved
 OFFERED = PREFIX + "offered"  # when the agent told the scheduler again that the PV is free
 CLEANUP = PREFIX + "cleanup"  # set by operators: "approved" or "never"
+CLEANUP_ABSENCE = PREFIX + "cleanup-absence"  # ties an approval to one absence of the Node and to one claim
 CLEANUP_STATUS = PREFIX + "cleanup-status"  # "<Word>: <why the cleanup controller leaves this stale PV>"
 
 # The reason of the Event that quotes the API server when it refuses or alters one of the agent's writes. It is on the

@@ -89,6 +89,11 @@ class WatchCache(Generic[T]):
         """True only while a watch is open behind a complete list."""
         return self._synced
 
+    @property
+    def version(self) -> int:
+        """The resource version up to which the copy has followed the server."""
+        return self._version
+
     def problems(self) -> list[str]:
         return [] if self._synced else [str(self.error or f"{self.resource} are not listed yet")]
 

@@ -9,6 +9,7 @@ from lab.process import Program
 from lab.wait import stays, until
 
 PROGRAM = "local-volume-node-cleanup"
+BRAKE = "--max-missing-fraction=0.001"  # The share is this small because other tests' Nodes count as present.
 CORE_RULES = [
     rule("", "persistentvolumes", "get list watch patch delete"),
     rule("", "persistentvolumeclaims", "get list watch delete"),
@@ -119,6 +120,19 @@ class Scene:
     def annotate(self, resource, name, value):
         namespace = self.namespace if resource is CLAIMS else ""
         self.api.patch(resource, name, {"metadata": {"annotations": {names.CLEANUP: value}}}, namespace)
+
+    def approve(self, name):
+        """Approves a paused PV under a controller whose delay is long."""
+        self.wait_status(name, "Paused: ")
+        self.annotate(VOLUMES, name, "approved")
+        self.wait_status(name, "Waiting: ")
+
+    def wait_approval_removed(self, name):
+        until(
+            lambda: not self.untouched(name) or names.CLEANUP not in self.cluster.volume(name).annotations,
+            f"the approval of {name} to be removed",
+        )
+        assert self.untouched(name)
 
     def status(self, name):
         return self.cluster.volume(name).annotations.get(names.CLEANUP_STATUS, "")

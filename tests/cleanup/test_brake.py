@@ -1,8 +1,7 @@
 from common.contract import names
 from common.kube.resources import VOLUMES
 from lab.wait import until
-
-BRAKE = "--max-missing-fraction=0.001"  # other tests' Nodes count as present
+from tests.cleanup.harness import BRAKE
 
 
 def test_each_claim_waits_for_its_own_node_or_approval(scene):

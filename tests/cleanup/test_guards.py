@@ -25,16 +25,15 @@ def test_the_server_is_asked_for_the_node(scene, proxy):
 
 
 def test_one_search_answers_for_many_nodes_and_spares_the_one_that_it_finds(scene, proxy):
-    """The only worker is kept busy until all the PVs are in line."""
-    controller = scene.start("--worker-threads=1", delay="0s", proxy=proxy)
-    watch, busy = r"/nodes\?.*watch=true", f"^DELETE .*/{scene('first')}"
-    proxy.stall(f"{watch}|{busy}")
-    scene.volume("first", "first")
-    until(lambda: proxy.seen(busy))
+    """The list of PVs is held back, so that all of them join the queue together."""
+    proxy.stall(volume_list := r"/persistentvolumes\?")
+    controller = scene.start("--worker-threads=1", delay="0s", proxy=proxy, ready=False)
+    until(lambda: controller.get("/ready")[1].splitlines() == ["persistentvolumes are not listed yet"])
+    watch = r"/nodes\?.*watch=true"
+    proxy.stall(f"{watch}|{volume_list}")
     scene.node("a", {names.HOSTNAME: scene("alias")})
     hosts = [scene("before"), "", "in", scene("alias"), scene("after")]
     volumes = [scene.volume(f"pv{number}", terms=[on_host(host)]) for number, host in enumerate(hosts)]
-    until(lambda: controller.figure("stale_volumes") == len(volumes) + 1)
     proxy.stall(watch)
     spared = volumes.pop(3)
     scene.wait_gone(*volumes)
@@ -42,10 +41,11 @@ def test_one_search_answers_for_many_nodes_and_spares_the_one_that_it_finds(scen
     assert proxy.seen(f"labelSelector=.*{scene('after')}.*{scene('alias')}.*{scene('before')}")
 
 
-def test_a_stalled_read_of_one_node_holds_up_no_other(scene, proxy):
-    proxy.stall(read := f"^GET .*/nodes/{scene('slow')}$")
+@pytest.mark.parametrize("request_for", ["/nodes/{}$", "labelSelector=.*{}"], ids=["by name", "by label"])
+def test_a_stalled_read_of_one_node_holds_up_no_other(scene, proxy, request_for):
+    proxy.stall(read := "^GET .*" + request_for.format(scene("slow")))
     slow = scene.volume("slow", "slow")
-    controller = scene.start(proxy=proxy)
+    controller = scene.start("--worker-threads=1", proxy=proxy)
     until(lambda: proxy.seen(read))
     scene.canary()
     assert "will try again" not in controller.log()  # so that read has not timed out

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cleanup_controller.model.facts import Facts
+from cleanup_controller.model.facts import Approval, Facts
 from cleanup_controller.model.records import CachedClaim, CachedVolume, Location
 from cleanup_controller.plan import messages
 from cleanup_controller.plan.decide import Action, decide
@@ -27,7 +27,9 @@ def due(volume, claim=None, **changes):
         (due(BOUND, CLAIM), Action.DELETE_CLAIM),
         (due(replace(BOUND, policy="Retain"), CLAIM), Action.DELETE_CLAIM),
         (due(replace(BOUND, deleting=True), CLAIM), Action.DELETE_CLAIM),
-        (due(replace(BOUND, cleanup="approved"), CLAIM, braked=True), Action.DELETE_CLAIM),
+        (due(BOUND, CLAIM, braked=True, approval=Approval.VALID), Action.DELETE_CLAIM),
+        (due(BOUND, CLAIM, braked=True, approval=Approval.UNCHECKED), Action.CHECK_APPROVAL),
+        (due(replace(BOUND, cleanup="approved"), CLAIM, braked=True, approval=Approval.EXPIRED), "Paused"),
         (due(FREE), Action.DELETE_VOLUME),
         (due(FREE, braked=True), Action.DELETE_VOLUME),
         (due(replace(FREE, policy="Retain")), Action.DELETE_VOLUME),

@@ -5,7 +5,7 @@ import pytest
 from common.kube.resources import CLAIMS, NODES, PODS, STATEFUL_SETS, VOLUMES
 from lab.control_plane import STORAGE_CONTROLLERS, ControlPlane
 from lab.wait import stays, until
-from tests.cleanup.harness import CORE_RULES, POD_RULES
+from tests.cleanup.harness import BRAKE, CORE_RULES, POD_RULES
 
 
 @pytest.fixture(scope="module")
@@ -132,3 +132,15 @@ def test_the_server_may_be_down_at_the_start_and_restart_later(scene, plane):
     until(lambda: deleted(second))
     assert controller.running
     assert scene.untouched(alive)
+
+
+def test_a_restored_backup_does_not_bring_an_approval_back(scene, plane):
+    name, *_ = (scene.pair(word, word) for word in "abc")
+    scene.start(BRAKE, "--leader-elect=false", delay="1h")
+    scene.approve(name)
+    backup = plane.backup()
+    scene.node("a")
+    scene.wait_approval_removed(name)
+    plane.restore(backup, bump_revision=True)
+    scene.wait_approval_removed(name)
+    scene.wait_status(name, "Paused: ")
