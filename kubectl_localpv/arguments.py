@@ -7,11 +7,28 @@ from typing import NoReturn
 from common.contract.volume import ClaimRef, State
 from common.runtime import flags
 from common.runtime.errors import UsageError
+from kubectl_localpv.model.subject import Kind, Subject
 
-KINDS = {
-    **dict.fromkeys(("pv", "persistentvolume", "persistentvolumes"), "pv"),
-    **dict.fromkeys(("pvc", "persistentvolumeclaim", "persistentvolumeclaims"), "pvc"),
+_KINDS = {
+    **dict.fromkeys(("pv", "persistentvolume", "persistentvolumes"), Kind.VOLUME),
+    **dict.fromkeys(("pvc", "persistentvolumeclaim", "persistentvolumeclaims"), Kind.CLAIM),
+    **dict.fromkeys(("po", "pod", "pods"), Kind.POD),
+    **dict.fromkeys(("sts", "statefulset", "statefulsets", "statefulset.apps", "statefulsets.apps"), Kind.SET),
+    **dict.fromkeys(("no", "node", "nodes"), Kind.NODE),
 }
+
+
+def subjects(words: Sequence[str]) -> list[Subject]:
+    """As in kubectl, each word is KIND/NAME, or the first is the kind of all the others. A bare name works too."""
+    if len(words) > 1 and words[0].lower() in _KINDS:
+        words = [f"{words[0]}/{word}" for word in words[1:]]
+    found = []
+    for word in words:
+        kind, slash, name = word.rpartition("/")
+        if (slash and kind.lower() not in _KINDS) or not flags.is_object_name(name):
+            raise UsageError(f"cannot explain {word!r}; give a name, or {'|'.join(Kind)}/NAME")
+        found.append(Subject(_KINDS.get(kind.lower()), name))
+    return found
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -32,7 +49,7 @@ def _name(text: str) -> str:
 
 def _volume(text: str) -> str:
     kind, _, name = text.partition("/")
-    return _name(name if KINDS.get(kind) == "pv" else text)
+    return _name(name if _KINDS.get(kind) is Kind.VOLUME else text)
 
 
 def _claim(text: str) -> ClaimRef:
@@ -58,7 +75,7 @@ def _command(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     group = parser.add_argument_group("cluster", argument_default=argparse.SUPPRESS)
     group.add_argument("--kubeconfig", metavar="FILE", help="otherwise $KUBECONFIG, or ~/.kube/config")
     group.add_argument("--context", metavar="NAME", help="otherwise the current one")
-    group.add_argument("-n", "--namespace", type=_name, metavar="NAME", help="of the claim or StatefulSet")
+    group.add_argument("-n", "--namespace", type=_name, metavar="NAME", help="of the claim, pod or StatefulSet")
     group.add_argument("--request-timeout", type=flags.period, metavar="DURATION", help="for one request (default 30s)")
     return parser
 
@@ -86,9 +103,10 @@ def _parser() -> argparse.ArgumentParser:
             )
         parser.add_argument("--no-headers", action="store_true", help="leave out the table's first line")
     listing.add_argument("--state", type=_states, action="extend", default=[], help=f"only these: {','.join(State)}")
+    listing.add_argument("-A", "--all-namespaces", action="store_true", help="ignore -n; this is the default")
 
-    explain = add("explain", "say why a volume or claim is stuck, and what to do about it")
-    explain.add_argument("subject", nargs="+", metavar="pv/NAME|pvc/NAME")
+    explain = add("explain", "say why a volume, claim, pod, StatefulSet or node is stuck, and what to do about it")
+    explain.add_argument("subject", nargs="+", metavar="[KIND/]NAME", help=f"the kinds are {', '.join(Kind)}")
     for parser in listing, capacity, explain:
         parser.add_argument("-o", "--output", choices=("wide", "json", "yaml"), default="", help="the output's form")
 

@@ -13,12 +13,12 @@ from common.kube.transport import Transport
 from common.runtime import flags
 from common.runtime.clock import Clock
 from common.runtime.errors import UsageError
-from kubectl_localpv.arguments import KINDS, parse
+from kubectl_localpv.arguments import parse, subjects
 from kubectl_localpv.classify.inventory import Filter
 from kubectl_localpv.commands import release
 from kubectl_localpv.commands.approve_cleanup import approve_cleanup
 from kubectl_localpv.commands.capacity import show_capacity
-from kubectl_localpv.commands.explain import explain_claim, explain_volume
+from kubectl_localpv.commands.explain import explain
 from kubectl_localpv.commands.list_volumes import show_volumes
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset import command as statefulset
@@ -44,19 +44,17 @@ def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
     options = parse(arguments)
     match options.command:
         case "list":
+            namespace = "" if options.all_namespaces else options.namespace
             wanted = Filter(
-                nodes=options.nodes, classes=options.classes, states=options.state, claim_namespace=options.namespace
+                nodes=options.nodes, classes=options.classes, states=options.state, claim_namespace=namespace
             )
             show_volumes(_connect(options, terminal), wanted, options.output, not options.no_headers)
         case "capacity":
             wanted = Filter(nodes=options.nodes, classes=options.classes)
             show_capacity(_connect(options, terminal), wanted, options.output, not options.no_headers)
         case "explain":
-            kind, _, name = "/".join(options.subject).partition("/")
-            if kind.lower() not in KINDS or not flags.is_object_name(name):
-                raise UsageError(f"cannot explain {' '.join(options.subject)!r}; give one pv/NAME or pvc/NAME")
-            explain = explain_volume if KINDS[kind.lower()] == "pv" else explain_claim
-            explain(_connect(options, terminal), name, options.output)
+            asked = subjects(options.subject)
+            explain(_connect(options, terminal), asked, options.output)
         case "release" if options.wipe:
             if options.claim:
                 raise UsageError("--claim needs --keep-data: a wipe replaces the PV, so no reservation would last")

@@ -8,7 +8,7 @@ from common.kube.documents import Json, version_of
 from common.runtime.units import parse_bytes
 
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
-_LEGACY_CLASS = "volume.beta.kubernetes.io/storage-class"
+LEGACY_CLASS = "volume.beta.kubernetes.io/storage-class"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,7 +33,7 @@ class Claim:
         return cls(
             namespace=meta["namespace"],
             name=meta["name"],
-            storage_class=meta.get("annotations", {}).get(_LEGACY_CLASS, spec.get("storageClassName", default_class)),
+            storage_class=meta.get("annotations", {}).get(LEGACY_CLASS, spec.get("storageClassName", default_class)),
             size=parse_bytes(spec["resources"]["requests"]["storage"]),
             mode=spec.get("volumeMode", "Filesystem"),
             access_modes=tuple(spec["accessModes"]),

@@ -25,13 +25,12 @@ class Totals:
 
 
 def add_up(rows: Sequence[Row]) -> Totals:
-    sound = [row for row in rows if not row.health]
-    free = [row.volume.capacity for row in sound if row.state is State.AVAILABLE]
+    free = [row for row in rows if row.sound and row.state is State.AVAILABLE]
     return Totals(
         volumes=len(rows),
         free_volumes=len(free),
-        total=sum(row.volume.capacity for row in rows),
-        used=sum(row.volume.capacity for row in sound if row.state is State.BOUND),
-        free=sum(free),
-        largest_free=max(free, default=0),
+        total=sum(row.share for row in rows),
+        used=sum(row.share for row in rows if row.sound and row.state is State.BOUND),
+        free=sum(row.share for row in free),
+        largest_free=max((row.volume.capacity for row in free), default=0),
     )

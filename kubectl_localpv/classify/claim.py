@@ -1,14 +1,12 @@
 """What keeps a claim from binding or being used. Nothing here has effects."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 from common.contract.objects import Claim, Node
-from common.contract.volume import NOT_OFFERED, PersistentVolume
-from common.kube.documents import Json
-from common.runtime.units import format_bytes
-from kubectl_localpv.classify import fit
+from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
+from kubectl_localpv.classify import fit, remedies
 from kubectl_localpv.classify import volume as volumes
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 from kubectl_localpv.model.pod import Pod
@@ -39,7 +37,7 @@ def diagnose(case: Case) -> list[Finding]:
     """There are no findings for a claim that is bound to a sound volume."""
     claim = case.claim
     if claim.deleting and case.pod:
-        delete = ("To let it go", case.kubectl("delete", "pod", case.pod.name))
+        delete = ("To let it go", case.kubectl("delete", "pod", case.pod.name, "--wait=false"))
         return [
             finding("Terminating", f"{claim} was deleted, and stays while the pod {case.pod.name} uses it.", delete)
         ]
@@ -60,10 +58,14 @@ def _with_volume(case: Case) -> list[Finding]:
     claim, volume = case.claim, case.storage.volumes.get(case.claim.volume)
     if volume is None or (not volume.unclaimed and not volume.released and not fit.is_reserved(volume, claim)):
         fate = f"belongs to {volume.claim}" if volume else "does not exist"
-        delete = ("To start afresh, delete the claim and make it again", case.kubectl("delete", "pvc", claim.name))
+        command = volumes.delete_claim(ClaimRef(claim.namespace, claim.name), case.cluster.kubectl)
+        delete = ("To start afresh, delete the claim and its pod, and make them again", command)
         return [finding("VolumeLost", f"{claim} names the PV {claim.volume}, which {fate}.", delete)]
-    if claim.phase != "Bound" and fit.mismatches(claim, volume):
-        return [_mismatch(case, volume)]
+    problems = fit.mismatches(claim, volume)
+    if not volume.claim and volume.storage_class != claim.storage_class:
+        problems["WrongClass"] = f'is of the class "{volume.storage_class}", not "{claim.storage_class}"'
+    if claim.phase != "Bound" and problems:
+        return [_mismatch(case, volume, problems)]
     found = _about_volume(case, volume) if volume.path else []
     if not found and case.pod and not case.pod.node and (nodes := fit.pinned_nodes([claim], case.storage)):
         found = _closed_nodes(case, case.pod, nodes)
@@ -94,7 +96,21 @@ def _no_class(case: Case) -> Finding:
         look = ("See which classes there are", case.cluster.kubectl("get", "storageclasses"))
         return finding("NoClass", f"{claim} names {asked}, and there are no local volumes.", look)
     message = f"{claim} names {asked}. Local volumes are in {listing(local)}."
-    return finding("NoClass", message, *_remake(case, f"for {local[0]}", {"storageClassName": local[0]}))
+    nodes = {node.name for node in _usable_nodes(case)}
+
+    def merit(volume: PersistentVolume) -> tuple[bool, bool, float]:
+        usable = fit.is_free(volume, claim) and not nodes.isdisjoint(case.storage.nodes.reaching(volume))
+        likeness = SequenceMatcher(None, claim.storage_class, volume.storage_class).ratio()
+        return usable, not fit.mismatches(claim, volume), likeness
+
+    best = max((volume for volume in case.storage.volumes.values() if volume.path and volume.storage_class), key=merit)
+    how, spec = remedies.corrections(best, ["WrongClass"])
+    return finding("NoClass", message, *remedies.remake(claim, case.pod, how, spec, case.cluster.kubectl))
+
+
+def _usable_nodes(case: Case) -> list[Node]:
+    nodes = fit.pinned_nodes(case.pod_claims, case.storage)
+    return [node for node in nodes if not (case.pod and fit.objection(node, case.pod.spec))]
 
 
 def _pending(case: Case) -> list[Finding]:
@@ -104,7 +120,7 @@ def _pending(case: Case) -> list[Finding]:
         return _pinned_nowhere(case)
     if pod and (closed := _closed_nodes(case, pod, nodes)):
         return closed
-    nodes = [node for node in nodes if not (pod and fit.objection(node, pod.spec))]
+    nodes = _usable_nodes(case)
     near = _volumes_by_node(case, nodes)
     unbound = [other for other in case.pod_claims if not other.volume and not storage.provisioner(other.storage_class)]
     plans = [fit.assign(unbound, on_node) for on_node in near.values()]
@@ -175,7 +191,7 @@ def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Persis
         nearest = min(
             unsuitable, key=lambda volume: (len(fit.mismatches(claim, volume)), -volume.capacity, volume.name)
         )
-        found.append(_mismatch(case, nearest))
+        found.append(_mismatch(case, nearest, fit.mismatches(claim, nearest)))
     suitable = [volume for volume in candidates if volume.path and not fit.mismatches(claim, volume)]
     stuck = [volume for volume in suitable if volume.released or volume.held or volume.claim == NOT_OFFERED]
     for volume in stuck[:_MOST_SHOWN]:
@@ -186,48 +202,21 @@ def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Persis
         show = case.cluster.kubectl("localpv", "list", "--class", claim.storage_class)
         remedy = ("Mount or link another disk in the class's folder there, or delete a claim that this lists", show)
         found.insert(0, finding("NoneFree", message, remedy))
+    found += volumes.refused_creates((node.name for node in nodes), case.cluster)
     # In a large cluster most nodes have no agent on purpose.
     if len(nodes) <= _MOST_SHOWN:
         found += filter(None, (volumes.missing_agent(node.name, case.cluster) for node in nodes))
     return list(dict.fromkeys(found))
 
 
-def _mismatch(case: Case, volume: PersistentVolume) -> Finding:
-    claim = case.claim
-    problems = fit.mismatches(claim, volume)
+def _mismatch(case: Case, volume: PersistentVolume, problems: Mapping[str, str]) -> Finding:
+    claim, kubectl = case.claim, case.cluster.kubectl
     node = case.storage.nodes.node_of(volume)
-    subject = (
-        f"Its PV {volume.name}" if claim.volume else f"The nearest free volume, {volume.name}{node and ' on '}{node},"
-    )
-    message = f"{subject} {' and '.join(problems.values())}."
+    nearest = f"The nearest free volume, {volume.name}{node and ' on '}{node},"
+    message = f"{f'Its PV {volume.name}' if claim.volume else nearest} {' and '.join(problems.values())}."
     if volume.mode == "Filesystem" and 0 < claim.size - volume.capacity < claim.size * _FILESYSTEM_OVERHEAD:
         message += " A filesystem is smaller than its disk: 1 GiB gives about 975Mi."
-    corrections: dict[str, tuple[str, Json]] = {
-        "TooSmall": (
-            f"for {format_bytes(volume.capacity)}",
-            {"resources": {"requests": {"storage": format_bytes(volume.capacity)}}},
-        ),
-        "WrongMode": (f"for {volume.mode}, which its pod must then expect", {"volumeMode": volume.mode}),
-        "WrongAccessMode": (f"for {volume.access_modes[0]}", {"accessModes": list(volume.access_modes)}),
-        "WrongLabels": ("for no labels", {"selector": None}),
-    }
-    spec = {key: value for cause in problems for key, value in corrections[cause][1].items()}
-    how = " and ".join(corrections[cause][0] for cause in problems)
-    return finding(next(iter(problems)), message, *_remake(case, how, spec))
-
-
-def _remake(case: Case, how: str, spec: Json) -> list[tuple[str, str]]:
-    """A claim's spec cannot be edited. One that never bound has no data, so it can be replaced."""
-    name, pod = case.claim.name, case.pod
-    if pod and pod.stateful_set and name.endswith(f"-{pod.name}"):
-        apply = case.kubectl("localpv", "statefulset", "apply", "-f", "FILE")
-        # The set can make the claim again before kubectl sees it gone, and kubectl would then wait for ever.
-        delete = f"{case.kubectl('delete', 'pvc', name, '--wait=false')} && {case.kubectl('delete', 'pod', pod.name)}"
-        return [
-            (f"Have the claim template of the StatefulSet {pod.stateful_set} ask {how}, and apply it", apply),
-            ("Then let the set make the claim again", delete),
-        ]
-    changes = json.dumps({"spec": spec}, separators=(",", ":"))
-    edit = case.kubectl("patch", "pvc", name, "--dry-run=client", "-o", "json", "--type=merge", "-p", changes)
-    replace = case.kubectl("replace", "--force", "--timeout=1m", "-f", "-")
-    return [(f"To make the claim again, asking {how}", f"{edit} | {replace}")]
+    # A claim that names its PV can use no other, so there it would not help to add a volume.
+    keep = [] if claim.volume else [remedies.add_volume(claim, kubectl)]
+    remake = remedies.remake(claim, case.pod, *remedies.corrections(volume, problems), kubectl)
+    return finding(next(iter(problems)), message, *keep, *remake)

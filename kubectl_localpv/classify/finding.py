@@ -1,9 +1,12 @@
 """One answer of `explain`, and the facts about the cluster that its answers are drawn from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
+from common.contract.volume import PersistentVolume
+from kubectl_localpv.model.rejection import Rejection
 from kubectl_localpv.model.storage import NodeIndex
 from kubectl_localpv.text import Kubectl
 
@@ -24,8 +27,12 @@ def finding(cause: str, message: str, *remedies: tuple[str, str]) -> Finding:
     return Finding(cause, message, tuple(Remedy(*remedy) for remedy in remedies))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterView:
     nodes: NodeIndex
+    volumes: Mapping[str, PersistentVolume]
+    duplicates: Mapping[str, Sequence[PersistentVolume]]  # These are the other PVs at each PV's node and path.
     live_agents: Mapping[str, bool] | None  # The key is a Lease's node label. None means that Leases are forbidden.
+    rejections: Sequence[Rejection]  # The newest comes first.
+    agent_writes: Mapping[str, datetime | None]  # An agent last wrote to each PV at this time.
     kubectl: Kubectl

@@ -1,14 +1,24 @@
 """What `list` shows of each volume, and which volumes its flags select."""
 
-from collections.abc import Collection, Iterable
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from common.contract import names
 from common.contract.conditions import Condition
+from common.contract.ownership import PROVISIONER
 from common.contract.volume import PersistentVolume, State
+from kubectl_localpv.classify import duplicates
+from kubectl_localpv.classify.volume import is_adopted
 from kubectl_localpv.model.storage import NodeIndex
 
-NODE_GONE = Condition("NodeGone", "no Node can reach it")
+_NODE_GONE = Condition("NodeGone", "no Node can reach it")
+_NODE_RELABELLED = Condition("NodeRelabelled", "its Node's labels no longer match its affinity")
+_NOT_ADOPTED = Condition("NotAdopted", "upstream's agent published it, and none of ours has adopted it")
+_NOT_MANAGED = Condition("NotManaged", "no agent published it, so none checks or wipes it")
+# A mount's `disk` annotation is "<type>:<identifier>:<mounted folder>", and a loop device's is "loop:<file>".
+_MOUNT = re.compile(r"((?:weak:)?[^:]+:.+?):/")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,7 +27,18 @@ class Row:
     node: str
     state: State
     claim: str  # This is "namespace/name", or empty.
-    health: Condition  # A sound volume has the empty condition.
+    health: Condition  # This is empty if an agent checks the volume and nothing is wrong with it.
+    sound: bool  # Nothing is known to be wrong with it.
+    share: int  # This many bytes of its disk count as its own.
+
+    @property
+    def claim_deleted(self) -> bool:
+        return bool(self.claim) and self.volume.released
+
+    @property
+    def wipe_level(self) -> str:
+        """The `wiped` annotation is "<level> at <time>"."""
+        return self.volume.annotations.get(names.WIPED, "").partition(" ")[0]
 
     @property
     def detail(self) -> str:
@@ -41,15 +62,43 @@ class Filter:
 
 
 def select(volumes: Iterable[PersistentVolume], nodes: NodeIndex, wanted: Filter) -> list[Row]:
-    rows = filter(wanted.admits, (_row(volume, nodes) for volume in volumes if volume.path))
-    return sorted(rows, key=lambda row: (row.node, row.volume.storage_class, row.volume.path))
+    local = [volume for volume in volumes if volume.path]
+    twice, shares = duplicates.find(local, nodes), _shares(local, nodes)
+    rows = (_row(volume, nodes, twice.get(volume.name, []), shares[volume.name]) for volume in local)
+    return sorted(filter(wanted.admits, rows), key=lambda row: (row.node, row.volume.storage_class, row.volume.path))
 
 
-def _row(volume: PersistentVolume, nodes: NodeIndex) -> Row:
+def _row(volume: PersistentVolume, nodes: NodeIndex, others: Sequence[PersistentVolume], share: int) -> Row:
+    reachable = bool(nodes.reaching(volume))
+    problem = volume.health or (Condition("Duplicate", duplicates.describe(others)) if others else Condition())
+    if not reachable:
+        problem = _NODE_GONE if nodes.has_lost(volume) else problem or _NODE_RELABELLED
+    unchecked = _NOT_MANAGED if not volume.published else Condition() if is_adopted(volume) else _NOT_ADOPTED
+    # No pod can use a volume that no Node reaches, and no agent wipes one whose Node is gone.
+    stuck = volume.state is State.AVAILABLE or (problem is _NODE_GONE and volume.state is State.WIPING)
+    # A volume that is held with nobody's data in particular is reserved for a made-up claim in this namespace.
+    claim = (
+        None
+        if volume.unclaimed or (volume.claim and volume.claim.namespace == PROVISIONER and volume.held)
+        else volume.claim
+    )
     return Row(
         volume=volume,
         node=nodes.node_of(volume),
-        state=volume.state,
-        claim="" if volume.unclaimed else str(volume.claim),
-        health=NODE_GONE if nodes.has_lost(volume) else volume.health,
+        state=State.UNHEALTHY if stuck and not reachable else volume.state,
+        claim=str(claim or ""),
+        health=problem or unchecked,
+        sound=not problem,
+        share=share,
     )
+
+
+def _shares(volumes: Iterable[PersistentVolume], nodes: NodeIndex) -> dict[str, int]:
+    """Each folder of a filesystem is published with the size of all of it, so they get equal parts of that."""
+    groups: dict[tuple[str, str], list[PersistentVolume]] = {}
+    for volume in volumes:
+        mount = _MOUNT.match(volume.annotations.get(names.DISK, ""))
+        node = nodes.node_of(volume) or volume.name
+        groups.setdefault((node, mount[1] if mount else posixpath.normpath(volume.path)), []).append(volume)
+    # Adding the index spreads the remainder, so that the parts add up to the whole.
+    return {v.name: (v.capacity + index) // len(group) for group in groups.values() for index, v in enumerate(group)}

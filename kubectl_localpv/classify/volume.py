@@ -1,9 +1,12 @@
 """What keeps a PV from moving on. Nothing here has effects."""
 
+from collections.abc import Iterable
+
 from common.contract import names
 from common.contract.cleanup import APPROVED
 from common.contract.conditions import CleanupStatus, Condition, Health, Status
-from common.contract.volume import NOT_OFFERED, PersistentVolume, State
+from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume, State
+from kubectl_localpv.classify import duplicates, rejections
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 from kubectl_localpv.text import Kubectl
 
@@ -20,15 +23,36 @@ _REPAIRS: dict[str, str] = {
 
 def diagnose(volume: PersistentVolume, cluster: ClusterView) -> list[Finding]:
     """There are no findings for a sound volume that is available or bound."""
-    node = cluster.nodes.node_of(volume)
+    node, kubectl = cluster.nodes.node_of(volume), cluster.kubectl
     if cluster.nodes.has_lost(volume):
-        return [_node_gone(volume, node, cluster.kubectl)]
-    found = [_health(volume, node, cluster.kubectl), _state(volume, node, cluster.kubectl)]
+        return [_node_gone(volume, node, kubectl)]
+    found = [_health(volume, node, kubectl), _state(volume, node, kubectl), _other_status(volume, kubectl)]
+    if rejection := rejections.on_volume(volume, cluster.rejections, cluster.agent_writes.get(volume.name)):
+        found.append(rejections.diagnose(rejection, kubectl))
+    if others := cluster.duplicates.get(volume.name):
+        found.insert(0, duplicates.diagnose(volume, others, node, kubectl))
     if not cluster.nodes.reaching(volume):
         found.append(_unreachable(volume, node, cluster))
+    if volume.published and not is_adopted(volume):
+        message = f"No agent of this project has adopted {volume.name}, so nothing checks its disk."
+        look = (
+            "Its class must be in the config of the agent on that Node. To find the agent",
+            _agent_pods(node, kubectl),
+        )
+        found.append(finding("NotAdopted", message, look))
     if volume.published and (not volume.claim_uid or volume.released or volume.health):
         found.append(missing_agent(node, cluster))
     return [entry for entry in found if entry]
+
+
+def is_adopted(volume: PersistentVolume) -> bool:
+    """Whether one of our agents looks after it. Upstream's agent writes neither of these."""
+    return names.NODE in volume.labels or names.NODE_NAME in volume.annotations
+
+
+def refused_creates(nodes: Iterable[str], cluster: ClusterView) -> list[Finding]:
+    current = rejections.on_nodes(nodes, cluster.rejections, cluster.volumes, cluster.nodes)
+    return [rejections.diagnose(rejection, cluster.kubectl) for rejection in current]
 
 
 def missing_agent(node: str, cluster: ClusterView) -> Finding | None:
@@ -38,26 +62,28 @@ def missing_agent(node: str, cluster: ClusterView) -> Finding | None:
     message = f"Node {node} has no live agent ({sign}). Its disks are neither published nor wiped."
     if node not in cluster.nodes.by_name:
         message = f"Node {node}, whose agent looked after this shared disk, is gone. Nothing will wipe the disk."
-        return finding(
-            "NoAgent", message, ("Bring the Node back, and wait for it", cluster.kubectl("get", "node", node))
-        )
-    pods = cluster.kubectl("get", "pods", "-A", "-l", AGENT_PODS, "--field-selector", f"spec.nodeName={node}")
-    return finding(
-        "NoAgent",
-        message,
-        ("Find its pod; if there is none, the DaemonSet does not select or tolerate that Node", pods),
-    )
+        look = cluster.kubectl("get", "node", node, "--ignore-not-found")
+        return finding("NoAgent", message, ("Bring the Node back. To see whether it is", look))
+    purpose = "Find its pod; if there is none, the DaemonSet does not select or tolerate that Node"
+    return finding("NoAgent", message, (purpose, _agent_pods(node, cluster.kubectl)))
+
+
+def _agent_pods(node: str, kubectl: Kubectl) -> str:
+    return kubectl("get", "pods", "-A", "-l", AGENT_PODS, "--field-selector", f"spec.nodeName={node}")
+
+
+def delete_claim(claim: ClaimRef, kubectl: Kubectl) -> str:
+    """kubectl must not wait, because the claim stays for as long as its pod does, and may be made again at once."""
+    return kubectl("delete", "pvc", claim.name, "-n", claim.namespace, "--wait=false")
 
 
 def _node_gone(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding:
     gone = f"Node {node} is gone, and no other reaches {volume.name}." if node else f"No Node reaches {volume.name}."
     status = Condition.parse(volume.annotations.get(names.CLEANUP_STATUS, ""))
     claim = volume.claim if volume.claim_uid and not volume.released else None
-    by_hand = kubectl("delete", "pv", volume.name)
+    by_hand = kubectl("delete", "pv", volume.name, "--wait=false", "--ignore-not-found")
     if claim:
-        # A StatefulSet may make the claim again at once, and kubectl would then wait for ever.
-        delete = kubectl("delete", "pvc", claim.name, "-n", claim.namespace, "--wait=false")
-        by_hand = f"{delete} && {by_hand} --ignore-not-found"
+        by_hand = f"{delete_claim(claim, kubectl)} && {by_hand}"
     give_up = "If the machine and its data are gone for good"
     if status.code == CleanupStatus.PAUSED:
         approve = kubectl("annotate", "--overwrite", "pv", volume.name, f"{names.CLEANUP}={APPROVED}")
@@ -90,8 +116,8 @@ def _health(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | 
     shell = kubectl("debug", f"node/{node}", "-it", "--profile=sysadmin", "--image=busybox") + " -- chroot /host"
     remedies = [(f"{repair}; the agent notices by itself. For a shell on {node}", shell)]
     if volume.claim and volume.claim_uid and not volume.released:
-        delete = kubectl("delete", "pvc", volume.claim.name, "-n", volume.claim.namespace)
-        remedies.append(("Or give up its data, so that the workload starts afresh once its pod is deleted", delete))
+        delete = delete_claim(volume.claim, kubectl)
+        remedies.append(("Or give up its data with this, and then delete its pod, which starts afresh", delete))
     return finding(f"Disk{health.code}", f"{volume.name} is {volume.path} on {node}: {health.message}", *remedies)
 
 
@@ -120,10 +146,25 @@ def _state(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | N
     return None
 
 
+def _other_status(volume: PersistentVolume, kubectl: Kubectl) -> Finding | None:
+    """A PV in any state can have a status. The findings for a wipe and for NOT_OFFERED quote it already."""
+    wiping = volume.released and volume.policy == "Delete" and volume.published
+    if not volume.status or (not volume.deleting and (wiping or volume.claim == NOT_OFFERED)):
+        return None
+    return finding(
+        "AgentWaiting", f"The agent of {volume.name} waits: {volume.status.message}", _retry(volume, kubectl)
+    )
+
+
+def _retry(volume: PersistentVolume, kubectl: Kubectl) -> tuple[str, str]:
+    again = kubectl("localpv", "explain", f"pv/{volume.name}")
+    return "Remove that cause; the agent goes on by itself. To look again", again
+
+
 def _not_offered(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
     follow = kubectl("localpv", "explain", f"pv/{volume.name}")
     if reason := volume.status.message or volume.health.message:
-        retry = ("Remove that cause; the agent goes on by itself. To look again", follow)
+        retry = _retry(volume, kubectl)
         return finding("NotOffered", f"The agent does not offer {volume.name}: {reason}", retry)
     return finding(
         "Publishing", f"The agent is publishing {volume.name}.", ("It takes a moment. To look again", follow)
@@ -132,9 +173,11 @@ def _not_offered(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
 
 def _terminating(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
     if volume.claim and volume.phase == "Bound":
-        delete = kubectl("delete", "pvc", volume.claim.name, "-n", volume.claim.namespace)
+        delete = delete_claim(volume.claim, kubectl)
         message = f"{volume.name} was deleted, and stays for as long as the claim {volume.claim} does."
-        return finding("Terminating", message, ("To give up the claim and its data", delete))
+        return finding(
+            "Terminating", message, ("To give up the claim and its data, run this and delete its pod", delete)
+        )
     unblock = kubectl("patch", "pv", volume.name, "--type=merge", "-p", '{"metadata":{"finalizers":null}}')
     message = f"{volume.name} was deleted, and waits for the finalizers {', '.join(volume.finalizers)}."
     return finding("Terminating", message, ("If their controllers are gone", unblock))
@@ -143,9 +186,9 @@ def _terminating(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
 def _wiping(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
     name, status = volume.name, volume.status
     if status.code in (Status.WAITING, Status.FAILED):
-        how = "cannot start" if status.code == Status.WAITING else "failed"
-        retry = ("Remove that cause; the agent tries again by itself. Follow it", kubectl("get", "pv", name, "--watch"))
-        return finding(f"Wipe{status.code}", f"The wipe of {name} {how}: {status.message}", retry)
+        how = "is released, and its agent waits" if status.code == Status.WAITING else "could not be wiped"
+        retry = _retry(volume, kubectl)
+        return finding(f"Wipe{status.code}", f"{name} {how}: {status.message}", retry)
     progress = f"is being wiped: {status.message}" if status else "is released and due to be wiped."
     wait = kubectl("wait", "--for=delete", f"pv/{name}", "--timeout=24h")
     return finding("Wiping", f"{name} {progress}", ("It is offered again afterwards. To wait for that", wait))

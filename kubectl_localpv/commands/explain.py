@@ -1,59 +1,133 @@
-"""Gathers the facts about one PV or claim, and prints the findings."""
+"""`explain`: says why volumes, claims, pods, StatefulSets or nodes are stuck, and what to do about it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 
+from common.kube.documents import Json
 from common.kube.errors import Forbidden
-from common.kube.resources import PODS
 from common.runtime.errors import UsageError
-from kubectl_localpv.classify import claim as claims
-from kubectl_localpv.classify import volume as volumes
+from kubectl_localpv.classify import claim, duplicates, node, volume, workload
 from kubectl_localpv.classify.finding import ClusterView, Finding
-from kubectl_localpv.model.pod import Pod
-from kubectl_localpv.observe.agents import read_live_agents
-from kubectl_localpv.observe.storage import read_local_volume, read_nodes, read_storage
+from kubectl_localpv.model.subject import Kind, Subject
+from kubectl_localpv.observe.snapshot import Snapshot
 from kubectl_localpv.session import Session
+from kubectl_localpv.terminal import DOCUMENT_FORMS, Terminal
+
+_NOUNS = {Kind.CLAIM: "claim", Kind.POD: "pod", Kind.SET: "StatefulSet", Kind.VOLUME: "PV", Kind.NODE: "Node"}
 
 
-def explain_volume(session: Session, name: str, form: str) -> None:
-    volume = read_local_volume(session.api, name)
-    cluster = ClusterView(read_nodes(session.api, labels_only=True), _live_agents(session), session.kubectl)
-    state = f"bound to {volume.claim}" if volume.claim else "available"
-    fine = Finding("OK", f"{name} is {state}, and nothing is wrong with it.")
-    _show(session, f"pv/{name}", volumes.diagnose(volume, cluster) or [fine], form)
+def explain(session: Session, subjects: Sequence[Subject], form: str) -> None:
+    """As kubectl does, this shows the subjects that exist before it fails for those that do not."""
+    explainer = _Explainer(session, about_pods=any(s.kind not in (Kind.VOLUME, Kind.NODE) for s in subjects))
+    answers: dict[Subject, list[Finding]] = {}
+    errors = []
+    for subject in subjects:
+        try:
+            answers |= {match: explainer.diagnose(match) for match in explainer.resolve(subject)}
+        except UsageError as error:
+            errors.append(str(error))
+    if answers:
+        _show(session.terminal, answers, form, several=len(subjects) > 1 or len(answers) > 1)
+    if errors:
+        raise UsageError("; ".join(errors))
 
 
-def explain_claim(session: Session, name: str, form: str) -> None:
-    api, namespace = session.api, session.namespace
-    storage = read_storage(api, namespace)
-    if not (claim := storage.claims.get(name)):
-        raise UsageError(f"there is no claim {name} in the namespace {namespace}; choose another with -n")
-    pod = next((pod for pod in map(Pod.decode, api.items(PODS, namespace)) if name in pod.claims), None)
-    cluster = ClusterView(storage.nodes, _live_agents(session), session.kubectl)
-    fine = Finding("OK", f"{claim} is bound to {claim.volume}, and nothing is wrong with it.")
-    _show(session, f"pvc/{name}", claims.diagnose(claims.Case(claim, pod, storage, cluster)) or [fine], form)
+class _Explainer:
+    def __init__(self, session: Session, about_pods: bool) -> None:
+        self._session = session
+        self._seen = Snapshot(session.api, session.namespace, about_pods, session.terminal.warn)
+
+    def resolve(self, subject: Subject) -> list[Subject]:
+        """A bare name stands for every object that has it, among the kinds that the user may list."""
+        name, namespace = subject.name, self._session.namespace
+        if subject.kind:
+            if name in self._names(subject.kind):
+                return [subject]
+            if subject.kind in (Kind.VOLUME, Kind.NODE):
+                raise UsageError(f"there is no {_NOUNS[subject.kind]} {name}; see kubectl localpv list")
+            raise UsageError(
+                f"there is no {_NOUNS[subject.kind]} {name} in the namespace {namespace}; choose another with -n"
+            )
+        matches, refusal = [], None
+        for kind in Kind:
+            try:
+                matches += [Subject(kind, name)] if name in self._names(kind) else []
+            except Forbidden as error:
+                refusal = error
+        if not matches:
+            nothing = f"no PV or Node is named {name}, and no claim, pod or StatefulSet in the namespace {namespace}"
+            raise refusal or UsageError(f"{nothing}; choose another with -n")
+        return matches
+
+    def diagnose(self, subject: Subject) -> list[Finding]:
+        seen, name, namespace = self._seen, subject.name, self._session.namespace
+        match subject.kind:
+            case Kind.VOLUME:
+                if not (pv := seen.volumes[name]).path:
+                    raise UsageError(f"{name} is not a local volume; see kubectl describe pv {name}")
+                found = volume.diagnose(pv, self._cluster)
+                fine = f"{name} is {f'bound to {pv.claim}' if pv.claim else 'available'}, and nothing is wrong with it."
+            case Kind.CLAIM:
+                pvc = seen.claims[name]
+                user = next((pod for pod in seen.pods.values() if name in pod.claims), None)
+                found = claim.diagnose(claim.Case(pvc, user, seen.storage, self._cluster))
+                fine = f"{pvc} is bound to {pvc.volume}, and nothing is wrong with it."
+            case Kind.POD:
+                found = workload.diagnose_pod(seen.pods[name], namespace, seen.storage, self._cluster)
+                fine = f"Nothing is wrong with the storage of the pod {name}."
+            case Kind.SET:
+                found = workload.diagnose_set(seen.stateful_sets[name], seen.pods, seen.storage, self._cluster)
+                fine = f"Nothing is wrong with the storage of the StatefulSet {name}."
+            case _:
+                found = node.diagnose(name, self._cluster)
+                fine = f"Nothing is wrong with the local volumes of Node {name}."
+        return found or [Finding("OK", fine)]
+
+    def _names(self, kind: Kind) -> Collection[str]:
+        seen = self._seen
+        match kind:
+            case Kind.CLAIM:
+                return seen.claims
+            case Kind.POD:
+                return seen.pods
+            case Kind.SET:
+                return seen.stateful_sets
+            case Kind.VOLUME:
+                return seen.volumes
+            case Kind.NODE:
+                # A Node that is gone can still be explained while it has volumes.
+                return {*seen.nodes.by_name, *(seen.nodes.node_of(pv) for pv in seen.volumes.values() if pv.path)}
+
+    @cached_property
+    def _cluster(self) -> ClusterView:
+        seen = self._seen
+        return ClusterView(
+            nodes=seen.nodes,
+            volumes=seen.volumes,
+            duplicates=duplicates.find(seen.volumes.values(), seen.nodes),
+            live_agents=seen.live_agents,
+            rejections=seen.rejections,
+            agent_writes=seen.agent_writes,
+            kubectl=self._session.kubectl,
+        )
 
 
-def _live_agents(session: Session) -> dict[str, bool] | None:
-    try:
-        return read_live_agents(session.api)
-    except Forbidden:
-        session.terminal.warn("Warning: whether agents are live was not checked; that needs list on leases everywhere")
-        return None
-
-
-def _show(session: Session, subject: str, findings: Sequence[Finding], form: str) -> None:
-    terminal = session.terminal
-    if form in ("json", "yaml"):
-        entries = [
-            {"cause": entry.cause, "message": entry.message, "remedies": [r._asdict() for r in entry.remedies]}
-            for entry in findings
-        ]
-        terminal.document({"subject": subject, "findings": entries}, form)
+def _show(terminal: Terminal, answers: dict[Subject, list[Finding]], form: str, several: bool) -> None:
+    if form in DOCUMENT_FORMS:
+        items = [{"subject": str(subject), "findings": list(map(_item, found))} for subject, found in answers.items()]
+        terminal.document({"items": items} if several else items[0], form)
         return
-    for index, entry in enumerate(findings):
-        if index:
-            terminal.say()
-        terminal.say(f"{entry.cause}: {entry.message}")
-        for remedy in entry.remedies:
-            terminal.say(f"  {remedy.purpose}:")
-            terminal.say(f"    {remedy.command}")
+    lines = []
+    for subject, found in answers.items():
+        lines += [f"# {subject}"] if several else []
+        for entry in found:
+            lines.append(f"{entry.cause}: {entry.message}")
+            for remedy in entry.remedies:
+                lines += [f"  {remedy.purpose}:", f"    {remedy.command}"]
+            lines.append("")
+    for line in lines[:-1]:
+        terminal.say(line)
+
+
+def _item(entry: Finding) -> Json:
+    return {"cause": entry.cause, "message": entry.message, "remedies": [r._asdict() for r in entry.remedies]}

@@ -31,12 +31,14 @@ def _item(row: Row) -> Json:
         "bytes": volume.capacity,
         "state": row.state.value,
         "claim": row.claim,
+        "claimDeleted": row.claim_deleted,
         "health": str(row.health) or "OK",
         "volumeMode": volume.mode,
         "reclaimPolicy": volume.policy,
         "path": volume.path,
         "model": volume.annotations.get(names.MODEL, ""),
         "serial": volume.annotations.get(names.SERIAL, ""),
+        "wipeLevel": row.wipe_level,
         "detail": row.detail,
     }
 
@@ -45,7 +47,13 @@ def _cells(row: Row) -> list[str]:
     volume = row.volume
     return [
         *(volume.name, row.node, volume.storage_class, size(volume.capacity), row.state.value),
-        *(row.claim, row.health.code or "OK", volume.mode, volume.policy, volume.path),
+        *(
+            row.claim + ("(deleted)" if row.claim_deleted else ""),
+            row.health.code or "OK",
+            volume.mode,
+            volume.policy,
+            volume.path,
+        ),
         *(volume.annotations.get(key, "") for key in (names.MODEL, names.SERIAL)),
         row.detail or row.health.message,
     ]

@@ -35,9 +35,13 @@ def read_claim_document(api: Api, reference: ClaimRef) -> Json | None:
     return api.get(CLAIMS, reference.name, reference.namespace) if reference.name and reference.namespace else None
 
 
+def read_classes(api: Api) -> dict[str, StorageClass]:
+    return {entry.name: entry for entry in map(StorageClass.decode, api.items(STORAGE_CLASSES))}
+
+
 def read_storage(api: Api, namespace: str) -> Storage:
     # Claims are read first, so that one that binds meanwhile finds its volume reserved for it.
     claims = {claim.name: claim for claim in map(Claim.decode, api.items(CLAIMS, namespace))}
-    classes = {entry.name: entry for entry in map(StorageClass.decode, api.items(STORAGE_CLASSES))}
+    classes = read_classes(api)
     volumes = {volume.name: volume for volume in read_volumes(api)}
     return Storage(volumes=volumes, nodes=read_nodes(api), classes=classes, claims=claims)

@@ -129,11 +129,6 @@ def templates(stateful_set: Json) -> dict[str, Json]:
     return {entry["metadata"].get("name", ""): entry for entry in stateful_set["spec"].get("volumeClaimTemplates", ())}
 
 
-def ordinals(stateful_set: Json) -> range:
-    start = stateful_set["spec"].get("ordinals", {}).get("start", 0)
-    return range(start, start + stateful_set["spec"]["replicas"])
-
-
 def is_pod_of(stateful_set: Json, pod: str) -> bool:
     return re.fullmatch(re.escape(stateful_set["metadata"]["name"]) + "-[0-9]+", pod) is not None
 

@@ -6,7 +6,8 @@ from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.resources import PODS
 from kubectl_localpv.model.pod import Pod, claimed_volumes
-from kubectl_localpv.statefulset.manifest import is_pod_of, ordinals, templates
+from kubectl_localpv.model.stateful_set import pod_names
+from kubectl_localpv.statefulset.manifest import is_pod_of, templates
 
 Replicas = Mapping[str, Pod | None]  # The pods are in the order of their ordinals.
 
@@ -17,10 +18,6 @@ def read_pods(api: Api, stateful_set: Json) -> dict[str, Pod]:
     query = {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
     pods = map(Pod.decode, api.items(PODS, stateful_set["metadata"]["namespace"], query))
     return {pod.name: pod for pod in pods if is_pod_of(stateful_set, pod.name)}
-
-
-def pod_names(stateful_set: Json) -> list[str]:
-    return [f"{stateful_set['metadata']['name']}-{ordinal}" for ordinal in ordinals(stateful_set)]
 
 
 def by_ordinal(stateful_set: Json, pods: Mapping[str, Pod]) -> Replicas:

@@ -1,12 +1,17 @@
 """Each way of being stuck is named, and where a command resolves it, that very command is run."""
 
+import json
 from datetime import UTC, datetime, timedelta
 
 from common.contract import names
+from common.contract.objects import LEGACY_CLASS, Claim
+from common.contract.ownership import PROVISIONER
 from common.contract.volume import NOT_OFFERED
-from common.kube.resources import CLAIMS, NODES, PODS, VOLUMES
+from common.kube.resources import CLAIMS, EVENTS, NODES, PODS, STATEFUL_SETS, VOLUMES
 from lab.cluster import rule
 from lab.wait import until
+from tests.plugin.sandbox import claim_spec
+from tests.plugin.sets import Web
 
 
 def run_remedy(sandbox, finding, extra=""):
@@ -24,6 +29,8 @@ def test_too_small_says_by_how_much(sandbox):
     sandbox.claim("db")
     lines = sandbox.run("explain", "pvc/db").ok.splitlines()
     assert "holds 975Mi, 49Mi less than the 1Gi asked for. A filesystem is smaller than its disk" in lines[0]
+    assert "To keep the claim as it is, give the class a Filesystem volume of 1Gi or more" in lines[1]
+    assert "975Mi" in sandbox.shell(lines[2]).ok
     assert sandbox.shell(lines[-1]).ok
     assert list(sandbox.explain("pvc/db")) == ["NoPod"]
     sandbox.pod("app", "db")
@@ -102,9 +109,9 @@ def test_each_state_of_a_volume_ends_in_a_command(sandbox):
             sandbox.released(node, "Delete", {names.STATUS: "Waiting: it is mounted"}),
             "WipeWaiting",
             "mounted",
-            "get pv",
+            "explain",
         ),
-        (sandbox.released(node, "Delete", {names.STATUS: "Failed: \x1b[2J"}), "WipeFailed", r"\x1b[2J", "get pv"),
+        (sandbox.released(node, "Delete", {names.STATUS: "Failed: \x1b[2J"}), "WipeFailed", r"\x1b[2J", "explain"),
         (sandbox.released(node, "Delete", {names.PROVISIONED_BY: ""}), "NotManaged", "no agent", "delete pv"),
         (sandbox.volume(node, notes={names.HEALTH: "Missing: unmounted"}), "DiskMissing", "unmounted", f"node/{node}"),
         (sandbox.volume(node, claimRef={"namespace": "a", "name": "b"}), "Reserved", "a/b", "--keep-data"),
@@ -115,6 +122,150 @@ def test_each_state_of_a_volume_ends_in_a_command(sandbox):
         assert words in first
         assert last.startswith("    kubectl ")
         assert command in last
+
+
+def test_every_suggested_command_returns_and_succeeds_while_pods_use_the_claims(sandbox):
+    node, lost = sandbox.node("a"), sandbox.node("lost")
+    dead = sandbox.bound(node, "dead", notes={names.HEALTH: "Failing: I/O errors"})
+    deleted, stranded = sandbox.bound(node, "deleted"), sandbox.bound(lost, "stranded")
+    opted_out = sandbox.bound(lost, "kept", notes={names.CLEANUP: "never", names.CLEANUP_STATUS: "OptedOut: x"})
+    vanished = sandbox.bound(node, "vanished")
+    for claim in "dead", "deleted", "stranded", "vanished":
+        sandbox.pod(claim, claim)
+    until(lambda: all(pod["spec"].get("nodeName") for pod in sandbox.api.items(PODS, sandbox.name)), "scheduling")
+    sandbox.cluster.delete(VOLUMES, deleted)
+    sandbox.cluster.delete(VOLUMES, vanished, force=True)
+    sandbox.cluster.delete(NODES, lost)
+    hand_made = sandbox.released(node, "Delete", {names.PROVISIONED_BY: ""})
+    finalized = sandbox.volume(node)
+    sandbox.api.patch(VOLUMES, finalized, {"metadata": {"finalizers": ["example.com/keep"]}})
+    sandbox.cluster.delete(VOLUMES, finalized)
+    for subject, cause in [
+        (f"pv/{dead}", "DiskFailing"),
+        ("pvc/dead", "Terminating"),
+        (f"pv/{deleted}", "Terminating"),
+        (f"pv/{stranded}", "NodeGone"),
+        (f"pv/{opted_out}", "CleanupOptedOut"),
+        ("pvc/vanished", "VolumeLost"),
+        (f"pv/{hand_made}", "NotManaged"),
+        (f"pv/{finalized}", "Terminating"),
+    ]:
+        for remedy in sandbox.explain(subject)[cause]["remedies"]:
+            # No kubelet runs here, so the shell on the node is created and not attached to.
+            assert sandbox.shell(remedy["command"].replace(" -it ", " -it --attach=false ")).status == 0, remedy
+
+
+def test_a_claim_for_an_unknown_class_is_made_again_in_one_that_has_a_volume_for_it(sandbox):
+    node, elsewhere = sandbox.node("a"), sandbox.node("b")
+    sandbox.bound(node, "data")
+    sandbox.volume(node, "100Mi", storageClassName=f"a-{sandbox.name}")
+    sandbox.volume(elsewhere, storageClassName=f"b-{sandbox.name}")
+    sandbox.volume(node)
+    metadata = {"name": "logs", "annotations": {LEGACY_CLASS: f"c-{sandbox.name}"}}
+    sandbox.api.create(CLAIMS, {"metadata": metadata, "spec": claim_spec(None)}, sandbox.name)
+    sandbox.pod("app", "data", "logs")
+    run_remedy(sandbox, sandbox.explain("pvc/logs")["NoClass"])
+    assert Claim.decode(sandbox.api.get(CLAIMS, "logs", sandbox.name)).storage_class == sandbox.name
+
+    sandbox.claim("named", volumeName=sandbox.volume(elsewhere, storageClassName=f"b-{sandbox.name}"))
+    run_remedy(sandbox, sandbox.explain("pvc/named")["WrongClass"])
+    wait_bound(sandbox, "named")
+
+
+def test_pods_sets_nodes_bare_names_and_several_at_once(sandbox):
+    node, empty = sandbox.node("a"), sandbox.node("empty")
+    sandbox.bound(node, "app")
+    held = sandbox.held(node, size="10Mi")
+    Web(sandbox, 0)
+    sandbox.claim("logs")
+    sandbox.pod("app", "app", "logs")
+    sandbox.pod("typo", "absent")
+    sandbox.api.patch(STATEFUL_SETS, "web", {"spec": {"replicas": 2}}, sandbox.name)
+    until(lambda: sandbox.api.get(PODS, "web-0", sandbox.name))
+
+    def causes(*subjects):
+        items = json.loads(sandbox.run("explain", *subjects, "-ojson").ok)["items"]
+        return {item["subject"]: [entry["cause"] for entry in item["findings"]] for item in items}
+
+    assert causes("pod/typo", "statefulset.apps/web", f"node/{node}", empty, held) == {
+        "pod/typo": ["NoClaim"],
+        "sts/web": ["NoneFree"],
+        f"node/{node}": ["Held"],
+        f"node/{empty}": ["NoVolumes"],
+        f"pv/{held}": ["Held"],
+    }
+    assert causes("app") == {"pvc/app": ["OK"], "pod/app": ["NoneFree"]}
+    assert list(causes("pvc", "app", "logs")) == ["pvc/app", "pvc/logs"]
+    partly = sandbox.run("explain", "pvc/absent", "pvc/app")
+    assert partly.out.startswith("# pvc/app\nOK: ")
+    assert "there is no claim absent" in partly.error
+    sandbox.cluster.delete(NODES, node)
+    assert list(sandbox.explain(f"node/{node}")) == ["NodeGone"]
+
+
+def test_two_volumes_on_one_node_and_path_are_reported_with_a_safe_way_out(sandbox):
+    node, other = sandbox.node("a"), sandbox.node("b")
+    by_hand = {"notes": {names.NODE_NAME: "", names.PROVISIONED_BY: ""}, "local": {"path": "/mnt//ssd0/"}}
+    ours = sandbox.volume(node, local={"path": "/mnt/ssd0"})
+    sandbox.volume(other, local={"path": "/mnt/ssd0"})
+    spare = sandbox.volume(node, storageClassName=f"{sandbox.name}-other", **by_hand)
+    assert [item["health"] for item in sandbox.items("list")] == [
+        f"Duplicate: it has the same node and path as {spare}",
+        "OK",
+    ]
+    run_remedy(sandbox, sandbox.explain(f"pv/{ours}")["Duplicate"])
+    assert list(sandbox.explain(f"pv/{ours}")) == ["OK"]
+
+    in_use = sandbox.bound(node, "old", **by_hand)
+    run_remedy(sandbox, sandbox.explain("pvc/old")["Duplicate"])
+    assert sandbox.cluster.volume(ours).claim.name == "do-not-use"
+    sandbox.api.patch(VOLUMES, ours, {"spec": {"claimRef": None}})
+    sandbox.cluster.bind("new", sandbox.cluster.volume(ours))
+    run_remedy(sandbox, sandbox.explain(f"pv/{in_use}")["Duplicate"])
+    assert sandbox.cluster.volume(ours).policy == "Retain"
+
+
+def reject(sandbox, kind, name, message, uid="", age=timedelta()):
+    """Records the Event that an agent does when the server refuses its write."""
+    event = {
+        "metadata": {"generateName": "rejected-"},
+        "involvedObject": {"kind": kind, "name": name, "uid": uid},
+        "reason": names.WRITE_REJECTED,
+        "message": message,
+        "lastTimestamp": (datetime.now(UTC) - age).strftime("%Y-%m-%dT%H:%M:%SZ"),
+    }
+    sandbox.api.create(EVENTS, event, "default")
+
+
+def test_a_refused_write_to_a_volume_is_quoted_until_the_agent_has_written_again(sandbox):
+    node, refusal = sandbox.node("a"), {names.STATUS: "Waiting: denied by policy"}
+    for volume in sandbox.volume(node, notes=refusal), sandbox.bound(node, "db", notes=refusal):
+        assert "denied by policy" in sandbox.explain(f"pv/{volume}")["AgentWaiting"]["message"]
+
+    name = sandbox.volume(node)
+    uid = sandbox.cluster.volume(name).uid
+    reject(sandbox, "PersistentVolume", name, "of an earlier PV", "another-uid")
+    reject(sandbox, "PersistentVolume", name, "long ago", uid, timedelta(hours=2))
+    assert list(sandbox.explain(f"pv/{name}")) == ["OK"]
+    reject(sandbox, "PersistentVolume", name, "denied by webhook", uid)
+    finding = sandbox.explain(f"pv/{name}")["WriteRejected"]
+    assert finding["message"].endswith(": denied by webhook")
+    assert sandbox.shell(finding["remedies"][0]["command"]).status == 0
+    touch = {"metadata": {"annotations": {names.OFFERED: "now"}}}
+    sandbox.api.request("patch", VOLUMES, name, body=touch, query={"fieldManager": PROVISIONER})
+    assert list(sandbox.explain(f"pv/{name}")) == ["OK"]
+
+
+def test_a_refused_create_is_quoted_to_a_waiting_claim_until_that_path_has_a_volume(sandbox):
+    node = sandbox.node("a")
+    sandbox.claim("db")
+    sandbox.pod("app", "db")
+    reject(sandbox, "Node", node, "cannot publish /mnt/ssd10: denied by policy")
+    sandbox.bound(node, "first", local={"path": "/mnt/ssd1"})
+    assert "/mnt/ssd10: denied by policy" in sandbox.explain("pvc/db")["WriteRejected"]["message"]
+    assert list(sandbox.explain(f"node/{node}")) == ["WriteRejected"]
+    sandbox.bound(node, "second", local={"path": "/mnt/ssd10"})
+    assert list(sandbox.explain("pvc/db")) == ["NoneFree"]
 
 
 def test_an_agent_is_live_only_while_it_holds_and_renews_a_lease(sandbox):
@@ -129,6 +280,7 @@ def test_an_agent_is_live_only_while_it_holds_and_renews_a_lease(sandbox):
     kubeconfig = sandbox.plane.write_kubeconfig(sandbox.folder / "viewer", {"token": token})
     result = until(lambda: (r := sandbox.run("explain", "pv", volumes[0], kubeconfig=kubeconfig)).status == 0 and r)
     assert ("NoAgent" in result.out, "was not checked" in result.err) == (False, True)
+    assert "that needs list on events" in result.err
 
 
 def test_a_relabelled_node_is_not_gone_and_a_deleted_one_is(sandbox):
@@ -142,7 +294,7 @@ def test_a_relabelled_node_is_not_gone_and_a_deleted_one_is(sandbox):
     finding = sandbox.explain("pvc/db")["NodeGone"]
     assert f"Node {node} is gone" in finding["message"]
     run_remedy(sandbox, finding)
-    assert (sandbox.cluster.volume(volume), sandbox.api.get(CLAIMS, "db", sandbox.name)) == (None, None)
+    until(lambda: (sandbox.cluster.volume(volume), sandbox.api.get(CLAIMS, "db", sandbox.name)) == (None, None))
 
 
 def test_a_volume_that_the_agent_does_not_offer_is_nobodys_and_not_free(sandbox):

@@ -10,10 +10,11 @@ import pytest
 import yaml
 
 from common.contract import names
+from common.kube.resources import NODES
 from common.runtime import flags
 from lab.cluster import rule
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 
 
 def on_terminal(sandbox, *arguments, typed=b""):
@@ -56,15 +57,17 @@ def test_list_shows_local_volumes_in_each_form_and_filters_them(sandbox, invento
         ["NAME", "NODE", "CLASS", "SIZE", "STATE", "CLAIM", "HEALTH"],
         [volumes["free"], a, sandbox.name, "975Mi", "available", "<none>", "OK"],
         [volumes["bound"], a, sandbox.name, "2Gi", "bound", f"{sandbox.name}/db", "OK"],
-        [volumes["held"], b, sandbox.name, "4Gi", "held", f"{sandbox.name}/gone", "OK"],
+        [volumes["held"], b, sandbox.name, "4Gi", "held", f"{sandbox.name}/gone(deleted)", "OK"],
         [volumes["sick"], b, sandbox.name, "8Gi", "unhealthy", "<none>", "Missing"],
-        [volumes["lost"], f"{sandbox.name}-gone", sandbox.name, "16Gi", "available", "<none>", "NodeGone"],
+        [volumes["lost"], f"{sandbox.name}-gone", sandbox.name, "16Gi", "unhealthy", "<none>", "NodeGone"],
     ]
     for wanted, expected in [
         (["--node", b], ["held", "sick"]),
         (["--state=held,Bound"], ["bound", "held"]),
         (["--state=available", "--node", a, "--node", b], ["free"]),
         (["-n", sandbox.name], ["bound", "held"]),
+        (["-n", sandbox.name, "-A"], list(volumes)),
+        (["--state=available"], ["free"]),
     ]:
         assert [row[0] for row in rows("--no-headers", *wanted)] == [volumes[key] for key in expected]
     assert r"Disk\x1b[2J\n9000" in rows("-o", "wide")[1]
@@ -89,6 +92,42 @@ def test_capacity_counts_as_free_only_what_a_claim_could_have_and_draws_bars_onl
     assert on_terminal(sandbox, "capacity", "--node", a).splitlines()[1].endswith(" " + "█" * 13 + "░" * 7)
     (sums,) = json.loads(sandbox.run("capacity", "--class", sandbox.name, "-ojson").ok)["classes"]
     assert (sums["usedBytes"], sums["largestFreeBytes"]) == (2 * GIB, 975 << 20)
+
+
+def test_list_says_what_is_known_of_each_volume_and_no_more(sandbox):
+    node, relabelled = sandbox.node("a"), sandbox.node("b")
+    upstreams = sandbox.volume(node, notes={names.NODE_NAME: ""})
+    sandbox.volume(node, notes={names.NODE_NAME: "", names.PROVISIONED_BY: ""})
+    sandbox.volume(node, notes={names.WIPED: "zeroed at 2026-01-02T03:04:05Z"})
+    sandbox.released(node)
+    sandbox.volume(relabelled)
+    sandbox.api.patch(NODES, relabelled, {"metadata": {"labels": {names.HOSTNAME: "other"}}})
+    items = sandbox.items("list")
+    assert [(i["state"], i["health"].partition(":")[0], i["wipeLevel"], i["claimDeleted"]) for i in items] == [
+        ("available", "NotAdopted", "", False),
+        ("available", "NotManaged", "", False),
+        ("available", "OK", "zeroed", False),
+        ("retained", "OK", "", True),
+        ("unhealthy", "NodeRelabelled", "", False),
+    ]
+    assert [item["freeVolumes"] for item in sandbox.items("capacity")] == [3, 0]
+    assert list(sandbox.explain(f"pv/{upstreams}")) == ["NotAdopted"]
+
+
+def test_capacity_counts_a_filesystem_once_on_each_node(sandbox):
+    binds, clone, devices = (sandbox.node(name) for name in "abc")
+    sandbox.bound(binds, "db", size="536Mi", notes={names.DISK: "ext4:1f2e:/first"})
+    for number in range(7):
+        sandbox.volume(binds, "536Mi", notes={names.DISK: f"ext4:1f2e:/vol%20{number}"})
+    sandbox.volume(clone, "536Mi", notes={names.DISK: "ext4:1f2e:/"})
+    for disk in "loop:/images/a", "loop:/images/b", "weak:tmpfs:/mnt/a:/", "weak:tmpfs:/mnt/b:/":
+        sandbox.volume(devices, "100Mi", notes={names.DISK: disk})
+    keys = "totalBytes", "usedBytes", "freeBytes", "largestFreeBytes"
+    assert [[item[key] / MIB for key in keys] for item in sandbox.items("capacity")] == [
+        [536, 67, 469, 536],
+        [536, 0, 536, 536],
+        [400, 0, 400, 100],
+    ]
 
 
 def test_on_a_terminal_it_asks(sandbox):
@@ -134,8 +173,10 @@ def test_bad_arguments_get_one_line(sandbox):
         ("lst", "invalid choice"),
         ("list --state=full", "is not among available, bound"),
         ("list -o xml", "invalid choice"),
-        ("explain pod/x", "give one pv/NAME or pvc/NAME"),
-        ("explain pv/../nodes", "give one pv/NAME or pvc/NAME"),
+        ("explain job/x", "give a name, or pvc|pod|sts|pv|node/NAME"),
+        ("explain absent", "no PV or Node is named absent"),
+        ("explain sts absent", "there is no StatefulSet absent in the namespace"),
+        ("explain pv/../nodes", "give a name, or"),
         ("explain pv/absent", "there is no PV absent"),
         ("release x", "--wipe --keep-data is required"),
         ("release x --wipe --keep-data", "not allowed with"),

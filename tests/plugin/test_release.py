@@ -45,12 +45,15 @@ def test_a_volume_that_is_bound_while_the_question_is_open_is_left_alone(sandbox
 
 def test_a_new_label_does_not_stop_a_release_and_a_misspelt_claim_can_be_corrected(sandbox):
     volume = sandbox.held(sandbox.node("a"))
+    stamp = {names.PREFIX + "last-claim": "old-uid"}
+    sandbox.api.patch(VOLUMES, volume, {"metadata": {"annotations": stamp}})
     keyboard = Keyboard("yes\n", lambda: sandbox.api.patch(VOLUMES, volume, {"metadata": {"labels": {"a": "b"}}}))
     assert sandbox.run("release", f"pv/{volume}", "--keep-data", "--claim=shop/bd", keyboard=keyboard).ok
     assert sandbox.run("release", volume, "--keep-data", "--claim=shop/db", "--yes").ok
     assert sandbox.cluster.volume(volume).claim == ClaimRef("shop", "db")
     assert sandbox.run("release", volume, "--keep-data", "--yes").ok
     assert sandbox.cluster.volume(volume).claim is None
+    assert stamp.items() <= sandbox.cluster.volume(volume).annotations.items()
 
 
 def test_approval_covers_only_the_named_gone_nodes_and_respects_an_opt_out(sandbox):

@@ -127,7 +127,7 @@ def test_a_set_that_asks_for_too_much_is_corrected_by_what_explain_says(sandbox)
     sandbox.volume(sandbox.node("a"), "975Mi")
     sandbox.api.patch(STATEFUL_SETS, "web", {"spec": {"replicas": 1}}, sandbox.name)
     until(lambda: web.pods)
-    correct, remake = (remedy["command"] for remedy in sandbox.explain("pvc/data-web-0")["TooSmall"]["remedies"])
+    _, correct, remake = (remedy["command"] for remedy in sandbox.explain("pvc/data-web-0")["TooSmall"]["remedies"])
     path = web.write(web.manifest("data", size="975Mi", replicas=1))
     assert sandbox.shell(f"{correct.replace('FILE', str(path))} --yes").ok
     assert sandbox.shell(remake).ok

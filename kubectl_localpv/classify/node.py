@@ -1,0 +1,16 @@
+"""What is wrong with one node's agent and volumes."""
+
+from kubectl_localpv.classify import volume as volumes
+from kubectl_localpv.classify.finding import ClusterView, Finding, finding
+
+
+def diagnose(node: str, cluster: ClusterView) -> list[Finding]:
+    own = [volume for volume in cluster.volumes.values() if volume.path and cluster.nodes.node_of(volume) == node]
+    agent = volumes.missing_agent(node, cluster) if node in cluster.nodes.by_name else None
+    found = [agent] if agent else []
+    found += volumes.refused_creates([node], cluster)
+    found += [entry for volume in own for entry in volumes.diagnose(volume, cluster)]
+    if not own and not found:
+        look = ("See what its agent reports", cluster.kubectl("describe", "node", node))
+        return [finding("NoVolumes", f"Node {node} has no local volumes.", look)]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,71 @@
+"""Everything that `explain` may need. Each kind of object is read once, and only if a subject needs it."""
+
+from collections.abc import Callable
+from datetime import datetime
+from functools import cached_property
+
+from common.contract.objects import Claim
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import Forbidden
+from common.kube.resources import CLAIMS, PODS, STATEFUL_SETS, VOLUMES
+from kubectl_localpv.model.pod import Pod
+from kubectl_localpv.model.rejection import Rejection
+from kubectl_localpv.model.storage import NodeIndex, Storage
+from kubectl_localpv.observe.agents import read_live_agents
+from kubectl_localpv.observe.rejections import last_agent_write, read_rejections
+from kubectl_localpv.observe.storage import read_classes, read_nodes
+
+
+class Snapshot:
+    def __init__(self, api: Api, namespace: str, with_taints: bool, warn: Callable[[str], None]) -> None:
+        self._api = api
+        self._namespace = namespace
+        self._with_taints = with_taints  # Whole Nodes are many times the size of their labels.
+        self._warn = warn
+        self.agent_writes: dict[str, datetime | None] = {}  # Reading `volumes` fills this in.
+
+    @cached_property
+    def claims(self) -> dict[str, Claim]:
+        return {claim.name: claim for claim in map(Claim.decode, self._api.items(CLAIMS, self._namespace))}
+
+    @cached_property
+    def pods(self) -> dict[str, Pod]:
+        return {pod.name: pod for pod in map(Pod.decode, self._api.items(PODS, self._namespace))}
+
+    @cached_property
+    def stateful_sets(self) -> dict[str, Json]:
+        return {entry["metadata"]["name"]: entry for entry in self._api.items(STATEFUL_SETS, self._namespace)}
+
+    @cached_property
+    def volumes(self) -> dict[str, PersistentVolume]:
+        volumes = {}
+        for document in self._api.items(VOLUMES):
+            volume = PersistentVolume.decode(document)
+            volumes[volume.name], self.agent_writes[volume.name] = volume, last_agent_write(document)
+        return volumes
+
+    @cached_property
+    def nodes(self) -> NodeIndex:
+        return read_nodes(self._api, labels_only=not self._with_taints)
+
+    @cached_property
+    def storage(self) -> Storage:
+        return Storage(claims=self.claims, classes=read_classes(self._api), volumes=self.volumes, nodes=self.nodes)
+
+    @cached_property
+    def live_agents(self) -> dict[str, bool] | None:
+        try:
+            return read_live_agents(self._api)
+        except Forbidden:
+            self._warn("Warning: whether agents are live was not checked; that needs list on leases everywhere")
+            return None
+
+    @cached_property
+    def rejections(self) -> list[Rejection]:
+        try:
+            return read_rejections(self._api)
+        except Forbidden:
+            self._warn("Warning: refused writes were not checked; that needs list on events in the namespace default")
+            return []
