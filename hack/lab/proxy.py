@@ -28,6 +28,7 @@ class Request:
     time: float
     line: str
     authorization: str
+    body: bytes
 
 
 class Proxy(ThreadingHTTPServer):
@@ -88,10 +89,10 @@ class Proxy(ThreadingHTTPServer):
         with self.changed:
             self.changed.wait_for(lambda: not (self.stalled and re.search(self.stalled, line)))
 
-    def take_fault(self, line: str) -> Fault | None:
+    def take_fault(self, request: Request) -> Fault | None:
         with self.changed:
             for fault in self.faults:
-                if fault.times > 0 and re.search(fault.pattern, line):
+                if fault.times > 0 and re.search(fault.pattern, request.line):
                     fault.times -= 1
                     return fault
         return None
@@ -105,9 +106,9 @@ class _Relay(BaseHTTPRequestHandler):
     def relay(self) -> None:
         proxy, line = self.server, f"{self.command} {self.path}"
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        proxy.requests.append(Request(time.monotonic(), line, self.headers.get("Authorization", "")))
+        proxy.requests.append(request := Request(time.monotonic(), line, self.headers.get("Authorization", ""), body))
         proxy.pass_gate(line)
-        fault = proxy.take_fault(line)
+        fault = proxy.take_fault(request)
         if fault and not fault.after_sending:
             self._refuse(fault)
             return
