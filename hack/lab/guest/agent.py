@@ -1,0 +1,68 @@
+"""The checkout's agent, run in the guest by its own command."""
+
+import json
+import shlex
+from collections.abc import Mapping
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from lab.control_plane import ControlPlane
+from lab.guest.channels import TIMEOUT
+from lab.guest.machine import API_ADDRESS, Machine
+from lab.wait import until
+
+STATE_DIR = "/var/lib/local-volume-provisioner"
+PERIOD = 3  # The seconds between rescans, and between reads of each drive.
+_SETTINGS = "/run/agent"
+_COMMAND = "env PYTHONPATH=/opt/agent python3 /opt/agent/bin/local-volume-provisioner"
+_FETCH = "busybox wget -q -O - http://127.0.0.1:8080"
+_FLAGS = (
+    f"--config-dir={_SETTINGS}/config",
+    f"--kubeconfig={_SETTINGS}/kubeconfig",
+    f"--discovery-period={PERIOD}s",
+    f"--health-check-period={PERIOD}s",
+)
+
+
+class GuestAgent:
+    """It logs to agent.log in the machine's folder."""
+
+    def __init__(self, machine: Machine, plane: ControlPlane, node: str) -> None:
+        self._machine = machine
+        self._plane = plane
+        self._node = node
+
+    def start(self, classes: Mapping[str, object]) -> None:
+        """Returns once it serves /healthz. `classes` is the storageClassMap."""
+        self._machine.run(f"""
+            mkdir -p {_SETTINGS}/config {STATE_DIR}
+            cd {_SETTINGS}
+            printf %s {shlex.quote(json.dumps(classes))} >config/storageClassMap
+            printf %s {shlex.quote(self._plane.certificate.read_text())} >server.crt
+            printf %s {shlex.quote(self._kubeconfig())} >kubeconfig
+            MY_NODE_NAME={self._node} {_COMMAND} {shlex.join(_FLAGS)} >/dev/virtio-ports/log 2>&1 &
+            echo $! >pid
+        """)
+        until(self._is_up, "the agent to start", TIMEOUT, 0.5)
+
+    def kill(self) -> None:
+        self._machine.run(f"pid=$(cat {_SETTINGS}/pid); kill -KILL $pid; while [ -d /proc/$pid ]; do sleep 0.1; done")
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples that have those labels."""
+        families = text_string_to_metric_families(self._machine.run(f"{_FETCH}/metrics"))
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def _is_up(self) -> bool:
+        script = f"read -r pid <{_SETTINGS}/pid; kill -0 $pid; if {_FETCH}/healthz >/dev/null; then echo up; fi"
+        return bool(self._machine.run(script))
+
+    def _kubeconfig(self) -> str:
+        cluster = {
+            "server": f"https://{API_ADDRESS}",
+            "tls-server-name": "127.0.0.1",
+            "certificate-authority": f"{_SETTINGS}/server.crt",
+        }
+        config = json.loads(self._plane.kubeconfig.read_text())
+        return json.dumps(config | {"clusters": [{"name": "lab", "cluster": cluster}]})
