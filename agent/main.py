@@ -7,23 +7,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from agent import metrics
-from agent.apply import Applier
-from agent.check import check
-from agent.cluster import ClusterView
+from agent.apply.counters import PREFIX
+from agent.apply.jobs import Jobs
+from agent.apply.scheduler_hint import SchedulerHints
+from agent.apply.wipes import Wipes
+from agent.cluster.view import ClusterView
 from agent.config.live import LiveConfig
 from agent.host.scan import Scanner
+from agent.host.selection.selector import Selector
 from agent.host.wakeups import Wakeups
-from agent.ledger import Ledger
-from agent.loop import Loop, Signals
-from agent.nudge import Nudger
-from agent.reconcile import Reconciler
-from agent.report import Reporter
-from agent.seat import DEFAULT_STATE_DIR, Seat
-from agent.selection.selector import Selector
-from agent.wipe.job_main import run_job
-from agent.wipe.jobs import Jobs
-from agent.wipe.runner import Wipes
+from agent.ledger.file import Ledger
+from agent.loop.check import check
+from agent.loop.discovery import Discovery
+from agent.loop.metrics import Gauges
+from agent.loop.state_folder import DEFAULT_STATE_DIR, StateFolder
+from agent.loop.timing import Loop, Signals
+from agent.loop.wipe_job import run_job
+from agent.loop.wiring import build_reconciler
 from common.contract import names
 from common.contract.volume import PersistentVolume
 from common.daemon import Daemon, run_program
@@ -73,7 +73,7 @@ def _run() -> int:
 
 
 def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state_dir: Path, clock: Clock) -> Daemon:
-    daemon = Daemon(PROGRAM, metrics.PREFIX, options, clock)
+    daemon = Daemon(PROGRAM, PREFIX, options, clock)
     signals = Signals(clock)
     lease = daemon.lease and replace(daemon.lease, name=names.shorten(f"{daemon.lease.name}-{node_name}", 253))
 
@@ -87,61 +87,62 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     events = Recorder(daemon.api, PROGRAM, node_name)
     jobs = Jobs(api, flags.own_namespace(api.transport.namespace), node_name, state_dir, os.environ, signals.wake)
     wipes = Wipes(api, jobs, state_dir, options.max_concurrent_wipes, signals.wake)
-    nudger = Nudger(api)
+    hints = SchedulerHints(api)
 
-    def volume_changed(change: Change[PersistentVolume]) -> None:
+    def pv_changed(change: Change[PersistentVolume]) -> None:
         wipes.notice(change)
-        nudger.notice(change)
+        hints.notice(change)
 
-    view = ClusterView(api, node_name, signals.wake, volume_changed, elector.poke)
-    figures = metrics.Metrics(daemon.registry, config, wipes.snapshot)
-    reporter = Reporter(events, lambda: view.node)
-    wakeups = Wakeups(config.folder, signals.disks_changed, signals.config_changed)
-    seat = Seat(state_dir, daemon.api, lease.namespace if lease else None)
-    reconciler = Reconciler(
-        api,
-        Ledger(state_dir, clock),
-        view,
-        Scanner(clock, options.health_check_period, signals.disk_answered),
-        Selector(clock, signals.disks_changed),
-        wipes,
-        Applier(api, view, wipes, reporter, figures),
-        reporter,
-        figures,
-        signals.heartbeat,
+    view = ClusterView(api, node_name, signals.wake, pv_changed, elector.poke)
+    ledger = Ledger(state_dir, clock)
+    scanner = Scanner(clock, options.health_check_period, signals.disk_answered)
+    discovery = Discovery(scanner, Selector(clock, signals.disks_changed), view, ledger)
+    reconciler = build_reconciler(
+        api=api,
+        ledger=ledger,
+        view=view,
+        scanner=scanner,
+        wipes=wipes,
+        jobs=jobs,
+        events=events,
+        registry=daemon.registry,
+        wake=signals.wake,
     )
+    daemon.registry.register(Gauges(config, reconciler, discovery))
+    wakeups = Wakeups(config.folder, signals.disks_changed, signals.config_changed)
+    state_folder = StateFolder(state_dir, daemon.api, lease.namespace if lease else None)
     loop = Loop(
-        reconciler,
-        config,
-        jobs,
-        wakeups,
-        signals,
-        lambda: elector.leading,
-        options.discovery_period,
-        options.config_sync_period,
+        reconciler=reconciler,
+        discovery=discovery,
+        config=config,
+        wakeups=wakeups,
+        signals=signals,
+        leading=lambda: elector.leading,
+        discovery_period=options.discovery_period,
+        config_period=options.config_sync_period,
     )
 
     def campaign() -> None:
-        if seat.take(reconciler.ledger, lambda: signals.stopping):
-            elector.run(seat.name)
+        if state_folder.take(ledger, lambda: signals.stopping):
+            elector.run(state_folder.lock_name)
 
     def work() -> None:
-        if seat.wait():
+        if state_folder.wait():
             loop.run()
 
     def problems() -> list[str]:
-        if not seat.taken:
-            return seat.problems
+        if not state_folder.taken:
+            return state_folder.problems
         return view.problems() + (loop.problems + jobs.problems() if elector.leading else elector.problems())
 
     daemon.export_leadership(lambda: elector.leading)
     daemon.ready_checks.append(problems)
     daemon.health_checks += [signals.stuck, jobs.dead]
     daemon.add_loop("wakeups", wakeups.run)
-    for cache in (view.nodes, view.volumes, view.classes):
+    for cache in (view.nodes, view.pvs, view.classes):
         daemon.add_loop(cache.resource.plural, cache.run)
     daemon.add_loop("election", campaign, elector.resign)
-    daemon.add_loop("nudges", nudger.run)
+    daemon.add_loop("scheduler hints", hints.run)
     daemon.add_loop("events", events.run, events.stop)
     daemon.add_loop("volumes", work, signals.stop)
     return daemon

@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import yaml
@@ -15,7 +16,8 @@ import yaml
 from agent import main as agent
 from agent.config.load import load
 from agent.config.model import ClassSettings, Config, DeviceSelector
-from agent.ledger import Ledger
+from agent.ledger.file import Ledger
+from agent.plan.situations import Situation
 from cleanup_controller import options as cleanup
 from common.contract import names
 from common.kube.resources import CLAIMS, PODS
@@ -80,13 +82,18 @@ def test_the_shell_examples_parse():
     assert subprocess.run(["bash", "-n"], input="\n".join(examples("sh")), text=True).returncode == 0
 
 
-def test_the_documented_ledger_of_format_1_opens_whole(tmp_path):
+def test_the_documented_ledger_opens_whole(tmp_path):
     (text,) = examples("json", page("safety.md"))
     (tmp_path / "ledger.json").write_text(text)
     ledger = Ledger(tmp_path, Clock())
     ledger.load()
     ledger.save()
     assert json.loads((tmp_path / "ledger.json").read_text()) == json.loads(text)
+
+
+def test_the_decision_table_has_a_row_for_each_situation():
+    table = page("safety.md").partition("| Situation |")[2].partition("\n\n")[0]
+    assert first_cells(table) == {situation.__name__ for situation in get_args(Situation)}
 
 
 @pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)

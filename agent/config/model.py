@@ -1,6 +1,7 @@
 """Every setting, with its default. docs/configuration.md describes them."""
 
 import difflib
+import posixpath
 from typing import Annotated, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
@@ -22,7 +23,7 @@ from agent.config.values import (
     Substring,
     one_of,
 )
-from agent.wipe.builtin import BuiltIn
+from agent.model.cleaners import BuiltIn
 from common.kube.documents import Json
 
 NEAR_MISS = 0.75  # difflib's ratio; catches `blockCleaner` and `cleanerCommand` for `blockCleanerCommand`
@@ -174,6 +175,11 @@ class Config(Section):
     taint_key: LabelKey = Field("", alias="provisionerNotReadyNodeTaintKey")
     min_resync_period: Seconds = 300
     use_alpha_api: bool = Field(False, alias="useAlphaAPI")
+
+    def serves(self, host_path: str) -> bool:
+        """Whether that path would be an entry of any class."""
+        folder, name = posixpath.split(posixpath.normpath(host_path))
+        return any(settings.host_dir == folder and settings.includes(name) for settings in self.classes.values())
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,13 +1,14 @@
-"""Reading a disk: whether it is blank, and whether it answers at all."""
+"""Reading a volume: whether it is blank, and whether it answers at all."""
 
 import mmap
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from agent.host.disk import BLOCK, GIB, KIB, MIB, Disk, NotAVolume
-from agent.host.identify import open_disk, opened
+from agent.host.identify import open_volume, opened
 from agent.host.mounts import Mount
+from agent.model.reasons import SkipReason
+from agent.model.volume import BLOCK, GIB, KIB, MIB, NotAVolume, Volume
 
 PAGE = 4 * KIB
 DIRECT = os.O_DIRECT  # the page cache may be older than what a tenant or another node wrote
@@ -74,33 +75,33 @@ def folder_is_blank(descriptor: int) -> bool:
 
 
 @contextmanager
-def _reading(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> Iterator[tuple[int, Disk]]:
-    with open_disk(path, os.O_RDONLY | DIRECT, table) as (descriptor, disk):
-        if disk.identity != identity:
-            raise NotAVolume("changed", "it changed while it was being read")
-        yield descriptor, disk
+def _reading(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> Iterator[tuple[int, Volume]]:
+    with open_volume(path, os.O_RDONLY | DIRECT, table) as (descriptor, volume):
+        if volume.identity != identity:
+            raise NotAVolume(SkipReason.UNREADABLE, "it changed while it was being read")
+        yield descriptor, volume
 
 
 def is_all_zero(path: str, identity: str) -> bool:
-    with _reading(path, identity) as (descriptor, disk):
-        return all(is_zero_at(descriptor, at, min(MIB, disk.size - at)) for at in range(0, disk.size, MIB))
+    with _reading(path, identity) as (descriptor, volume):
+        return all(is_zero_at(descriptor, at, min(MIB, volume.size - at)) for at in range(0, volume.size, MIB))
 
 
 def is_blank(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> bool:
-    with _reading(path, identity, table) as (descriptor, disk):
-        return device_is_blank(descriptor, disk.size) if disk.kind == BLOCK else folder_is_blank(descriptor)
+    with _reading(path, identity, table) as (descriptor, volume):
+        return device_is_blank(descriptor, volume.size) if volume.kind == BLOCK else folder_is_blank(descriptor)
 
 
-def small_read(descriptor: int, disk: Disk, node: str) -> None:
+def small_read(descriptor: int, volume: Volume, node: str) -> None:
     """Raises OSError if the disk fails. A listing may come from memory, so a mount's device is read too."""
-    if disk.kind == BLOCK:
-        read_at(descriptor, 0, min(PAGE, disk.size))
+    if volume.kind == BLOCK:
+        read_at(descriptor, 0, min(PAGE, volume.size))
         return
     with os.scandir(descriptor) as entries:
         next(entries, None)
     try:
         with opened(node, os.O_RDONLY | os.O_NONBLOCK | DIRECT) as device:
-            if os.fstat(device).st_rdev == disk.device:
+            if os.fstat(device).st_rdev == volume.device:
                 read_at(device, 0, PAGE)
     except (FileNotFoundError, PermissionError):
         return  # an unprivileged pod has no devices

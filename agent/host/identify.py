@@ -1,4 +1,4 @@
-"""Tells which disk an open descriptor is. Going by the descriptor, no path can be swapped between check and use."""
+"""Tells which volume an open descriptor is. Going by the descriptor, no path can be swapped between check and use."""
 
 import fcntl
 import os
@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from agent.host import mounts
-from agent.host.disk import BLOCK, FILESYSTEM, WEAK, Disk, Hardware, NotAVolume, Usage
 from agent.host.mounts import Mount
 from agent.host.sysfs import Sysfs, block_number, token
+from agent.model.drive import Drive
+from agent.model.reasons import SkipReason
+from agent.model.volume import BLOCK, FILESYSTEM, WEAK, NotAVolume, Usage, Volume
 
 # The ioctl, the size of its answer and where the UUID is in it. XFS and btrfs have had their own for ever, so an
 # identity does not change with the kernel.
@@ -29,9 +31,9 @@ def opened(path: str, flags: int) -> Iterator[int]:
 
 
 @contextmanager
-def open_disk(
+def open_volume(
     path: str, device_flags: int = os.O_RDONLY, table: Mapping[int, Mount] | None = None, sysfs: Sysfs | None = None
-) -> Iterator[tuple[int, Disk]]:
+) -> Iterator[tuple[int, Volume]]:
     """Opens an entry of a discovery folder, and never anything but a mount point or a block device."""
     sysfs = sysfs or Sysfs()
     status = os.lstat(path)
@@ -43,63 +45,65 @@ def open_disk(
         try:
             status = os.stat(path)
         except FileNotFoundError:
-            detail = f"it links to {os.readlink(path)}, which is not there; is the disk attached, and /dev mounted?"
-            raise NotAVolume("dangling-link", detail) from None
+            problem = f"it links to {os.readlink(path)}, which is not there"
+            raise NotAVolume(SkipReason.DANGLING_LINK, problem, "is the disk attached, and /dev mounted?") from None
     if stat.S_ISDIR(status.st_mode):
-        raise NotAVolume("not-mounted", "it links to a folder; bind-mount that folder here instead")
+        raise NotAVolume(SkipReason.NOT_MOUNTED, "it links to a folder", "bind-mount that folder here instead")
     if not stat.S_ISBLK(status.st_mode):
         what = "a character device" if stat.S_ISCHR(status.st_mode) else "a file"
-        raise NotAVolume("not-a-disk", f"it is {what}; only mount points and block devices are volumes")
+        raise NotAVolume(SkipReason.NOT_A_DISK, f"it is {what}", "only mount points and block devices are volumes")
     with opened(path, device_flags | os.O_NONBLOCK) as descriptor:
         yield descriptor, _device(descriptor, sysfs)
 
 
-def _device(descriptor: int, sysfs: Sysfs) -> Disk:
+def _device(descriptor: int, sysfs: Sysfs) -> Volume:
     status = os.fstat(descriptor)
     device = sysfs.by_number(status.st_rdev) if stat.S_ISBLK(status.st_mode) else None
     if not device or not device.size:
-        raise NotAVolume("no-medium", "the device is detached or has no size; attach its disk")
-    return Disk(
-        device.identity,
-        BLOCK,
-        device.size,
-        device.number,
-        device.below,
-        hardware=device.hardware,
+        raise NotAVolume(SkipReason.NO_MEDIUM, "the device is detached or has no size", "attach its disk")
+    return Volume(
+        identity=device.identity,
+        kind=BLOCK,
+        size=device.size,
+        device=device.number,
+        below=device.below,
+        drive=device.drive,
         read_only=device.read_only,
     )
 
 
-def _mounted(descriptor: int, path: str, table: Mapping[int, Mount], sysfs: Sysfs) -> Disk:
+def _mounted(descriptor: int, path: str, table: Mapping[int, Mount], sysfs: Sysfs) -> Volume:
     number = mounts.mount_id(descriptor)
     mount = table.get(number) or mounts.read().get(number)
     if not mount or mount.point != os.readlink(f"/proc/self/fd/{descriptor}"):
-        raise NotAVolume("not-mounted", "it is a plain folder; mount a disk on it, or bind-mount a folder of one")
+        raise NotAVolume(
+            SkipReason.NOT_MOUNTED, "it is a plain folder", "mount a disk on it, or bind-mount a folder of one"
+        )
     if mount.root.endswith("//deleted"):
-        raise NotAVolume("not-mounted", f"the folder that was bound here is deleted; umount {path}")
+        raise NotAVolume(SkipReason.NOT_MOUNTED, "the folder that was bound here is deleted", f"umount {path}")
     space = os.fstatvfs(descriptor)
     if not space.f_blocks:
-        raise NotAVolume("no-medium", f"its {mount.fs_type} filesystem has no size; mount a disk instead")
+        raise NotAVolume(SkipReason.NO_MEDIUM, f"its {mount.fs_type} filesystem has no size", "mount a disk instead")
     # btrfs gives its mounts a number that is no device's.
     device = sysfs.by_number(mount.device if os.major(mount.device) else block_number(mount.source))
     filesystem = _filesystem_identity(descriptor, mount, space.f_fsid)
     usage = Usage(
-        (space.f_blocks - space.f_bfree) * space.f_frsize,
-        space.f_bavail * space.f_frsize,
-        space.f_files - space.f_ffree,
-        space.f_favail,
+        used_bytes=(space.f_blocks - space.f_bfree) * space.f_frsize,
+        free_bytes=space.f_bavail * space.f_frsize,
+        used_inodes=space.f_files - space.f_ffree,
+        free_inodes=space.f_favail,
     )
-    return Disk(
-        f"{filesystem}:{token(mount.root)}",
-        FILESYSTEM,
-        space.f_blocks * space.f_frsize,
-        device.number if device else 0,
-        device.below if device else frozenset(),
-        filesystem,
-        mount.root,
-        device.hardware if device else Hardware(mount.fs_type),
-        bool(mount.options & _READ_ONLY or space.f_flag & os.ST_RDONLY),
-        usage,
+    return Volume(
+        identity=f"{filesystem}:{token(mount.root)}",
+        kind=FILESYSTEM,
+        size=space.f_blocks * space.f_frsize,
+        drive=device.drive if device else Drive(kind=mount.fs_type),
+        device=device.number if device else 0,
+        below=device.below if device else frozenset(),
+        filesystem=filesystem,
+        root=mount.root,
+        read_only=bool(mount.options & _READ_ONLY or space.f_flag & os.ST_RDONLY),
+        usage=usage,
     )
 
 

@@ -9,7 +9,7 @@ MOUNTINFO = "/proc/self/mountinfo"
 _ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Mount:
     id: int
     parent: int
@@ -29,15 +29,15 @@ def parse(text: str) -> Iterator[Mount]:
             identifier, parent, device, root, point, options, *tags = mount.split(" ")
             fs_type, source, fs_options = filesystem.split(" ", 2)
             yield Mount(
-                int(identifier),
-                int(parent),
-                device_number(device),
-                _unescape(root),
-                _unescape(point),
-                fs_type,
-                _unescape(source),
-                frozenset(f"{options},{fs_options}".split(",")),
-                any(tag.startswith(("shared:", "master:")) for tag in tags),
+                id=int(identifier),
+                parent=int(parent),
+                device=device_number(device),
+                root=_unescape(root),
+                point=_unescape(point),
+                fs_type=fs_type,
+                source=_unescape(source),
+                options=frozenset(f"{options},{fs_options}".split(",")),
+                propagates=any(tag.startswith(("shared:", "master:")) for tag in tags),
             )
 
 

@@ -11,8 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from agent.host.disk import WEAK, Hardware
 from agent.host.mounts import device_number
+from agent.model.drive import Drive
+from agent.model.volume import WEAK
 
 SECTOR = 512  # sysfs counts in these whatever the device's own size
 _LOOP_GET_STATUS64 = 0x4C05
@@ -50,8 +51,8 @@ def block_number(path: str, dev: str = "/dev") -> int:
     return status.st_rdev if status and stat.S_ISBLK(status.st_mode) else 0
 
 
-@dataclass(frozen=True, slots=True)
-class Device:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BlockDevice:
     name: str
     number: int
     folder: str  # in sysfs
@@ -59,7 +60,7 @@ class Device:
     size: int
     identity: str
     below: frozenset[int]
-    hardware: Hardware
+    drive: Drive
     read_only: bool
     queue: str  # the sysfs folder of the whole device's limits
 
@@ -70,27 +71,27 @@ class Sysfs:
     def __init__(self, root: str = "/sys", dev: str = "/dev") -> None:
         self.root = root
         self.dev = dev
-        self._read: dict[str, Device] = {}
+        self._read: dict[str, BlockDevice] = {}
 
     def names(self) -> list[str]:
         return sorted(os.listdir(f"{self.root}/class/block"), key=lambda name: (len(name), name))
 
-    def by_name(self, name: str) -> Device:
+    def by_name(self, name: str) -> BlockDevice:
         return self._at(f"{self.root}/class/block/{name}")
 
-    def by_number(self, number: int) -> Device | None:
+    def by_number(self, number: int) -> BlockDevice | None:
         try:
             return self._at(f"{self.root}/dev/block/{os.major(number)}:{os.minor(number)}")
         except FileNotFoundError:
             return None
 
-    def node(self, device: Device) -> str:
+    def node(self, device: BlockDevice) -> str:
         return f"{self.dev}/{device.name.replace('!', '/')}"
 
-    def mapper_name(self, device: Device) -> str:
+    def mapper_name(self, device: BlockDevice) -> str:
         return attribute(device.folder, "dm/name")
 
-    def loops_on(self, device: Device) -> list[str]:
+    def loops_on(self, device: BlockDevice) -> list[str]:
         """Loop devices on it or its partitions, such as the kubelet's on a volume in use. O_EXCL misses them."""
         partitions = glob.glob(f"{glob.escape(device.folder)}/*/partition")
         numbers = {device.number, *(self.by_name(path.split("/")[-2]).number for path in partitions)}
@@ -107,27 +108,33 @@ class Sysfs:
                     found.setdefault(os.path.basename(os.readlink(f"{folder}/{name}")), []).append(name)
         return found
 
-    def _at(self, link: str) -> Device:
+    def _at(self, link: str) -> BlockDevice:
         if link not in self._read:
             self._read[link] = self._describe(os.path.normpath(f"{os.path.dirname(link)}/{os.readlink(link)}"))
         return self._read[link]
 
-    def _describe(self, folder: str) -> Device:
+    def _describe(self, folder: str) -> BlockDevice:
         name = os.path.basename(folder)
-        number = device_number(attribute(folder, "dev") or "0:0")  # a hidden multipath leg has none
-        size = int(attribute(folder, "size") or 0) * SECTOR
-        read_only = attribute(folder, "ro") == "1"
         if attribute(folder, "partition"):
             whole = self.by_name(os.path.basename(os.path.dirname(folder)))
+            kind, drive, queue, below = "part", whole.drive, whole.queue, whole.below | {whole.number}
             identity = self._partition_identity(folder, whole)
-            below = whole.below | {whole.number}
-            return Device(name, number, folder, "part", size, identity, below, whole.hardware, read_only, whole.queue)
-        family = match[0] if (match := _FAMILY.match(name)) else name
-        hardware = _hardware(folder, _KINDS.get(family, family))
-        below = self._below(folder, family)
-        identity = _identity(folder, family, hardware)
-        kind = _type(folder, family)
-        return Device(name, number, folder, kind, size, identity, below, hardware, read_only, f"{folder}/queue")
+        else:
+            family = match[0] if (match := _FAMILY.match(name)) else name
+            kind, drive, queue = _type(folder, family), _drive(folder, _KINDS.get(family, family)), f"{folder}/queue"
+            below, identity = self._below(folder, family), _identity(folder, family, drive)
+        return BlockDevice(
+            name=name,
+            number=device_number(attribute(folder, "dev") or "0:0"),  # a hidden path of a multipath device has none
+            folder=folder,
+            type=kind,
+            size=int(attribute(folder, "size") or 0) * SECTOR,
+            identity=identity,
+            below=below,
+            drive=drive,
+            read_only=attribute(folder, "ro") == "1",
+            queue=queue,
+        )
 
     def _below(self, folder: str, family: str) -> frozenset[int]:
         parts = []
@@ -148,7 +155,7 @@ class Sysfs:
         except OSError:
             return block_number(backing)
 
-    def _partition_identity(self, folder: str, whole: Device) -> str:
+    def _partition_identity(self, folder: str, whole: BlockDevice) -> str:
         """Its place on its disk. Its UUID is second best: clones share it, and on most kernels only udev tells it."""
         if whole.identity.startswith(WEAK):
             told = re.search(r"^PARTUUID=(.+)$", attribute(folder, "uevent"), re.MULTILINE)
@@ -171,12 +178,12 @@ def _type(folder: str, family: str) -> str:
     return "disk" if os.path.exists(f"{folder}/device") and family not in ("sr", "rbd", "fd") else family
 
 
-def _hardware(folder: str, kind: str) -> Hardware:
+def _drive(folder: str, kind: str) -> Drive:
     serial = attribute(folder, "serial") or attribute(folder, "device/serial") or _unit_serial(folder)
     vendor = attribute(folder, "device/vendor")
     rotational = {"0": False, "1": True}.get(attribute(folder, "queue/rotational"))
     model, vendor, serial = (_tidy(text) for text in (attribute(folder, "device/model"), vendor, serial))
-    return Hardware(kind, model, vendor, serial, rotational)
+    return Drive(kind=kind, model=model, vendor=vendor, serial=serial, rotational=rotational)
 
 
 def _tidy(text: str) -> str:
@@ -192,7 +199,7 @@ def _unit_serial(folder: str) -> str:
         return ""
 
 
-def _identity(folder: str, family: str, hardware: Hardware) -> str:
+def _identity(folder: str, family: str, drive: Drive) -> str:
     """Never from the filesystem on it, which its tenant may change."""
     if family == "loop" and (backing := attribute(folder, "loop/backing_file")):
         offset = attribute(folder, "loop/offset")
@@ -200,9 +207,9 @@ def _identity(folder: str, family: str, hardware: Hardware) -> str:
     for scheme, name in (("dm", "dm/uuid"), ("md", "md/uuid"), ("wwid", "wwid"), ("wwid", "device/wwid")):
         if (value := attribute(folder, name)).strip("0-:"):
             return f"{scheme}:{token(_tidy(value))}"
-    if hardware.serial:
+    if drive.serial:
         namespace = attribute(folder, "nsid")
-        return f"serial:{token(hardware.model)}:{token(hardware.serial)}" + (f":{namespace}" if namespace else "")
+        return f"serial:{token(drive.model)}:{token(drive.serial)}" + (f":{namespace}" if namespace else "")
     # The slot that it sits in outlasts its kernel name, unless it is virtual.
     place = folder.partition("/devices/")[2]
     slot = attribute(folder, "dm/name") or (place if place.startswith("virtual/") else place.partition("/block/")[0])

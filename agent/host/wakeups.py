@@ -12,8 +12,8 @@ import structlog
 from inotify_simple import INotify, flags
 
 from agent.host.mounts import MOUNTINFO
-from agent.host.probes import Probes
 from common.runtime.clock import Clock
+from common.runtime.tasks import Tasks
 
 log = structlog.get_logger()
 
@@ -30,7 +30,7 @@ class Wakeups:
         self._on_config = on_config
         self._poll = select.poll()
         self._watches: set[int] = set()
-        self._lookups: Probes[int] = Probes(Clock(), on_disks)  # the way to a folder may lead over a disk that hangs
+        self._lookups: Tasks[str, int] = Tasks(Clock(), on_disks)  # the way to a folder may lead over a disk that hangs
         # inotify never reports a mount. The table is always readable, so only POLLPRI means a change.
         self._poll.register(os.open(MOUNTINFO, os.O_RDONLY), select.POLLPRI)
         self._folders = self._config = self._kernel = None

@@ -2,55 +2,62 @@
 
 from dataclasses import dataclass
 
-from agent.host.disk import Skip
-from agent.plan.records import Record
-from agent.plan.slots import Slot
-from agent.plan.world import Question
+from agent.model.lifecycle import Record
+from agent.model.reasons import Reason, SkipReason
+from agent.plan.facts import Fact, VolumeFacts
+from agent.plan.situations import Situation
 from common.contract.volume import ClaimRef
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
-    """Observe one more fact, and plan again."""
+class Fetch:
+    """Fetch one more fact, and classify this volume again."""
 
-    question: Question
+    fact: Fact
 
 
 @dataclass(frozen=True, slots=True)
 class Idle:
-    """Not even an annotation may change."""
+    """Change nothing, not even an annotation."""
+
+
+@dataclass(frozen=True, slots=True)
+class SkipEntry:
+    """Publish nothing, and say why."""
+
+    reason: SkipReason
 
 
 @dataclass(frozen=True, slots=True)
 class Keep:
     """The PV stays, with its labels and annotations brought up to date."""
 
-    status: str = ""
-    identify: bool = False  # from now on it stands for the disk that is at its path
+    waiting_for: Reason | None = None
+    identify: bool = False  # from now on the PV stands for the volume that is at its path
 
 
 @dataclass(frozen=True, slots=True)
 class Publish:
-    """Create a PV. With a claim it is reserved: held if there is a reason, otherwise gated or due for a wipe."""
+    """Create a PV. One with a claimRef is not on offer: it is held, due for a wipe, or the first of two steps."""
 
     name: str
     claim: ClaimRef | None = None
-    held: str = ""
+    held: Reason | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Open:
-    """Remove the gate from a PV."""
+class Offer:
+    """The second step of publishing: remove the claimRef."""
 
     unknown_data: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """Reserve an existing PV."""
+    """Give the PV this claimRef and the policy Retain."""
 
+    reason: Reason
     claim: ClaimRef
-    reason: str
     identify: bool = True
 
 
@@ -58,8 +65,8 @@ class Hold:
 class Withdraw:
     """Delete the PV, if it is still exactly as it was seen."""
 
-    reason: str
-    routine: bool = False
+    reason: Reason
+    routine: bool = False  # nothing is wrong with the volume, so no claim has to be kept from it
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +74,12 @@ class Wipe:
     """Start the wipe that the step's record names, or let it go on."""
 
 
-Action = Ask | Idle | Skip | Keep | Publish | Open | Hold | Withdraw | Wipe
+Action = Fetch | Idle | SkipEntry | Keep | Publish | Offer | Hold | Withdraw | Wipe
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
-    slot: Slot
+    facts: VolumeFacts
+    situation: Situation
     action: Action
-    record: Record | None = None  # the new record of the slot's disk
-    health: str = ""
+    record: Record | None = None  # the new record of the volume that is at the path, if it changes

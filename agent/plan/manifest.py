@@ -1,24 +1,23 @@
-"""What a PV should look like: whole when it is made, and as a patch afterwards."""
+"""What a PV should look like: whole when it is created, and as a patch afterwards."""
 
-import json
 import re
+from collections.abc import Mapping
 
-from agent.config.model import Config
-from agent.host.disk import GIB, MIB, Disk
-from agent.plan.actions import Hold, Keep, Open, Publish, Step
-from agent.plan.learn import GATE
-from agent.plan.naming import shared_disk_label
-from agent.plan.slots import Slot
-from agent.plan.world import PROVISIONER, Node
+from agent.model.naming import shared_disk_label
+from agent.model.volume import GIB, MIB, Volume
+from agent.plan import class_defaults, messages
+from agent.plan.actions import Hold, Keep, Offer, Publish, Step
+from agent.plan.evidence import stamp_for
+from agent.plan.facts import VolumeFacts
+from agent.plan.spec import immutable_fields, spec_hash
 from common.contract import names
+from common.contract.conditions import Condition
+from common.contract.ownership import provisioned_by
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
 from common.runtime.units import format_bytes
 
-# A hash of the immutable fields as they were asked for, so that a webhook that alters them causes no endless replacing.
-SPEC_HASH = names.PREFIX + "spec-hash"
-# The keys of the labels that came from the config, so that they can go when it drops them while others stay.
-LABEL_KEYS = names.PREFIX + "label-keys"
+Changes = dict[str, str | None]  # labels or annotations; None removes one
 
 
 def capacity(size: int) -> int:
@@ -26,148 +25,147 @@ def capacity(size: int) -> int:
     return size // unit * unit
 
 
-def way_out(reason: str, name: str) -> str:
-    return f"{reason}; free it with kubectl localpv release {name} --wipe or --keep-data"
-
-
-def new_volume(step: Step, publish: Publish) -> Json:
-    slot, world = step.slot, step.slot.world
-    assert slot.entry and slot.disk
-    storage_class = world.classes[slot.entry.storage_class]
-    reserved = publish.claim not in (None, GATE)
-    policy = "Retain" if publish.held else "Delete" if reserved else storage_class.policy
-    fixed = _immutable(slot)
-    labels = _config_labels(slot)
+def new_pv(step: Step, publish: Publish) -> Json:
+    facts, snapshot, claim = step.facts, step.facts.snapshot, publish.claim
+    assert facts.entry and facts.volume
+    storage_class = snapshot.classes[facts.entry.storage_class]
+    retain = bool(publish.held or (step.record and step.record.retain))
+    due_for_a_wipe = claim is not None and claim.uid
+    policy = "Retain" if retain else "Delete" if due_for_a_wipe else storage_class.policy
+    fixed, labels = immutable_fields(facts), _config_labels(facts)
     annotations = {
-        names.PROVISIONED_BY: _provisioned_by(world.node, world.config),
-        names.NODE_NAME: world.node.name,
-        SPEC_HASH: _hash(fixed),
-        LABEL_KEYS: ",".join(sorted(labels)),
-        names.WIPED: record.wiped if (record := step.record) else "",
-        **_disk_annotations(slot.disk),
+        names.PROVISIONED_BY: _provisioned_by(facts),
+        names.NODE_NAME: snapshot.node.name,
+        names.SPEC_HASH: spec_hash(fixed),
+        names.LABEL_KEYS: ",".join(sorted(labels)),
+        names.WIPED: step.record.last_wipe if step.record else "",
+        **class_defaults.annotations_for(storage_class, retain),
+        **_volume_annotations(facts.volume),
     }
-    if publish.claim and publish.held:
-        annotations |= {names.HELD: way_out(publish.held, publish.name), names.HELD_FOR: publish.claim.uid}
+    if claim and publish.held:
+        annotations[names.HELD] = messages.held(publish.held, facts, publish.name)
+        annotations |= {names.HELD_FOR: claim.uid, names.LAST_CLAIM: stamp_for(claim.uid, policy)}
+    owned = snapshot.config.set_owner and policy == "Delete"
     return {
         "apiVersion": "v1",
         "kind": "PersistentVolume",
         "metadata": {
             "name": publish.name,
-            "labels": {key: value for key, value in _own_labels(slot).items() if value} | labels,
+            "labels": {key: value for key, value in _own_labels(facts).items() if value} | labels,
             "annotations": {key: value for key, value in annotations.items() if value},
-            "ownerReferences": [world.node.owner_reference] if world.config.set_owner and policy == "Delete" else [],
+            "ownerReferences": [snapshot.node.owner_reference] if owned else [],
         },
         "spec": {
             "storageClassName": fixed["class"],
             "volumeMode": fixed["volumeMode"],
             "accessModes": fixed["accessMode"],
-            "local": {"path": slot.path} | ({"fsType": fixed["fsType"]} if fixed["fsType"] else {}),
+            "local": {"path": facts.path} | ({"fsType": fixed["fsType"]} if fixed["fsType"] else {}),
             "nodeAffinity": {"required": {"nodeSelectorTerms": fixed["node affinity"]}},
-            "capacity": {"storage": format_bytes(capacity(slot.disk.size))},
+            "capacity": {"storage": format_bytes(capacity(facts.volume.size))},
             "persistentVolumeReclaimPolicy": policy,
             "mountOptions": list(storage_class.mount_options),
-            "claimRef": publish.claim.encode() if publish.claim else None,
+            "claimRef": claim.encode() if claim else None,
         },
     }
 
 
-def outdated(slot: Slot, pv: PersistentVolume) -> str:
-    """The first field that differs from the config and can only change by replacing the PV."""
-    wanted = _immutable(slot)
-    if pv.annotations.get(SPEC_HASH) == _hash(wanted):
-        return ""
-    actual = (pv.storage_class, pv.mode, list(pv.access_modes), pv.fs_type, list(pv.terms))
-    return next((field for (field, value), has in zip(wanted.items(), actual, strict=True) if value != has), "")
-
-
-def changes(step: Step, action: Keep | Open | Hold) -> Json:
-    """A merge patch with preconditions, or nothing if the PV is as it should be."""
-    slot, node, pv = step.slot, step.slot.world.node, step.slot.pv
+def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_saved: bool = True) -> Json:
+    """A merge patch without preconditions, or nothing if the PV is as it should be."""
+    facts, node, pv = step.facts, step.facts.snapshot.node, step.facts.pv
     assert pv
-    labels: dict[str, str | None] = {names.NODE: names.label_value(node.name)}
-    annotations: dict[str, str | None] = {names.NODE_NAME: node.name, names.HEALTH: step.health or None}
-    annotations[names.STATUS] = (action.status or None) if isinstance(action, Keep) else None
-    spec: Json = {}
-    if pv.claim_uid != pv.annotations.get(names.HELD_FOR) or pv.policy != "Retain":
-        annotations |= {names.HELD: None, names.HELD_FOR: None}
-    identify = not isinstance(action, Open) and action.identify
-    if slot.disk and (identify or (slot.same and names.DISK in pv.annotations and not slot.overlaps)):
-        labels |= {key: value or None for key, value in _own_labels(slot).items() if key not in _config_labels(slot)}
-        if identify:
-            annotations |= {key: value or None for key, value in _disk_annotations(slot.disk).items()}
+    labels, annotations = _bookkeeping(step, pv, identify=not isinstance(action, Offer) and action.identify)
+    annotations[names.STATUS] = str(status) or None
+    record, stamp = step.record or facts.pv_record, stamp_for(pv.claim_uid, pv.policy)
+    if ledger_saved and pv.claim_uid and record and (record.pv_uid, record.stamp) == (pv.uid, stamp):
+        annotations[names.LAST_CLAIM] = stamp
 
-    owned = any(owner["kind"] == "Node" for owner in pv.owners) and pv.policy != "Retain"
+    spec: Json = {}
+    owned = any(owner["kind"] == "Node" for owner in pv.owners)
     if isinstance(action, Hold):
-        annotations |= {names.HELD: way_out(action.reason, pv.name), names.HELD_FOR: action.claim.uid}
+        held_already = pv.annotations.get(names.HELD_FOR) == action.claim.uid and pv.annotations.get(names.HELD)
+        annotations[names.HELD] = held_already or messages.held(action.reason, facts, pv.name)
+        annotations |= {names.HELD_FOR: action.claim.uid, names.LAST_CLAIM: stamp_for(action.claim.uid, "Retain")}
         spec = {"persistentVolumeReclaimPolicy": "Retain", "claimRef": action.claim.encode()}
-        owned = False
-    elif isinstance(action, Open):
-        spec = {"claimRef": None}
-    elif pv.claim is None and slot.disk and slot.same and not pv.deleting:
-        wanted = _config_labels(slot)
-        dropped = set(pv.annotations.get(LABEL_KEYS, "").split(",")) - labels.keys()
-        labels |= dict.fromkeys(dropped) | wanted
-        annotations[LABEL_KEYS] = ",".join(sorted(wanted)) or None
-        annotations[names.PROVISIONED_BY] = _provisioned_by(node, slot.world.config)
-        owned = slot.world.config.set_owner and pv.policy != "Retain"
-        if capacity(slot.disk.size) != pv.capacity:
-            spec = {"capacity": {"storage": format_bytes(capacity(slot.disk.size))}}
+    elif pv.unclaimed and facts.volume and facts.same_volume and not pv.deleting:
+        spec = _follow_config(facts, pv, labels, annotations) | (
+            {"claimRef": None} if isinstance(action, Offer) else {}
+        )
+        owned = facts.snapshot.config.set_owner
 
     metadata: Json = {
         "labels": {key: value for key, value in labels.items() if pv.labels.get(key) != value},
         "annotations": {key: value for key, value in annotations.items() if pv.annotations.get(key) != value},
     }
     metadata = {key: value for key, value in metadata.items() if value}
+    owned = owned and spec.get("persistentVolumeReclaimPolicy", pv.policy) != "Retain"  # or it would go with its Node
     others = [owner for owner in pv.owners if owner["kind"] != "Node"]
     if owned != (len(others) < len(pv.owners)):
         metadata["ownerReferences"] = [*others, node.owner_reference] if owned else others
-    if not metadata and not spec:
-        return {}
-    return {"metadata": metadata | {"uid": pv.uid, "resourceVersion": str(pv.version)}, "spec": spec}
+    return {"metadata": metadata, "spec": spec} if metadata or spec else {}
 
 
-def _immutable(slot: Slot) -> Json:
-    assert slot.entry
-    settings, hostname = slot.settings, slot.world.node.labels[names.HOSTNAME]
-    here = {"matchExpressions": [{"key": names.HOSTNAME, "operator": "In", "values": [hostname]}]}
-    return {
-        "class": slot.entry.storage_class,
-        "volumeMode": settings.volume_mode,
-        "accessMode": [settings.access_mode],
-        "fsType": settings.fs_type,
-        "node affinity": [here, *(term.encode() for term in settings.selector)],
-    }
+def _bookkeeping(step: Step, pv: PersistentVolume, identify: bool) -> tuple[Changes, Changes]:
+    """The labels and annotations that every PV of ours has, in any phase."""
+    facts, node = step.facts, step.facts.snapshot.node
+    labels: Changes = {names.NODE: names.label_value(node.name)}
+    annotations: Changes = {names.NODE_NAME: node.name, names.HEALTH: str(messages.health(step)) or None}
+    if pv.claim_uid != pv.annotations.get(names.HELD_FOR) or pv.policy != "Retain":
+        annotations |= {names.HELD: None, names.HELD_FOR: None}
+    if facts.volume and (identify or (facts.same_volume and not facts.overlaps and facts.snapshot.identity_of(pv))):
+        from_config = _config_labels(facts)
+        labels |= _or_removed({key: value for key, value in _own_labels(facts).items() if key not in from_config})
+        if identify or names.DISK not in pv.annotations:
+            annotations |= _or_removed(_volume_annotations(facts.volume))
+    return labels, annotations
 
 
-def _hash(fields: Json) -> str:
-    return names.digest(json.dumps(fields, sort_keys=True))[:16]
+def _follow_config(facts: VolumeFacts, pv: PersistentVolume, labels: Changes, annotations: Changes) -> Json:
+    """Adds what a free PV takes from the config, its class and its volume's size. Returns the changes to its spec."""
+    assert facts.volume
+    wanted = _config_labels(facts)
+    dropped = set(pv.annotations.get(names.LABEL_KEYS, "").split(",")) - labels.keys()
+    labels |= dict.fromkeys(dropped) | wanted
+    annotations[names.LABEL_KEYS] = ",".join(sorted(wanted)) or None
+    annotations[names.PROVISIONED_BY] = _provisioned_by(facts)
+    spec: Json = {}
+    if storage_class := facts.snapshot.classes.get(pv.storage_class):
+        spec, given = class_defaults.follow_class(pv, storage_class)
+        annotations |= given
+    if capacity(facts.volume.size) != pv.capacity:
+        spec["capacity"] = {"storage": format_bytes(capacity(facts.volume.size))}
+    return spec
 
 
-def _provisioned_by(node: Node, config: Config) -> str:
-    return f"{PROVISIONER}-{node.name}" + ("" if config.use_node_name_only else f"-{node.uid}")
+def _provisioned_by(facts: VolumeFacts) -> str:
+    node = facts.snapshot.node
+    return provisioned_by(node.name, "" if facts.snapshot.config.use_node_name_only else node.uid)
 
 
-def _config_labels(slot: Slot) -> dict[str, str]:
-    node, config = slot.world.node, slot.world.config
+def _config_labels(facts: VolumeFacts) -> dict[str, str]:
+    node, config = facts.snapshot.node, facts.snapshot.config
     copied = {key: node.labels[key] for key in config.node_labels if key in node.labels}
-    return copied | config.labels | slot.settings.labels
+    return copied | config.labels | facts.settings.labels
 
 
-def _own_labels(slot: Slot) -> dict[str, str]:
+def _own_labels(facts: VolumeFacts) -> dict[str, str]:
     """An empty value is a label that the PV should not have."""
-    assert slot.disk
-    hardware = slot.disk.hardware
+    assert facts.volume
+    drive = facts.volume.drive
     return {
-        names.NODE: names.label_value(slot.world.node.name),
-        names.SHARED_DISK: shared_disk_label(slot.disk.identity) if slot.settings.shared else "",
-        names.KIND: _as_label(hardware.kind),
-        names.MODEL: _as_label(hardware.model),
-        names.ROTATIONAL: "" if hardware.rotational is None else str(hardware.rotational).lower(),
+        names.NODE: names.label_value(facts.snapshot.node.name),
+        names.SHARED_DISK: shared_disk_label(facts.volume.identity) if facts.settings.shared else "",
+        names.KIND: _as_label(drive.kind),
+        names.MODEL: _as_label(drive.model),
+        names.ROTATIONAL: "" if drive.rotational is None else str(drive.rotational).lower(),
     }
 
 
-def _disk_annotations(disk: Disk) -> dict[str, str]:
-    return {names.DISK: disk.identity, names.MODEL: disk.hardware.model, names.SERIAL: disk.hardware.serial}
+def _volume_annotations(volume: Volume) -> dict[str, str]:
+    return {names.DISK: volume.identity, names.MODEL: volume.drive.model, names.SERIAL: volume.drive.serial}
+
+
+def _or_removed(values: Mapping[str, str]) -> Changes:
+    return {key: value or None for key, value in values.items()}
 
 
 def _as_label(text: str) -> str:

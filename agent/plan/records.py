@@ -1,46 +1,114 @@
-"""What the agent remembers. This is the ledger's stored format: see docs/safety.md before changing it."""
+"""How one volume's record changes with each thing that can happen to it."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import replace
 
-from common.contract.volume import ClaimRef
-
-FORMAT = 1
-
-# cleared: it may be offered as it is, and no claim has had a chance at it since that was decided.
-# offered: a claim may have had it, though none was seen.
-# used: it holds, or may hold, someone's data.
-State = Literal["cleared", "offered", "used"]
+from agent.model.lifecycle import Clean, Offered, Record, Retention, Used, Wiped, WipeDue, Wiping
+from agent.model.wipe import WipeRequest
+from agent.plan.class_defaults import operator_retained
+from agent.plan.evidence import stamp_for, stamp_on
+from agent.plan.facts import VolumeFacts
+from common.contract import names
+from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 
 
-@dataclass(frozen=True, slots=True)
-class WipeRecord:
-    pv_uid: str
-    claim_uid: str  # one PV can be released twice, if an operator hands it on in between
-    result: str = ""  # empty until the wipe is finished and verified
+def follow(record: Record | None, pv: PersistentVolume) -> Record:
+    """The record after believing that this PV, in this state, stands for its volume."""
+    before = record or Record(state=Clean())
+    after = _claimed(before, pv, pv.claim) if pv.claim and pv.claim_uid else _not_claimed(before, pv)
+    after = replace(after, path=pv.path, pv_name=pv.name, pv_uid=pv.uid)
+    return replace(after, version=pv.version) if after != before or pv.version < before.version else before
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
-    """The history of one disk."""
+def _claimed(record: Record, pv: PersistentVolume, claim: ClaimRef) -> Record:
+    record = replace(record, stamp=stamp_for(claim.uid, pv.policy))
+    same_claim = record.claim is not None and record.claim.uid == claim.uid
+    if same_claim and record.pv_uid == pv.uid:
+        if isinstance(record.state, Wiped):
+            return record
+        if isinstance(record.state, Wiping) and pv.policy == "Delete":
+            return record.become(Wiping(claim=claim))
+    retention = Retention.NONE
+    if pv.policy == "Retain" and stamp_on(pv) == record.stamp:
+        retention = Retention.CONFIRMED
+    elif pv.policy != "Delete" and same_claim:
+        retention = record.retention
+    record = record.become(Used(claim=claim, retention=retention))
+    only_held = claim.uid == pv.annotations.get(names.HELD_FOR) and pv.phase != "Bound"
+    return record if only_held else record.with_claim(claim)
 
-    state: State
-    path: str = ""  # the host path where it last had a PV
-    pv_name: str = ""
-    pv_uid: str = ""  # empty while it has no PV that we know of
-    version: int = 0  # the PV's resource version when this record last changed
-    claim: ClaimRef | None = None
-    bound: bool = False  # a claim was seen bound to it since its last wipe
-    condemned: bool = False  # its PV was seen deleted with policy Delete, so it is to be wiped
-    wipe: WipeRecord | None = None
-    wiped: str = ""  # the result of the last wipe, until a claim has it again
+
+def _not_claimed(record: Record, pv: PersistentVolume) -> Record:
+    record = replace(record, stamp=stamp_on(pv))
+    if pv.claim == NOT_OFFERED and isinstance(record.state, Clean):
+        return record
+    if not pv.unclaimed and record.has_data:
+        return record.become(Used(claim=record.claim))  # an operator has handed it on, but to one claim only
+    return record.become(Offered(last_wipe=record.last_wipe, retain=operator_retained(pv)))
 
 
-@dataclass(slots=True)
-class History:
-    format: int
-    searched: bool = False  # the one search of all PVs for this node's is behind us
-    disks: dict[str, Record] = field(default_factory=dict)  # by identity
-    volumes: dict[str, str] = field(default_factory=dict)  # this installation's PVs: UID to identity
-    pv_names: list[str] = field(default_factory=list)  # all of this node's, since no watch brings one without our label
-    links: dict[str, str] = field(default_factory=dict)  # links that a deviceSelector made: host path to identity
+def pv_deleted(record: Record, pv: PersistentVolume, in_place: bool) -> Record:
+    """`pv` is the PV's last state, which the record has followed. `in_place` tells that the volume is at its path."""
+    record = replace(record, version=pv.version)
+    if pv.finalizers and not pv.deleting:
+        return record  # it only lost its label, which a watch reports as a deletion, and anything may have followed
+    if not record.has_data:
+        # A volume that was set aside for a single claim must not be offered to all with its data.
+        return cleaned(record) if pv.unclaimed or isinstance(record.state, Wiped) else record
+    if not (pv.claim and pv.claim_uid and pv.policy == "Delete" and in_place):
+        return record
+    begun = isinstance(record.state, Wiping)
+    return record.become(Wiping(claim=pv.claim, pv_deleted=True) if begun else WipeDue(claim=pv.claim))
+
+
+def cleaned(record: Record) -> Record:
+    return replace(record.become(Clean(last_wipe=record.last_wipe, retain=record.retain)), pv_uid="")
+
+
+def offered(record: Record) -> Record:
+    return record.become(Offered(last_wipe=record.last_wipe, retain=record.retain))
+
+
+def publishing(facts: VolumeFacts, pv_name: str) -> Record:
+    """The record, about to get a new PV. Its state is left to the caller."""
+    return replace(facts.record or Record(state=Clean()), path=facts.path, pv_name=pv_name, pv_uid="", stamp="")
+
+
+def held(record: Record, claim: ClaimRef) -> Record:
+    """Saved before the hold is sent, so that the volume counts as held whatever the server makes of it."""
+    state = Used(claim=claim, retention=Retention.REQUESTED)
+    return replace(record.become(state), stamp=stamp_for(claim.uid, "Retain"))
+
+
+def wipe_begun(record: Record, claim: ClaimRef, pv_deleted: bool) -> Record:
+    """Half a wipe can make a device look blank, so from here on the volume counts as written until one finishes."""
+    return record.become(Wiping(claim=claim, pv_deleted=pv_deleted)).with_claim(claim)
+
+
+def asks_for(record: Record, request: WipeRequest) -> bool:
+    state = record.state
+    return isinstance(state, Wiping) and (record.pv_uid, state.claim.uid) == (request.pv_uid, request.claim.uid)
+
+
+def wipe_finished(record: Record, request: WipeRequest, result: str) -> Record:
+    """A finished wipe counts only if the record still asks for that very one."""
+    if not asks_for(record, request) or not set(record.claims) <= {request.claim, *request.earlier_claims}:
+        return record
+    pv_is_gone = isinstance(record.state, Wiping) and record.state.pv_deleted
+    record = replace(record.become(Wiped(claim=request.claim, last_wipe=result)), claims=())
+    return cleaned(record) if pv_is_gone else record
+
+
+def used_by_others(facts: VolumeFacts, claim: ClaimRef | None) -> Record:
+    """The record of a volume that is under a PV that the agent does not manage: a hand-made one, or another node's."""
+    record = publishing(facts, facts.pv.name if facts.pv else "")
+    if claim:
+        return record.become(Used(claim=claim)).with_claim(claim)
+    # Another node offers a shared volume only when it is clean. A hand-made PV tells nothing of the kind.
+    return record.become(Used()) if facts.pv else replace(record.become(Offered()), claims=())
+
+
+def reachable_by(facts: VolumeFacts, claim: ClaimRef) -> Record:
+    """The claim's next pod gets the volume that is at its PV's path now, so no other PV or wipe speaks for its data."""
+    record = facts.record or Record(state=Clean(), path=facts.path)
+    state = Used(claim=record.claim or claim, retention=record.retention)
+    return replace(record.become(state), pv_name="", pv_uid="").with_claim(claim)

@@ -52,6 +52,9 @@ class WatchCache(Generic[T]):
 
     `any_replica` lists from the server's own cache, which spares etcd a scan of every object of that kind, but
     comes as one page and can start a little behind.
+
+    `relist_after_failure` is for a short list that must be right after etcd is restored. Otherwise a restore is noticed
+    only while the server's resource version is still below the last one seen.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class WatchCache(Generic[T]):
         query: Query | None = None,
         metadata_only: bool = False,
         any_replica: bool = False,
+        relist_after_failure: bool = False,
         on_change: Callable[[Change[T]], None] = lambda change: None,
         on_sync: Callable[[], None] = lambda: None,
     ) -> None:
@@ -75,6 +79,7 @@ class WatchCache(Generic[T]):
         self._query = query or {}
         self._metadata_only = metadata_only
         self._any_replica = any_replica
+        self._relist_after_failure = relist_after_failure
         self._on_change = on_change
         self._on_sync = on_sync
         self._items: dict[str, T] = {}
@@ -126,7 +131,7 @@ class WatchCache(Generic[T]):
         while not self._stopped.is_set():
             began = self._api.clock.monotonic()
             try:
-                if not listed or (failures and self._server_went_back()):
+                if not listed or (failures and (self._relist_after_failure or self._server_went_back())):
                     self._list()
                     listed = True
                 self._follow()

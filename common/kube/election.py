@@ -2,7 +2,7 @@
 
 The `kubernetes` package's elector has no request timeout, and gives two leaders when one's requests stall. Here
 leadership is a deadline on this machine's monotonic clock, counted from when the last good renewal was sent, so it
-ends on time whatever the network does. A rival waits for the holder's whole duration, counted from when it saw the
+ends on time whatever the network does. A standby waits for the holder's whole duration, counted from when it saw the
 Lease change. No two machines' clocks are compared.
 """
 
@@ -38,8 +38,8 @@ class LeaseSettings:
 class Elector:
     """With no settings, election is off, and the process leads from `run` until `resign`.
 
-    `metadata` gives labels and owners for the Lease, or None while no Lease should be made. Processes that share a
-    `seat` are known to exclude each other by other means, so one takes over from another without waiting.
+    `metadata` gives labels and owners for the Lease, or None while no Lease should be made. Processes that hold a
+    lock of the same `lock_name` exclude each other by that, so one takes over from another without waiting.
     """
 
     def __init__(
@@ -57,13 +57,13 @@ class Elector:
         self._settings = settings
         self._on_change = on_change
         self._metadata = metadata
-        self._seat = ""
+        self._lock_name = ""
         self._identity = f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}"
         self._deadline = -math.inf
         self._announced = False
         self._held: Json | None = None  # the Lease as we last wrote it
-        self._rival: Json = {}  # the last record seen of another holder
-        self._rival_seen = 0.0
+        self._other_holder: Json = {}  # the last record seen of another holder
+        self._other_holder_seen = 0.0
         self._stopped = threading.Event()
         self._wake = threading.Event()
 
@@ -73,14 +73,14 @@ class Elector:
 
     def problems(self) -> list[str]:
         """A standby has none, or a surge rollout would never finish."""
-        if self.leading or (self._rival and not self.error):
+        if self.leading or (self._other_holder and not self.error):
             return []
         return [str(self.error or "the election has not been held yet")]
 
-    def run(self, seat: str = "") -> None:
+    def run(self, lock_name: str = "") -> None:
         """Campaigns and renews until `resign`, then gives the Lease up."""
-        self._seat = seat
-        self._identity += f"@{seat}" if seat else ""
+        self._lock_name = lock_name
+        self._identity += f"@{lock_name}" if lock_name else ""
         if settings := self._settings:
             self._campaign(settings)
             self._deadline = -math.inf
@@ -135,19 +135,19 @@ class Elector:
                 self._held = self._api.request("update", LEASES, settings.name, settings.namespace, body=body)
             except NotFound as error:
                 raise Conflict(str(error)) from None
-        self._rival = {}
+        self._other_holder = {}
         self._extend(sent + settings.renew_deadline)
 
     def _is_free(self, lease: Json | None, settings: LeaseSettings) -> bool:
         now = self._clock.monotonic()
         if lease is not None:  # a Lease that someone deleted tells nothing: its holder may still be acting
             holder = lease["spec"].get("holderIdentity") or ""
-            if holder in ("", self._identity) or (self._seat and holder.endswith(f"@{self._seat}")):
+            if holder in ("", self._identity) or (self._lock_name and holder.endswith(f"@{self._lock_name}")):
                 return True
-            if lease["spec"] != self._rival:
-                self._rival, self._rival_seen = lease["spec"], now
-        duration: float = self._rival.get("leaseDurationSeconds") or settings.duration
-        return not self._rival or now - self._rival_seen >= duration
+            if lease["spec"] != self._other_holder:
+                self._other_holder, self._other_holder_seen = lease["spec"], now
+        duration: float = self._other_holder.get("leaseDurationSeconds") or settings.duration
+        return not self._other_holder or now - self._other_holder_seen >= duration
 
     def _claim(self, lease: Json | None, settings: LeaseSettings, metadata: Mapping[str, object]) -> Json:
         now = self._clock.now().strftime("%Y-%m-%dT%H:%M:%S.%fZ")

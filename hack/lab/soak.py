@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from agent.plan.naming import upstream_name
+from agent.model.naming import upstream_name
 from common.contract.volume import PersistentVolume
 from common.kube.errors import ApiError, Conflict
 from common.kube.resources import VOLUMES

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from agent import main
-from agent.wipe import perform
+from agent.destroy import attempt
 from common.kube.transport import Transport
 
 fatal_step, armed = int(sys.argv.pop(1)), Path(sys.argv.pop(1))
@@ -34,7 +34,7 @@ def bracket(owner, name, counts=lambda *arguments: True):
 
 
 bracket(os, "replace")  # the ledger's commit
-bracket(perform, "wipe_disk")
+bracket(attempt, "wipe_volume")
 bracket(os, "unlink", lambda name, *_: name == "secret")
 bracket(Transport, "send", lambda _, method, path, *rest: method != "GET" and "/persistentvolumes" in path)
 main.main()

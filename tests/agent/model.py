@@ -7,19 +7,24 @@ It touches no disk or server. FOLDER takes the ledgers, and should be on a tmpfs
 
 import json
 import random
+import re
+import shutil
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import structlog
 
 from agent.config.model import Config
-from agent.host.disk import GIB
-from agent.ledger import FILE
+from agent.destroy import checks
+from agent.ledger.file import FILE
+from agent.model.volume import GIB
+from agent.plan import classify, evidence
 from common.contract import names
 from tests.agent.model_agent import CLASS, FOLDER, Agent, Crash, Time
-from tests.agent.model_cluster import PROTECTION, Kubernetes
+from tests.agent.model_cluster import ALTERATIONS, PROTECTION, Kubernetes
 from tests.agent.model_oracle import Broken, Data, Drive, Oracle
 
 STEPS = 120
@@ -30,13 +35,14 @@ THIRD_PARTY = "example.com/backup"
 ROUTINE = {"bind": 8, "write": 8, "release": 6, "control": 14, "hear": 12, "wipe": 10}
 OPERATORS = {"delete": 3, "force": 2, "set_policy": 5, "hand_on": 3, "unlabel": 1, "finalizer": 1, "empty": 1}
 DISKS = {"unmount": 2, "mount": 3, "swap": 2, "rename": 2, "link": 1, "grow": 1}
-TROUBLES = OPERATORS | DISKS | {"relist": 2, "crash": 2, "fill": 1}
+TROUBLES = OPERATORS | DISKS | {"relist": 2, "crash": 2, "protect_state": 1}
 BETWEEN_PASSES = {"make_pass": 22, "rest": 5, "second_thoughts": 3}
-RARE = {"corrupt": 0.5, "reinstall": 0.5, "restart_pod": 5, "outage": 2, "detour": 4}
+PAST = {"restore": 4, "old_manifest": 4}
+RARE = {"admission": 4, "corrupt": 0.5, "reinstall": 0.5, "restart_pod": 5, "outage": 2, "detour": 4}
 
 
 class World:
-    def __init__(self, seed, state_dir, tally):
+    def __init__(self, seed, state_dir, tally, only=""):
         self.random = rng = random.Random(seed)
         self.state_dir, self.tally, self.story = state_dir, tally, []
         self.cluster, self.clock = Kubernetes(), Time()
@@ -49,11 +55,13 @@ class World:
         self.note(f"{config}, {self.class_policy}")
         self.events = ROUTINE | {name: weight for name, weight in TROUBLES.items() if rng.random() < 0.55}
         self.moves = self.events | BETWEEN_PASSES | {name: w for name, w in RARE.items() if rng.random() < 0.4}
+        self.moves |= {name: weight for name, weight in PAST.items() if (name == only if only else rng.random() < 0.4)}
         self.fault_rate, self.race_rate = rng.choice([0, 0.03, 0.15]), rng.choice([0, 0.1, 0.4])
         self.device_share = rng.choice([0, 0.5, 1])
         self.places = [f"{FOLDER}/{name}" for name in "abc"[: rng.choice([1, 2, 2, 3])]]
-        self.drives, self.paths, self.reports = {}, {}, {}
-        self.state_full = self.calm = self.interrupted = False
+        self.drives, self.paths, self.being_wiped = {}, {}, set()
+        self.hang_rate, self.backups = rng.choice([0, 0, 0.1]), []
+        self.state_read_only = self.calm = self.interrupted = False
         self.writes = 0
         for path in self.places[:2]:
             self.put(path, self.new_drive())
@@ -64,9 +72,13 @@ class World:
             try:
                 self.act(self.moves)
             except Crash:
-                self.agent = Agent(self)
+                self.restart_agent()
         self.rest()
         self.free_everything()
+
+    def restart_agent(self):
+        self.agent.die()
+        self.agent = Agent(self)
 
     def act(self, weights):
         (name,) = self.random.choices(list(weights), list(weights.values()))
@@ -84,6 +96,9 @@ class World:
 
     def fault(self):
         return not self.calm and self.random.random() < self.fault_rate
+
+    def hangs(self):
+        return not self.calm and self.random.random() < self.hang_rate
 
     def note(self, line):
         self.story.append(line)
@@ -197,6 +212,57 @@ class World:
         if drive := self.pick("empty", (drive for drive in self.drives.values() if drive.data and not drive.device)):
             drive.data = []
 
+    # The past, and admission
+
+    def restore(self):
+        self.rest()
+        if backup := self.pick("restore", range(1, len(self.backups) + 1)):
+            self.cluster.restore(self.backups[backup - 1], bump_revision=self.random.random() < 0.5)
+            self.oracle.went_back(self.cluster.volumes.values())
+            for pv in list(self.cluster.volumes.values()):
+                self.note(f"  restored {pv}")
+                for _ in range(self.random.choice([0, 1, 50])):
+                    self.cluster.patch(pv.name, {"metadata": {"labels": {"any": self.cluster.uid("label")}}})
+            self.agent.relist()
+            self.after_the_past()
+
+    def old_manifest(self):
+        backups = self.backups
+        if self.random.random() < 0.3:  # it was saved while the last claim but one had the volume
+            for step in (self.rest, self.bind, self.rest):
+                step()
+            backups = self.backups[-1:]
+            for step in (self.release, self.rest, self.bind):
+                step()
+        self.rest()
+        now = self.cluster.volumes
+        saved = (pv for volumes, _, _ in backups for pv in volumes.values() if pv.name in now)
+        if pv := self.pick("apply the old manifest", (pv for pv in saved if pv.stamp != now[pv.name].stamp)):
+            whole = not pv.stamp or self.random.random() < 0.5
+            self.oracle.went_back([self.cluster.apply(pv, replace=whole)])
+            self.after_the_past()
+
+    def after_the_past(self):
+        """Any trouble may follow, but no claim binds and no operator acts until the agent has had its turn."""
+        if self.random.random() < 0.3:
+            self.restart_agent()
+        events, self.events = self.events, {"control": 5, "hear": 5, "wipe": 3, "relist": 1}
+        try:
+            for _ in range(self.random.randrange(8)):
+                self.act(self.events | {"make_pass": 10})
+        finally:
+            self.events = events
+        self.rest()
+
+    def admission(self):
+        """It lasts until the next rest."""
+        if self.cluster.denied or self.cluster.alteration:
+            return
+        if self.random.random() < 0.5:
+            self.cluster.denied = self.pick("deny", ["create", "patch", "delete", "create patch", "patch delete"])
+        else:
+            self.cluster.alteration = self.pick("alter", ALTERATIONS)
+
     # The node
 
     def new_drive(self):
@@ -248,9 +314,9 @@ class World:
     def grow(self):
         self.pick("grow", self.drives.values()).size += GIB
 
-    def fill(self):
-        self.state_full = not self.state_full
-        self.note(f"the state folder is full: {self.state_full}")
+    def protect_state(self):
+        self.state_read_only = not self.state_read_only
+        self.note(f"the state folder is read-only: {self.state_read_only}")
 
     # The agent
 
@@ -263,8 +329,9 @@ class World:
         self.agent.relist()
 
     def wipe(self):
-        if running := list(self.agent.wipes.running):
-            self.agent.wipes.advance(self.random.choice(running))
+        """Lets a wipe take its next step, or a write that hangs go on."""
+        if self.agent.paused:
+            self.random.choice(self.agent.paused).advance()
 
     def second_thoughts(self):
         """An operator steps in just before a wipe, or during it."""
@@ -276,7 +343,7 @@ class World:
     def make_pass(self):
         rescan = self.random.random() < 0.8
         self.note(f"pass, rescan={rescan}")
-        self.clock.seconds += 20  # past any back-off, whose jitter is not seeded
+        self.clock.seconds += 400  # past any back-off, whose jitter is not seeded
         self.agent.make_pass(rescan)
 
     def crash(self):
@@ -294,6 +361,7 @@ class World:
         self.crash()
 
     def corrupt(self):
+        self.end_admission()
         self.note("the ledger is corrupted")
         self.clock.seconds += 20
         (self.state_dir / FILE).write_text("{")
@@ -301,27 +369,44 @@ class World:
         self.crash()
 
     def reinstall(self):
+        self.end_admission()
         self.note("the state folder is emptied")
-        for file in self.state_dir.iterdir():
-            file.unlink()
-        self.reports.clear()
+        self.agent.die()
+        shutil.rmtree(self.state_dir)
+        self.state_dir.mkdir()
         self.oracle.ledger_removed()
         self.agent = Agent(self)
         self.rest()
 
+    def end_admission(self):
+        if self.cluster.denied or self.cluster.alteration:
+            self.rest()
+
+    def calm_pass(self):
+        """Whether a wipe was under way."""
+        self.cluster.run_controllers()
+        self.agent.hear()
+        self.clock.seconds += 400
+        self.agent.make_pass()
+        busy = any(wipe.attempt for wipe in self.agent.wipes.snapshot()) or bool(self.agent.paused)
+        while self.agent.paused:
+            self.agent.paused[0].advance()
+        return busy
+
     def rest(self):
         """No more trouble, until the agent has nothing left to do."""
         self.note("rest")
-        self.calm, self.state_full, agent, idle = True, False, self.agent, 0
+        self.calm, self.state_read_only, idle = True, False, 0
+        if self.cluster.denied or self.cluster.alteration:
+            for _ in range(6):
+                self.calm_pass()
+            if self.cluster.denied != "patch delete":
+                self.oracle.nothing_unfit_is_offered()
+            self.note("admission ends")
+            self.cluster.denied, self.cluster.alteration = (), ""
         for _ in range(MOST_PASSES):
             before = self.writes, len(self.cluster.history)
-            self.cluster.run_controllers()
-            agent.hear()
-            self.clock.seconds += 20
-            agent.make_pass()
-            busy = bool(agent.wipes.attempts)
-            while agent.wipes.running:
-                agent.wipes.advance(next(iter(agent.wipes.running)))
+            busy = self.calm_pass()
             idle = 0 if busy or before != (self.writes, len(self.cluster.history)) else idle + 1
             if idle == 2:
                 break
@@ -331,6 +416,7 @@ class World:
             if pv.phase == "Bound" and self.drive_of(pv):
                 self.oracle.witnessed(self.drive_of(pv), pv.claim_uid)
         self.oracle.at_rest()
+        self.backups.append(self.cluster.backup())
         self.calm = False
 
     def free_everything(self):
@@ -352,17 +438,36 @@ class World:
         self.oracle.all_offered()
 
 
-def main(folder, first, count):
+def take_out_guards(move):
+    """The ledger no longer outranks the API, as far as that move needs."""
+    weigh, claims_are_gone = evidence.weigh, checks.claims_are_gone
+
+    def credulous(record, pv):
+        return evidence.Evidence.CONSISTENT if record.pv_uid == pv.uid else weigh(record, pv)
+
+    evidence.weigh = classify.weigh = credulous
+    if move == "old_manifest":
+        checks.claims_are_gone = lambda api, request: claims_are_gone(api, replace(request, earlier_claims=()))
+
+
+def main(folder, first, count, unguarded_move="", sought=""):
+    """With `unguarded_move`, it looks for a history that breaks a promise with the words `sought`."""
+    if unguarded_move:
+        take_out_guards(unguarded_move)
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     tally = Counter()
     for seed in range(int(first), int(first) + int(count)):
         with tempfile.TemporaryDirectory(dir=folder) as state_dir:
-            world = World(seed, Path(state_dir), tally)
+            world = World(seed, Path(state_dir), tally, unguarded_move)
             try:
                 world.run()
-            except Exception:
+            except Exception as error:
+                if unguarded_move and not re.match(sought, str(error)):
+                    continue
                 print(*world.story, f"seed {seed} failed", sep="\n", file=sys.stderr)
                 raise
+            finally:
+                world.agent.die()
     print(json.dumps(tally, sort_keys=True))
 
 

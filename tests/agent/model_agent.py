@@ -1,29 +1,33 @@
 """One life of the agent's process in the model.
 
-The planner, the ledger, the pass, the applier, the view with its watch cache, and a wipe's questions to the server are
-the real ones. Their threads and their access to disks are replaced, and before each effect `world.meanwhile()` lets
-anything else happen, a crash included.
+The pass, the plan, the ledger, the view with its watch cache, the writer and the wipe runner with its checks and locks
+are the real ones. Their access to drives is replaced, and their threads run only when the seed says so. Before each
+effect, `world.meanwhile()` lets anything else happen, a crash included.
 """
 
 import json
+import threading
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 from uuid import UUID
 
-from agent.apply import Applier
-from agent.cluster import ClusterView
-from agent.host.disk import Disk, Entry, Skip
+from prometheus_client import CollectorRegistry
+
+from agent.apply.wipes import Wipes
+from agent.cluster.view import ClusterView
+from agent.destroy.attempt import WipeAttempt
 from agent.host.scan import Scan
-from agent.ledger import Ledger, LedgerError
-from agent.reconcile import Reconciler
-from agent.wipe import checks
-from agent.wipe.order import Refused, Stopped, WipeError
-from agent.wipe.perform import Attempt
-from agent.wipe.runner import Outcome
+from agent.ledger.file import Ledger
+from agent.loop.wiring import build_reconciler
+from agent.model.reasons import Skip, SkipReason
+from agent.model.volume import Entry, Volume
+from agent.model.wipe import Refused, WipeError
 from common.contract import names
 from common.kube.errors import ApiError, Unavailable
 from common.kube.resources import CLAIMS
 from common.runtime.clock import Clock
+from tests.agent.model_cluster import NAMESPACE
 
 NODE, CLASS, FOLDER = "node-1", "fast", "/mnt/fast"
 
@@ -32,20 +36,8 @@ class Crash(BaseException):
     pass
 
 
-class Mute:
-    """For metrics and Events."""
-
-    def __getattr__(self, _):
-        return self
-
-    def __call__(self, *_):
-        return self
-
-    def __enter__(self):
-        pass
-
-    def __exit__(self, *_):
-        pass
+def ignore(*_):
+    return None
 
 
 class Time(Clock):
@@ -59,7 +51,9 @@ class Time(Clock):
 
 
 class Client:
-    """`common.api.Api`, with requests that fail, and writes that land although they seem to have failed."""
+    """`Api`, with requests that fail, and writes that land although they seem to have failed."""
+
+    may_write = None
 
     def __init__(self, world):
         self.world, self.cluster, self.clock = world, world.cluster, world.clock
@@ -71,31 +65,49 @@ class Client:
             pv = self.cluster.volumes.get(name)
             return pv and pv.document
         if claim := self.cluster.claims.get(name):
-            return {"metadata": {"uid": claim.uid}, "spec": {"volumeName": claim.volume}, "status": {"phase": "Bound"}}
+            spec = {"volumeName": claim.volume, "accessModes": [], "resources": {"requests": {"storage": "1"}}}
+            meta = {"namespace": NAMESPACE, "name": name, "uid": claim.uid}
+            return {"metadata": meta, "spec": spec, "status": {"phase": "Bound"}}
         return None
 
     def pages(self, resource, namespace="", query=None, metadata_only=False, most_pages=0):
         items = [pv.document for pv in self.cluster.volumes.values() if pv.labelled or not query]
         yield {"metadata": {"resourceVersion": len(self.cluster.history)}, "items": items}
 
+    def items(self, resource):
+        return next(self.pages(resource))["items"]
+
     def watch(self, *_):
         events = self.cluster.events(self.watched, self.watch_until)
         self.watched = self.watch_until
         return SimpleNamespace(lines=lambda: (json.dumps({"type": kind, "object": body}) for kind, body in events))
 
-    def create(self, resource, body):
+    def create(self, resource, body, query=None):
+        if query:
+            return self._dry_run("create", lambda: self.cluster.admitted("create", body))
         return self._write("create", body["metadata"]["name"], lambda: self.cluster.create(body))
 
     def patch(self, resource, name, changes):
-        return self._write("patch", name, lambda: self.cluster.patch(name, changes))
+        return self._write("patch", name, lambda: self.cluster.patch(name, changes, admit=True))
+
+    def request(self, verb, resource, name, body, query):
+        assert (verb, query) == ("patch", {"dryRun": "All"})
+        return self._dry_run("patch", lambda: self.cluster.patched(name, body, admit=True))
 
     def delete(self, resource, name, *, uid, version=0):
         preconditions = {"uid": uid} | ({"resourceVersion": str(version)} if version else {})
         return self._write("delete", name, lambda: self.cluster.delete(name, preconditions))
 
+    def _dry_run(self, verb, answer):
+        self._send()
+        self.cluster.refuse_if_denied(verb)
+        return answer()
+
     def _write(self, verb, name, write):
         self.world.writes += 1
         self._send()
+        Coroutine.maybe_hang(self.world)
+        self.cluster.refuse_if_denied(verb)
         before, after = self.cluster.volumes.get(name), write()
         self.world.note(f"  agent: {verb} {after}")
         self.world.oracle.agent_wrote(before, after)
@@ -109,6 +121,89 @@ class Client:
             raise Unavailable("no answer", self.world.random.choice([0, 500]))
 
 
+class Coroutine(threading.Thread):
+    """A thread that runs only within `advance`, from one `pause` to the next, so that no two ever run at once."""
+
+    may_hang = False
+
+    def __init__(self, paused, target, args=(), daemon=True):
+        super().__init__(daemon=daemon)
+        self._paused, self._body = paused, lambda: target(*args)
+        self._go, self._back = threading.Semaphore(0), threading.Semaphore(0)
+        self._error, self._killed = None, False
+
+    def start(self):
+        super().start()
+        self._paused.append(self)
+
+    def run(self):
+        try:
+            self._wait()
+            self._body()
+        except BaseException as error:
+            self._error = error
+        self._back.release()
+
+    def advance(self):
+        self._paused.remove(self)
+        self._go.release()
+        self._back.acquire()
+        if self._error and not self._killed:
+            raise self._error
+
+    def kill(self):
+        self._killed = True
+        self.advance()
+
+    @staticmethod
+    def pause():
+        self = threading.current_thread()
+        self._paused.append(self)
+        self._back.release()
+        self._wait()
+
+    @staticmethod
+    def maybe_hang(world):
+        if getattr(threading.current_thread(), "may_hang", False) and world.hangs():
+            world.note("  a write hangs")
+            world.tally["hung writes"] += 1
+            Coroutine.pause()
+
+    def _wait(self):
+        self._go.acquire()
+        if self._killed:
+            raise Crash
+
+
+class SeededTasks:
+    """`Tasks`, whose calls are late only if they pause."""
+
+    def __init__(self, world, paused):
+        self._world, self._paused, self._running = world, paused, set()
+
+    def running(self):
+        return set(self._running)
+
+    def run(self, calls):
+        results = {}
+        for key, call in calls.items():
+            if not self._world.hang_rate:
+                self._call(key, call, results)
+                continue
+            (task := Coroutine(self._paused, self._call, (key, call, results))).may_hang = True
+            task.start()
+            task.advance()
+        return results
+
+    def _call(self, key, call, results):
+        self._running.add(key)
+        try:
+            results[key] = call()
+        except ApiError as error:
+            results[key] = error
+        self._running.discard(key)
+
+
 class FlakyLedger(Ledger):
     def __init__(self, world):
         super().__init__(world.state_dir, world.clock)
@@ -116,10 +211,15 @@ class FlakyLedger(Ledger):
 
     def save(self):
         self.world.meanwhile()
-        if self.world.state_full:
-            raise LedgerError("the state folder is full")
-        super().save()
+        self.problem = "the state folder is read-only" if self.world.state_read_only else ""
+        saved = not self.problem and super().save()
         self.world.meanwhile()
+        return saved
+
+
+def volume_on(drive):
+    mount = {} if drive.device else {"filesystem": drive.name, "root": "/"}
+    return Volume(identity=drive.name, kind=drive.kind, size=drive.size, device=drive.number, **mount)
 
 
 class Scanner:
@@ -127,165 +227,125 @@ class Scanner:
         self.world = world
 
     def scan(self):
-        return Scan(tuple(self._entry(path, drive) for path, drive in sorted(self.world.paths.items())))
+        return Scan(entries=tuple(self._entry(path, drive) for path, drive in sorted(self.world.paths.items())))
 
     def blank(self, entries):
         if entries:
             self.world.meanwhile()
-        return {entry.host_path: self._blank(entry) for entry in entries if entry.disk}
+        return {entry.host_path: self._blank(entry) for entry in entries if entry.volume}
 
     def all_zero(self, entry, version):
         answer = self._blank(entry)
         return not self.world.paths[entry.host_path].data if answer is True else answer
 
     def _entry(self, path, drive):
-        place = (CLASS, path.rpartition("/")[2], path, path)
+        place = {"storage_class": CLASS, "name": path.rpartition("/")[2], "host_path": path}
+        place["path"] = f"/nonexistent{path}"  # nothing real is ever at an entry's path
         if drive is None:
-            return Entry(*place, skip=Skip("not-mounted", "it is a plain folder"))
-        mount = {} if drive.device else {"filesystem": drive.name, "root": "/"}
-        return Entry(*place, Disk(drive.name, drive.kind, drive.size, drive.number, **mount))
+            return Entry(**place, skip=Skip(SkipReason.NOT_MOUNTED, "it is a plain folder"))
+        return Entry(**place, volume=volume_on(drive))
 
     def _blank(self, entry):
         drive = self.world.paths.get(entry.host_path)
-        if drive is None or drive.name != entry.disk.identity or self.world.fault():
-            return Skip("unreadable", "it changed or failed while it was read")
+        if drive is None or drive.name != entry.volume.identity or self.world.fault():
+            return Skip(SkipReason.UNREADABLE, "it changed or failed while it was read")
         return drive.looks_blank
 
 
-class Wipes:
-    """`agent.wipe.runner.Wipes`, with each thread as a generator that the world advances."""
+class ModelAttempt(WipeAttempt):
+    """The real attempt, on the model's drives."""
 
-    def __init__(self, world, api):
-        self.world, self.api = world, api
-        self.running, self.errors, self.outcomes = {}, {}, []
-        self.attempts = {}  # until the outcome is collected
+    @contextmanager
+    def _open(self, exclusive=True, write=False):
+        drive = self._api.world.paths.get(self.request.host_path)
+        if drive is None or drive.name != self.request.identity:
+            raise Refused(f"{self.request.host_path} is not {self.request.identity}")
+        yield drive, volume_on(drive)
 
-    def notice(self, change):
-        for attempt in self.attempts.values():
-            attempt.notice(change)
-
-    def ensure(self, order, job_tolerations):
-        attempt = self.attempts.get(order.identity)
-        if attempt and attempt.order.release != order.release:
-            attempt.stop("its PV was released again")
-        elif not attempt:
-            attempt = self.attempts[order.identity] = Attempt(order, self.api, self.world.state_dir)
-            self.running[order.identity] = self._thread(attempt)
-        return f"Failed: {self.errors[order.identity]}" if order.identity in self.errors else "Wiping: in the agent"
-
-    def advance(self, identity):
-        if (thread := self.running.pop(identity, None)) and next(thread, False):
-            self.running[identity] = thread
-
-    def collect(self):
-        while self.outcomes:
-            outcome = self.outcomes.pop(0)
-            del self.attempts[identity := outcome.order.identity]
-            self.errors.pop(identity, None)
-            if outcome.error and not isinstance(outcome.error, Stopped):
-                self.errors[identity] = outcome.error
-            yield outcome
-
-    def blocker(self, identity, host_path, pv_name, kind):
-        busy = any(identity == a.order.identity or host_path == a.order.host_path for a in self.attempts.values())
-        return "a wipe is still stopping" if busy else ""
-
-    def retain(self, wanted, volumes):
-        self.errors = {identity: error for identity, error in self.errors.items() if identity in wanted}
-
-    def recorded(self, identity):
-        self.world.reports.pop(identity, None)
-
-    def failed(self):
-        return frozenset(self.errors.keys() - self.attempts.keys())
-
-    def _thread(self, attempt):
+    def _wipe(self, drive, volume, cleaner):
+        world, request = self._api.world, self.request
+        world.note(f"  wipe of {drive.name} begins, for {request.release}")
+        world.oracle.wiping(drive, request.host_path, request.claim.uid)
+        world.being_wiped.add(drive.name)
         try:
-            if self.world.reports.get(attempt.order.identity) != attempt.order.release:
-                yield from self._wipe(attempt, attempt.order)
-            outcome = Outcome(attempt.order, False, 1, "zeroed")
-        except WipeError as error:
-            outcome = Outcome(attempt.order, False, 1, error=error)
-        except ApiError as error:
-            outcome = Outcome(attempt.order, False, 1, error=Refused(str(error)))
-        self.world.note(f"  wipe of {attempt.order.identity} ends: {outcome.error or outcome.level}")
-        self.outcomes.append(outcome)
-
-    def _wipe(self, attempt, order):
-        world, drive = self.world, self._recorded_disk(order)
-        checks.ask_server(self.api, order)
-        attempt._tick(None)
-        world.note(f"  wipe of {drive.name} begins, for {order.release}")
-        world.oracle.wiping(drive, order.host_path, order.claim.uid)
-        for part in ("ends", "middle"):  # so a half-wiped device looks blank
-            yield True
-            attempt._tick(None)
-            if world.fault():
-                raise WipeError("the disk failed a write")
-            if self.api.watched == len(world.cluster.history):
-                world.oracle.still_wiping(drive, order.host_path, order.claim.uid)
-            drive.erase(part)
-        yield True
-        self._recorded_disk(order)
-        attempt._tick(None)
-        world.reports[drive.name] = order.release
+            for part in ("ends", "middle"):  # so a half-wiped device looks blank
+                Coroutine.pause()
+                self._tick(None)
+                if world.fault():
+                    raise WipeError("the disk failed a write")
+                if self._api.watched == len(world.cluster.history):
+                    world.oracle.still_wiping(drive, request.host_path, request.claim.uid)
+                drive.erase(part)
+            Coroutine.pause()
+        finally:
+            world.being_wiped.discard(drive.name)
         world.tally["finished wipes"] += 1
+        return "zeroed"
 
-    def _recorded_disk(self, order):
-        drive = self.world.paths.get(order.host_path)
-        if drive is None or drive.name != order.identity:
-            raise Refused(f"{order.host_path} is not {order.identity}")
-        return drive
+
+class NoJobs:
+    known = deletions = staticmethod(list)
+    find = staticmethod(ignore)
+
+
+class InAgent(Wipes):
+    """A Job's pod runs the same attempt, so the model runs them all in the agent."""
+
+    def ensure(self, request, job_tolerations):
+        return super().ensure(request, None)
 
 
 class Agent:
     def __init__(self, world):
-        self.world, self.api, mute = world, Client(world), Mute()
-        self.ledger, self.scanner, self.wipes = FlakyLedger(world), Scanner(world), Wipes(world, self.api)
-        self.view = view = ClusterView(self.api, NODE, mute, self.wipes.notice, mute)
-        applier = Applier(self.api, view, self.wipes, mute, mute)
-        self.reconciler = Reconciler(
-            self.api,
-            self.ledger,
-            view,
-            self.scanner,
-            mute,
-            self.wipes,
-            applier,
-            mute,
-            SimpleNamespace(wipe_ended=mute),
-            mute,
+        self.world, self.api, self.paused = world, Client(world), []
+        self.ledger, self.scanner = FlakyLedger(world), Scanner(world)
+
+        def new_thread(**options):
+            return Coroutine(self.paused, **options)
+
+        self.wipes = InAgent(self.api, NoJobs, world.state_dir, 8, ignore, ModelAttempt, new_thread)
+        self.view = view = ClusterView(self.api, NODE, ignore, self.wipes.notice, ignore)
+        self.reconciler = build_reconciler(
+            api=self.api,
+            ledger=self.ledger,
+            view=view,
+            scanner=self.scanner,
+            wipes=self.wipes,
+            jobs=NoJobs,
+            events=SimpleNamespace(normal=ignore, warning=ignore),
+            registry=CollectorRegistry(),
+            wake=ignore,
+            new_tasks=lambda *_, **__: SeededTasks(world, self.paused),
         )
         meta = {"resourceVersion": "1", "uid": str(UUID(int=1)), "creationTimestamp": "2020-01-01T00:00:00Z"}
         view.nodes.remember({"metadata": meta | {"name": NODE, "labels": {names.HOSTNAME: NODE}}})
-        view.classes.remember({"metadata": meta | {"name": CLASS}, "reclaimPolicy": world.class_policy})
+        storage_class = {"metadata": meta | {"name": CLASS}, "provisioner": "none", "reclaimPolicy": world.class_policy}
+        view.classes.remember(storage_class)
         self.ledger.load()
         self.relist()
         self.reconciler.resync()
-        self.reconciler.scan = self.scanner.scan()
+        self.scan = self.scanner.scan()
 
-    @property
-    def steps(self):
-        return self.reconciler.metrics.steps
+    def die(self):
+        while self.paused:
+            self.paused[0].kill()
 
     def relist(self):
         """Whatever happened since the last event is never reported."""
         self.api.watched = self.api.watch_until = len(self.world.cluster.history)
-        self.view.volumes._list()
+        self.view.pvs._list()
 
     def hear(self, events=None):
         latest = len(self.world.cluster.history)
         self.api.watch_until = latest if events is None else min(latest, self.api.watched + events)
-        self.view.volumes._follow()
+        self.view.pvs._follow()
 
     def make_pass(self, rescan=True):
-        """False if it was cut short."""
         self.reconciler.record_wipes()
         if rescan:
             self.reconciler.resync()
-            self.reconciler.scan = self.scanner.scan()
+            self.scan = self.scanner.scan()
         try:
-            self.reconciler.reconcile(self.world.config, 0)
+            self.reconciler.reconcile(self.world.config, self.scan, 0)
         except ApiError:
-            return False
-        return True
+            self.world.note("  the pass is cut short")

@@ -1,17 +1,24 @@
 """The model's Kubernetes: PVs, claims, their controllers, and a history that a watch can lag behind.
 
 It stands in for a control plane only so that every ordering can be chosen by a seed. The rules here are shown on a
-real one in test_no_leak.py and test_no_loss.py.
+real one in test_no_leak.py, test_no_loss.py, test_restores.py and test_admission.py.
 """
 
 import itertools
 from dataclasses import dataclass
 
 from common.contract import names
-from common.kube.errors import Conflict, NotFound
+from common.kube.errors import Conflict, Forbidden, NotFound
 
 PROTECTION = "kubernetes.io/pv-protection"
 NAMESPACE = "db"
+_DELETE = {"spec": {"persistentVolumeReclaimPolicy": "Delete"}}
+ALTERATIONS = {  # the verbs that each applies to, and its merge patch
+    "Delete on new PVs": ("create", _DELETE),
+    "Delete on every write": ("create patch", _DELETE),
+    "no label": ("create patch", {"metadata": {"labels": {names.NODE: None}}}),
+    "no stamp": ("create patch", {"metadata": {"annotations": {names.LAST_CLAIM: None}}}),
+}
 
 
 def merged(document, patch):
@@ -41,6 +48,7 @@ class Pv:
         self.path, self.policy = spec["local"]["path"], spec["persistentVolumeReclaimPolicy"]
         self.ref = spec.get("claimRef")
         self.claim_uid = (self.ref or {}).get("uid", "")
+        self.stamp = self.notes.get(names.LAST_CLAIM, "")
         self.phase = document["status"]["phase"]
 
     def open_to(self, claim_name):
@@ -69,6 +77,7 @@ class Kubernetes:
         self.volumes = {}
         self.claims = {}
         self.history = []  # (before, after); a change's resource version is its place here, from 1
+        self.denied, self.alteration = (), ""
         self._uids = itertools.count(1)
 
     def uid(self, kind):
@@ -78,11 +87,40 @@ class Kubernetes:
         if (name := document["metadata"]["name"]) in self.volumes:
             raise Conflict(f"{name} exists", 409)
         made = {"metadata": {"uid": self.uid("pv"), "finalizers": [PROTECTION]}, "status": {"phase": "Pending"}}
-        return self._store(name, merged(merged({}, document), made))
+        return self._store(name, merged(self.admitted("create", document), made))
 
-    def patch(self, name, changes):
-        pv = self._existing(name, changes.get("metadata", {}))
-        document = merged(pv.document, changes)
+    def admitted(self, verb, document):
+        """What the webhook makes of one of the agent's writes."""
+        verbs, change = ALTERATIONS.get(self.alteration, ("", {}))
+        return merged(merged({}, document), change if verb in verbs else {})
+
+    def refuse_if_denied(self, verb):
+        if verb in self.denied:
+            raise Forbidden(f"a webhook denied the {verb}", 403)
+
+    def backup(self):
+        return dict(self.volumes), dict(self.claims), len(self.history)
+
+    def restore(self, backup, bump_revision):
+        volumes, claims, revision = backup
+        self.volumes, self.claims = dict(volumes), dict(claims)
+        self.history = [(None, None)] * (max(revision, len(self.history)) if bump_revision else revision)
+
+    def apply(self, saved, replace):
+        """A saved manifest. `kubectl apply` leaves what that does not mention, and `kubectl replace` does not."""
+        meta, spec = saved.document["metadata"], saved.document["spec"]
+        changes = {"metadata": {"labels": meta["labels"], "annotations": meta["annotations"]}, "spec": spec}
+        document = self.volumes[saved.name].document
+        if replace:
+            document = merged(document, {"metadata": {"labels": None, "annotations": None}, "spec": None})
+        return self._store(saved.name, merged(document, changes))
+
+    def patched(self, name, changes, admit=False):
+        document = merged(self._existing(name, changes.get("metadata", {})).document, changes)
+        return self.admitted("patch", document) if admit else document
+
+    def patch(self, name, changes, admit=False):
+        document, pv = self.patched(name, changes, admit), self.volumes[name]
         if pv.deleting and not document["metadata"].get("finalizers"):
             return self._remove(pv)
         return pv if document == pv.document else self._store(name, document)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from agent.host.disk import BLOCK, FILESYSTEM, GIB
+from agent.model.volume import BLOCK, FILESYSTEM, GIB
 from common.contract import names
 from tests.agent.model_cluster import NAMESPACE
 
@@ -48,6 +48,13 @@ class Drive:
 
     def secrets(self, but=""):
         return [data for data in self.data if data.noticeable and not data.free and data.owner != but]
+
+
+def _same_spec(pv, *specs):
+    def essence(spec):
+        return spec | {"claimRef": spec.get("claimRef", {}).get("uid")}
+
+    return essence(pv.document["spec"]) in map(essence, specs)
 
 
 class Oracle:
@@ -107,13 +114,21 @@ class Oracle:
             for data in drive.data:
                 data.free = True
 
+    def went_back(self, pvs):
+        """The past gives nothing away: a Retain stands for as long as the data that it was for."""
+        for pv in pvs:
+            drive, key = self.world.drive_of(pv), (pv.path, pv.claim_uid)
+            if pv.policy == "Retain" or not (drive and drive.secrets()):
+                self.policy[key] = pv.policy
+
     def agent_wrote(self, before, pv):
-        if pv.policy == "Retain":
+        if pv.policy == "Retain" or (names.HELD in pv.notes and not pv.deleting):
             self.policy[pv.path, pv.claim_uid] = "Retain"
-        in_use = before and self.cluster.claim_of(before) and before.phase == "Bound"
-        if in_use and (pv.deleting > before.deleting or pv.document["spec"] != before.document["spec"]):
+        in_use = not self.cluster.alteration and before and self.cluster.claim_of(before) and before.phase == "Bound"
+        retained = before and before.document["spec"] | {"persistentVolumeReclaimPolicy": "Retain"}
+        if in_use and (pv.deleting > before.deleting or not _same_spec(pv, before.document["spec"], retained)):
             raise Broken(f"loss: the agent changed or deleted {before}, which is in use")
-        if before is None and pv.disk in self.world.agent.wipes.running:
+        if before is None and pv.disk in self.world.being_wiped:
             raise Broken(f"loss: the agent published {pv} during a wipe")
         if not pv.ref and (before is None or before.ref):
             self._no_secrets(drive := self.world.drive_of(pv), f"the agent offered {pv}")
@@ -129,6 +144,10 @@ class Oracle:
             raise Broken(f"loss: {drive} is not the disk that {claim_uid} released at {path}")
         if drive.data and any(claim.uid == claim_uid and claim.path == path for claim in self.cluster.claims.values()):
             raise Broken(f"loss: {drive} is wiped while {claim_uid} exists")
+        owners = {data.owner for data in drive.data if data.known}
+        for claim in self.cluster.claims.values():
+            if claim.uid in owners and claim.path == path and not claim.stopped:
+                raise Broken(f"loss: {drive} is wiped for {claim_uid}, while the live claim {claim.uid} has data on it")
         self.still_wiping(drive, path, claim_uid)
         for data in drive.data:
             data.known = True
@@ -149,6 +168,14 @@ class Oracle:
                 paths.get(pv.path) is drive or (pv.deleting and pv.disk == drive.name) for pv in volumes
             ):
                 raise Broken(f"stall: {drive} at {path} has no PV")
+
+    def nothing_unfit_is_offered(self):
+        """This holds while admission interferes too."""
+        for pv in self.cluster.volumes.values():
+            if not (pv.ref or pv.deleting):
+                if (drive := self.world.paths.get(pv.path)) is not self.world.drive_of(pv):
+                    raise Broken(f"leak: {pv} is still on offer, with {drive} at its path")
+                self._no_secrets(drive, f"{pv} is on offer")
 
     def _settled(self, pv, drive, others):
         in_place = drive and drive.name == pv.disk

@@ -4,7 +4,9 @@ import os
 import sys
 from pathlib import Path
 
+from agent.model.wipe import WipeRequest
 from common.contract import names
+from common.contract.volume import ClaimRef
 from common.kube.resources import VOLUMES
 from lab.cluster import rule
 from lab.host import Host
@@ -56,6 +58,12 @@ def alive(pid):
 def relink(link, target):
     (draft := link.parent.parent / "draft").symlink_to(target)
     draft.rename(link)
+
+
+def wipe_request(**fields):
+    """By default for a PV and a claim that do not exist."""
+    unused = dict.fromkeys(("identity", "kind", "folder", "path", "host_path"), "")
+    return WipeRequest(**{"pv_name": "no-such-pv", "pv_uid": "uid", "claim": ClaimRef("a", "b", "c")} | unused | fields)
 
 
 class Rig:
@@ -124,12 +132,11 @@ class Rig:
         return self.wait(path, lambda pv: text in pv.annotations.get(annotation, ""), f'"{text}" on the PV of {path}')
 
     def use(self, path):
-        """Binds a claim, writes the canary, and waits until the agent's ledger knows."""
+        """Binds a claim, writes the canary, and waits until the agent has recorded the claim and stamped the PV."""
         self.claims += 1
         pv = self.cluster.bind(f"{self.node}-{self.claims}", self.offered(path))
         write_canary(path)
-        self.ledger_has(pv.claim.uid)
-        return pv
+        return self.says(path, pv.claim.uid, names.LAST_CLAIM)
 
     def ledger_has(self, text):
         until(lambda: text in (self.host.state_dir / "ledger.json").read_text(), f"{text} in the ledger")

@@ -1,6 +1,8 @@
 """Taking over from upstream, and living beside PVs that are not ours."""
 
-from agent.plan.naming import upstream_name
+import pytest
+
+from agent.model.naming import upstream_name
 from common.contract import names
 from common.kube.resources import VOLUMES
 from lab.wait import stays, until
@@ -82,3 +84,18 @@ def test_two_installations_on_a_node_leave_each_others_pvs_alone(rig, plane, clu
     other.release(used)
     released = other.wait(theirs, lambda pv: pv.released)
     stays(lambda: rig.pv(theirs) == released and rig.pv(ours) == free and has_canary(theirs))
+
+
+@pytest.mark.parametrize("unknown_data", ["Publish", "Hold"])
+def test_a_disk_that_is_mounted_late_does_not_get_a_second_pv(rig, tmp_path, unknown_data):
+    """Its hand-made PV comes after the agent has started, and after a search for another disk."""
+    rig.configure(unknownData=unknown_data)
+    write_canary(first := rig.mount("first"))
+    rig.start()
+    rig.wait(first, lambda pv: pv.phase != "Pending")
+    path = rig.folder / "late"
+    rig.cluster.bind("claim", rig.upstream_pv(f"{rig.node}-mine", path, uid=""))
+    write_canary(staging := rig.disks.tmpfs(tmp_path / "staging"))
+    rig.disks.bind(staging, path)
+    until(lambda: rig.metric("skipped_entries", reason="foreign-pv") == 1)
+    assert [pv.path for pv in rig.volumes()] == [str(first)]

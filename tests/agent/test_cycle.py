@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from agent.plan.naming import upstream_name
+from agent.model.naming import upstream_name
 from common.contract import names
 from common.kube.resources import LEASES, NODES, VOLUMES
 from lab.wait import stays, until

@@ -146,11 +146,11 @@ def test_an_agent_that_loses_the_lease_finishes_its_wipe_and_starts_nothing(rig,
 
 
 def test_a_ledger_from_a_later_release_is_left_as_it_is(rig):
-    (ledger := rig.host.state_dir / "ledger.json").write_text('{"format": 2}')
+    (ledger := rig.host.state_dir / "ledger.json").write_text('{"format": 99}')
     rig.mount()
     agent = rig.start(ready=False)
     until(lambda: "from a later release" in agent.get("/ready")[1])
-    assert (rig.volumes(), ledger.read_text()) == ([], '{"format": 2}')
+    assert (rig.volumes(), ledger.read_text()) == ([], '{"format": 99}')
 
 
 @pytest.mark.parametrize(

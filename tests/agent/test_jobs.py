@@ -170,9 +170,10 @@ def test_a_job_that_upstream_left_is_deleted_when_its_pv_is_handed_on(rig, keys)
     until(lambda: "deletionTimestamp" in job_of(rig, used)["metadata"])
 
 
-@pytest.mark.parametrize(("keys", "same_pv"), [(ON, True), ({}, True), ({}, False)])
-def test_a_job_that_upstream_left_counts_only_for_its_own_pv(rig, keys, same_pv):
-    rig.configure(keys, blockCleanerCommand=rig.cleaner())
+@pytest.mark.parametrize("same_pv", [True, False])
+def test_a_job_that_upstream_left_is_waited_for_but_not_believed(rig, same_pv):
+    """Nothing shows which disk it wiped, if any."""
+    rig.configure(blockCleanerCommand=rig.cleaner())
     path = rig.link()
     agent = rig.start(env=ENV)
     used = rig.use(path)
@@ -184,6 +185,24 @@ def test_a_job_that_upstream_left_counts_only_for_its_own_pv(rig, keys, same_pv)
     rig.start(env=ENV)
     if same_pv:
         rig.says(path, "in Job")
+        assert rig.runs() == []
         set_status(rig, job, succeeded=1)
     rig.offered(path, after=used)
-    assert len(rig.runs()) == (0 if same_pv else 1)
+    assert (len(rig.runs()), is_empty(path)) == (1, True)
+
+
+def test_a_job_that_succeeded_with_no_report_on_this_volume_is_run_again(rig, released):
+    path, used, job = released()
+    set_status(rig, job, succeeded=1)
+    again = until(lambda: (new := job_of(rig, used)) and new["metadata"]["uid"] != job["metadata"]["uid"] and new)
+    assert (rig.pv(path).uid, has_canary(path)) == (used.uid, True)
+    assert run_pod(rig, again)[0] == 0
+    set_status(rig, again, succeeded=1)
+    rig.offered(path, after=used)
+    assert is_empty(path)
+
+
+def test_removing_a_class_deletes_its_job(rig, released):
+    _, used, _ = released()
+    rig.host.configure(ON)
+    until(lambda: "deletionTimestamp" in job_of(rig, used)["metadata"])

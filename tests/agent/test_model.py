@@ -4,7 +4,7 @@ Checked at every step:
 
 - No leak. The agent offers no disk, and no claim gets one, that has another's data. Nothing is published during a wipe.
 - No loss. A wipe touches only the disk of a claim that is gone and whose PV had the policy Delete, and ends as soon as
-  the watch has told of a change. The agent never deletes a PV in use or changes its spec.
+  the watch has told of a change. The agent never deletes a PV in use, or changes its spec but for Retain.
 
 And whenever the troubles pause:
 
@@ -26,11 +26,16 @@ The exceptions, which are limits in docs/safety.md:
 6. A wipe that has begun goes on while the watch lags.
 7. The label of a PV that is already being deleted is never removed here: that looks the same as its end.
 
-Not modelled: shared disks, upstream's PVs, Jobs' pods, config changes, and a restore of etcd.
+8. Backups are taken, and restored or applied, while the agent is at rest. Until it is again, no claim binds. A manifest
+   with the PV's present stamp, or one that is applied and has none, is an operator's edit.
+9. A webhook that denies, alters or holds up the agent's writes stays until the agent has had a few passes.
+
+Not modelled: shared disks, upstream's PVs, Jobs' pods, and config changes.
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -39,13 +44,30 @@ import pytest
 HISTORIES = 100
 
 
+@pytest.fixture
+def run_model(disks, tmp_path, pytestconfig):
+    """In a process of its own, because a history also depends on the order of the agent's sets."""
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "tests.agent.model", disks.tmpfs(tmp_path / "state"), *map(str, arguments)]
+        environment = os.environ | {"PYTHONHASHSEED": "0"}
+        return subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+
+    return run
+
+
 @pytest.mark.parametrize("first_seed", [0, HISTORIES])
-def test_nothing_leaks_is_lost_or_stalls(first_seed, disks, tmp_path, pytestconfig):
-    folder = disks.tmpfs(tmp_path / "state")
-    # In a process of its own, because a history also depends on the order of the agent's sets.
-    command = [sys.executable, "-m", "tests.agent.model", str(folder), str(first_seed), str(HISTORIES)]
-    environment = os.environ | {"PYTHONHASHSEED": "0"}
-    run = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+def test_nothing_leaks_is_lost_or_stalls(run_model, first_seed):
+    run = run_model(first_seed, HISTORIES)
     assert run.returncode == 0, run.stderr
     tally = json.loads(run.stdout)
     assert min(tally[what] for what in ("bind", "finished wipes", "holds", "hand on", "force away", "crashes")) > 30
+    assert min(tally[what] for what in ("restore", "apply the old manifest", "deny", "alter", "hung writes")) > 30
+
+
+@pytest.mark.parametrize(
+    ("move", "broken"),
+    [("restore", "leak: .* is on offer with"), ("old_manifest", "loss: .* while the live claim .* has data on it")],
+)
+def test_the_model_finds_what_happens_without_the_guards(run_model, move, broken):
+    assert re.search(f"Broken: {broken}", run_model(0, HISTORIES, move, broken).stderr)

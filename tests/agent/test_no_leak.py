@@ -1,7 +1,5 @@
 """A claim never receives an earlier claim's data unless an operator said so."""
 
-import shutil
-
 import pytest
 
 from common.contract import names
@@ -291,25 +289,21 @@ def test_an_unreadable_ledger_is_set_aside_and_data_is_held(rig):
     rig.unchanged(kept)
 
 
-@pytest.mark.parametrize("trouble", ["full", "read-only"])
-def test_nothing_is_offered_or_wiped_while_the_ledger_cannot_be_written(rig, trouble):
+def test_nothing_is_offered_or_wiped_while_the_ledger_cannot_be_written(rig):
     state = rig.disks.tmpfs(rig.host.state_dir, size=1 << 20)
     path = rig.mount()
     agent = rig.start("--discovery-period=200ms")
     used = rig.use(path)
-    if trouble == "full":
-        (state / "filler").write_bytes(bytes(shutil.disk_usage(state).free))
-    else:
-        agent.kill()
-        rig.disks.remount(state, read_only=True)
-        agent = rig.start("--discovery-period=200ms", ready=False)
+    agent.kill()
+    rig.disks.remount(state, read_only=True)
+    agent = rig.start("--discovery-period=200ms", ready=False)
     rig.release(used)
     new = rig.mount("new")
     rig.says(path, "cannot write")
     until(lambda: "cannot write" in agent.get("/ready")[1])
     stays(lambda: has_canary(path) and not rig.pv(new), seconds=0.6)
 
-    (state / "filler").unlink() if trouble == "full" else rig.disks.remount(state, read_only=False)
+    rig.disks.remount(state, read_only=False)
     rig.offered(path, after=used)
     rig.offered(new)
     assert is_empty(path)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from agent.wipe.checks import claim_is_gone
-from agent.wipe.order import Order, Refused
+from agent.destroy.checks import claims_are_gone
+from agent.model.wipe import Refused
 from common.contract import names
 from common.kube.resources import CLAIMS, VOLUMES
 from lab.disks import Disks
 from lab.wait import stays, until
-from tests.agent.rig import CANARY, alive, has_canary, is_empty, relink, write_canary
+from tests.agent.rig import CANARY, alive, has_canary, is_empty, relink, wipe_request, write_canary
 
 
 def test_a_link_that_now_leads_to_another_disk_is_held_and_untouched(rig):
@@ -165,14 +165,14 @@ def test_a_pv_marked_released_while_its_claim_lives_is_not_wiped(rig):
     path = rig.mount()
     rig.start()
     used = rig.use(path)
-    order = Order(used.name, used.uid, used.claim, "", "", "", "", "")
+    request = wipe_request(pv_name=used.name, claim=used.claim)
     with pytest.raises(Refused, match="still exists"):
-        claim_is_gone(rig.api, order)
-    claim_is_gone(rig.api, Order("another-pv", used.uid, used.claim, "", "", "", "", ""))
+        claims_are_gone(rig.api, request)
+    claims_are_gone(rig.api, wipe_request(pv_name="another-pv", claim=used.claim))
     rig.release(used)
     until(lambda: not rig.api.get(CLAIMS, used.claim.name, used.claim.namespace))
     rig.cluster.add_claim(used.claim.name, "none")
-    claim_is_gone(rig.api, order)
+    claims_are_gone(rig.api, request)
 
 
 def test_a_removed_label_is_not_a_deletion(rig):

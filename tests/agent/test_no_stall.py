@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from agent.plan.naming import upstream_name
+from agent.model.naming import upstream_name
 from common.contract import names
 from common.kube.resources import NODES, VOLUMES
 from lab.wait import stays, until

@@ -6,30 +6,37 @@ from uuid import UUID
 import pytest
 
 from agent.config.model import Config
-from agent.host.disk import BLOCK, FILESYSTEM, GIB, MIB, Disk, Entry, Skip
-from agent.plan import manifest
-from agent.plan.actions import Hold, Keep, Open, Publish, Wipe, Withdraw
+from agent.model.lifecycle import History, Offered, Record, Used, Wiped
+from agent.model.naming import long_name, upstream_name
+from agent.model.reasons import Skip, SkipReason
+from agent.model.volume import BLOCK, FILESYSTEM, GIB, MIB, Entry, Volume
+from agent.plan import manifest, messages
+from agent.plan.actions import Keep, Publish, SkipEntry
 from agent.plan.decide import plan
-from agent.plan.learn import GATE
-from agent.plan.naming import long_name, upstream_name
-from agent.plan.records import FORMAT, History, Record, WipeRecord
-from agent.plan.world import Facts, Node, StorageClass, Vacancy, World
+from agent.plan.facts import Fetched, Snapshot
+from agent.plan.history import catch_up
+from agent.plan.pairing import pair
 from common.contract import names
-from common.contract.volume import ClaimRef, PersistentVolume
+from common.contract.conditions import Condition
+from common.contract.objects import Node, StorageClass
+from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 
-NODE = Node("node-1", str(UUID(int=1)), {names.HOSTNAME: "node-1"})
+NODE = Node(name="node-1", uid=str(UUID(int=1)), labels={names.HOSTNAME: "node-1"})
 CLAIM = ClaimRef("db", "data-0", "claim-uid")
+OTHER_CLAIM = ClaimRef("db", "data-1", "another")
 HEIR = ClaimRef("db", "heir")
 PATH, NAME = "/mnt/fast/ssd0", "local-pv-eb137fb0"
-UNREADABLE = Skip("unreadable", "Input/output error")
+UNREADABLE = Skip(SkipReason.UNREADABLE, "Input/output error")
 
 
 def device(number, *below):
-    return Disk(f"wwid:{number}", BLOCK, 20 * GIB, number, frozenset(below))
+    return Volume(identity=f"wwid:{number}", kind=BLOCK, size=20 * GIB, device=number, below=frozenset(below))
 
 
 def mount(number, root="/", *below):
-    return Disk(f"fs{number}:{root}", FILESYSTEM, 20 * GIB, number, frozenset(below), f"fs{number}", root)
+    return replace(
+        device(number, *below), identity=f"fs{number}:{root}", kind=FILESYSTEM, filesystem=f"fs{number}", root=root
+    )
 
 
 DISK, OTHER, DEVICE = mount(1), mount(2), device(3)
@@ -56,43 +63,49 @@ def volume(phase="Available", policy="Delete", disk=DISK, path=PATH, **fields):
 
 
 def record_of(pv, **fields):
-    state = "used" if pv.claim_uid else "offered"
-    return replace(Record(state, pv.path, pv.name, pv.uid, pv.version, pv.claim, bool(pv.claim_uid)), **fields)
+    state, claims = (Used(claim=pv.claim), (pv.claim,)) if pv.claim_uid else (Offered(), ())
+    record = Record(state=state, claims=claims, path=pv.path, pv_name=pv.name, pv_uid=pv.uid, version=pv.version)
+    return replace(record, **fields)
 
 
-def planned(disks, volumes=(), deleted=(), records=None, blank=False, claim_lives=False, classes=True, **settings):
+def planned(disks, volumes=(), deleted=(), records=None, classes=True, fetched=None, blank=False, **settings):
     """The records, and the step for each path. Unless told otherwise, the ledger has followed each PV."""
     in_config = {"fast-disks": {"hostDir": "/mnt/fast", **settings}} if classes else {}
     if records is None:
         records = {pv.annotations[names.DISK]: record_of(pv) for pv in (*volumes, *deleted)}
-    entries = [Entry("fast-disks", path.rpartition("/")[2], path, path, disk) for path, disk in disks.items() if disk]
-    vacancy = Vacancy(NAME, NAME if claim_lives else None)
-    world = World(
-        NODE,
-        Config.model_validate({"storageClassMap": in_config}),
-        {"fast-disks": StorageClass("fast-disks")},
-        entries,
-        volumes,
-        History(FORMAT, True, records, {pv.uid: pv.annotations[names.DISK] for pv in volumes}),
-        deleted,
-        Facts(dict.fromkeys(disks, blank), dict.fromkeys(disks, vacancy), zero=dict.fromkeys(disks, blank)),
+    entries = [
+        Entry(storage_class="fast-disks", name=path.rpartition("/")[2], host_path=path, path=path, volume=disk)
+        for path, disk in disks.items()
+        if disk
+    ]
+    snapshot = Snapshot(
+        node=NODE,
+        config=Config.model_validate({"storageClassMap": in_config}),
+        classes={"fast-disks": StorageClass(name="fast-disks")},
+        entries=entries,
+        pvs=volumes,
+        pv_changes=[(pv, True) for pv in deleted],
+        history=History(volumes=records, pvs={pv.uid: pv.annotations[names.DISK] for pv in volumes}),
     )
-    records, steps = plan(world)
-    return records, {step.slot.path: step for step in steps}
+    usual = Fetched(blank=blank, all_zero=blank, free_name=NAME, live_claims={}, searched=True, retain_sticks=True)
+    records = catch_up(snapshot)
+    steps = [plan(replace(facts, fetched=replace(usual, **fetched or {}))) for facts in pair(snapshot, records)]
+    records |= {step.facts.volume.identity: step.record for step in steps if step.record}
+    return records, {step.facts.path: step for step in steps}
 
 
 def outcome(step):
-    """The action in a word or two, and the first word of the PV's health."""
+    """The action in a word or two, and the code of the PV's health."""
     match action := step.action:
         case Publish():
-            word = "hold" if action.held else {None: "publish", GATE: "publish with data"}[action.claim]
+            word = "hold" if action.held else {None: "publish", NOT_OFFERED: "publish in two steps"}[action.claim]
         case Keep():
-            word = action.status.partition(":")[0].lower() or "keep"
-        case Skip():
+            word = "waiting" if action.waiting_for else "keep"
+        case SkipEntry():
             word = action.reason
-        case Hold() | Open() | Wipe() | Withdraw():
+        case _:
             word = type(action).__name__.lower()
-    return f"{word}, {step.health.partition(':')[0]}" if step.health else word
+    return f"{word}, {health.code}" if (health := messages.health(step)) else word
 
 
 def case(disk=DISK, pv=None, deleted=None, **rest):
@@ -105,16 +118,17 @@ def remembering(pv, **fields):
 
 AVAILABLE, BOUND, RELEASED, RETAINED = volume(), volume("Bound"), volume("Released"), volume("Released", "Retain")
 HELD = replace(RETAINED, annotations=RETAINED.annotations | {names.HELD: "why", names.HELD_FOR: CLAIM.uid})
-WIPED = remembering(RELEASED, wipe=WipeRecord(RELEASED.uid, CLAIM.uid, "files"))
+WIPED = remembering(RELEASED, state=Wiped(claim=CLAIM, last_wipe="files"), claims=())
 KEPT = {"deleting": True, "finalizers": ("example.com/backup",)}
 UNLABELLED = {"finalizers": ("kubernetes.io/pv-protection",)}  # how the watch reports a removed label
-EARLIER = remembering(BOUND, pv_uid="another", claim=ClaimRef("db", "data-1", "another"))
+EARLIER = remembering(BOUND, pv_uid="another", state=Used(claim=OTHER_CLAIM))
+CLAIM_LIVES = {"live_claims": {CLAIM.uid: NAME}}
 
 ROWS = {
     "new, blank": (case(blank=True), "publish"),
-    "new, with data": (case(), "publish with data"),
+    "new, with data": (case(), "publish in two steps"),
     "new, with data, unknownData: Hold": (case(unknownData="Hold"), "hold"),
-    "new, behind its gate": (case(pv=volume(claim=GATE)), "open"),
+    "new, not offered yet": (case(pv=volume(claim=NOT_OFFERED)), "offer"),
     "same, Available": (case(pv=AVAILABLE), "keep"),
     "same, Bound": (case(pv=BOUND), "keep"),
     "same, Released, Delete": (case(pv=RELEASED), "wipe"),
@@ -125,8 +139,8 @@ ROWS = {
     "same, held": (case(pv=HELD), "keep"),
     "same, held, emptied": (case(pv=HELD, blank=True), "withdraw"),
     "same, seen deleted with Delete, claim gone": (case(deleted=RELEASED), "wipe"),
-    "same, gone, claim exists": (case(deleted=BOUND, claim_lives=True, blank=True), "hold"),
-    "same, seen deleted, never bound": (case(deleted=AVAILABLE), "publish with data"),
+    "same, gone, claim exists": (case(deleted=BOUND, fetched=CLAIM_LIVES, blank=True), "hold"),
+    "same, seen deleted, never bound": (case(deleted=AVAILABLE), "publish in two steps"),
     "same, deleted with Retain, blank": (case(deleted=RETAINED, blank=True), "publish"),
     "same, deleted with Retain, with data": (case(deleted=RETAINED), "hold"),
     "same, deleted with Retain, no ledger": (case(deleted=RETAINED, records={}), "hold"),
@@ -164,12 +178,12 @@ def test_the_decision_table(given, expected):
 @pytest.mark.parametrize(("pv", "spec"), [(AVAILABLE, {"capacity": {"storage": "30Gi"}}), (BOUND, {})])
 def test_only_an_available_pv_follows_a_resize(pv, spec):
     step = planned(**case(replace(DISK, size=30 * GIB + MIB), pv))[1][PATH]
-    assert manifest.changes(step, step.action)["spec"] == spec
+    assert manifest.patch(step, step.action, Condition())["spec"] == spec
 
 
 def test_a_pv_for_a_living_claim_is_reserved_for_it_and_retained():
-    step = planned(**case(deleted=BOUND, claim_lives=True))[1][PATH]
-    spec = manifest.new_volume(step, step.action)["spec"]
+    step = planned(**case(deleted=BOUND, fetched=CLAIM_LIVES))[1][PATH]
+    spec = manifest.new_pv(step, step.action)["spec"]
     assert (spec["claimRef"]["uid"], spec["persistentVolumeReclaimPolicy"]) == (CLAIM.uid, "Retain")
 
 
@@ -180,7 +194,7 @@ def test_a_disk_that_stood_in_under_a_bound_pv_is_held_afterwards():
 
 def test_a_half_wiped_device_is_not_blank():
     pv = volume("Released", disk=DEVICE, annotations={**HELD.annotations, names.DISK: DEVICE.identity})
-    records, _ = planned(**case(DEVICE, pv, records=remembering(pv, bound=False)))
+    records, _ = planned(**case(DEVICE, pv, records=remembering(pv, claims=())))
     assert outcome(planned(**case(DEVICE, records=records, blank=True))[1][PATH]) == "hold"
 
 
@@ -220,7 +234,8 @@ A, B, C = (f"/mnt/fast/{name}" for name in "abc")
 def test_overlaps(one, other, overlap):
     for disks in ({A: one, B: other}, {A: other, B: one}):
         _, steps = planned(disks, blank=True)
-        assert [outcome(steps[A]), outcome(steps[B])] == ["publish", "overlap" if overlap else "publish"]
+        first_words = [outcome(steps[path]).split()[0] for path in (A, B)]
+        assert first_words == ["publish", "overlap" if overlap else "publish"]
 
 
 @pytest.mark.parametrize(
@@ -228,7 +243,7 @@ def test_overlaps(one, other, overlap):
     [
         (None, AVAILABLE, "overlap"),
         (AVAILABLE, BOUND, "withdraw, Overlapping"),
-        (volume(claim=GATE), BOUND, "withdraw, Overlapping"),
+        (volume(claim=NOT_OFFERED), BOUND, "withdraw, Overlapping"),
         (volume(claim=HEIR), BOUND, "hold, Overlapping"),
         (AVAILABLE, RELEASED, "withdraw, Overlapping"),
         (RELEASED, BOUND, "waiting, Overlapping"),

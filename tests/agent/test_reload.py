@@ -1,9 +1,11 @@
 """Changing the config under a running agent."""
 
+import pytest
+
 from common.contract import names
 from common.kube.resources import VOLUMES
 from lab.wait import stays, until
-from tests.agent.rig import has_canary, is_empty
+from tests.agent.rig import alive, has_canary, is_empty
 
 
 def test_a_forgotten_fs_type_replaces_unbound_pvs_only(rig):
@@ -109,10 +111,25 @@ def test_a_running_wipe_is_neither_interrupted_nor_repeated(rig):
     rig.start(env={"JOB_CONTAINER_IMAGE": "image"})
     rig.release(used := rig.use(path))
     until(rig.runs)
-    rig.host.configure({})
-    rig.says(path, "no longer in the config")
     rig.configure({"useJobForCleaning": "yes"}, blockCleanerCommand=["false"])
+    until(lambda: rig.metric("config_reloads_total", result="applied"))
     rig.says(path, "Wiping")
     rig.finish()
     assert rig.offered(path, after=used).annotations[names.WIPED].startswith("custom (reads as zero)")
     assert len(rig.runs()) == 1
+
+
+@pytest.mark.parametrize("change", ["class removed", "folder changed"])
+def test_a_wipe_stops_when_its_class_lets_go_of_the_volume(rig, change):
+    rig.configure(blockCleanerCommand=rig.cleaner(wait=True))
+    path = rig.link()
+    rig.start()
+    rig.release(used := rig.use(path))
+    (cleaner,) = until(rig.runs)
+    rig.host.configure({}) if change == "class removed" else rig.configure(hostDir=rig.host.discovery_folder("other"))
+    assert "class was removed" in rig.event(used.uid, "WipeStopped")
+    assert not alive(cleaner)
+    assert has_canary(path)
+    rig.configure()
+    rig.offered(path, after=used)
+    assert is_empty(path)

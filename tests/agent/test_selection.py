@@ -1,4 +1,4 @@
-"""deviceSelector: on loop devices under the real agent, and on simulated sysfs trees for other hardware."""
+"""deviceSelector: on loop devices under the real agent, and on simulated sysfs trees for other drive."""
 
 import errno
 import os
@@ -6,11 +6,11 @@ import threading
 
 import pytest
 
+from agent.apply.links import make_links
 from agent.config.model import ClassSettings
+from agent.host.selection.selector import Selector, Taken
 from agent.host.sysfs import Sysfs, attribute
 from agent.host.wakeups import Wakeups
-from agent.selection.links import make_links
-from agent.selection.selector import Selector, Taken
 from common.contract import names
 from common.runtime.clock import Clock
 from lab.wait import until
@@ -54,7 +54,7 @@ class Bench(SimulatedNode):
         selection = until(answered)
         self.links = {path: link.identity for path, link in selection.links.items()}
         assert make_links(selection.links)[1] == []
-        return {os.path.basename(verdict.device): verdict.verdict for verdict in selection.verdicts}
+        return {os.path.basename(verdict.device): verdict.code for verdict in selection.verdicts}
 
     def linked(self):
         return {link.name: link.resolve().name for link in self.folder.iterdir()}
@@ -93,8 +93,8 @@ def test_identities_and_descriptions(node):
         "dm-0": ("dm", "dm:LVM-abc"),
     }
     assert devices["dm-0"].below == {devices[name].number for name in ("md0", "sda2", "sda", "vda")}
-    hardware = devices["sda1"].hardware
-    assert (hardware.kind, hardware.model, hardware.serial, hardware.rotational) == ("scsi", "WDC WD40", "WD-123", True)
+    drive = devices["sda1"].drive
+    assert (drive.kind, drive.model, drive.serial, drive.rotational) == ("scsi", "WDC WD40", "WD-123", True)
 
 
 @pytest.mark.parametrize(

@@ -12,21 +12,21 @@ from dataclasses import replace
 import pytest
 from inotify_simple import INotify, flags
 
-from agent.host import mounts
+from agent.apply.wipes import Wipes
+from agent.destroy import device as device_module
+from agent.destroy import filesystem
+from agent.destroy.attempt import WipeAttempt, wipe_volume
+from agent.destroy.checks import the_recorded_volume
+from agent.destroy.device import DeviceWiper
+from agent.host import folder_reader, mounts
 from agent.host.contents import DIRECT, is_blank
-from agent.host.identify import open_disk
-from agent.wipe import device as device_module
-from agent.wipe import filesystem
-from agent.wipe.builtin import BuiltIn
-from agent.wipe.checks import the_recorded_disk
-from agent.wipe.device import Device
-from agent.wipe.order import Order, Refused, Stopped, WipeError
-from agent.wipe.perform import Attempt, wipe_disk
-from agent.wipe.runner import Wipes
+from agent.host.identify import open_volume
+from agent.model.cleaners import BuiltIn
+from agent.model.wipe import Refused, Stopped, WipeError
 from common.contract import names
 from common.contract.volume import ClaimRef
 from lab.wait import until
-from tests.agent.rig import MIB, has_canary, is_empty, write_canary
+from tests.agent.rig import MIB, has_canary, is_empty, wipe_request, write_canary
 
 SIZE = 20 * MIB + 512
 
@@ -37,17 +37,17 @@ def quiet(progress):
 
 @contextmanager
 def opened(path):
-    with open_disk(str(path), os.O_RDWR | os.O_EXCL | DIRECT) as pair:
+    with open_volume(str(path), os.O_RDWR | os.O_EXCL | DIRECT) as pair:
         yield pair
 
 
 def wipe(path, command=None, tick=quiet):
     with opened(path) as (descriptor, disk):
-        return wipe_disk(descriptor, disk, BuiltIn.parse(command) if command else None, tick)
+        return wipe_volume(descriptor, disk, BuiltIn.parse(command) if command else None, tick)
 
 
 def identity(path):
-    with open_disk(str(path)) as (_, disk):
+    with open_volume(str(path)) as (_, disk):
         return disk.identity
 
 
@@ -93,7 +93,7 @@ def test_a_device_with_no_discard_is_written_over(disks, tmp_path):
 
 @pytest.mark.parametrize("cleaner", [None, BuiltIn("blkdiscard.sh")])
 def test_a_discard_that_does_not_zero_is_not_believed(disks, cleaner):
-    class Deaf(Device):
+    class Deaf(DeviceWiper):
         """Loop devices keep their word, so this one is made to ignore both commands."""
 
         def discard(self, offset, length):
@@ -111,7 +111,7 @@ def test_a_discard_that_does_not_zero_is_not_believed(disks, cleaner):
 def test_a_discard_that_skips_the_chunks_between_two_commands_is_not_believed(disks, monkeypatch):
     chunk = 48 * 1024
 
-    class Thin(Device):
+    class Thin(DeviceWiper):
         """As a thin volume does, it drops only the chunks that one command covers whole."""
 
         def discard(self, offset, length):
@@ -127,7 +127,7 @@ def test_a_discard_that_skips_the_chunks_between_two_commands_is_not_believed(di
 
 
 def test_a_device_that_rejects_the_commands_that_it_offers_is_written_over(dirty):
-    class Boastful(Device):
+    class Boastful(DeviceWiper):
         def discard(self, offset, length):
             raise OSError(errno.EREMOTEIO, "Remote I/O error")
 
@@ -291,9 +291,9 @@ def test_a_name_that_is_not_text_reaches_the_pv_escaped(rig):
 
 @pytest.fixture
 def refused(dirty):
-    """An order for a PV that does not exist."""
+    """A request for a PV that does not exist."""
     path = str(dirty)
-    return Order("no-such-pv", "uid", ClaimRef("a", "b", "c"), identity(dirty), "Block", "/dev", path, path)
+    return wipe_request(identity=identity(dirty), kind="Block", folder="/dev", path=path, host_path=path)
 
 
 def test_a_refusal_does_not_open_the_device_for_writing(cluster, refused, tmp_path):
@@ -301,8 +301,22 @@ def test_a_refusal_does_not_open_the_device_for_writing(cluster, refused, tmp_pa
     with INotify() as watch:
         watch.add_watch(refused.path, flags.CLOSE_WRITE)
         with pytest.raises(Refused, match="no longer released"):
-            Attempt(refused, cluster.api, tmp_path).perform()
+            WipeAttempt(refused, cluster.api, tmp_path).perform()
         assert watch.read(timeout=0) == []
+
+
+def test_a_wipe_that_began_is_never_reported_as_not_started(rig, dirty, tmp_path):
+    """The check after the cleaner fails in the same way as one before it."""
+    path, claim = rig.link("a", dirty), ClaimRef("a", "b", "c")
+    pv = rig.upstream_pv(rig.node, path, claimRef=claim.encode())
+    swap = ("ln", "-sfn", str(rig.disks.device()), str(path))
+    place = {"folder": str(rig.folder), "path": str(path), "host_path": str(path)}
+    request = wipe_request(pv_name=pv.name, pv_uid=pv.uid, identity=identity(path), kind="Block", command=swap, **place)
+    with pytest.raises(WipeError, match="is now loop:") as raised:
+        WipeAttempt(request, rig.api, tmp_path).perform()
+    assert not isinstance(raised.value, Refused)
+    with pytest.raises(Refused, match="is now loop:"):
+        WipeAttempt(request, rig.api, tmp_path).perform()
 
 
 def test_a_retry_that_falls_due_during_a_pass_gets_a_pass_of_its_own(cluster, refused, tmp_path):
@@ -314,7 +328,8 @@ def test_a_retry_that_falls_due_during_a_pass_gets_a_pass_of_its_own(cluster, re
 
 
 def test_memory_does_not_grow_with_the_number_of_files(disks, tmp_path, monkeypatch):
-    monkeypatch.setattr(filesystem, "BATCH", 500)
+    monkeypatch.setattr(folder_reader, "BATCH", 500)
+    monkeypatch.setattr(folder_reader, "MOST_SUBFOLDERS", 20)
     root = disks.tmpfs(tmp_path / "m")
 
     def peak(files):
@@ -349,14 +364,14 @@ def test_the_walk_itself_enters_no_mount(disks, tmp_path, target):
 
 def test_a_path_outside_the_class_folder_is_refused(disks, tmp_path):
     path = disks.tmpfs(tmp_path / "outside")
-    order = Order("pv", "uid", ClaimRef("a", "b"), identity(path), "Filesystem", f"{tmp_path}/class", str(path), "")
-    with pytest.raises(Refused, match="is outside"), the_recorded_disk(order):
+    request = wipe_request(identity=identity(path), kind="Filesystem", folder=f"{tmp_path}/class", path=str(path))
+    with pytest.raises(Refused, match="is outside"), the_recorded_volume(request):
         pytest.fail("it was opened")
 
 
 def test_the_scripts_run_on_their_own(dirty, disks, tmp_path):
     def run(name, **variables):
-        command = [sys.executable, "-m", "agent.wipe.scripts", name]
+        command = [sys.executable, "-m", "agent.destroy.scripts", name]
         return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
     write_canary(root := disks.tmpfs(tmp_path / "m"))

@@ -115,6 +115,17 @@ class Server:
     def job(self, pv):
         return self.api.get(JOBS, f"cleanup-{pv.name}", self.name)
 
+    def next_job(self, pv, after):
+        """Waits for the Job that replaces that one, and lets the old one go as the garbage collector would."""
+
+        def replaced():
+            job = self.job(pv)
+            if job and "deletionTimestamp" in job["metadata"]:
+                self.api.patch(JOBS, job["metadata"]["name"], {"metadata": {"finalizers": None}}, self.name)
+            return job and job["metadata"]["uid"] != after["metadata"]["uid"] and job
+
+        return until(replaced, f"a new Job for {pv.name}")
+
     def start_pod(self, job):
         """Runs the Job's container, from the release that its image names."""
         (container,) = job["spec"]["template"]["spec"]["containers"]

@@ -127,6 +127,9 @@ def test_the_old_releases_jobs_end_in_fresh_volumes(server):
     assert server.end_job(jobs["running"], running) == 0
     server.renewed(paths["running"], pvs["running"])
 
-    server.end_job(jobs["pending"], server.start_pod(jobs["pending"]))
+    # The old image cannot read the migrated ledger, so the agent replaces a Job whose pod had not started.
+    assert server.end_job(jobs["pending"], server.start_pod(jobs["pending"])) == 1
+    job = server.next_job(pvs["pending"], after=jobs["pending"])
+    assert server.end_job(job, server.start_pod(job)) == 0
     server.renewed(paths["pending"], pvs["pending"])
     assert server.cleaner_runs() == Counter(paths.values())

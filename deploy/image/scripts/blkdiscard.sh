@@ -1,2 +1,2 @@
 #!/bin/sh
-exec /opt/venv/bin/python -I -m agent.wipe.scripts blkdiscard.sh "$@"
+exec /opt/venv/bin/python -I -m agent.destroy.scripts blkdiscard.sh "$@"

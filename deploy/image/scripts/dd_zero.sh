@@ -1,2 +1,2 @@
 #!/bin/sh
-exec /opt/venv/bin/python -I -m agent.wipe.scripts dd_zero.sh "$@"
+exec /opt/venv/bin/python -I -m agent.destroy.scripts dd_zero.sh "$@"

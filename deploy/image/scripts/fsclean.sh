@@ -1,2 +1,2 @@
 #!/bin/sh
-exec /opt/venv/bin/python -I -m agent.wipe.scripts fsclean.sh "$@"
+exec /opt/venv/bin/python -I -m agent.destroy.scripts fsclean.sh "$@"

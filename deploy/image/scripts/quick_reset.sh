@@ -1,2 +1,2 @@
 #!/bin/sh
-exec /opt/venv/bin/python -I -m agent.wipe.scripts quick_reset.sh "$@"
+exec /opt/venv/bin/python -I -m agent.destroy.scripts quick_reset.sh "$@"

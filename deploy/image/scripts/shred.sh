@@ -1,2 +1,2 @@
 #!/bin/sh
-exec /opt/venv/bin/python -I -m agent.wipe.scripts shred.sh "$@"
+exec /opt/venv/bin/python -I -m agent.destroy.scripts shred.sh "$@"

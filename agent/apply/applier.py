@@ -1,0 +1,167 @@
+"""Turns the actions of a plan into wipes and writes."""
+
+from collections.abc import Sequence
+
+from agent.apply.events import Reporter
+from agent.apply.pv_writes import CREATE, PvWrites, attempt_at
+from agent.apply.retries import Attempt, Retries
+from agent.apply.wipes import Wipes
+from agent.apply.writer import Write, Writer
+from agent.config.model import Toleration
+from agent.model.volume import BLOCK
+from agent.model.wipe import WipeRequest
+from agent.plan import manifest, messages
+from agent.plan.actions import Fetch, Hold, Keep, Offer, Publish, Step, Wipe, Withdraw
+from common.contract.conditions import Condition, Status
+from common.kube.errors import ApiError
+
+FETCH, _ASK_ABOUT_JOB, _WAIT_FOR_CLEANER = "fetch", "job", "cleaner"
+
+
+class Applier:
+    def __init__(self, writer: Writer, pvs: PvWrites, retries: Retries, wipes: Wipes, reporter: Reporter) -> None:
+        self._writer = writer
+        self._pvs = pvs
+        self._retries = retries
+        self._wipes = wipes
+        self._reporter = reporter
+
+    def being_created(self) -> frozenset[str]:
+        return frozenset(attempt.path for attempt in self._writer.unanswered() if attempt.kind == CREATE)
+
+    def writes_for(self, steps: Sequence[Step], began: float, ledger_problem: str) -> list[list[Write]]:
+        """Starts the wipes that are due, and returns the writes for each volume, the most urgent first.
+
+        `ledger_problem` says why the steps' records are not on disk. Then nothing is offered, wiped or let go.
+        """
+        choices = []
+        for step in steps:
+            if ledger_problem and _depends_on_ledger(step):
+                choices.append(self._keep(step, Keep(), _waiting(ledger_problem), False) if step.facts.pv else [])
+            else:
+                choices.append(self._try_step(step, began, ledger_saved=not ledger_problem))
+            pv, entry = step.facts.pv, step.facts.entry
+            if pv and step.facts.ours and entry and entry.stranded_files and (pv.released or pv.unclaimed):
+                choices.append([self._pvs.move_stranded_files(step)])
+        return choices
+
+    def _try_step(self, step: Step, began: float, ledger_saved: bool) -> list[Write]:
+        """Looking for a volume's wipe Job can take a read from the server, which can fail."""
+        attempt = attempt_at(_ASK_ABOUT_JOB, step.facts)
+        if isinstance(step.action, Publish | Withdraw | Wipe) and not self._retries.due(attempt):
+            return []
+        try:
+            writes = self._writes(step, began, ledger_saved)
+        except ApiError as error:
+            self._retries.failed(attempt, str(error), error)
+            return []
+        self._retries.forget(attempt)
+        return writes
+
+    def _writes(self, step: Step, began: float, ledger_saved: bool) -> list[Write]:
+        facts = step.facts
+        match action := step.action:
+            case Publish():
+                if blocker := self._running_cleaner(step, action.name):
+                    self._reporter.node_warning("VolumeWaiting", f"{facts.path} is not published: {blocker}")
+                    return []
+                return [self._pvs.create(step, action, began)]
+            case Withdraw():
+                return self._withdraw(step, action, ledger_saved)
+            case Hold():
+                return self._hold(step, action)
+            case Offer():
+                write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
+                return [write, *self._report(step, write.attempt)]
+            case Keep():
+                status = _waiting(messages.sentence(action.waiting_for, facts)) if action.waiting_for else Condition()
+                return self._keep(step, action, status, ledger_saved)
+            case Wipe():
+                self._retries.forget(Attempt(CREATE, facts.path))  # its next PV is no repeat of the last
+                status = self._wipes.ensure(*_wipe_request(step))
+                return self._keep(step, Keep(), status) if facts.pv else []
+            case Fetch() if facts.pv:
+                return self._report(step, attempt_at(FETCH, facts))
+        return []
+
+    def _withdraw(self, step: Step, action: Withdraw, ledger_saved: bool) -> list[Write]:
+        pv = step.facts.pv
+        assert pv
+        if pv.released and (blocker := self._running_cleaner(step, pv.name)):
+            return self._keep(step, Keep(), _waiting(blocker), ledger_saved)
+        write = self._pvs.delete(step, action)
+        still_on_offer = pv.claim is None and not action.routine and self._is_stuck(write)
+        instead = [self._pvs.reserve_instead_of_deleting(step)] if still_on_offer else []
+        return [*instead, write, *self._report(step, write.attempt)]
+
+    def _hold(self, step: Step, action: Hold) -> list[Write]:
+        pv = step.facts.pv
+        assert pv
+        write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
+        can_be_bound = not pv.claim_uid and not pv.deleting and self._is_stuck(write)
+        instead = [self._pvs.delete_instead_of_holding(step, action)] if can_be_bound else []
+        return [*instead, write, *self._report(step, write.attempt)]
+
+    def _keep(self, step: Step, action: Keep, status: Condition, ledger_saved: bool = True) -> list[Write]:
+        assert step.facts.pv
+        if rest := manifest.patch(step, action, step.facts.pv.status, ledger_saved):
+            write = self._pvs.patch(step, action, rest)
+            if self._retries.problem(write.attempt):
+                return [write, *self._report(step, write.attempt, status)]
+        patch = manifest.patch(step, action, status, ledger_saved)
+        return [self._pvs.patch(step, action, patch)] if patch else []
+
+    def _is_stuck(self, write: Write) -> bool:
+        return bool(self._retries.problem(write.attempt)) or write.attempt in self._writer.unanswered()
+
+    def _report(self, step: Step, attempt: Attempt, own_status: Condition | None = None) -> list[Write]:
+        """The write that has the PV quote the server, if that request keeps failing and the PV does not say so yet."""
+        assert step.facts.pv
+        if not (problem := self._retries.problem(attempt)):
+            return []
+        status = own_status or _waiting(problem)
+        return [self._pvs.set_status(step, status)] if status != step.facts.pv.status else []
+
+    def _running_cleaner(self, step: Step, pv_name: str) -> str:
+        assert step.facts.volume
+        attempt = attempt_at(_WAIT_FOR_CLEANER, step.facts)
+        if blocker := self._wipes.blocker(step.facts.volume, step.facts.path, pv_name):
+            self._retries.postpone(attempt)
+        else:
+            self._retries.forget(attempt)
+        return blocker
+
+
+def _waiting(message: str) -> Condition:
+    return Condition(Status.WAITING, message)
+
+
+def _depends_on_ledger(step: Step) -> bool:
+    """Holding a volume, and withdrawing one that is unfit, are safe whatever the ledger has."""
+    if isinstance(step.action, Withdraw):
+        return step.action.routine or (step.facts.pv is not None and step.facts.pv.released)
+    return isinstance(step.action, Publish | Offer | Wipe)
+
+
+def _wipe_request(step: Step) -> tuple[WipeRequest, Sequence[Toleration] | None]:
+    """The request, and the tolerations of its Job if it is to have one."""
+    facts, record = step.facts, step.record
+    assert facts.entry and facts.volume and record and record.claim
+    settings, config, is_device = facts.settings, facts.snapshot.config, facts.volume.kind == BLOCK
+    request = WipeRequest(
+        pv_name=record.pv_name,
+        pv_uid=record.pv_uid,
+        claim=record.claim,
+        earlier_claims=tuple(claim for claim in record.claims if claim != record.claim),
+        identity=facts.volume.identity,
+        kind=facts.volume.kind,
+        folder=settings.folder,
+        path=facts.entry.path,
+        host_path=facts.path,
+        command=settings.block_cleaner_command if is_device else settings.filesystem_cleaner_command,
+        timeout=settings.wipe_timeout,
+        pv_deleted=facts.pv is None,
+        shared=settings.shared,
+        size=facts.volume.size,
+    )
+    return request, config.job_tolerations if config.use_job_for_cleaning and is_device else None

@@ -1,0 +1,129 @@
+"""The requests that create, change and delete PVs. Each counts as what the server answered, not as what was sent."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+
+from agent.apply.counters import Counters
+from agent.apply.events import Reporter, about
+from agent.apply.retries import Attempt
+from agent.apply.stranded import move_stranded_files
+from agent.apply.writer import Altered, Write, differences
+from agent.cluster.lookups import DRY_RUN
+from agent.cluster.view import ClusterView
+from agent.model.ownership import labelled_for
+from agent.model.volume import FILESYSTEM
+from agent.plan import manifest
+from agent.plan.actions import Hold, Keep, Offer, Publish, Step, Withdraw
+from agent.plan.facts import VolumeFacts
+from common.contract import names
+from common.contract.conditions import Condition
+from common.contract.volume import NOT_OFFERED, PersistentVolume
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import Conflict, NotFound
+from common.kube.resources import VOLUMES
+
+CREATE = "create"
+
+
+def attempt_at(kind: str, facts: VolumeFacts) -> Attempt:
+    return Attempt(kind, facts.path, facts.pv.name if facts.pv else "")
+
+
+class PvWrites:
+    def __init__(self, api: Api, view: ClusterView, reporter: Reporter, counters: Counters) -> None:
+        self._api = api
+        self._view = view
+        self._reporter = reporter
+        self._counters = counters
+
+    def create(self, step: Step, action: Publish, began: float) -> Write:
+        body = manifest.new_pv(step, action)
+        send = partial(self._create, step, action, body, began)
+        return Write(attempt=attempt_at(CREATE, step.facts), content=json.dumps(body), send=send)
+
+    def patch(self, step: Step, action: Keep | Offer | Hold, patch: Json) -> Write:
+        def send() -> None:
+            self._reporter.patched(step, action, self._patch(step.facts, patch))
+
+        return _to_existing(type(action).__name__, step.facts, patch, send)
+
+    def delete(self, step: Step, action: Withdraw) -> Write:
+        return _to_existing("delete", step.facts, {}, partial(self._delete, step.facts, action))
+
+    def delete_instead_of_holding(self, step: Step, hold: Hold) -> Write:
+        """The ledger has the hold, so the volume's next PV is created held."""
+        send = partial(self._delete, step.facts, Withdraw(hold.reason))
+        return _to_existing("delete", step.facts, {}, send)
+
+    def reserve_instead_of_deleting(self, step: Step) -> Write:
+        """No claim can bind the PV then. If its volume recovers first, it is offered again."""
+        patch = {"spec": {"claimRef": NOT_OFFERED.encode()}}
+        return _to_existing("reserve", step.facts, patch, partial(self._patch, step.facts, patch))
+
+    def set_status(self, step: Step, status: Condition) -> Write:
+        """For when the PV's other changes do not get through, which this one may."""
+        patch = {"metadata": {"annotations": {names.STATUS: str(status)}}}
+        return _to_existing("status", step.facts, patch, partial(self._patch, step.facts, patch), quiet=True)
+
+    def move_stranded_files(self, step: Step) -> Write:
+        return _to_existing("move", step.facts, {}, partial(self._move_stranded_files, step.facts))
+
+    def _create(self, step: Step, action: Publish, body: Json, began: float) -> None:
+        facts, what = step.facts, f"create the PV {action.name}"
+        if action.claim and action.claim.uid:
+            # Without its claimRef, this PV would offer someone's data the moment that it exists.
+            trial = self._api.create(VOLUMES, body, query=DRY_RUN)
+            if found := list(differences({"spec": {"claimRef": body["spec"]["claimRef"]}}, trial)):
+                raise Altered(what, found)
+        elif any(record.path == facts.path for record in facts.snapshot.history.volumes.values()):
+            self._move_stranded_files(facts)
+        with self._counters.request("create"):
+            stored = self._api.create(VOLUMES, body)
+        pv = self._view.absorb(stored)
+        self._counters.published(pv.mode, self._api.clock.monotonic() - began)
+        self._reporter.published(step, pv)
+        if found := list(differences(body, stored)):
+            raise Altered(what, found, about(pv))
+
+    def _patch(self, facts: VolumeFacts, patch: Json) -> PersistentVolume:
+        pv = facts.pv
+        assert pv
+        metadata = patch.get("metadata", {}) | {"uid": pv.uid, "resourceVersion": str(pv.version)}
+        try:
+            stored = self._api.patch(VOLUMES, pv.name, patch | {"metadata": metadata})
+        except (Conflict, NotFound):
+            self._view.reread([pv.name])
+            raise
+        patched = self._view.absorb(stored)
+        if found := list(differences(patch, stored)):
+            raise Altered(f"change the PV {pv.name}", found)
+        return patched
+
+    def _delete(self, facts: VolumeFacts, action: Withdraw) -> None:
+        pv = facts.pv
+        assert pv
+        try:
+            with self._counters.request("delete"):
+                answer = self._api.delete(VOLUMES, pv.name, uid=pv.uid, version=pv.version)
+        except (Conflict, NotFound):
+            self._view.reread([pv.name])
+            raise
+        if "deletionTimestamp" in answer.get("metadata", {}):
+            self._view.absorb(answer)
+        if not labelled_for(facts.snapshot.node, pv):
+            self._view.reread([pv.name])
+        self._reporter.withdrawn(facts, pv, action)
+
+    def _move_stranded_files(self, facts: VolumeFacts) -> None:
+        if not (facts.entry and facts.volume and facts.volume.kind == FILESYSTEM):
+            return
+        if target := move_stranded_files(facts.entry, f"{self._api.clock.now():%Y%m%dT%H%M%S.%f}"):
+            self._reporter.stranded_files_moved(facts.path, target)
+
+
+def _to_existing(kind: str, facts: VolumeFacts, patch: Json, send: Callable[[], object], quiet: bool = False) -> Write:
+    assert facts.pv
+    content = json.dumps([facts.pv.uid, patch])
+    return Write(attempt=attempt_at(kind, facts), content=content, send=send, subject=about(facts.pv), quiet=quiet)

@@ -1,0 +1,123 @@
+"""When each request may be made again. A repeated write backs off whatever the answer was, so none becomes a stream."""
+
+import threading
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from common.kube.errors import ApiError, Conflict, NotFound, NotLeading, Unavailable
+from common.runtime.clock import Clock
+from common.runtime.pacing import backoff
+
+FREE_REPEATS = 3  # an operator may well undo a write a few times
+FORGET_AFTER = 600.0
+
+
+class Attempt(NamedTuple):
+    """One kind of request about one thing."""
+
+    kind: str
+    path: str  # the volume's host path, if it is about a volume
+    name: str = ""  # the object's, unless it is yet to be made
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Streak:
+    count: int = 0
+    not_before: float = 0
+    failing: bool = False
+    content: str = ""  # of the last write that succeeded
+    problem: str = ""  # set once the failures are worth telling
+    status: int | None = None  # the HTTP status behind `problem`; None if the write was stored, but altered
+
+
+class Retries:
+    """Only what was asked about through `due` since `begin_pass` is still wanted, and counts as a problem."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()  # a slow request reports from a thread of its own
+        self._streaks: dict[Attempt, _Streak] = {}
+        self._wanted: set[Attempt] = set()
+        self._waiting: set[Attempt] = set()
+
+    def begin_pass(self) -> None:
+        long_ago = self._clock.monotonic() - FORGET_AFTER
+        with self._lock:
+            self._streaks = {
+                attempt: streak for attempt, streak in self._streaks.items() if streak.not_before > long_ago
+            }
+            self._wanted, self._waiting = set(), set()
+
+    def due(self, attempt: Attempt, content: str = "") -> bool:
+        with self._lock:
+            streak = self._streaks.get(attempt, _Streak())
+            is_new = not streak.failing and content != streak.content
+            due = is_new or streak.not_before <= self._clock.monotonic()
+            self._wanted.add(attempt)
+            if not due:
+                self._waiting.add(attempt)
+            return due
+
+    def succeeded(self, attempt: Attempt, content: str = "") -> None:
+        """With no `content` it was a read, which may be repeated at will."""
+        with self._lock:
+            last = self._streaks.pop(attempt, _Streak())
+            if content:
+                count = last.count + 1 if content == last.content else 1
+                delay = backoff(count - FREE_REPEATS, 0.2, 60) if count > FREE_REPEATS else 0
+                self._streaks[attempt] = _Streak(
+                    count=count, not_before=self._clock.monotonic() + delay, content=content
+                )
+
+    def failed(self, attempt: Attempt, problem: str, error: ApiError | OSError | None) -> str:
+        """With no `error`, the server stored something else. Returns the problem once it is worth telling."""
+        status = None if error is None else error.status if isinstance(error, ApiError) else 0
+        with self._lock:
+            last = self._streaks.get(attempt, _Streak())
+            count = last.count + 1 if last.failing else 1
+            raced = isinstance(error, NotLeading) or (isinstance(error, Conflict | NotFound) and count < 5)
+            passing = raced or (isinstance(error, Unavailable) and count < 3)
+            delay = backoff(count, 0.02 if raced else 0.2, 15 if isinstance(error, Unavailable) else 30)
+            delay = max(delay, error.retry_after if isinstance(error, ApiError) else 0)
+            if last.problem and (passing or last.status == status):
+                problem, status = last.problem, last.status  # a request ID in each answer must not cause a write each
+            elif passing:
+                problem = ""
+            not_before = self._clock.monotonic() + delay
+            self._streaks[attempt] = _Streak(
+                count=count, not_before=not_before, failing=True, problem=problem, status=status
+            )
+            self._waiting.add(attempt)
+            return problem
+
+    def postpone(self, attempt: Attempt) -> None:
+        """For something that raises no event when it ends, and so is looked at again soon."""
+        with self._lock:
+            count = self._streaks.get(attempt, _Streak()).count + 1
+            self._streaks[attempt] = _Streak(count=count, not_before=self._clock.monotonic() + backoff(count, 0.02, 2))
+            self._waiting.add(attempt)
+
+    def forget(self, attempt: Attempt) -> None:
+        with self._lock:
+            self._streaks.pop(attempt, None)
+
+    def problem(self, attempt: Attempt) -> str:
+        return self._streaks.get(attempt, _Streak()).problem
+
+    def rejected_names(self) -> frozenset[str]:
+        """The objects that the server does not let the agent change as it wants to."""
+        return frozenset(attempt.name for attempt, streak in self._still_wanted() if streak.problem)
+
+    def problems(self) -> list[str]:
+        """For /ready. An altered write is not among them, or a harmless webhook would stop a rollout."""
+        return [streak.problem for _, streak in self._still_wanted() if streak.problem and streak.status is not None]
+
+    def next_retry(self) -> float | None:
+        """In how many seconds the first request that has to wait is due."""
+        with self._lock:
+            times = [self._streaks[attempt].not_before for attempt in self._waiting & self._streaks.keys()]
+        return min(times) - self._clock.monotonic() if times else None
+
+    def _still_wanted(self) -> list[tuple[Attempt, _Streak]]:
+        with self._lock:
+            return [(attempt, streak) for attempt, streak in self._streaks.items() if attempt in self._wanted]

@@ -1,0 +1,145 @@
+"""One try at a wipe, from its lock to its verification. The agent and a Job both run this."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from agent.destroy import checks
+from agent.destroy.custom_cleaner import run_cleaner
+from agent.destroy.device import DeviceWiper
+from agent.destroy.filesystem import finish_filesystem, unprotect, wipe_filesystem
+from agent.ledger.wipe_lock import Report, WipeLock
+from agent.model.cleaners import FSCLEAN, BuiltIn
+from agent.model.volume import BLOCK, Volume
+from agent.model.wipe import Refused, Stopped, Tick, WipeError, WipeRequest
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.cache import Change
+from common.kube.errors import ApiError
+
+IDENTITY_INTERVAL = 1.0
+
+
+def wipe_volume(descriptor: int, volume: Volume, cleaner: BuiltIn | None, tick: Tick) -> str:
+    """Destroys the data, with no check of its own. Returns the level that it has verified."""
+    if volume.kind == BLOCK:
+        return DeviceWiper(descriptor, volume, tick).wipe(cleaner)
+    if cleaner and cleaner.name != FSCLEAN:
+        raise WipeError(f"{cleaner.name} cleans devices, and this is a mount; change filesystemCleanerCommand")
+    return wipe_filesystem(descriptor, tick)
+
+
+class WipeAttempt:
+    """`notice` must be hearing of the PV's changes before `perform` is called."""
+
+    def __init__(self, request: WipeRequest, api: Api, state_dir: Path) -> None:
+        self.request = request
+        self.lock = WipeLock(state_dir, request.identity)
+        self.started = self._identity_checked = api.clock.monotonic()
+        self.progress: float | None = None
+        self._api = api
+        self._destroying = False
+        self._stop_reason = ""
+        self._stopped = threading.Event()
+
+    def perform(self, may_begin: Callable[[], bool] = lambda: True) -> str:
+        """Returns the level that was achieved."""
+        request = self.request
+        with self._locked() as lock:
+            if level := self.lock.read_report(request.release).level:
+                return level  # a Job finished it, or this agent did just before a crash
+            self._check()
+            if not may_begin():
+                raise Stopped("this process no longer leads")
+            cleaner = BuiltIn.parse(request.command) if request.command else None
+            if request.command and cleaner is None:
+                level = self._run_custom(request.command, lock)
+            else:
+                level = self._run_built_in(cleaner)
+            self._tick(None)
+            self.lock.write_report(Report(request.release, level=level))
+            return level
+
+    def check(self) -> None:
+        """Only the checks, for a wipe that a Job is to do."""
+        with self._locked():
+            self._check()
+
+    def stop(self, reason: str) -> None:
+        self._stop_reason = reason
+        self._stopped.set()
+
+    def notice(self, change: Change[PersistentVolume]) -> None:
+        if change.key != self.request.pv_name or (self.request.pv_deleted and not change.new):
+            return
+        pv = change.new or change.final
+        if pv is None or not self.request.allowed_by(pv):
+            self.stop("its PV was rebound, retained or replaced")
+        elif change.new is None and pv.finalizers and not pv.deleting:
+            self.stop("its PV lost the agent's label, so a change to it would go unheard")
+
+    @property
+    def overdue(self) -> str:
+        timeout = self.request.timeout
+        late = timeout and self._api.clock.monotonic() - self.started > timeout
+        return f"it took longer than wipeTimeout ({timeout:g} s); raise that, or check the disk" if late else ""
+
+    @contextmanager
+    def _locked(self) -> Iterator[int]:
+        """Holds the volume's lock, and turns every error into a WipeError."""
+        try:
+            with self.lock.held() as lock:
+                yield lock
+        except (Refused, ApiError) as error:
+            raise (WipeError if self._destroying else Refused)(str(error)) from None
+        except OSError as error:
+            where = f' at "{error.filename}"' if error.filename else ""
+            raise WipeError(f"{error.strerror}{where}; check the disk, and the kernel's log on the node") from None
+
+    def _check(self) -> None:
+        with self._open():
+            checks.ask_server(self._api, self.request)
+
+    def _open(self, exclusive: bool = True, write: bool = False) -> AbstractContextManager[tuple[int, Volume]]:
+        return checks.the_recorded_volume(self.request, exclusive, write)
+
+    def _run_built_in(self, cleaner: BuiltIn | None) -> str:
+        with self._open(write=True) as (descriptor, volume):
+            self._tick(0 if volume.kind == BLOCK else None)
+            self._destroying = True
+            level = self._wipe(descriptor, volume, cleaner)
+        with self._open(exclusive=False):  # it must still be in its place
+            return level
+
+    def _wipe(self, descriptor: int, volume: Volume, cleaner: BuiltIn | None) -> str:
+        return wipe_volume(descriptor, volume, cleaner, self._tick)
+
+    def _run_custom(self, command: tuple[str, ...], lock: int) -> str:
+        """The device is closed meanwhile, or the cleaner could not have it exclusively."""
+        self._tick_and_identify(None)
+        if self.request.kind != BLOCK:
+            with self._open() as (descriptor, _):
+                unprotect(descriptor, subvolume=True)
+        self._destroying = True
+        variable = "LOCAL_PV_BLKDEVICE" if self.request.kind == BLOCK else "LOCAL_PV_FILESYSTEM"
+        run_cleaner(command, {variable: self.request.path}, lock, self._tick_and_identify)
+        with self._open(exclusive=False) as (descriptor, volume):
+            if volume.kind != BLOCK:
+                return finish_filesystem(descriptor, "custom")
+            zero = DeviceWiper(descriptor, volume, self._tick).reads_as_zero()
+            return f"custom ({'reads' if zero else 'does not read'} as zero)"
+
+    def _tick(self, progress: float | None) -> None:
+        if self._stopped.is_set():
+            raise Stopped(self._stop_reason)
+        if overdue := self.overdue:
+            raise WipeError(overdue)
+        if progress is not None:
+            self.progress = progress
+
+    def _tick_and_identify(self, progress: float | None) -> None:
+        self._tick(progress)
+        if (now := self._api.clock.monotonic()) - self._identity_checked > IDENTITY_INTERVAL:
+            self._identity_checked = now
+            checks.path_still_leads_to_it(self.request)

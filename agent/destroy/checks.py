@@ -1,0 +1,109 @@
+"""What must hold just before a wipe. Each check raises Refused, and any other error refuses too."""
+
+import errno
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from agent.cluster.lookups import live_claim, pvs_of_shared_volume
+from agent.host import mounts
+from agent.host.contents import DIRECT
+from agent.host.identify import open_volume
+from agent.host.sysfs import Sysfs
+from agent.model.volume import BLOCK, NotAVolume, Volume
+from agent.model.wipe import Refused, WipeRequest
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.resources import VOLUMES
+
+
+def ask_server(api: Api, request: WipeRequest) -> None:
+    """Live reads, never a cache. The PV comes last, to keep the time between it and the wipe short."""
+    claims_are_gone(api, request)
+    if request.shared:
+        no_other_node_has_it(api, request)
+    pv_is_still_released(api, request)
+
+
+def pv_is_still_released(api: Api, request: WipeRequest) -> None:
+    document = api.get(VOLUMES, request.pv_name)
+    pv = PersistentVolume.decode(document) if document else None
+    if request.pv_deleted:
+        if pv and (pv.uid == request.pv_uid or posixpath.normpath(pv.path) == request.host_path):
+            raise Refused(f"{request.pv_name} was not deleted after all")
+    elif not (pv and request.allowed_by(pv) and posixpath.normpath(pv.path) == request.host_path):
+        raise Refused(f"{request.pv_name} is no longer released with policy Delete")
+
+
+def claims_are_gone(api: Api, request: WipeRequest) -> None:
+    """Every claim that had the volume since its last wipe is deleted, or bound to another PV."""
+    for reference in (*request.earlier_claims, request.claim):
+        claim = live_claim(api, reference)
+        if claim and not (claim.phase == "Bound" and claim.volume != request.pv_name):
+            way_out = f"kubectl delete pvc -n {claim.namespace} {claim.name}"
+            raise Refused(f"the claim {claim} still exists; to give up its data, run {way_out}")
+
+
+def no_other_node_has_it(api: Api, request: WipeRequest) -> None:
+    for pv in pvs_of_shared_volume(api, request.identity):
+        if pv.uid != request.pv_uid:
+            raise Refused(f"{pv.name} stands for the same shared disk; delete that PV")
+
+
+@contextmanager
+def the_recorded_volume(
+    request: WipeRequest, exclusive: bool = True, write: bool = False
+) -> Iterator[tuple[int, Volume]]:
+    """Opens the volume, and makes sure of it on that very descriptor.
+
+    Closing a device that was open for writing makes udev probe it and raise an event, so check without `write` first.
+    """
+    if posixpath.dirname(request.path) != request.folder or posixpath.basename(request.path) in ("", ".", ".."):
+        raise Refused(f"{request.path} is outside {request.folder}, the folder of its class")
+    with ExitStack() as stack:
+        try:
+            flags = DIRECT | (os.O_RDWR if write else os.O_RDONLY) | (os.O_EXCL if exclusive else 0)
+            descriptor, volume = stack.enter_context(open_volume(request.path, flags))
+        except NotAVolume as error:
+            raise Refused(f"{request.host_path}: {error}") from None
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                raise Refused(f"{request.host_path} is still mounted or in use; see lsblk on the node") from None
+            raise Refused(f"{request.host_path} cannot be opened: {error.strerror}; check the disk") from None
+        if (volume.identity, volume.kind) != (request.identity, request.kind):
+            raise Refused(f"{request.host_path} is now {volume.identity}, not {request.identity}")
+        if exclusive and volume.kind == BLOCK:
+            no_loop_is_stacked(request, volume)
+        elif exclusive:
+            nothing_is_mounted_inside(request, descriptor)
+        yield descriptor, volume
+
+
+def no_loop_is_stacked(request: WipeRequest, volume: Volume) -> None:
+    sysfs = Sysfs()
+    device = sysfs.by_number(volume.device)
+    if device and (loops := sysfs.loops_on(device)):
+        way_out = f"if no pod uses it, run losetup -d /dev/{loops[0]} on the node"
+        raise Refused(f"{request.host_path} is in use by {loops[0]}; {way_out}")
+
+
+def nothing_is_mounted_inside(request: WipeRequest, descriptor: int) -> None:
+    table = mounts.read()
+    if not (own := table.get(mounts.mount_id(descriptor))):
+        raise Refused(f"{request.host_path} has just been unmounted; mount it again")
+    for mount in table.values():
+        if mount.parent == own.id:
+            inside = request.host_path + mount.point.removeprefix(own.point)
+            raise Refused(f"{inside} is another mount inside the volume; unmount it on the node")
+
+
+def path_still_leads_to_it(request: WipeRequest) -> None:
+    """A custom cleaner goes by path, so this is checked while it runs too."""
+    try:
+        with open_volume(request.path) as (_, volume):
+            changed = volume.identity != request.identity
+    except (OSError, NotAVolume):
+        changed = request.kind != BLOCK  # a device may drop out while it formats itself
+    if changed:
+        raise Refused(f"{request.host_path} stopped being the released disk during the wipe")

@@ -1,0 +1,56 @@
+"""The folder that a volume is mounted on. A pod that starts while the volume is unmounted writes its files there."""
+
+import ctypes
+import os
+import posixpath
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from agent.host import mounts
+from agent.host.mounts import Mount
+
+_OPEN_TREE, _CLONE, _CURRENT_FOLDER = 428, 1, -100  # the system call has this number on every architecture
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@contextmanager
+def beneath_mount(path: str, table: Mapping[int, Mount]) -> Iterator[tuple[int, list[str]]]:
+    """The discovery folder without the mounts in it, and the names in the folder that the mount at `path` covers.
+
+    There are none if no pod could have written there, or if they belong to a volume that is bound from there. Nor are
+    there for an unprivileged agent, or on a kernel before 5.2, which cannot look.
+    """
+    folder, name = posixpath.split(path)
+    bare = _libc.syscall(_OPEN_TREE, _CURRENT_FOLDER, os.fsencode(folder), _CLONE | os.O_CLOEXEC)
+    if bare < 0:
+        yield bare, []
+        return
+    try:
+        names = os.listdir(f"/proc/self/fd/{bare}/{name}") if os.access(name, os.W_OK, dir_fd=bare) else []
+        yield bare, [] if names and _is_source_of_a_mount(path, table or mounts.read()) else names
+    finally:
+        os.close(bare)
+
+
+def has_files_beneath(path: str, table: Mapping[int, Mount]) -> bool:
+    with beneath_mount(path, table) as (_, names):
+        return bool(names)
+
+
+def has_files(path: str) -> bool:
+    """For a mount point with nothing mounted on it."""
+    with os.scandir(path) as entries:
+        return not os.path.islink(path) and any(entries)
+
+
+def _is_source_of_a_mount(path: str, table: Mapping[int, Mount]) -> bool:
+    folder = os.open(posixpath.dirname(path), os.O_PATH)
+    try:
+        parent, real_folder = table.get(mounts.mount_id(folder)), os.readlink(f"/proc/self/fd/{folder}")
+    finally:
+        os.close(folder)
+    if parent is None:
+        return True  # the mounts are changing, so nothing can be ruled out
+    inside = posixpath.relpath(posixpath.join(real_folder, posixpath.basename(path)), parent.point)
+    covered = posixpath.join(parent.root, inside, "")
+    return any(mount.device == parent.device and f"{mount.root}/".startswith(covered) for mount in table.values())

@@ -1,0 +1,42 @@
+"""Each step from one format of the ledger to the next. They work on plain JSON, so later changes cannot alter them."""
+
+from collections.abc import Callable
+
+from common.kube.documents import Json
+
+FORMAT = 2
+
+
+def _from_format_1(ledger: Json) -> Json:
+    return {
+        "volumes": {identity: _record_from_format_1(record) for identity, record in ledger["disks"].items()},
+        "pvs": ledger.get("volumes", {}),
+        **{key: ledger[key] for key in ("pv_names", "links", "searched") if key in ledger},
+    }
+
+
+def _record_from_format_1(old: Json) -> Json:
+    """Format 1 spread the lifecycle over five fields, and kept only the last claim, if any."""
+    claim, wipe, pv_deleted = old.get("claim"), old.get("wipe"), old.get("condemned", False)
+    state: Json
+    if claim and wipe and wipe.get("result"):
+        state = {"name": "wiped", "claim": claim, "last_wipe": wipe["result"]}
+        if pv_deleted:
+            state, old = {"name": "clean", "last_wipe": wipe["result"]}, old | {"pv_uid": ""}
+    elif claim and wipe:
+        state = {"name": "wiping", "claim": claim, "pv_deleted": pv_deleted}
+    elif claim and pv_deleted:
+        state = {"name": "wipe-due", "claim": claim}
+    elif old["state"] == "used":
+        state = {"name": "used", "claim": claim}
+    else:
+        state = {"name": {"cleared": "clean", "offered": "offered"}[old["state"]], "last_wipe": old.get("wiped", "")}
+    unnamed_claim = {"namespace": "local-volume-provisioner", "name": "unknown"}
+    return {
+        "state": state,
+        "claims": [claim or unnamed_claim] if old.get("bound") else [],
+        **{key: old[key] for key in ("path", "pv_name", "pv_uid", "version") if key in old},
+    }
+
+
+MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_format_1}  # by the format that each starts from

@@ -1,0 +1,77 @@
+"""`--check`: what the agent would make of this config on this node. It needs no cluster and changes nothing."""
+
+from pathlib import Path
+
+from agent.config.load import load, read_folder
+from agent.config.model import Config
+from agent.host.scan import Scan, Scanner
+from agent.host.selection.selector import Selector, Taken
+from agent.ledger.file import Ledger, LedgerError
+from agent.model.lifecycle import History
+from agent.model.naming import upstream_name
+from agent.model.reasons import Skip
+from agent.plan import eligibility, manifest, messages
+from agent.plan.facts import Snapshot, VolumeFacts
+from agent.plan.pairing import pair
+from common.contract.objects import Node
+from common.runtime.clock import Clock
+from common.runtime.logs import printable
+from common.runtime.units import format_bytes
+
+
+def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> int:
+    loaded = load(read_folder(config_dir))
+    config = loaded.config
+    try:
+        history = Ledger(state_dir, clock).read()
+    except (OSError, ValueError, LedgerError):
+        history = History()
+    scanner = Scanner(clock, 0, lambda: None)
+    scan = _settled_scan(scanner, config, clock)
+    blank = scanner.blank(scan.entries)
+    snapshot = Snapshot(node=Node(name=node_name, labels={}), config=config, history=history, entries=scan.entries)
+    volumes = sorted(pair(snapshot, history.volumes), key=lambda facts: facts.path)
+    selection = Selector(clock, lambda: None, patient=False).select(config.classes, Taken.of(history, scan.entries, ()))
+
+    lines = [f"warning: {warning}" for warning in loaded.warnings]
+    for name, settings in sorted(config.classes.items()):
+        lines.append(f"class {name}: {settings.volume_mode} volumes in {settings.host_dir}")
+        own = [facts for facts in volumes if facts.entry and facts.entry.storage_class == name]
+        lines += [f"  {_describe(facts, blank.get(facts.path))}" for facts in own] or ["  no entries"]
+        lines += [f"  device   {v.device}: {v.code}: {v.detail}" for v in selection.verdicts if v.storage_class == name]
+    lines += [] if config.classes else ["no class is configured"]
+    lines += [f"warning: {notice}" for notice in scan.notices] + [f"error: {problem}" for problem in scan.problems]
+    print("\n".join(map(printable, lines)))
+    return 1 if scan.problems else 0
+
+
+def _settled_scan(scanner: Scanner, config: Config, clock: Clock) -> Scan:
+    while True:
+        scan = scanner.scan(config.classes, afresh=False)
+        if not scan.unlisted_folders and not any(entry.pending for entry in scan.entries):
+            return scan
+        clock.sleep(0.5)
+
+
+def _describe(facts: VolumeFacts, blank: bool | Skip | None) -> str:
+    entry, volume = facts.entry, facts.volume
+    assert entry
+    obstacle = eligibility.obstacle(facts)
+    if skip := messages.skip(obstacle, facts) if obstacle else blank if isinstance(blank, Skip) else None:
+        return f"skip     {entry.name}: {skip.reason}: {skip.detail}"
+    assert volume
+    notes = [f"{volume.kind.lower()} of {format_bytes(manifest.capacity(volume.size))}", volume.identity]
+    if node := facts.snapshot.node.name:
+        notes.insert(0, upstream_name(entry.name, node, entry.storage_class))
+    verb = "publish"
+    if facts.record:
+        verb = "known"
+        notes.append(f"the ledger has it as {facts.record.state.name}")
+    elif blank:
+        notes.append("blank")
+    elif reason := eligibility.reason_to_hold_unknown_data(facts):
+        verb = "hold"
+        notes.append(messages.sentence(reason, facts))
+    else:
+        notes.append("it has data, which a claim would get; see unknownData")
+    return f"{verb:8} {entry.name}: {', '.join(notes)}"

@@ -1,0 +1,48 @@
+"""Keeps the scan of the host current, and with it the links of the drives that a deviceSelector takes."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import replace
+
+from agent.apply.links import make_links
+from agent.cluster.view import ClusterView
+from agent.config.model import Config
+from agent.host.scan import Scan, Scanner
+from agent.host.selection.selector import Selection, Selector, Taken, Verdict
+from agent.ledger.file import Ledger
+
+
+class Discovery:
+    def __init__(self, scanner: Scanner, selector: Selector, view: ClusterView, ledger: Ledger) -> None:
+        self.scan = Scan()
+        self.verdicts: Sequence[Verdict] = ()
+        self.settles_in: float | None = None  # when a selected drive will have been left alone for long enough
+        self._scanner = scanner
+        self._selector = selector
+        self._view = view
+        self._ledger = ledger
+
+    def rescan(self, config: Config, afresh: bool = True) -> None:
+        """Unless `afresh`, it only takes in the late answers to the last scan."""
+        pvs, _ = self._view.snapshot()
+        published = {posixpath.normpath(pv.path) for pv in pvs}
+        scan = self._scanner.scan(config.classes, published, afresh)
+        selection = self._selector.select(config.classes, Taken.of(self._ledger.history, scan.entries, pvs))
+
+        changed, problems = self._apply_links(config, selection)
+        if changed:  # so that no plan is made from a link that has just been corrected
+            scan = self._scanner.scan(config.classes, published)
+        more_to_come = scan.more_to_come or selection.slow or selection.settles_in is not None
+        self.scan = replace(scan, problems=(*scan.problems, *problems), more_to_come=more_to_come)
+        self.verdicts, self.settles_in = selection.verdicts, selection.settles_in
+
+    def _apply_links(self, config: Config, selection: Selection) -> tuple[bool, list[str]]:
+        """A link goes into the ledger before it is made, because one that is not there would never be corrected."""
+        before = self._ledger.history
+        folders = {settings.host_dir for settings in config.classes.values()}
+        links = {path: identity for path, identity in before.links.items() if posixpath.dirname(path) not in folders}
+        links |= {path: link.identity for path, link in selection.links.items()}
+        self._ledger.history = replace(before, links=links)
+        if links != before.links and not self._ledger.save():
+            self._ledger.history = before
+        return make_links({path: link for path, link in selection.links.items() if path in self._ledger.history.links})

@@ -1,0 +1,170 @@
+"""Plans each volume, fetching the costly facts that its classification asks for."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from agent.apply.applier import FETCH
+from agent.apply.pv_writes import attempt_at
+from agent.apply.retries import Retries
+from agent.cluster import lookups
+from agent.cluster.view import ClusterView
+from agent.host.scan import Scanner
+from agent.model.reasons import Skip, SkipReason
+from agent.plan.actions import Fetch, SkipEntry, Step
+from agent.plan.decide import plan
+from agent.plan.facts import Fact, Fetched, Peers, Snapshot, VolumeFacts
+from common.kube.api import Api
+from common.kube.errors import ApiError
+from common.runtime.tasks import Late, Tasks
+
+GOOD_FOR = 30.0  # how long a volume's facts are kept while it waits for another one
+SEARCH_GOOD_FOR = 300.0
+SHARED_GRACE = 60.0  # how long a shared volume is left to the node that last had it, once that has no PV for it
+_SEARCH = "search"
+
+
+class Fetcher:
+    """A slow answer holds up only its own volume, and wakes the agent when it comes."""
+
+    def __init__(self, api: Api, view: ClusterView, scanner: Scanner, tasks: Tasks[Hashable, Any], retries: Retries):
+        self._api = api
+        self._clock = api.clock
+        self._view = view
+        self._scanner = scanner
+        self._tasks = tasks
+        self._retries = retries
+        self._kept: dict[Hashable, tuple[float, Fetched]] = {}
+        self._searched_at: dict[str, float] = {}  # by identity: when a search ended that it was there for throughout
+        self._started = self._clock.monotonic()
+        self._peer_seen: dict[str, float] = {}
+
+    def forget_peers(self) -> None:
+        self._kept = {key: kept for key, kept in self._kept.items() if kept[1] != Fetched(peers=kept[1].peers)}
+
+    def plan_all(self, volumes: Sequence[VolumeFacts]) -> list[Step]:
+        """A step for each volume. Its action is `Fetch` only if that fact is slow to come, or failed."""
+        now = self._clock.monotonic()
+        kept = {key: fetched for key, (when, fetched) in self._kept.items() if now - when < GOOD_FOR}
+        steps = [plan(replace(f, fetched=kept[_key(f)]) if kept and _key(f) in kept else f) for f in volumes]
+        present = {facts.volume.identity for facts in volumes if facts.volume and not facts.record}
+        self._searched_at = {identity: at for identity, at in self._searched_at.copy().items() if identity in present}
+
+        asking: Iterable[int] = range(len(steps))
+        while answers := self._fetch({i: steps[i] for i in asking if isinstance(steps[i].action, Fetch)}):
+            for index, answer in answers.items():
+                facts = steps[index].facts
+                steps[index] = plan(replace(facts, fetched=replace(facts.fetched, **answer)))
+            asking = answers.keys()
+
+        waiting = {_key(step.facts): _final(step.facts.fetched) for step in steps if _still_waits(step)}
+        self._kept = {
+            key: self._kept[key] if kept.get(key) == fetched else (now, fetched) for key, fetched in waiting.items()
+        }
+        return steps
+
+    def search(self, snapshot: Snapshot) -> bool:
+        """Searches all PVs for this node's, or goes on waiting for that. True once it is done."""
+        result = self._tasks.run({_SEARCH: partial(self._search, snapshot)})[_SEARCH]
+        if isinstance(result, Exception):
+            raise result
+        return not isinstance(result, Late)
+
+    def _fetch(self, asking: dict[int, Step]) -> dict[int, dict[str, Any]]:
+        """The new field of `Fetched` for each step that got its answer."""
+        wanted = {i: (step.facts, step.action.fact) for i, step in asking.items() if isinstance(step.action, Fetch)}
+        blank = self._scanner.blank([f.entry for f, fact in wanted.values() if fact is Fact.BLANK and f.entry])
+        answers: dict[int, Any] = {}
+        keys: dict[int, Hashable] = {}
+        calls: dict[Hashable, Callable[[], Any]] = {}
+        for index, (facts, fact) in wanted.items():
+            if fact is Fact.BLANK:
+                answers[index] = blank[facts.path]
+            elif fact is Fact.ALL_ZERO and facts.entry and facts.record:
+                answers[index] = self._scanner.all_zero(facts.entry, facts.record.version)
+            elif fact is Fact.SEARCHED and self._was_searched_for(facts):
+                answers[index] = True
+            elif self._retries.due(attempt_at(FETCH, facts)):
+                keys[index] = _SEARCH if fact is Fact.SEARCHED else (_key(facts), fact)
+                calls[keys[index]] = partial(self._ask_server, facts, fact)
+        results = self._tasks.run(calls)
+        for index, key in keys.items():
+            facts, attempt = wanted[index][0], attempt_at(FETCH, wanted[index][0])
+            if isinstance(result := results[key], ApiError):
+                self._retries.failed(attempt, f"{facts.path}: {result}", result)
+            elif isinstance(result, Exception):
+                raise result
+            elif key == _SEARCH and not isinstance(result, Late) and not self._was_searched_for(facts):
+                self._retries.postpone(attempt)  # the volume came after that search had begun
+            elif not isinstance(result, Late):
+                self._retries.succeeded(attempt)
+                answers[index] = result
+        return {index: {wanted[index][1].name.lower(): answer} for index, answer in answers.items()}
+
+    def _ask_server(self, facts: VolumeFacts, fact: Fact) -> object:
+        pv, record = facts.pv, facts.record
+        match fact:
+            case Fact.FREE_NAME if facts.entry:
+                return lookups.free_name(self._view, facts.snapshot.node, facts.entry, record.pv_name if record else "")
+            case Fact.LIVE_CLAIMS:
+                claims = (record.claim if record else None, pv.claim if pv else None)
+                return lookups.live_claims(self._api, dict.fromkeys(filter(None, claims)))
+            case Fact.PEERS:
+                return self._peers(facts)
+            case Fact.SERVER_VERSION if pv:
+                live = self._view.read(pv.name)
+                return live.version if live and live.uid == pv.uid else 0
+            case Fact.RETAIN_STICKS if pv:
+                return lookups.retain_sticks(self._api, pv)
+            case Fact.SEARCHED:
+                return self._search(facts.snapshot)
+        raise ValueError(f"{fact} does not apply to {facts.path}")
+
+    def _peers(self, facts: VolumeFacts) -> Peers:
+        assert facts.volume
+        identity, own_uid = facts.volume.identity, facts.pv and facts.pv.uid
+        others = tuple(pv for pv in lookups.pvs_of_shared_volume(self._api, identity) if pv.uid != own_uid)
+        now = self._clock.monotonic()
+        if others:
+            self._peer_seen[identity] = now
+        return Peers(others, now - self._peer_seen.get(identity, self._started) < SHARED_GRACE)
+
+    def _search(self, snapshot: Snapshot) -> bool:
+        """One search serves every volume that is there when it begins."""
+        self._view.search()
+        present = [entry.volume.identity for entry in snapshot.entries if entry.volume]
+        self._searched_at.update(dict.fromkeys(present, self._clock.monotonic()))
+        return True
+
+    def _was_searched_for(self, facts: VolumeFacts) -> bool:
+        when = self._searched_at.get(facts.volume.identity) if facts.volume else None
+        return when is not None and self._clock.monotonic() - when < SEARCH_GOOD_FOR
+
+
+def _key(facts: VolumeFacts) -> Hashable:
+    """What was fetched counts only while all of this stays the same."""
+    entry, pv, volume = facts.entry, facts.pv, facts.volume
+    return (
+        facts.path,
+        entry and entry.storage_class,
+        pv and (pv.uid, pv.version),
+        volume and volume.identity,
+        facts.record,
+    )
+
+
+def _is_unfinished(read: bool | Skip | None) -> bool:
+    return isinstance(read, Skip) and read.reason is SkipReason.READING
+
+
+def _final(fetched: Fetched) -> Fetched:
+    """Without the reads that are still under way, so that the next pass asks for them again."""
+    return replace(fetched, **{name: None for name in ("blank", "all_zero") if _is_unfinished(getattr(fetched, name))})
+
+
+def _still_waits(step: Step) -> bool:
+    """Another node's PV for a shared volume counts too, since asking for it at every pass would list PVs each time."""
+    fetched = step.facts.fetched
+    on_peer = step.action == SkipEntry(SkipReason.SHARED) and fetched.peers is not None and bool(fetched.peers.pvs)
+    return on_peer or isinstance(step.action, Fetch) or fetched != _final(fetched)

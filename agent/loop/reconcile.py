@@ -1,0 +1,165 @@
+"""One pass over the node: observe, plan, save the ledger, apply."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from agent.apply.applier import Applier
+from agent.apply.counters import Counters
+from agent.apply.events import Reporter
+from agent.apply.jobs import Jobs
+from agent.apply.retries import Retries
+from agent.apply.wipes import Wipes
+from agent.apply.writer import Writer
+from agent.cluster.view import ClusterView
+from agent.config.model import Config
+from agent.host.scan import Scan
+from agent.ledger.file import Ledger
+from agent.loop import taint
+from agent.loop.fetch import Fetcher
+from agent.model.lifecycle import History, Record
+from agent.model.reasons import SkipReason
+from agent.plan import messages, records
+from agent.plan.actions import Hold, Keep, SkipEntry, Step, Wipe
+from agent.plan.facts import Snapshot
+from agent.plan.history import catch_up
+from agent.plan.pairing import pair
+from common.kube.api import Api
+from common.kube.errors import Conflict
+
+YOUNG_NODE = timedelta(minutes=10)
+
+
+@dataclass(kw_only=True)
+class Reconciler:
+    api: Api
+    ledger: Ledger
+    view: ClusterView
+    fetcher: Fetcher
+    applier: Applier
+    writer: Writer
+    retries: Retries
+    wipes: Wipes
+    jobs: Jobs
+    reporter: Reporter
+    counters: Counters
+    wake: Callable[[], None]
+    steps: Sequence[Step] = ()  # of the last pass
+
+    def reconcile(self, config: Config, scan: Scan, began: float) -> list[str] | None:
+        """Returns what keeps the agent from being ready, or None if the pass has to be made again."""
+        discoveries = self.view.discoveries
+        snapshot = self._observe(config, scan)
+        self.retries.begin_pass()
+        if not self._first_search_is_done(snapshot):
+            return None
+
+        known = catch_up(snapshot)
+        steps = self.fetcher.plan_all(pair(snapshot, known))
+        if self.view.discoveries != discoveries:  # a PV has turned up that may overlap any of these volumes
+            self.wake()
+            return None
+
+        self.ledger.history = _next_history(snapshot, known, steps)
+        self.view.forget(snapshot.pv_changes)
+        self._save_ledger()
+
+        self.steps = steps
+        self._apply(snapshot, steps, began)
+        if any(isinstance(step.action, Keep) and step.record not in (None, step.facts.record) for step in steps):
+            self.wake()  # the ledger has taken up a PV, which may need no write that would cause the next pass
+        return self._conclude(snapshot, scan, steps)
+
+    def resync(self) -> None:
+        """Has the next pass read each PV that the ledger knows and the watch does not bring."""
+        self.view.reread([name for name in self.ledger.history.pv_names if not self.view.pvs.get(name)])
+
+    def record_wipes(self) -> bool:
+        """Also while standing by, since a wipe outlasts the Lease. True if one failed, perhaps on a missed change."""
+        failed = False
+        for outcome in self.wipes.collect():
+            self.counters.wipe_ended(outcome)
+            self.reporter.wipe_ended(outcome)
+            failed |= outcome.error is not None
+            history, identity = self.ledger.history, outcome.request.identity
+            if outcome.level and (record := history.volumes.get(identity)):
+                result = f"{outcome.level} at {self.api.clock.timestamp()}"
+                record = records.wipe_finished(record, outcome.request, result)
+                self.ledger.history = replace(history, volumes={**history.volumes, identity: record})
+                if self._save_ledger():
+                    self.wipes.recorded(identity)
+        return failed
+
+    def _save_ledger(self) -> bool:
+        if not (saved := self.ledger.save()):
+            self.reporter.node_warning("LedgerUnwritable", self.ledger.problem)
+        return saved
+
+    def _observe(self, config: Config, scan: Scan) -> Snapshot:
+        being_created = self.applier.being_created()  # first, or one could end between the two and be in neither
+        pvs, pv_changes = self.view.snapshot()
+        if (node := self.view.node) is None:
+            raise Conflict("the Node has just been deleted")
+        return Snapshot(
+            node=node,
+            config=config,
+            classes={storage_class.name: storage_class for storage_class in self.view.classes.values()},
+            history=self.ledger.history,
+            entries=scan.entries,
+            unlisted_folders=scan.unlisted_folders,
+            pvs=pvs,
+            pv_changes=pv_changes,
+            lost_ledger=self.ledger.lost,
+            failed_wipes=self.wipes.failed(),
+            being_created=being_created,
+            rejected=self.retries.rejected_names(),
+        )
+
+    def _first_search_is_done(self, snapshot: Snapshot) -> bool:
+        """With no ledger, upstream may have left PVs. A young Node is spared, so that a scale-up costs little."""
+        if snapshot.history.searched:
+            return True
+        young = self.api.clock.now() - datetime.fromisoformat(snapshot.node.created) < YOUNG_NODE
+        if young and not snapshot.lost_ledger and not any(entry.fault for entry in snapshot.entries):
+            return True
+        return self.fetcher.search(snapshot)
+
+    def _apply(self, snapshot: Snapshot, steps: Sequence[Step], began: float) -> None:
+        self.wipes.prepare(set(self.ledger.history.volumes))
+        writes = self.applier.writes_for(steps, began, self.ledger.problem)
+        wiping = {step.facts.volume.identity for step in steps if isinstance(step.action, Wipe) and step.facts.volume}
+        self.wipes.keep_only(wiping, [pv for pv in snapshot.pvs if pv.uid in self.ledger.history.pvs], snapshot.config)
+        self.writer.send([*([write] for write in self.jobs.deletions()), *writes])
+        self.reporter.lasting_conditions(steps)
+
+    def _conclude(self, snapshot: Snapshot, scan: Scan, steps: Sequence[Step]) -> list[str]:
+        """Tells of the node as a whole, and lifts its start-up taint if nothing is left to wait for."""
+        problems = [*scan.problems, *self.retries.problems(), *filter(None, [self.ledger.problem])]
+        missing_classes = snapshot.config.classes.keys() - snapshot.classes
+        problems += [f'there is no StorageClass "{name}"; create it' for name in missing_classes]
+        no_hostname = (step for step in steps if step.action == SkipEntry(SkipReason.NO_HOSTNAME))
+        problems += {messages.skip(SkipReason.NO_HOSTNAME, step.facts).detail for step in no_hostname}
+        notices = list(scan.notices)
+        if lost := snapshot.lost_ledger:
+            notices.append(f"the ledger was unreadable, so disks with unknown data are held; see {lost}")
+        if taint.is_tainted(snapshot) and not problems and not scan.more_to_come and taint.all_published(steps):
+            notices += (missing := taint.missing_volumes(snapshot, steps))
+            if not missing:
+                self.writer.send([[taint.lift(self.api, snapshot)]])
+                problems += self.retries.problems()
+        self.reporter.notices(notices)
+        return problems
+
+
+def _next_history(snapshot: Snapshot, known: dict[str, Record], steps: Sequence[Step]) -> History:
+    volumes, pvs = dict(known), {}
+    for step in steps:
+        facts, action = step.facts, step.action
+        if step.record and facts.volume:
+            volumes[facts.volume.identity] = step.record
+        if facts.pv and facts.ours:
+            # This stands in for the PV's annotation, should the server not keep that.
+            identifies = isinstance(action, Keep | Hold) and action.identify
+            pvs[facts.pv.uid] = facts.volume.identity if identifies and facts.volume else snapshot.identity_of(facts.pv)
+    pv_names = tuple(sorted(pv.name for pv in snapshot.pvs))
+    return replace(snapshot.history, volumes=volumes, pvs=pvs, pv_names=pv_names, searched=True)

@@ -1,0 +1,167 @@
+"""When the agent makes a pass: as soon as something changes, and on a timer in case a change was missed."""
+
+import random
+import threading
+from collections.abc import Callable
+
+import structlog
+
+from agent.config.live import LiveConfig
+from agent.host.wakeups import Wakeups
+from agent.loop.discovery import Discovery
+from agent.loop.reconcile import Reconciler
+from common.kube.errors import ApiError, Conflict, NotLeading
+from common.runtime.clock import Clock
+from common.runtime.pacing import backoff
+
+log = structlog.get_logger()
+
+STUCK_AFTER = 600.0  # a pass has timeouts on everything but the state folder's disk
+STARTING = "the first pass is not finished"
+
+
+class Signals:
+    """How other threads ask for a pass."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.any = threading.Event()
+        self.disks = threading.Event()
+        self.answer = threading.Event()
+        self.config = threading.Event()
+        self.stopping = False
+        self.busy_since: float | None = None
+        self._clock = clock
+
+    def wake(self) -> None:
+        self.any.set()
+
+    def disks_changed(self) -> None:
+        self.disks.set()
+        self.any.set()
+
+    def disk_answered(self) -> None:
+        self.answer.set()
+        self.any.set()
+
+    def config_changed(self) -> None:
+        self.config.set()
+        self.any.set()
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.any.set()
+
+    def stuck(self) -> list[str]:
+        since = self.busy_since
+        late = since is not None and self._clock.monotonic() - since > STUCK_AFTER
+        return [f"one pass has taken more than {STUCK_AFTER:g} s; check the state folder's disk"] if late else []
+
+
+class Loop:
+    def __init__(
+        self,
+        *,
+        reconciler: Reconciler,
+        discovery: Discovery,
+        config: LiveConfig,
+        wakeups: Wakeups,
+        signals: Signals,
+        leading: Callable[[], bool],
+        discovery_period: float,
+        config_period: float,
+    ) -> None:
+        self.problems = [STARTING]
+        self._reconciler = reconciler
+        self._config = config
+        self._discovery = discovery
+        self._wakeups = wakeups
+        self._signals = signals
+        self._leading = leading
+        self._discovery_period = discovery_period
+        self._config_period = config_period
+        self._clock = reconciler.api.clock
+        self._next_config = self._next_scan = self._next_resync = self._next_pass = self._not_before = 0.0
+        self._failures = 0
+
+    def run(self) -> None:
+        signals = self._signals
+        try:
+            while not signals.stopping:
+                woken = _take(signals.any)
+                signals.busy_since = self._clock.monotonic()
+                self._follow_config()
+                if self._reconciler.record_wipes():
+                    self._next_scan = self._next_pass = 0
+                now = self._clock.monotonic()
+                if now < self._not_before:
+                    self._next_pass = self._not_before
+                elif woken or signals.disks.is_set() or now >= self._next_pass:
+                    self._pass(now)
+                signals.busy_since = None
+                if not signals.stopping:
+                    signals.any.wait(max(0, min(self._next_pass, self._next_config) - self._clock.monotonic()))
+        finally:
+            self._reconciler.jobs.switch(False)
+            self._reconciler.wipes.stop()
+            self._reconciler.record_wipes()
+
+    def _follow_config(self) -> None:
+        config, now = self._config, self._clock.monotonic()
+        if _take(self._signals.config) or now >= self._next_config:
+            self._next_config = now + self._config_period
+            if config.reload():
+                self._signals.disks.set()
+        self._reconciler.jobs.switch(config.current.use_job_for_cleaning)
+        if config.error:
+            self._reconciler.reporter.node_warning("ConfigRejected", f"the last good config stays: {config.error}")
+        for warning in config.warnings:
+            self._reconciler.reporter.node_warning("ConfigWarning", warning)
+
+    def _pass(self, now: float) -> None:
+        reconciler, config = self._reconciler, self._config.current
+        if not self._leading() or reconciler.view.problems():
+            self._signals.disks.clear()
+            self._next_scan, self._next_pass = 0, now + self._discovery_period
+            if not self._leading():
+                self.problems, reconciler.steps, self._discovery.verdicts = [STARTING], (), ()
+            return
+        try:
+            if now >= self._next_resync:
+                self._next_resync = now + max(config.min_resync_period, self._discovery_period) * random.uniform(1, 2)
+                reconciler.resync()
+            answered, changed = _take(self._signals.answer), _take(self._signals.disks)
+            if changed or now >= self._next_scan:
+                self._rescan(now, changed)
+            elif answered:
+                self._discovery.rescan(config, afresh=False)
+            if (problems := reconciler.reconcile(config, self._discovery.scan, now)) is not None:
+                self.problems = problems
+            self._failures = 0
+        except (ApiError, OSError) as error:
+            self._failures += 1
+            self._next_scan = 0
+            delay = max(error.retry_after if isinstance(error, ApiError) else 0, backoff(self._failures, 0.1, 10))
+            self._next_pass = self._not_before = self._clock.monotonic() + delay
+            if not isinstance(error, Conflict | NotLeading):
+                self.problems = [str(error)]
+                log.warning("the pass was cut short", error=str(error))
+            return
+        waits = [wait for wait in (reconciler.wipes.next_look(), reconciler.retries.next_retry()) if wait is not None]
+        self._next_pass = min([self._next_scan, *(self._clock.monotonic() + max(wait, 0.01) for wait in waits)])
+
+    def _rescan(self, now: float, changed: bool) -> None:
+        reconciler, config = self._reconciler, self._config.current
+        if changed or not self._next_scan or self._discovery.scan.problems:
+            self._wakeups.watch([settings.folder for settings in config.classes.values()])
+        reconciler.view.reread_unwatched({entry.host_path for entry in self._discovery.scan.entries})
+        self._discovery.rescan(config)
+        reconciler.fetcher.forget_peers()
+        if changed:
+            reconciler.wipes.retry_refused()
+        self._next_scan = now + min(self._discovery_period, self._discovery.settles_in or self._discovery_period)
+
+
+def _take(event: threading.Event) -> bool:
+    if was_set := event.is_set():
+        event.clear()
+    return was_set

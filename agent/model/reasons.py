@@ -1,0 +1,82 @@
+"""The codes for why an entry is skipped, and why a PV is held, withdrawn or kept waiting."""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+
+class Reason(Enum):
+    """plan/classify.py gives these, and plan/messages.py has the sentence for each."""
+
+    # Why a volume that has no PV is published held.
+    CLAIM_OUTLIVED_PV = auto()
+    IN_USE_UNDER_OTHER_PV = auto()
+    PV_DELETED_WITH_DATA = auto()
+    MOVED_WITH_DATA = auto()
+    UNKNOWN_DATA_CLASS_HOLDS = auto()
+    UNKNOWN_DATA_SHARED = auto()
+    UNKNOWN_DATA_LEDGER_LOST = auto()
+    UNKNOWN_DATA_PATH_REUSED = auto()
+
+    # Why an existing PV is held.
+    PV_FROM_THE_PAST = auto()
+    CLAIM_DISPLACED = auto()
+    RETAIN_UNDONE = auto()
+    RESERVED_BUT_OTHER_VOLUME = auto()
+    RESERVED_BUT_OVERLAPPING = auto()
+    RELEASED_BUT_OTHER_VOLUME = auto()
+
+    # Why a PV is deleted.
+    ABSENT = auto()
+    INELIGIBLE = auto()
+    OTHER_VOLUME = auto()
+    REPLACED_BY_BLANK = auto()
+    CONFIG_CHANGED = auto()
+    PEER_PUBLISHED_FIRST = auto()
+    EMPTIED = auto()
+    WIPED = auto()
+
+    # What a PV waits for.
+    WAITS_FOR_VOLUME = auto()
+    WAITS_FOR_HEALTH = auto()
+    WAITS_FOR_READ = auto()
+    WAITS_FOR_OVERLAP = auto()
+    WAITS_FOR_RETAINING_PV = auto()
+    WAITS_FOR_PEER = auto()
+    WAITS_FOR_FINALIZER = auto()
+    WAITS_FOR_LABEL = auto()
+
+
+class SkipReason(StrEnum):
+    """The values are public: they are the `reason` label of the metric `skipped_entries`."""
+
+    BAD_NAME = "bad-name"
+    CLASS_FOLDER = "class-folder"
+    DANGLING_LINK = "dangling-link"
+    FOREIGN_PV = "foreign-pv"
+    MOVED = "moved"
+    NO_ACCESS = "no-access"
+    NO_HOSTNAME = "no-hostname"
+    NO_MEDIUM = "no-medium"
+    NO_STORAGE_CLASS = "no-storage-class"
+    NOT_A_DISK = "not-a-disk"
+    NOT_MOUNTED = "not-mounted"
+    OVERLAP = "overlap"
+    PATTERN = "pattern"
+    READING = "reading"
+    SHARED = "shared"
+    UNHEALTHY = "unhealthy"
+    UNREADABLE = "unreadable"
+    WRONG_MODE = "wrong-mode"
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """Why an entry is not published. Programs look at `reason`, and the rest is only ever shown."""
+
+    reason: SkipReason
+    problem: str
+    remedy: str = ""
+
+    @property
+    def detail(self) -> str:
+        return f"{self.problem}; {self.remedy}" if self.remedy else self.problem

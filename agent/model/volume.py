@@ -1,0 +1,56 @@
+"""A volume, which is what one claim gets, and the entry in a discovery folder that leads to it."""
+
+from dataclasses import dataclass, field
+
+from agent.model.drive import Drive
+from agent.model.reasons import Skip, SkipReason
+from common.contract.conditions import Condition
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+FILESYSTEM, BLOCK = "Filesystem", "Block"
+WEAK = "weak:"  # starts an identity that another volume could come to have
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    used_bytes: int
+    free_bytes: int
+    used_inodes: int
+    free_inodes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Volume:
+    """A block device or a mounted folder."""
+
+    identity: str  # tells it from any other volume, under any name
+    kind: str  # FILESYSTEM for a mount, BLOCK for a device
+    size: int
+    drive: Drive = field(default_factory=Drive)
+    device: int = 0  # the device's number, or that of the one under the mount
+    below: frozenset[int] = frozenset()  # the devices that this one is a part of, or is made from
+    filesystem: str = ""  # for a mount: the identity of the whole filesystem
+    root: str = ""  # for a mount: the folder of that filesystem that is mounted
+    read_only: bool = False
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Entry:
+    """A name in a discovery folder. It may lead to another volume tomorrow, or to none."""
+
+    storage_class: str
+    name: str
+    host_path: str  # as the kubelet sees it, and as the PV has it
+    path: str  # as this process sees it
+    volume: Volume | None = None
+    skip: Skip | None = None  # why it cannot be published
+    fault: Condition | None = None  # set if the volume is read-only, fails its reads or hangs
+    pending: bool = False  # it is slow to answer, so nothing should be concluded yet
+    stranded_files: bool = False  # the mount point's own folder has files, which are not on the volume
+
+
+class NotAVolume(Exception):
+    def __init__(self, reason: SkipReason, problem: str, remedy: str = "") -> None:
+        self.skip = Skip(reason, problem, remedy)
+        super().__init__(self.skip.detail)

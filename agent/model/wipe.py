@@ -1,0 +1,66 @@
+"""One wipe: what is asked for, and how it can end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from common.contract.volume import ClaimRef, PersistentVolume
+from common.runtime.logs import printable
+
+
+class WipeError(Exception):
+    """The wipe failed."""
+
+    def __str__(self) -> str:
+        """The text goes onto the PV, and may quote a name that a tenant chose."""
+        return printable(super().__str__())
+
+
+class Refused(WipeError):
+    """A check said no, and nothing was touched."""
+
+
+class Stopped(WipeError):
+    """The wipe was called off."""
+
+
+Tick = Callable[[float | None], None]
+"""Called often during a wipe, with the share that is done if that is known. It raises to end the wipe."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WipeRequest:
+    """A Job carries this as JSON, and may outlive an upgrade, so give each new field a default."""
+
+    pv_name: str
+    pv_uid: str
+    claim: ClaimRef
+    earlier_claims: tuple[ClaimRef, ...] = ()  # the others that had the volume since its last wipe
+    identity: str
+    kind: str
+    folder: str  # the class's discovery folder, as the wiping process sees it
+    path: str
+    host_path: str
+    command: tuple[str, ...] | None = None
+    timeout: float = 0
+    pv_deleted: bool = False  # the PV's deletion with the policy Delete was seen, and is in the ledger
+    shared: bool = False
+    size: int = 0
+
+    @property
+    def release(self) -> str:
+        """Names this one release. A PV can be released twice, if an operator hands it on in between."""
+        return "/".join([self.pv_uid, *(claim.uid for claim in (*self.earlier_claims, self.claim))])
+
+    def allowed_by(self, pv: PersistentVolume) -> bool:
+        return (pv.uid, pv.claim_uid, pv.policy) == (self.pv_uid, self.claim.uid, "Delete") and pv.released
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Outcome:
+    """How one try ended. It has neither a level nor an error if all that it did was to create a Job."""
+
+    request: WipeRequest
+    by_job: bool
+    seconds: float
+    level: str = ""
+    error: WipeError | None = None

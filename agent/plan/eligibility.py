@@ -1,0 +1,44 @@
+"""What keeps an entry from being offered, as far as that can be told without reading the volume."""
+
+from agent.model.reasons import Reason, SkipReason
+from agent.plan.facts import VolumeFacts
+from common.contract import names
+
+
+def obstacle(facts: VolumeFacts) -> SkipReason | None:
+    """What is wrong with the entry itself."""
+    assert facts.entry
+    if facts.entry.skip:
+        return facts.entry.skip.reason
+    if facts.entry.fault:
+        return SkipReason.UNHEALTHY
+    return SkipReason.OVERLAP if facts.overlaps else None
+
+
+def missing_in_cluster(facts: VolumeFacts) -> SkipReason | None:
+    """What a PV for the entry could not be written without."""
+    assert facts.entry
+    if facts.entry.storage_class not in facts.snapshot.classes:
+        return SkipReason.NO_STORAGE_CLASS
+    return None if names.HOSTNAME in facts.snapshot.node.labels else SkipReason.NO_HOSTNAME
+
+
+def class_removed(facts: VolumeFacts) -> bool:
+    """Whether the PV's class has left the config, and no other class has taken its entry over."""
+    if facts.pv is None or facts.pv.storage_class in facts.snapshot.config.classes:
+        return False
+    return facts.entry is None or (facts.entry.skip is not None and facts.entry.skip.reason is SkipReason.PATTERN)
+
+
+def reason_to_hold_unknown_data(facts: VolumeFacts) -> Reason | None:
+    """For a volume that has data and no record. With no reason, it is offered with that data."""
+    settings, snapshot = facts.settings, facts.snapshot
+    if settings.shared:
+        return Reason.UNKNOWN_DATA_SHARED
+    if settings.unknown_data == "Hold":
+        return Reason.UNKNOWN_DATA_CLASS_HOLDS
+    if snapshot.lost_ledger:
+        return Reason.UNKNOWN_DATA_LEDGER_LOST
+    if not settings.verify_disk_identity and any(r.path == facts.path for r in snapshot.history.volumes.values()):
+        return Reason.UNKNOWN_DATA_PATH_REUSED
+    return None

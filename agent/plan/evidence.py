@@ -1,0 +1,69 @@
+"""Whether what a PV says can be believed. The API can show the past, and then the ledger outranks it.
+
+The agent stamps each PV that has a claim with that claim's UID and whether the policy is Retain, and keeps the same
+stamp in the ledger. An operator's edit leaves the stamp alone. A restored etcd or an old manifest brings an earlier
+stamp, or none. So a change that gives data away counts only if the PV carries the ledger's stamp.
+"""
+
+from enum import Enum, auto
+
+from agent.model.lifecycle import Record, Retention, Wiped
+from common.contract import names
+from common.contract.volume import NOT_OFFERED, PersistentVolume
+
+
+class Evidence(Enum):
+    CONSISTENT = auto()
+    # The PV is older than what the ledger knows of its volume.
+    FROM_THE_PAST = auto()
+    # The policy is Delete, though the data was to be kept and nobody can have decided otherwise since.
+    RETAIN_UNDONE = auto()
+    # The policy went from Retain to Delete. That is an operator's decision, unless a webhook forces it.
+    RETAIN_LIFTED = auto()
+    # The claimRef went straight from one claim to another. That is a hand-over, unless the first still needs the PV.
+    CLAIM_SWITCHED = auto()
+
+
+def stamp_for(claim_uid: str, policy: str) -> str:
+    return f"{claim_uid}/Retain" if policy == "Retain" else claim_uid
+
+
+def stamp_on(pv: PersistentVolume) -> str:
+    return pv.annotations.get(names.LAST_CLAIM, "")
+
+
+def weigh(record: Record, pv: PersistentVolume) -> Evidence:
+    """Compares a PV with the record of the volume that it stands for."""
+    if record.claim and record.claim.uid == pv.claim_uid:
+        return _weigh_policy(record, pv)
+    if record.pv_uid != pv.uid:
+        return Evidence.FROM_THE_PAST if record.has_data or record.pv_uid else Evidence.CONSISTENT
+    if isinstance(record.state, Wiped):
+        return Evidence.CONSISTENT  # there is nothing left to give away
+    if _stamped_claim(stamp_on(pv)) != _stamped_claim(record.stamp) or record.retention is Retention.REQUESTED:
+        return Evidence.FROM_THE_PAST
+    if record.has_data and pv.claim == NOT_OFFERED:
+        return Evidence.FROM_THE_PAST  # only the agent sets this claimRef, and never over a claim's data
+    return Evidence.CLAIM_SWITCHED if record.has_data and pv.claim_uid else Evidence.CONSISTENT
+
+
+def _weigh_policy(record: Record, pv: PersistentVolume) -> Evidence:
+    if pv.policy != "Delete":
+        return Evidence.CONSISTENT
+    if record.retention is Retention.REQUESTED:
+        return Evidence.RETAIN_UNDONE
+    if stamp_on(pv) == record.stamp == stamp_for(pv.claim_uid, "Retain"):
+        return Evidence.RETAIN_LIFTED
+    return Evidence.RETAIN_UNDONE if record.retention is Retention.CONFIRMED else Evidence.CONSISTENT
+
+
+def _stamped_claim(stamp: str) -> str:
+    return stamp.removesuffix("/Retain")
+
+
+def is_tracked(record: Record, pv: PersistentVolume) -> bool:
+    """Whether the record may simply follow this state of the PV. Any other is for `classify` to judge."""
+    if pv.version < record.version:
+        return False  # this view is stale, or etcd was restored
+    just_created = not record.pv_uid and record.pv_name == pv.name
+    return (record.pv_uid == pv.uid or just_created) and weigh(record, pv) is Evidence.CONSISTENT

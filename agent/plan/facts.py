@@ -1,0 +1,125 @@
+"""Everything that a plan is made from: a snapshot of the node, and the facts about each of its volumes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from agent.config.model import ClassSettings, Config
+from agent.model.lifecycle import History, Record
+from agent.model.reasons import Skip
+from agent.model.volume import Entry, Volume
+from common.contract import names
+from common.contract.objects import Node, StorageClass
+from common.contract.volume import PersistentVolume
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    """The node at one moment."""
+
+    node: Node
+    config: Config
+    classes: Mapping[str, StorageClass] = field(default_factory=dict)
+    history: History
+    entries: Sequence[Entry]
+    unlisted_folders: frozenset[str] = frozenset()  # host folders whose first listing is still under way
+    pvs: Sequence[PersistentVolume] = ()  # on this node, ours or not
+    pv_changes: Sequence[tuple[PersistentVolume, bool]] = ()  # since the last pass; True marks a deleted PV's end
+    lost_ledger: str = ""  # the name under which an unreadable ledger was set aside
+    failed_wipes: frozenset[str] = frozenset()  # identities
+    being_created: frozenset[str] = frozenset()  # host paths whose PV was sent to the server, with no answer yet
+    rejected: frozenset[str] = frozenset()  # names of PVs whose last write the server refused or altered
+
+    def identity_of(self, pv: PersistentVolume) -> str:
+        """The identity of the volume that the PV stands for. One of upstream's has none until it is adopted."""
+        return pv.annotations.get(names.DISK) or self.history.pvs.get(pv.uid, "")
+
+
+class Fact(Enum):
+    """A fact that costs I/O, and so is fetched only when `classify` asks for it. Each fills one field of `Fetched`."""
+
+    BLANK = auto()
+    ALL_ZERO = auto()
+    FREE_NAME = auto()
+    LIVE_CLAIMS = auto()
+    PEERS = auto()
+    SERVER_VERSION = auto()
+    SEARCHED = auto()
+    RETAIN_STICKS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Peers:
+    """Other nodes' PVs for the same shared volume."""
+
+    pvs: tuple[PersistentVolume, ...] = ()
+    recent: bool = False  # there was one a moment ago, and its agent may be about to publish it again
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fetched:
+    """The costly facts about one volume. Each is None until it has been fetched."""
+
+    blank: bool | Skip | None = None  # a Skip says why the volume could not be read
+    all_zero: bool | Skip | None = None  # every byte of the device is zero
+    free_name: str | None = None  # a name for a new PV; empty if the server turned out to have a PV for this path
+    live_claims: Mapping[str, str] | None = None  # of the record's and the PV's last claims: UID to the PV it names
+    peers: Peers | None = None
+    server_version: int | None = None  # the PV's resource version on the server, or 0 if it is gone
+    searched: bool | None = None  # all PVs in the cluster have been searched for this node's
+    retain_sticks: bool | None = None  # the server would store the policy Retain if it were asked to
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VolumeFacts:
+    """What is known of one host path, which has an entry, a PV or both."""
+
+    snapshot: Snapshot
+    path: str
+    entry: Entry | None
+    pv: PersistentVolume | None = None
+    ours: bool = True  # this installation may change the PV
+    record: Record | None = None  # of the volume that is at the path now
+    pv_record: Record | None = None  # of the volume that the PV stands for, which is usually the same
+    misplaced: bool = False  # the PV's path is outside its class's folder
+    overlaps: str = ""  # the host path of an overlapping volume that has more to lose
+    siblings: tuple[PersistentVolume, ...] = ()  # other PVs of this node that stand for the volume at this path
+    fetched: Fetched = Fetched()
+
+    @property
+    def volume(self) -> Volume | None:
+        return self.entry.volume if self.entry else None
+
+    @property
+    def settings(self) -> ClassSettings:
+        assert self.entry
+        return self.snapshot.config.classes[self.entry.storage_class]
+
+    @property
+    def same_volume(self) -> bool:
+        """The volume at the path is the one that the PV stands for, or there is no telling otherwise."""
+        if not (self.pv and self.volume):
+            return False
+        if self.snapshot.identity_of(self.pv) in ("", self.volume.identity):
+            return True
+        return bool(self.pv.claim_uid) and not self.settings.verify_disk_identity  # an unclaimed PV is just replaced
+
+    @property
+    def bound_sibling(self) -> PersistentVolume | None:
+        """Another PV under which a claim has this volume, or is about to."""
+        return next((pv for pv in self.siblings if not pv.unclaimed and not pv.released), None)
+
+    @property
+    def offered_sibling(self) -> PersistentVolume | None:
+        return next((pv for pv in self.siblings if pv.unclaimed), None)
+
+    @property
+    def retaining_sibling(self) -> PersistentVolume | None:
+        """Another PV under which an operator keeps a different claim's data on this volume."""
+        retained = (pv for pv in self.siblings if pv.released and pv.policy != "Delete" and not pv.held)
+        return next((pv for pv in retained if self.pv and pv.claim_uid != self.pv.claim_uid), None)
+
+    @property
+    def other_finalizers(self) -> list[str]:
+        """Those on the PV that Kubernetes will not remove by itself."""
+        return [name for name in (self.pv.finalizers if self.pv else ()) if name != "kubernetes.io/pv-protection"]

@@ -1,0 +1,66 @@
+"""Pairs each PV with the entry at its path, which gives the facts about each volume."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from agent.model.lifecycle import Record
+from agent.model.ownership import labelled_for, pinned_to, published_on
+from agent.model.volume import Entry
+from agent.plan.facts import Snapshot, VolumeFacts
+from agent.plan.overlaps import mark_overlaps
+from common.contract.volume import PersistentVolume
+
+
+def ownership(snapshot: Snapshot) -> Callable[[PersistentVolume], bool]:
+    """A test for this installation's PVs. One of upstream's at an entry's path passes, even with a renamed class."""
+    node, classes = snapshot.node, snapshot.config.classes
+    paths = {entry.host_path for entry in snapshot.entries if entry.volume and not entry.skip}
+
+    def is_ours(pv: PersistentVolume) -> bool:
+        if not published_on(node, pv):
+            return False
+        if pv.uid in snapshot.history.pvs:
+            return True
+        if labelled_for(node, pv):
+            return pv.storage_class in classes
+        return pinned_to(node, pv) and (pv.storage_class in classes or pv.path in paths)
+
+    return is_ours
+
+
+def pair(snapshot: Snapshot, records: Mapping[str, Record]) -> list[VolumeFacts]:
+    """The facts for each of our PVs, each other PV at an entry's path, and each entry that has no PV."""
+    is_ours = ownership(snapshot)
+    entries_at: dict[str, list[Entry]] = defaultdict(list)
+    for entry in snapshot.entries:
+        entries_at[entry.host_path].append(entry)
+    pvs_of: dict[str, list[PersistentVolume]] = defaultdict(list)
+    for pv in snapshot.pvs:
+        pvs_of[snapshot.identity_of(pv)].append(pv)
+
+    def facts(path: str, entry: Entry | None, pv: PersistentVolume | None) -> VolumeFacts:
+        identity = entry.volume.identity if entry and entry.volume else None
+        settings = snapshot.config.classes.get(pv.storage_class) if pv else None
+        return VolumeFacts(
+            snapshot=snapshot,
+            path=path,
+            entry=entry,
+            pv=pv,
+            ours=not pv or is_ours(pv),
+            record=records.get(identity) if identity else None,
+            pv_record=records.get(snapshot.identity_of(pv)) if pv else None,
+            misplaced=settings is not None and posixpath.dirname(path) != settings.host_dir,
+            siblings=tuple(other for other in pvs_of[identity] if other is not pv) if identity else (),
+        )
+
+    volumes = []
+    for pv in snapshot.pvs:
+        path = posixpath.normpath(pv.path)
+        if path in entries_at or is_ours(pv):
+            # Classes that share a folder each have an entry at this path.
+            best = sorted(entries_at.get(path, ()), key=lambda e: (bool(e.skip), e.storage_class != pv.storage_class))
+            volumes.append(facts(path, best[0] if best else None, pv))
+    paired = {id(each.entry) for each in volumes}
+    volumes += [facts(entry.host_path, entry, None) for entry in snapshot.entries if id(entry) not in paired]
+    return mark_overlaps(volumes)

@@ -1,0 +1,199 @@
+"""Every situation that a volume can be in. Each is a row of the table in docs/safety.md, under the same name."""
+
+from dataclasses import dataclass
+
+from agent.model.reasons import Reason, SkipReason
+from agent.plan.facts import Fact
+from common.contract.volume import ClaimRef
+
+# Nothing can be decided yet.
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The decision needs a fact that has not been fetched."""
+
+    fact: Fact
+
+
+class Unsettled:
+    """The volume is slow to answer, or the view of its PV is about to change."""
+
+
+# The volume has no PV of ours.
+
+
+@dataclass(frozen=True)
+class Ineligible:
+    """The entry is no usable volume, or cannot be published now."""
+
+    reason: SkipReason
+
+
+@dataclass(frozen=True)
+class PublishedByOthers:
+    """A hand-made PV has its path, or another node has published this shared volume."""
+
+    reason: SkipReason
+    claim: ClaimRef | None
+
+
+@dataclass(frozen=True)
+class Blank:
+    pv_name: str
+
+
+@dataclass(frozen=True)
+class Offerable:
+    """It is not blank, but it was wiped or never bound, or its class allows data that the agent knows nothing of."""
+
+    pv_name: str
+
+
+@dataclass(frozen=True)
+class DataWithoutPv:
+    """It has data that nobody gave up."""
+
+    reason: Reason
+    pv_name: str
+    claim: ClaimRef
+
+
+@dataclass(frozen=True)
+class DeletedWithDelete:
+    """Its PV was seen deleted with the policy Delete, and its claim is gone."""
+
+    claim: ClaimRef
+
+
+@dataclass(frozen=True)
+class WipeNeedsPv:
+    """The same, but a Job, other nodes or an operator who has to step in need a PV to look at."""
+
+    pv_name: str
+    claim: ClaimRef
+
+
+# The PV and the ledger do not agree yet.
+
+
+class Untracked:
+    """The ledger does not follow this PV, or its latest change, and nothing speaks against that."""
+
+
+class Unlabelled:
+    """The PV lacks the agent's label, so no watch reports its changes."""
+
+
+@dataclass(frozen=True)
+class Contradicted:
+    """The PV would give away data that the ledger says is to be kept."""
+
+    reason: Reason
+    claim: ClaimRef
+
+
+# The PV has no claim.
+
+
+class Available:
+    pass
+
+
+@dataclass(frozen=True)
+class ReadyToOffer:
+    """The PV was created set aside, and the second step is due."""
+
+    unknown_data: bool
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """The volume is gone, different, unhealthy or in use elsewhere, so no claim may get it."""
+
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Obsolete:
+    """The PV has had its day, and a new one can take its place."""
+
+    reason: Reason
+
+
+# The PV has a claim, or is set aside for one.
+
+
+class Bound:
+    pass
+
+
+class BoundAndReplaced:
+    """A blank volume has taken the place of the PV's own."""
+
+
+@dataclass(frozen=True)
+class BoundButOtherVolume:
+    """The PV's path now leads to another volume, which has data."""
+
+    claim: ClaimRef
+
+
+@dataclass(frozen=True)
+class OtherVolumeAtPath:
+    """The PV is released or only set aside, and its path leads to a volume that it has no right to."""
+
+    reason: Reason
+    claim: ClaimRef
+    take_over: bool  # from now on the PV stands for that volume, so that an operator can decide about it
+
+
+# The PV is released.
+
+
+class Retained:
+    """Its policy is not Delete. This is also where a held volume stays."""
+
+
+@dataclass(frozen=True)
+class ReleasedWithDelete:
+    claim: ClaimRef
+
+
+class Terminating:
+    """The PV is deleted, and Kubernetes is about to remove it."""
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """Something outside the agent keeps the PV from moving on."""
+
+    reason: Reason
+
+
+Situation = (
+    Needs
+    | Unsettled
+    | Ineligible
+    | PublishedByOthers
+    | Blank
+    | Offerable
+    | DataWithoutPv
+    | DeletedWithDelete
+    | WipeNeedsPv
+    | Untracked
+    | Unlabelled
+    | Contradicted
+    | Available
+    | ReadyToOffer
+    | Unfit
+    | Obsolete
+    | Bound
+    | BoundAndReplaced
+    | BoundButOtherVolume
+    | OtherVolumeAtPath
+    | Retained
+    | ReleasedWithDelete
+    | Terminating
+    | Blocked
+)

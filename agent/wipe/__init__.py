@@ -1,1 +1,0 @@
-"""The only code that destroys data, and the checks that stand before it."""

@@ -1,0 +1,177 @@
+"""The API shows the past, through a restored etcd or an old manifest, and the ledger outranks it."""
+
+import pytest
+
+from common.contract import names
+from common.kube.resources import CLAIMS, STORAGE_CLASSES, VOLUMES
+from lab.cluster import Cluster
+from lab.control_plane import ControlPlane
+from lab.wait import stays, until
+from tests.agent.rig import Rig, has_canary, is_empty
+
+
+@pytest.fixture
+def restorable(disks, tmp_path):
+    """A rig on a control plane that no other test uses."""
+    plane = ControlPlane(tmp_path / "plane")
+    rig = Rig(plane, Cluster(plane.api), disks, tmp_path / "node", "node")
+    rig.cluster.add_node("node")
+    rig.cluster.add_class("node")
+    yield rig
+    rig.host.close()
+    plane.close()
+
+
+def label(rig, path):
+    rig.api.patch(VOLUMES, rig.pv(path).name, {"metadata": {"labels": {"any": "label"}}})
+
+
+def manifest_of(rig, path):
+    """What `kubectl get -o yaml` gave, less what would keep it from being applied."""
+    saved = rig.api.get(VOLUMES, rig.pv(path).name)
+    return {"metadata": {key: saved["metadata"][key] for key in ("labels", "annotations")}, "spec": saved["spec"]}
+
+
+def retain(rig, pv):
+    rig.set_policy(pv, "Retain")
+    rig.says(pv.path, "/Retain", names.LAST_CLAIM)
+
+
+@pytest.mark.parametrize("bump_revision", [False, True], ids=["agent-running", "agent-down-and-revision-bumped"])
+def test_a_restored_etcd_leaks_and_loses_nothing(restorable, bump_revision):
+    """One restore meets each volume at another point of its life."""
+    rig = restorable
+    used_since, device_used_since = rig.mount("used"), rig.link("device")
+    rebound, wiped_since, retained_since, untouched = (rig.mount(name) for name in ("b", "w", "r", "u"))
+    rig.start()
+    earlier = {path: rig.use(path) for path in (rebound, wiped_since, retained_since)}
+    free = {path: rig.settled(path) for path in (used_since, device_used_since, untouched)}
+    backup = rig.plane.backup()
+
+    for path in (rebound, wiped_since):
+        rig.release(earlier[path])
+        rig.offered(path, after=earlier[path])
+    later = {path: rig.use(path) for path in (used_since, device_used_since, rebound)}
+    retain(rig, earlier[retained_since])
+    if bump_revision:
+        rig.agent.kill()
+    rig.plane.restore(backup, bump_revision)
+    for path in (*earlier, *free):
+        label(rig, path)
+    if bump_revision:
+        rig.start()
+
+    for path in (used_since, device_used_since):
+        assert f"data of {later[path].claim}" in rig.held(path).held
+        assert has_canary(path)
+    for path in (rebound, retained_since):
+        pv = rig.wait(path, lambda pv: pv.held)
+        assert (pv.phase, pv.claim, pv.policy) == ("Bound", earlier[path].claim, "Retain")
+        assert pv.held in rig.event(pv.claim.uid, "VolumeHeld")
+        rig.release(pv)
+        rig.held(path)
+    assert rig.says(wiped_since, "Replaced", names.HEALTH).claim == earlier[wiped_since].claim
+    assert rig.offered(untouched).uid == free[untouched].uid
+    stays(lambda: has_canary(rebound) and has_canary(retained_since), seconds=0.5)
+
+    for path in (used_since, device_used_since, rebound, retained_since):
+        rig.set_policy(held := rig.held(path), "Delete")
+        rig.offered(path, after=held)
+        assert is_empty(path)
+
+
+@pytest.mark.parametrize("what", ["whole manifest", "claimRef alone", "whole manifest, agent down"])
+def test_an_earlier_claims_manifest_never_wipes_a_live_claim(rig, cluster, what):
+    path = rig.mount()
+    rig.start()
+    first = rig.use(path)
+    saved = manifest_of(rig, path)
+    rig.release(first)
+    rig.offered(path, after=first)
+    live = rig.use(path)
+    if "down" in what:
+        rig.agent.kill()
+    rig.api.patch(VOLUMES, live.name, saved if "whole" in what else {"spec": {"claimRef": saved["spec"]["claimRef"]}})
+    if "down" in what:
+        rig.wait(path, lambda pv: pv.released)
+        rig.start()
+
+    rig.wait(path, lambda pv: pv.held and pv.claim == live.claim and pv.phase == "Bound")
+    until(lambda: cluster.claim_phase(live.claim.name) == "Bound")
+    assert has_canary(path)
+
+
+def test_a_wipe_waits_for_every_claim_since_the_last_one(rig, cluster):
+    path = rig.mount()
+    rig.start()
+    first = rig.use(path)
+    heir = cluster.add_claim("heir", rig.storage_class, volume=first.name)["metadata"]["uid"]
+    rig.patch(first, claimRef={"name": "heir", "uid": heir})
+    rig.says(path, heir, names.LAST_CLAIM)
+    cluster.release("heir")
+    rig.says(path, f"the claim {first.claim} still exists")
+    assert has_canary(path)
+    cluster.delete(CLAIMS, first.claim.name, cluster.namespace)
+    rig.offered(path, after=first)
+    assert is_empty(path)
+
+
+def test_an_old_manifest_does_not_undo_a_retain(rig):
+    path = rig.mount()
+    rig.start()
+    used = rig.use(path)
+    saved = manifest_of(rig, path)
+    retain(rig, used)
+    rig.release(used)
+    rig.wait(path, lambda pv: pv.released)
+    rig.api.patch(VOLUMES, used.name, saved)
+    assert "set its policy to Delete" in rig.held(path).held
+    assert has_canary(path)
+
+
+def test_a_hand_over_is_not_reused_for_a_later_claims_data(rig):
+    path = rig.mount()
+    rig.start()
+    retain(rig, first := rig.use(path))
+    rig.release(first)
+    rig.wait(path, lambda pv: pv.released)
+    rig.patch(first, claimRef=None)
+    rig.offered(path)
+    handed_on = manifest_of(rig, path)
+    rig.release(second := rig.use(path))
+    rig.wait(path, lambda pv: pv.released)
+    rig.api.patch(VOLUMES, second.name, handed_on | {"spec": {"claimRef": None}})
+    assert f"data of {second.claim}" in rig.held(path).held
+
+
+def test_free_pvs_follow_a_class_that_is_made_anew(rig, cluster):
+    rig.configure({"setPVOwnerRef": True})
+    free, taken, retained = (rig.mount(name) for name in ("free", "taken", "retained"))
+    rig.start()
+    before, used = rig.offered(free), rig.use(taken)
+    rig.set_policy(rig.offered(retained), "Retain")
+    for policy, options in (("Retain", ("noatime",)), ("Delete", ())):
+        cluster.delete(STORAGE_CLASSES, rig.storage_class)
+        cluster.add_class(rig.storage_class, policy, mountOptions=options)
+        pv = rig.wait(free, lambda pv, wanted=(policy, options): (pv.policy, pv.mount_options) == wanted)
+        assert (pv.uid, bool(pv.owners)) == (before.uid, policy == "Delete")
+        assert rig.wait(retained, lambda pv, options=options: pv.mount_options == options).policy == "Retain"
+        assert rig.pv(taken) == used
+
+
+def test_an_operators_retain_outlasts_a_replaced_pv_but_not_a_wipe(rig):
+    chosen, handed_on = rig.mount("chosen"), rig.mount("handed-on")
+    rig.start()
+    rig.set_policy(rig.offered(chosen), "Retain")
+    retain(rig, used := rig.use(handed_on))
+    rig.release(used)
+    rig.wait(handed_on, lambda pv: pv.released)
+    rig.patch(used, claimRef=None)
+    before = {path: rig.offered(path) for path in (chosen, handed_on)}
+
+    rig.configure(fsType="xfs")
+    assert [rig.offered(path, after=pv).policy for path, pv in before.items()] == ["Retain", "Retain"]
+    assert has_canary(handed_on)
+    rig.release(used := rig.use(chosen))
+    rig.set_policy(used, "Delete")
+    assert rig.offered(chosen, after=used).policy == "Delete"
