@@ -261,10 +261,11 @@ def test_a_refused_create_is_quoted_to_a_waiting_claim_until_that_path_has_a_vol
     sandbox.claim("db")
     sandbox.pod("app", "db")
     reject(sandbox, "Node", node, "cannot publish /mnt/ssd10: denied by policy")
-    sandbox.bound(node, "first", local={"path": "/mnt/ssd1"})
+    other_class = f"{sandbox.name}-other"  # The scheduler would give the pod a volume of its own class.
+    sandbox.volume(node, local={"path": "/mnt/ssd1"}, storageClassName=other_class)
     assert "/mnt/ssd10: denied by policy" in sandbox.explain("pvc/db")["WriteRejected"]["message"]
     assert list(sandbox.explain(f"node/{node}")) == ["WriteRejected"]
-    sandbox.bound(node, "second", local={"path": "/mnt/ssd10"})
+    sandbox.volume(node, local={"path": "/mnt/ssd10"}, storageClassName=other_class)
     assert list(sandbox.explain("pvc/db")) == ["NoneFree"]
 
 
