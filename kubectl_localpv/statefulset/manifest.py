@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,6 +16,8 @@ from common.runtime.flags import is_object_name
 RETENTION = "persistentVolumeClaimRetentionPolicy"
 KEEP_CLAIMS = {"whenDeleted": "Retain", "whenScaled": "Retain"}
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_MOST_FROM_ALIASES = 3 << 20  # The API server takes no request that has more bytes than this.
+_COST_OF_A_VALUE = 4  # A value takes about this many bytes of JSON besides its text.
 _RESTARTED = "kubectl.kubernetes.io/restartedAt"
 _SET_BY_SERVER = (
     "uid resourceVersion generation creationTimestamp deletionTimestamp deletionGracePeriodSeconds managedFields"
@@ -25,11 +28,31 @@ OWN_FINALIZERS = ("orphan", "foregroundDeletion")  # The garbage collector sets 
 class _Loader(yaml.SafeLoader):
     """Reads dates, a lone `=` and times such as 1:30 as text, as kubectl does."""
 
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._room = _MOST_FROM_ALIASES + 2 * _COST_OF_A_VALUE * len(content)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """A few lines of aliases can stand for gigabytes, so the size is worked out before anything is built."""
+        self._room -= _expanded_size(node, {})
+        if self._room < 0:
+            raise yaml.MarkedYAMLError(problem="its aliases expand to more than Kubernetes could store")
+        return super().construct_document(node)
+
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         kind = node.tag.rpartition(":")[2]
         if kind in ("timestamp", "value") or (kind in ("int", "float") and ":" in node.value):
             return node.value
         return super().construct_object(node, deep)
+
+
+def _expanded_size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
+    if isinstance(node, yaml.ScalarNode):
+        return _COST_OF_A_VALUE + len(node.value)
+    if node not in known:
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[node] = _COST_OF_A_VALUE + sum(_expanded_size(child, known) for child in children)
+    return known[node]
 
 
 def read(filename: str, standard_input: TextIO) -> tuple[Json, int]:

@@ -22,6 +22,11 @@ from tests.plugin.sandbox import claim_spec
 SET = "apiVersion: apps/v1\nkind: StatefulSet\nmetadata: {name: web}\nspec: {template: {metadata: {}}}\n"
 
 
+def alias_bomb(level):
+    lines = [f"k{n}: &k{n} {level.format(f'*k{n - 1}')}" for n in range(1, 40)]
+    return "\n".join([SET, "k0: &k0 {a: b}", *lines]).encode()
+
+
 def volume(name, node="a", capacity=10, **fields):
     terms = ({"matchExpressions": [{"key": names.HOSTNAME, "operator": "In", "values": [node]}]},)
     return PersistentVolume(
@@ -140,6 +145,8 @@ def test_an_eviction_never_takes_a_second_replica_down(states, data):
         (f"{SET}---\n{SET}".encode(), "2 StatefulSets"),
         (b"a: b\n  c: d", "line 2"),
         (b"\xff\x00\x01", "not YAML or JSON"),
+        pytest.param(alias_bomb("[{0}, {0}, {0}]"), "aliases expand", id="alias bomb"),
+        pytest.param(alias_bomb("{{<<: [{0}, {0}, {0}]}}"), "aliases expand", id="merge bomb"),
         (b"a: &a [*a]", "not YAML or JSON"),
         (b"a: !!python/object/apply:os.getcwd []", "line 1"),
         (SET.replace("{name: web}", "{name: ../x}").encode(), "is not a name"),
@@ -153,7 +160,7 @@ def test_a_bad_manifest(content, words):
 
 
 def test_a_manifest_is_read_as_kubectl_reads_it():
-    text = "kind: Service\n---\n---\n" + SET + "x: [2024-01-02, 1:30, =, 0644, yes]"
+    text = "kind: Service\n---\n---\n" + SET + "y: &y yes\nx: [2024-01-02, 1:30, =, 0644, *y]"
     found, others = manifest.parse(text.encode())
     assert (found["x"], others) == (["2024-01-02", "1:30", "=", 0o644, True], 1)
     assert manifest.parse(json.dumps({"kind": "List", "items": [found]}, indent="\t").encode()) == (found, 0)
