@@ -32,8 +32,15 @@ def subjects(words: Sequence[str]) -> list[Subject]:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    defaults = argparse.Namespace(kubeconfig="", context="", namespace="", request_timeout=30.0, yes=False, state=[])
-    return _parser().parse_args(arguments or ["--help"], defaults)
+    defaults = argparse.Namespace(
+        kubeconfig="", context="", namespace="", as_user="", as_uid="", request_timeout=30.0, yes=False
+    )
+    options = _parser().parse_args(arguments or ["--help"], defaults)
+    # A subcommand's value replaces the one from further left, so the groups are gathered from the whole line.
+    groups = _Parser(add_help=False, allow_abbrev=False)
+    groups.add_argument("--as-group", action="append", default=[])
+    options.as_groups = groups.parse_known_args(arguments)[0].as_group
+    return options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -75,6 +82,9 @@ def _command(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     group = parser.add_argument_group("cluster", argument_default=argparse.SUPPRESS)
     group.add_argument("--kubeconfig", metavar="FILE", help="otherwise $KUBECONFIG, or ~/.kube/config")
     group.add_argument("--context", metavar="NAME", help="otherwise the current one")
+    group.add_argument("--as", dest="as_user", metavar="USER", help="act as this user")
+    group.add_argument("--as-group", metavar="GROUP", help="and as a member of this group (repeatable)")
+    group.add_argument("--as-uid", metavar="UID", help="and with this UID")
     group.add_argument("-n", "--namespace", type=_name, metavar="NAME", help="of the claim, pod or StatefulSet")
     group.add_argument("--request-timeout", type=flags.period, metavar="DURATION", help="for one request (default 30s)")
     return parser

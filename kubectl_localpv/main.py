@@ -3,11 +3,11 @@
 import argparse
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 
 from common.kube.api import Api
+from common.kube.credentials import Impersonation
 from common.kube.errors import ApiError
 from common.kube.transport import Transport
 from common.runtime import flags
@@ -25,11 +25,23 @@ from kubectl_localpv.statefulset import command as statefulset
 from kubectl_localpv.terminal import Terminal
 from kubectl_localpv.text import Kubectl
 
+# A shell reports these for SIGINT and SIGPIPE. Windows has no SIGPIPE to compute them from.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
+
 
 def _connect(options: argparse.Namespace, terminal: Terminal) -> Session:
     clock = Clock()
-    transport = Transport(f"kubectl-localpv/{flags.version()}", clock, options.kubeconfig, options.context)
-    chosen = [f"--{name}={value}" for name in ("kubeconfig", "context") if (value := getattr(options, name))]
+    transport = Transport(
+        f"kubectl-localpv/{flags.version()}",
+        clock,
+        options.kubeconfig,
+        options.context,
+        like_kubectl=True,
+        impersonation=Impersonation(user=options.as_user, uid=options.as_uid, groups=tuple(options.as_groups)),
+    )
+    given = [("kubeconfig", options.kubeconfig), ("context", options.context), ("as", options.as_user)]
+    given += [("as-uid", options.as_uid), *(("as-group", group) for group in options.as_groups)]
+    chosen = [f"--{flag}={value}" for flag, value in given if value]
     api = Api(transport, clock, timeout=options.request_timeout)
     return Session(
         api=api,
@@ -84,7 +96,7 @@ def run(arguments: Sequence[str], terminal: Terminal) -> int:
         return 1
     except KeyboardInterrupt:
         terminal.warn("interrupted; running the same command again finishes what was begun")
-        return 128 + signal.SIGINT
+        return _INTERRUPTED
     return 0
 
 
@@ -98,5 +110,5 @@ def main() -> int:
     except BrokenPipeError:
         # Without this, Python would report the broken pipe again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE
     return status

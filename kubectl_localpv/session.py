@@ -16,5 +16,8 @@ class Session:
     assume_yes: bool
 
     def confirm(self, question: str) -> None:
+        """The question names the cluster, because the user may have another one in mind."""
         if not self.assume_yes:
-            self.terminal.confirm(question)
+            transport = self.api.transport
+            context = f'Context "{transport.context}"' if transport.context else "This pod's own cluster"
+            self.terminal.confirm(f"{context}, server {transport.server}: {question}")

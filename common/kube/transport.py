@@ -4,28 +4,33 @@ Its typed APIs and models are left alone. They cost 18 MiB and most of a second,
 """
 
 import http.client
-import json
+import ipaddress
 import os
+import re
+import ssl
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import urllib3
-import yaml
 from kubernetes.client import ApiClient, Configuration
 from kubernetes.client.exceptions import ApiException
 from kubernetes.config import ConfigException, incluster_config, kube_config
 
+from common.kube import credentials, kubeconfig
+from common.kube.credentials import Impersonation
 from common.kube.errors import Unavailable
 from common.runtime.clock import Clock
 from common.runtime.errors import UsageError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 CONNECT_TIMEOUT = 5.0
-RELOAD_INTERVAL = 1.0  # a rejected credential is read again, but an exec plugin is not run in a loop
-_BAD_CREDENTIALS = (ConfigException, OSError, yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError)
+RELOAD_INTERVAL = 1.0  # Credentials are read again at most this often, so that an exec plugin is not run in a loop.
 
 
 @contextmanager
@@ -69,91 +74,213 @@ class Response:
         try:
             self._raw.shutdown()
         except (OSError, ValueError, RuntimeError):
-            return  # it has ended by itself
+            return  # The response has ended by itself.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Connection:
+    client: Any
+    server: str
+    context: str  # This is empty for the pod's service account.
+    namespace: str
+    headers: Sequence[tuple[str, str]]
+    expiry: datetime | None
 
 
 class Transport:
-    """Finds credentials as kubectl does: `kubeconfig`, $KUBECONFIG, the pod's service account, ~/.kube/config."""
+    """Takes its credentials from `kubeconfig`, or else from $KUBECONFIG.
 
-    def __init__(self, agent: str, clock: Clock, kubeconfig: str = "", context: str = "", server: str = "") -> None:
+    With neither, a daemon takes its pod's service account, and ~/.kube/config outside a pod. With `like_kubectl`,
+    ~/.kube/config comes first, and the service account is used only if no kubeconfig chooses a context.
+    """
+
+    def __init__(
+        self,
+        agent: str,
+        clock: Clock,
+        kubeconfig: str = "",
+        context: str = "",
+        server: str = "",
+        *,
+        like_kubectl: bool = False,
+        impersonation: Impersonation | None = None,
+    ) -> None:
         self._agent = agent
         self._clock = clock
-        self._context = context
+        self._kubeconfig = kubeconfig
         self._server = (server if "://" in server or not server else f"https://{server}").rstrip("/")
-        self._kubeconfig = kubeconfig or os.environ.get("KUBECONFIG", "")
-        if not self._kubeconfig and (context or "KUBERNETES_SERVICE_HOST" not in os.environ):
-            self._kubeconfig = os.path.expanduser("~/.kube/config")
+        self._like_kubectl = like_kubectl
+        self._impersonation = impersonation or Impersonation()
         self._lock = threading.Lock()
-        self.namespace = "default"  # the service account's, or the kubeconfig context's
-        self._client = self._connect()
+        self._connection = self._connect(context)
         self._loaded = clock.monotonic()
+        self.server = self._connection.server
+        self.context = self._connection.context
+        self.namespace = self._connection.namespace
 
     def send(
         self, method: str, path: str, query: Mapping[str, str], headers: Mapping[str, str], body: Any, timeout: float
     ) -> Response:
-        client = self._client
-        server = self._server or client.configuration.host  # the library resets its own with each token it hands out
-        with _network(server):
-            _, url, all_headers, _, _ = client.param_serialize(
+        if (expiry := self._connection.expiry) and expiry <= self._clock.now():
+            self.reload_credentials()
+        connection = self._connection
+        with _network(self.server):
+            _, url, basic_headers, _, _ = connection.client.param_serialize(
                 method,
                 path,
                 query_params=dict(query),
                 header_params=dict(headers),
                 auth_settings=["BearerToken"],
-                _host=server,
+                _host=self.server,  # The library resets its own host with each token that it hands out.
             )
+            all_headers = urllib3.HTTPHeaderDict([*basic_headers.items(), *connection.headers])
             timeouts = (min(timeout, CONNECT_TIMEOUT), timeout)
-            reply = client.call_api(method, url, all_headers, body, _request_timeout=timeouts)
-        return Response(reply.response, server)
+            try:
+                reply = connection.client.call_api(method, url, all_headers, body, _request_timeout=timeouts)
+            except (ApiException, urllib3.exceptions.SSLError):
+                self.reload_credentials()  # This is a TLS error, and the cluster's CA may have been rotated.
+                raise
+            except ValueError:
+                # The HTTP library's message would quote the header, and so the token.
+                raise Unavailable(f"cannot make a request to {self.server}; check that address and the token") from None
+        return Response(reply.response, self.server)
 
     def reload_credentials(self) -> bool:
-        """Reads the credentials again after the server rejected them. False if that brought nothing to try."""
+        """Reads the credentials again. Returns False if that brought nothing to try.
+
+        Someone may have switched or edited the kubeconfig meanwhile, and that must not move us to another cluster.
+        """
         with self._lock:
             if self._clock.monotonic() - self._loaded < RELOAD_INTERVAL:
                 return False
             self._loaded = self._clock.monotonic()
             try:
-                self._client = self._connect()
+                connection = self._connect(self.context)
             except UsageError:
                 return False
+            if (connection.server, connection.context) != (self.server, self.context):
+                return False
+            self._connection = connection
             return True
 
-    def _connect(self) -> Any:
-        settings = Configuration()
+    def _connect(self, context_name: str) -> _Connection:
+        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+        named = self._kubeconfig or os.environ.get("KUBECONFIG") or context_name
+        files = kubeconfig.files(self._kubeconfig) if named or self._like_kubectl or not in_pod else []
+        source = f"kubeconfig {os.pathsep.join(map(str, files))}"
         try:
-            if self._kubeconfig:
-                self._load_kubeconfig(settings)
-            else:
-                self._load_service_account(settings)
-        except _BAD_CREDENTIALS as error:
-            source = f"kubeconfig {self._kubeconfig}" if self._kubeconfig else "the pod's service account"
-            # A YAML error quotes the line, which may hold a token.
-            cause = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else " ".join(str(error).split())
-            raise UsageError(f"cannot use {source}: {cause}; point --kubeconfig or KUBECONFIG at a good one") from None
+            if self._kubeconfig and not files[0].exists():
+                raise ValueError("there is no such file")
+            if context := kubeconfig.load(files, context_name):
+                return self._from_context(context)
+            if files and not (self._like_kubectl and _has_service_account()):
+                raise ValueError(
+                    "it has no current context" if any(map(Path.exists, files)) else "there is no such file"
+                )
+            source = "the pod's service account"
+            return self._from_service_account()
+        except (ConfigException, OSError, ValueError) as error:
+            cause = " ".join(str(error).split())
+        except (TypeError, KeyError, AttributeError):
+            cause = "a setting is missing or has the wrong type"
+        raise UsageError(f"cannot use {source}: {cause}; correct that, or choose another with --kubeconfig")
+
+    def _from_service_account(self) -> _Connection:
+        settings = Configuration()
+        incluster_config.load_incluster_config(settings)
+        return _Connection(
+            client=self._client(settings, ""),
+            server=self._server or settings.host,
+            context="",
+            namespace=self._pod_namespace(),
+            headers=self._impersonation.headers({}),
+            expiry=None,
+        )
+
+    def _from_context(self, context: kubeconfig.Context) -> _Connection:
+        cluster = context.cluster
+        if "://" not in (server := self._server or cluster["server"]):
+            server = f"http://{server}"
+        # As with kubectl, an address with no scheme is plain HTTP, and no credential is sent over that.
+        user, expiry = credentials.resolve(context.user, cluster) if server.startswith("https://") else ({}, None)
+        only_this = {
+            "current-context": "it",
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            "clusters": [{"name": "it", "cluster": cluster | {"server": server}}],
+            "users": [{"name": "it", "user": user}],
+        }
+        settings = Configuration()
+        kube_config.KubeConfigLoader(only_this).load_and_set(settings)
+        in_pod = self._like_kubectl and _has_service_account()
+        return _Connection(
+            client=self._client(settings, cluster.get("proxy-url", "")),
+            server=server.rstrip("/"),
+            context=context.name,
+            namespace=context.namespace or (self._pod_namespace() if in_pod else "default"),
+            headers=self._impersonation.headers(context.user),
+            expiry=expiry,
+        )
+
+    def _pod_namespace(self) -> str:
+        if self._like_kubectl and (namespace := os.environ.get("POD_NAMESPACE")):
+            return namespace
+        file = SERVICE_ACCOUNT / "namespace"
+        return (file.read_text().strip() if file.exists() else "") or "default"
+
+    def _client(self, settings: Any, proxy_url: str) -> Any:
         if self._server:
             settings.host = self._server
-        settings.proxy = settings.proxy  # once set, it is not looked up in the environment for each request
-        settings.retries = False  # the default resends a stalled write
+        if proxy_url:
+            settings.no_proxy = ""  # NO_PROXY applies only to a proxy that the environment names.
+        elif _is_loopback(settings.host):
+            settings.proxy = None
+        # With "socks5h" the proxy resolves the server's name, as it does for kubectl. Setting the proxy also stops the
+        # library from looking it up in the environment for each request.
+        settings.proxy = settings.proxy and re.sub("^socks5://", "socks5h://", settings.proxy)
+        settings.retries = False  # By default the library would send a stalled write again.
         settings.keep_alive = True
         settings.connection_pool_maxsize = 32
-        client = ApiClient(settings)
+        try:
+            client = ApiClient(settings)
+        except (ValueError, urllib3.exceptions.HTTPError):
+            # The library's message would quote the address, which may hold a password.
+            raise ValueError("the proxy's address does not start with http://, https:// or socks5://") from None
         client.user_agent = self._agent
+        if settings.host.startswith("https://"):
+            pool = client.rest_client.pool_manager.connection_pool_kw
+            pool.update(ssl_context=_tls(settings), ca_certs=None, cert_file=None, key_file=None)
         return client
 
-    def _load_service_account(self, settings: Any) -> None:
-        incluster_config.load_incluster_config(settings)
-        if (SERVICE_ACCOUNT / "namespace").exists():
-            self.namespace = (SERVICE_ACCOUNT / "namespace").read_text().strip()
 
-    def _load_kubeconfig(self, settings: Any) -> None:
-        merged = kube_config.KubeConfigMerger(self._kubeconfig).config
-        if merged is None:
-            raise ConfigException("there is no such file")
-        loader = kube_config.KubeConfigLoader(merged, active_context=self._context or None, config_base_path=None)
-        loader.load_and_set(settings)
-        context = loader.current_context["context"]
-        self.namespace = context.get("namespace") or "default"
-        user = merged["users"].get_with_name(context.get("user"), safe=True) if "users" in merged else None
-        if user and "exec" in user["user"] and not (settings.api_key or settings.cert_file):
-            # The library logs the failure and would go on anonymously.
-            raise ConfigException(f"its credential plugin {json.dumps(user['user']['exec']['command'])} failed")
+def _tls(settings: Any) -> ssl.SSLContext:
+    """Verifies a server as Go does.
+
+    From Python 3.13 on, urllib3's own context insists on extensions that many cluster CAs lack. Before that, it does
+    not accept an intermediate CA as the anchor.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.hostname_checks_common_name = False
+    if not settings.verify_ssl:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+    elif settings.ssl_ca_cert:
+        context.load_verify_locations(settings.ssl_ca_cert)
+    else:
+        context.load_default_certs()
+    if settings.cert_file:
+        context.load_cert_chain(settings.cert_file, settings.key_file, password="")
+    return context
+
+
+def _has_service_account() -> bool:
+    address = os.environ.get("KUBERNETES_SERVICE_HOST") and os.environ.get("KUBERNETES_SERVICE_PORT")
+    return bool(address) and (SERVICE_ACCOUNT / "token").is_file()
+
+
+def _is_loopback(server: str) -> bool:
+    host = urlsplit(server).hostname or ""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

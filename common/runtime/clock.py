@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 class Clock:
     def monotonic(self) -> float:
-        """Seconds for measuring delays. They go on counting while the machine is suspended."""
-        return time.clock_gettime(time.CLOCK_BOOTTIME)
+        """Seconds for measuring delays. On Linux, where the daemons run, they go on counting during a suspend."""
+        return time.clock_gettime(time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic()
 
     def now(self) -> datetime:
         """The wall clock, for timestamps that people read."""

@@ -4,6 +4,7 @@ import base64
 import json
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from common.runtime.clock import Clock
 from common.runtime.errors import UsageError
 from common.runtime.pacing import RateLimit
 from lab.cluster import SERVICE_ACCOUNTS
+from lab.proxy import Proxy
 from lab.wait import until
 
 WHO = Resource("authentication.k8s.io", "v1", "selfsubjectreviews", "SelfSubjectReview")
@@ -97,6 +99,42 @@ def test_a_broken_kubeconfig_gets_one_line_that_quotes_nothing(tmp_path, text):
     with pytest.raises(UsageError, match=r"^cannot use kubeconfig [^\n]*$") as raised:
         connect(tmp_path / "kubeconfig")
     assert "'secret" not in str(raised.value)
+
+
+def test_a_reload_stays_with_the_context_and_the_server(plane, proxy, cluster, tmp_path):
+    kubeconfig = plane.write_kubeconfig(tmp_path / "kubeconfig", {"token": "expired"})
+    api = connect(kubeconfig)
+    plane.write_kubeconfig(kubeconfig, server=proxy.url)
+    api.clock.sleep(2)
+    with pytest.raises(Unavailable, match="rejects the credentials"):
+        whoami(api)
+    assert proxy.requests == []
+
+    config = json.loads(plane.write_kubeconfig(kubeconfig).read_text())
+    kubeconfig.write_text(json.dumps(config | {"current-context": "another"}))
+    api.clock.sleep(2)
+    assert whoami(api) == "admin"
+
+
+def test_a_plain_intermediate_ca_is_trusted_and_a_rotated_one_is_picked_up(plane, tmp_path):
+    """Go accepts a CA that is not a root and has no key usage. Python 3.13's strict checks refuse the latter."""
+    for name, rest in [
+        ("root", ""),
+        ("ca", "-CA root.crt -CAkey root.key"),
+        ("server", "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1"),
+    ]:
+        request = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} {rest}"
+        files = ["-keyout", f"{name}.key", "-out", f"{name}.crt"]
+        subprocess.run([*request.split(), *files], cwd=tmp_path, check=True, capture_output=True)
+    with closing(Proxy(plane)) as proxy:
+        proxy.socket.context.load_cert_chain(tmp_path / "server.crt", tmp_path / "server.key")
+        kubeconfig = plane.write_kubeconfig(tmp_path / "kubeconfig", server=proxy.url)
+        api = connect(kubeconfig)
+        kubeconfig.write_text(kubeconfig.read_text().replace(str(plane.certificate), "ca.crt"))
+        api.clock.sleep(2)
+        with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+            whoami(api)
+        assert whoami(api) == "admin"
 
 
 def test_retry_after_is_honoured(proxied, proxy):

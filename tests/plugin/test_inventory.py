@@ -132,7 +132,8 @@ def test_capacity_counts_a_filesystem_once_on_each_node(sandbox):
 
 def test_on_a_terminal_it_asks(sandbox):
     volume = sandbox.held(sandbox.node("a"))
-    assert f"Destroy all data on {volume}? [y/N]" in on_terminal(sandbox, "release", volume, "--wipe", typed=b"y\n")
+    question = f'Context "lab", server https://127.0.0.1:{sandbox.plane.port}: Destroy all data on {volume}? [y/N]'
+    assert question in on_terminal(sandbox, "release", volume, "--wipe", typed=b"y\n")
     assert sandbox.cluster.volume(volume).policy == "Delete"
 
 
