@@ -30,9 +30,9 @@ class Context:
 def files(explicit: str) -> list[Path]:
     """The one that a flag names, or else those in $KUBECONFIG, or else ~/.kube/config."""
     if explicit:
-        return [Path(explicit)]
+        return [Path(os.path.expanduser(explicit))]
     if listed := os.environ.get("KUBECONFIG"):
-        return [Path(name) for name in listed.split(os.pathsep) if name]
+        return [Path(os.path.expanduser(name)) for name in listed.split(os.pathsep) if name]
     return [Path(os.path.expanduser("~/.kube/config"))]
 
 

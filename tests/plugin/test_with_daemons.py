@@ -1,10 +1,12 @@
 """The plugin against the real agent, on loop devices, and the real cleanup controller."""
 
+import threading
 from contextlib import closing
 
 import pytest
 
 from common.kube.resources import CLAIMS, NODES, VOLUMES
+from lab.admission import Webhook, of_class
 from lab.disks import MIB
 from lab.host import Host
 from lab.process import Program
@@ -100,6 +102,23 @@ def test_explain_follows_a_disk_that_is_too_small_goes_missing_and_loses_its_age
     assert "NoAgent" not in sandbox.explain(f"pv/{disk.name}")
     disk.agent.stop()
     assert "NoAgent" in sandbox.explain(f"pv/{disk.name}")
+
+
+def test_explain_quotes_what_admission_refuses_the_agent_until_that_has_passed(sandbox, make_disk):
+    disk = make_disk(policy="Delete")
+    disk.use()
+    node = f"node/{disk.host.node}"
+    with Webhook(sandbox.plane, of_class(disk.storage_class)) as webhook:
+        webhook.deny("no new PVs", "CREATE")
+        may_delete = threading.Event()
+        webhook.deny("PVs are kept", "DELETE", when=lambda _: not may_delete.is_set())
+        sandbox.cluster.release("tenant")
+        until(lambda: "PVs are kept" in sandbox.run("explain", f"pv/{disk.name}").ok, pause=0.1)
+        may_delete.set()
+        finding = until(lambda: not sandbox.cluster.volume(disk.name) and sandbox.explain(node).get("WriteRejected"))
+        assert "no new PVs" in finding["message"]
+    disk.wait("available")
+    assert list(sandbox.explain(node)) == ["OK"]
 
 
 def test_approve_cleanup_lifts_the_brake_for_one_node(sandbox, tmp_path):
