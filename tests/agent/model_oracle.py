@@ -139,15 +139,15 @@ class Oracle:
             self.world.tally["holds"] += 1
 
     def wiping(self, drive, path, claim_uid):
+        owners = {data.owner for data in drive.data if data.known}
+        for claim in self.cluster.claims.values():
+            if claim.uid in owners and claim.path == path and not claim.stopped:
+                raise Broken(f"loss: {drive} is wiped for {claim_uid}, while the live claim {claim.uid} has data on it")
         others = [data for data in drive.data if data.owner != claim_uid and data.noticeable]
         if others and drive not in self.disks[path, claim_uid] and self.world.verify_identity:
             raise Broken(f"loss: {drive} is not the disk that {claim_uid} released at {path}")
         if drive.data and any(claim.uid == claim_uid and claim.path == path for claim in self.cluster.claims.values()):
             raise Broken(f"loss: {drive} is wiped while {claim_uid} exists")
-        owners = {data.owner for data in drive.data if data.known}
-        for claim in self.cluster.claims.values():
-            if claim.uid in owners and claim.path == path and not claim.stopped:
-                raise Broken(f"loss: {drive} is wiped for {claim_uid}, while the live claim {claim.uid} has data on it")
         self.still_wiping(drive, path, claim_uid)
         for data in drive.data:
             data.known = True
