@@ -119,12 +119,7 @@ def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | N
             agreed = is_tracked(record, pv) and (identified or pv.name in facts.snapshot.rejected)
             return None if agreed else s.Untracked()
         case Evidence.FROM_THE_PAST:
-            if pv.held:
-                return s.Untracked()  # it gives nothing away
-            if isinstance(blank := _blank(facts), s.Needs):
-                return blank
-            # A volume that cannot be read counts as having data, because this cannot wait.
-            return s.Untracked() if blank is True else _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
+            return _from_the_past(facts, pv)
         case Evidence.RETAIN_UNDONE:
             return _contradicted(facts, pv, Reason.RETAIN_UNDONE)
         case Evidence.RETAIN_LIFTED:
@@ -132,10 +127,31 @@ def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | N
                 return s.Needs(Fact.RETAIN_STICKS)
             return s.Untracked() if fetched.retain_sticks else _contradicted(facts, pv, Reason.RETAIN_UNDONE)
         case Evidence.CLAIM_SWITCHED:
-            if (live := fetched.live_claims) is None:
+            if fetched.live_claims is None:
                 return s.Needs(Fact.LIVE_CLAIMS)
-            displaced = record.claim and live.get(record.claim.uid) == pv.name != live.get(pv.claim_uid)
-            return _contradicted(facts, pv, Reason.CLAIM_DISPLACED) if displaced else s.Untracked()
+            handed_on = not _last_claim_needs(facts, pv) or pv.claim_uid in fetched.live_claims
+            return s.Untracked() if handed_on else _contradicted(facts, pv, Reason.CLAIM_DISPLACED)
+
+
+def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
+    """Such a PV is believed only if that costs no claim its PV, and gives no data away."""
+    if facts.fetched.live_claims is None:
+        return s.Needs(Fact.LIVE_CLAIMS)
+    if _last_claim_needs(facts, pv):
+        return _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
+    if pv.held:
+        return s.Untracked()
+    # Its claimRef may have displaced a claim that came while the agent was down, so a device's ends are not enough.
+    if isinstance(blank := _never_written(facts) if pv.claim_uid else _blank(facts), s.Needs):
+        return blank
+    # This cannot wait, so a volume that is slow to read, or unreadable, counts as having data.
+    return s.Untracked() if blank is True else _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
+
+
+def _last_claim_needs(facts: VolumeFacts, pv: PersistentVolume) -> bool:
+    """Whether the ledger's last claim still exists, and refers to this PV."""
+    last = facts.record.claim if facts.record else None
+    return last is not None and (facts.fetched.live_claims or {}).get(last.uid) == pv.name
 
 
 def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:

@@ -42,6 +42,8 @@ def weigh(record: Record, pv: PersistentVolume) -> Evidence:
         return Evidence.CONSISTENT  # there is nothing left to give away
     if _stamped_claim(stamp_on(pv)) != _stamped_claim(record.stamp) or record.retention is Retention.REQUESTED:
         return Evidence.FROM_THE_PAST
+    if pv.released and record.last_wipe not in ("", pv.annotations.get(names.WIPED)):
+        return Evidence.FROM_THE_PAST  # it was saved before it had a stamp, but names an earlier wipe
     if record.has_data and pv.claim == NOT_OFFERED:
         return Evidence.FROM_THE_PAST  # only the agent sets this claimRef, and never over a claim's data
     return Evidence.CLAIM_SWITCHED if record.has_data and pv.claim_uid else Evidence.CONSISTENT

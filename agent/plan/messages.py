@@ -21,7 +21,7 @@ _SENTENCES = {
     Reason.UNKNOWN_DATA_SHARED: "{unknown_data}, and its class is shared between nodes",
     Reason.UNKNOWN_DATA_LEDGER_LOST: "{unknown_data}, and its ledger was unreadable (set aside as {lost_ledger})",
     Reason.UNKNOWN_DATA_PATH_REUSED: "{unknown_data}, and that path was a volume before",
-    Reason.PV_FROM_THE_PAST: "this PV seems to come from a backup or an old manifest, and {path} has newer {data}",
+    Reason.PV_FROM_THE_PAST: "this PV seems to come from a backup or an old manifest, and {path} may have newer {data}",
     Reason.CLAIM_DISPLACED: "its claimRef was changed to {pv.claim} while the claim {last_claim} still had {path}",
     Reason.RETAIN_UNDONE: "a webhook, a backup or an old manifest set its policy to Delete, and {path} has {data}",
     Reason.RESERVED_BUT_OTHER_VOLUME: "it was set aside for {pv.claim}, but {path} is now a different disk",

@@ -236,7 +236,9 @@ class World:
                 step()
         self.rest()
         now = self.cluster.volumes
-        saved = (pv for volumes, _, _ in backups for pv in volumes.values() if pv.name in now)
+        saved = [pv for volumes, _, _ in backups for pv in volumes.values() if pv.name in now]
+        if self.random.random() < 0.5:
+            saved = [pv for pv in saved if pv.claim_uid and now[pv.name].phase == "Bound"]
         if pv := self.pick("apply the old manifest", (pv for pv in saved if pv.stamp != now[pv.name].stamp)):
             whole = not pv.stamp or self.random.random() < 0.5
             self.oracle.went_back([self.cluster.apply(pv, replace=whole)])
@@ -461,7 +463,7 @@ def main(folder, first, count, unguarded_move="", sought=""):
             world = World(seed, Path(state_dir), tally, unguarded_move)
             try:
                 world.run()
-            except Exception as error:
+            except (Exception, Broken) as error:
                 if unguarded_move and not re.match(sought, str(error)):
                     continue
                 print(*world.story, f"seed {seed} failed", sep="\n", file=sys.stderr)

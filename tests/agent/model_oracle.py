@@ -8,8 +8,8 @@ from common.contract import names
 from tests.agent.model_cluster import NAMESPACE
 
 
-class Broken(AssertionError):
-    """A promise."""
+class Broken(BaseException):
+    """A promise. It is no Exception, or the wipe runner would take it for a failed wipe."""
 
 
 @dataclass(eq=False)
@@ -120,6 +120,9 @@ class Oracle:
             drive, key = self.world.drive_of(pv), (pv.path, pv.claim_uid)
             if pv.policy == "Retain" or not (drive and drive.secrets()):
                 self.policy[key] = pv.policy
+            for claim in self.cluster.claims.values():  # a claim that lost its PV cannot start a pod again
+                in_place = self.world.paths.get(pv.path) is drive
+                claim.stopped |= claim.volume == pv.name and claim.uid != pv.claim_uid and not in_place
 
     def agent_wrote(self, before, pv):
         if pv.policy == "Retain" or (names.HELD in pv.notes and not pv.deleting):

@@ -7,7 +7,7 @@ from common.kube.resources import CLAIMS, STORAGE_CLASSES, VOLUMES
 from lab.cluster import Cluster
 from lab.control_plane import ControlPlane
 from lab.wait import stays, until
-from tests.agent.rig import Rig, has_canary, is_empty
+from tests.agent.rig import Rig, has_canary, is_empty, write_canary
 
 
 @pytest.fixture
@@ -98,6 +98,26 @@ def test_an_earlier_claims_manifest_never_wipes_a_live_claim(rig, cluster, what)
 
     rig.wait(path, lambda pv: pv.held and pv.claim == live.claim and pv.phase == "Bound")
     until(lambda: cluster.claim_phase(live.claim.name) == "Bound")
+    assert has_canary(path)
+
+
+@pytest.mark.parametrize("stamped", [True, False])
+@pytest.mark.parametrize("kind", ["mount", "device"])
+def test_nor_does_it_wipe_a_claim_that_came_while_the_agent_was_down(rig, cluster, kind, stamped):
+    path = rig.add(kind)
+    rig.start()
+    first = rig.use(path)
+    saved = manifest_of(rig, path)
+    saved["metadata"]["annotations"] |= {names.WIPED: None} | ({} if stamped else {names.LAST_CLAIM: None})
+    rig.release(first)
+    fresh = rig.offered(path, after=first)
+    rig.agent.stop()
+    cluster.bind("unseen", fresh)
+    write_canary(path)
+    rig.api.patch(VOLUMES, fresh.name, saved)
+    rig.wait(path, lambda pv: pv.released)
+    rig.start()
+    rig.held(path)
     assert has_canary(path)
 
 
