@@ -45,7 +45,7 @@ def test_a_sound_filesystem_is_healthy_and_its_checks_leave_nothing(case, filesy
     assert case.run(f"ls -A {bound.path}; ls -A {free.path}").split() == ["secret"]
 
 
-@pytest.mark.parametrize("filesystem", ["xfs", "btrfs"])
+@pytest.mark.parametrize("filesystem", FILESYSTEMS)
 def test_a_filesystem_that_aborted_is_unhealthy_though_its_drive_works_again(case, filesystem):
     drive, pool, bound, free = bound_and_free_folders(case, filesystem)
     drive.medium.failing = True
@@ -55,11 +55,20 @@ def test_a_filesystem_that_aborted_is_unhealthy_though_its_drive_works_again(cas
     is_reported(case, bound, free)
 
 
-@pytest.mark.parametrize("filesystem", ["xfs"])  # The guest's btrfs has no such call.
+@pytest.mark.parametrize("filesystem", ["ext4", "xfs"])  # The guest's btrfs has no such call.
 def test_a_filesystem_that_was_shut_down_is_unhealthy(case, filesystem):
     _, pool, bound, free = bound_and_free_folders(case, filesystem)
     case.run(f"xfs_io -x -c shutdown {pool}")
     refuses_writes(case, pool)
+    is_reported(case, bound, free)
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "kind"), [("ext4", "nvme"), ("ext4", "virtio"), *((name, "scsi") for name in FILESYSTEMS)]
+)
+def test_an_idle_mount_whose_drive_was_pulled_is_unhealthy(case, filesystem, kind):
+    drive, _, bound, free = bound_and_free_folders(case, filesystem, kind)
+    case.machine.pull(drive)
     is_reported(case, bound, free)
 
 
