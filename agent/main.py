@@ -95,8 +95,8 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
 
     view = ClusterView(api, node_name, signals.wake, pv_changed, elector.poke)
     ledger = Ledger(state_dir, clock)
-    scanner = Scanner(clock, options.health_check_period, signals.disk_answered)
-    discovery = Discovery(scanner, Selector(clock, signals.disks_changed), view, ledger)
+    scanner = Scanner(clock, options.health_check_period, signals.read_answered)
+    discovery = Discovery(scanner, Selector(clock, signals.host_changed), view, ledger)
     reconciler = build_reconciler(
         api=api,
         ledger=ledger,
@@ -109,7 +109,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         wake=signals.wake,
     )
     daemon.registry.register(Gauges(config, reconciler, discovery))
-    wakeups = Wakeups(config.folder, signals.disks_changed, signals.config_changed)
+    wakeups = Wakeups(config.folder, signals.host_changed, signals.config_changed)
     state_folder = StateFolder(state_dir, daemon.api, lease.namespace if lease else None)
     loop = Loop(
         reconciler=reconciler,

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from agent.apply.events import Reporter
-from agent.apply.pv_writes import CREATE, PvWrites, attempt_at
-from agent.apply.retries import Attempt, Retries
+from agent.apply.pv_writes import CREATE, PvWrites, retry_key
+from agent.apply.retries import Retries, RetryKey
 from agent.apply.wipes import Wipes
 from agent.apply.writer import Write, Writer
 from agent.config.model import Toleration
@@ -27,7 +27,7 @@ class Applier:
         self._reporter = reporter
 
     def being_created(self) -> frozenset[str]:
-        return frozenset(attempt.path for attempt in self._writer.unanswered() if attempt.kind == CREATE)
+        return frozenset(key.path for key in self._writer.unanswered() if key.kind == CREATE)
 
     def writes_for(self, steps: Sequence[Step], began: float, ledger_problem: str) -> list[list[Write]]:
         """Starts the wipes that are due, and returns the writes for each volume, the most urgent first.
@@ -37,7 +37,9 @@ class Applier:
         choices = []
         for step in steps:
             if ledger_problem and _depends_on_ledger(step):
-                choices.append(self._keep(step, Keep(), _waiting(ledger_problem), False) if step.facts.pv else [])
+                choices.append(
+                    self._keep(step, Keep(), _waiting(ledger_problem), ledger_saved=False) if step.facts.pv else []
+                )
             else:
                 choices.append(self._try_step(step, began, ledger_saved=not ledger_problem))
             pv, entry = step.facts.pv, step.facts.entry
@@ -47,15 +49,15 @@ class Applier:
 
     def _try_step(self, step: Step, began: float, ledger_saved: bool) -> list[Write]:
         """Looking for a volume's wipe Job can take a read from the server, which can fail."""
-        attempt = attempt_at(_ASK_ABOUT_JOB, step.facts)
-        if isinstance(step.action, Publish | Withdraw | Wipe) and not self._retries.due(attempt):
-            return []
+        key = retry_key(_ASK_ABOUT_JOB, step.facts)
+        if isinstance(step.action, Publish | Withdraw | Wipe) and not self._retries.due(key):
+            return self._report(step, key)
         try:
             writes = self._writes(step, began, ledger_saved)
         except ApiError as error:
-            self._retries.failed(attempt, str(error), error)
-            return []
-        self._retries.forget(attempt)
+            self._retries.failed(key, f"{step.facts.path}: {error}", error)
+            return self._report(step, key)
+        self._retries.forget(key)
         return writes
 
     def _writes(self, step: Step, began: float, ledger_saved: bool) -> list[Write]:
@@ -72,16 +74,16 @@ class Applier:
                 return self._hold(step, action)
             case Offer():
                 write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
-                return [write, *self._report(step, write.attempt)]
+                return [write, *self._report(step, write.key)]
             case Keep():
                 status = _waiting(messages.sentence(action.waiting_for, facts)) if action.waiting_for else Condition()
                 return self._keep(step, action, status, ledger_saved)
             case Wipe():
-                self._retries.forget(Attempt(CREATE, facts.path))  # its next PV is no repeat of the last
+                self._retries.forget(RetryKey(CREATE, facts.path))  # its next PV is no repeat of the last
                 status = self._wipes.ensure(*_wipe_request(step))
                 return self._keep(step, Keep(), status) if facts.pv else []
-            case Fetch() if facts.pv:
-                return self._report(step, attempt_at(FETCH, facts))
+            case Fetch():
+                return self._report(step, retry_key(FETCH, facts))
         return []
 
     def _withdraw(self, step: Step, action: Withdraw, ledger_saved: bool) -> list[Write]:
@@ -92,7 +94,7 @@ class Applier:
         write = self._pvs.delete(step, action)
         still_on_offer = pv.claim is None and not action.routine and self._is_stuck(write)
         instead = [self._pvs.reserve_instead_of_deleting(step)] if still_on_offer else []
-        return [*instead, write, *self._report(step, write.attempt)]
+        return [*instead, write, *self._report(step, write.key)]
 
     def _hold(self, step: Step, action: Hold) -> list[Write]:
         pv = step.facts.pv
@@ -100,35 +102,38 @@ class Applier:
         write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
         can_be_bound = not pv.claim_uid and not pv.deleting and self._is_stuck(write)
         instead = [self._pvs.delete_instead_of_holding(step, action)] if can_be_bound else []
-        return [*instead, write, *self._report(step, write.attempt)]
+        return [*instead, write, *self._report(step, write.key)]
 
     def _keep(self, step: Step, action: Keep, status: Condition, ledger_saved: bool = True) -> list[Write]:
         assert step.facts.pv
+        # If the server keeps rejecting the PV's other changes, the status goes apart from them, and may get through.
         if rest := manifest.patch(step, action, step.facts.pv.status, ledger_saved):
             write = self._pvs.patch(step, action, rest)
-            if self._retries.problem(write.attempt):
-                return [write, *self._report(step, write.attempt, status)]
+            if self._retries.problem(write.key):
+                return [write, *self._report(step, write.key, status)]
         patch = manifest.patch(step, action, status, ledger_saved)
         return [self._pvs.patch(step, action, patch)] if patch else []
 
     def _is_stuck(self, write: Write) -> bool:
-        return bool(self._retries.problem(write.attempt)) or write.attempt in self._writer.unanswered()
+        return bool(self._retries.problem(write.key)) or write.key in self._writer.unanswered()
 
-    def _report(self, step: Step, attempt: Attempt, own_status: Condition | None = None) -> list[Write]:
+    def _report(self, step: Step, key: RetryKey, own_status: Condition | None = None) -> list[Write]:
         """The write that has the PV quote the server, if that request keeps failing and the PV does not say so yet."""
-        assert step.facts.pv
-        if not (problem := self._retries.problem(attempt)):
+        if not (problem := self._retries.problem(key)):
+            return []
+        if step.facts.pv is None:
+            self._reporter.node_warning("VolumeWaiting", problem)
             return []
         status = own_status or _waiting(problem)
         return [self._pvs.set_status(step, status)] if status != step.facts.pv.status else []
 
     def _running_cleaner(self, step: Step, pv_name: str) -> str:
         assert step.facts.volume
-        attempt = attempt_at(_WAIT_FOR_CLEANER, step.facts)
+        key = retry_key(_WAIT_FOR_CLEANER, step.facts)
         if blocker := self._wipes.blocker(step.facts.volume, step.facts.path, pv_name):
-            self._retries.postpone(attempt)
+            self._retries.postpone(key)
         else:
-            self._retries.forget(attempt)
+            self._retries.forget(key)
         return blocker
 
 
@@ -154,6 +159,7 @@ def _wipe_request(step: Step) -> tuple[WipeRequest, Sequence[Toleration] | None]
         claim=record.claim,
         earlier_claims=tuple(claim for claim in record.claims if claim != record.claim),
         identity=facts.volume.identity,
+        marks=facts.volume.marks,
         kind=facts.volume.kind,
         folder=settings.folder,
         path=facts.entry.path,

@@ -11,7 +11,7 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from agent.apply.retries import Attempt
+from agent.apply.retries import RetryKey
 from agent.apply.writer import Write
 from agent.config.model import Toleration
 from agent.ledger.migrations import FORMAT
@@ -147,7 +147,7 @@ class Jobs:
         """The writes that were asked for since the last call."""
         jobs, self._to_delete = self._to_delete.values(), {}
         return [
-            Write(attempt=Attempt("delete", "", job.name), content=job.uid, send=partial(self._delete, job))
+            Write(key=RetryKey("delete", "", job.name), content=job.uid, send=partial(self._delete, job))
             for job in jobs
         ]
 

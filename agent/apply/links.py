@@ -32,6 +32,8 @@ def make_links(links: Mapping[str, Link]) -> tuple[bool, list[str]]:
             log.info("linked a disk", link=host_path, target=link.target)
         else:
             log.warning(
-                "linked a disk by its kernel name, which a reboot may change", link=host_path, target=link.target
+                "linked a disk by its slot or kernel name, which may come to be another's",
+                link=host_path,
+                target=link.target,
             )
     return changed, problems

@@ -6,7 +6,7 @@ from functools import partial
 
 from agent.apply.counters import Counters
 from agent.apply.events import Reporter, about
-from agent.apply.retries import Attempt
+from agent.apply.retries import RetryKey
 from agent.apply.stranded import move_stranded_files
 from agent.apply.writer import Altered, Write, differences
 from agent.cluster.lookups import DRY_RUN
@@ -27,8 +27,8 @@ from common.kube.resources import VOLUMES
 CREATE = "create"
 
 
-def attempt_at(kind: str, facts: VolumeFacts) -> Attempt:
-    return Attempt(kind, facts.path, facts.pv.name if facts.pv else "")
+def retry_key(kind: str, facts: VolumeFacts) -> RetryKey:
+    return RetryKey(kind, facts.path, facts.pv.name if facts.pv else "")
 
 
 class PvWrites:
@@ -41,13 +41,18 @@ class PvWrites:
     def create(self, step: Step, action: Publish, began: float) -> Write:
         body = manifest.new_pv(step, action)
         send = partial(self._create, step, action, body, began)
-        return Write(attempt=attempt_at(CREATE, step.facts), content=json.dumps(body), send=send)
+        return Write(key=retry_key(CREATE, step.facts), content=json.dumps(body), send=send)
 
     def patch(self, step: Step, action: Keep | Offer | Hold, patch: Json) -> Write:
         def send() -> None:
             self._reporter.patched(step, action, self._patch(step.facts, patch))
 
-        return _to_existing(type(action).__name__, step.facts, patch, send)
+        return _to_existing(
+            "hold" if isinstance(action, Hold) else "offer" if isinstance(action, Offer) else "update",
+            step.facts,
+            patch,
+            send,
+        )
 
     def delete(self, step: Step, action: Withdraw) -> Write:
         return _to_existing("delete", step.facts, {}, partial(self._delete, step.facts, action))
@@ -126,4 +131,4 @@ class PvWrites:
 def _to_existing(kind: str, facts: VolumeFacts, patch: Json, send: Callable[[], object], quiet: bool = False) -> Write:
     assert facts.pv
     content = json.dumps([facts.pv.uid, patch])
-    return Write(attempt=attempt_at(kind, facts), content=content, send=send, subject=about(facts.pv), quiet=quiet)
+    return Write(key=retry_key(kind, facts), content=content, send=send, subject=about(facts.pv), quiet=quiet)

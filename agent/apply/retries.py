@@ -12,8 +12,8 @@ FREE_REPEATS = 3  # an operator may well undo a write a few times
 FORGET_AFTER = 600.0
 
 
-class Attempt(NamedTuple):
-    """One kind of request about one thing."""
+class RetryKey(NamedTuple):
+    """One kind of request about one thing, which backs off apart from all others."""
 
     kind: str
     path: str  # the volume's host path, if it is about a volume
@@ -36,44 +36,40 @@ class Retries:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._lock = threading.Lock()  # a slow request reports from a thread of its own
-        self._streaks: dict[Attempt, _Streak] = {}
-        self._wanted: set[Attempt] = set()
-        self._waiting: set[Attempt] = set()
+        self._streaks: dict[RetryKey, _Streak] = {}
+        self._wanted: set[RetryKey] = set()
+        self._waiting: set[RetryKey] = set()
 
     def begin_pass(self) -> None:
         long_ago = self._clock.monotonic() - FORGET_AFTER
         with self._lock:
-            self._streaks = {
-                attempt: streak for attempt, streak in self._streaks.items() if streak.not_before > long_ago
-            }
+            self._streaks = {key: streak for key, streak in self._streaks.items() if streak.not_before > long_ago}
             self._wanted, self._waiting = set(), set()
 
-    def due(self, attempt: Attempt, content: str = "") -> bool:
+    def due(self, key: RetryKey, content: str = "") -> bool:
         with self._lock:
-            streak = self._streaks.get(attempt, _Streak())
+            streak = self._streaks.get(key, _Streak())
             is_new = not streak.failing and content != streak.content
             due = is_new or streak.not_before <= self._clock.monotonic()
-            self._wanted.add(attempt)
+            self._wanted.add(key)
             if not due:
-                self._waiting.add(attempt)
+                self._waiting.add(key)
             return due
 
-    def succeeded(self, attempt: Attempt, content: str = "") -> None:
+    def succeeded(self, key: RetryKey, content: str = "") -> None:
         """With no `content` it was a read, which may be repeated at will."""
         with self._lock:
-            last = self._streaks.pop(attempt, _Streak())
+            last = self._streaks.pop(key, _Streak())
             if content:
                 count = last.count + 1 if content == last.content else 1
                 delay = backoff(count - FREE_REPEATS, 0.2, 60) if count > FREE_REPEATS else 0
-                self._streaks[attempt] = _Streak(
-                    count=count, not_before=self._clock.monotonic() + delay, content=content
-                )
+                self._streaks[key] = _Streak(count=count, not_before=self._clock.monotonic() + delay, content=content)
 
-    def failed(self, attempt: Attempt, problem: str, error: ApiError | OSError | None) -> str:
+    def failed(self, key: RetryKey, problem: str, error: ApiError | OSError | None) -> str:
         """With no `error`, the server stored something else. Returns the problem once it is worth telling."""
         status = None if error is None else error.status if isinstance(error, ApiError) else 0
         with self._lock:
-            last = self._streaks.get(attempt, _Streak())
+            last = self._streaks.get(key, _Streak())
             count = last.count + 1 if last.failing else 1
             raced = isinstance(error, NotLeading) or (isinstance(error, Conflict | NotFound) and count < 5)
             passing = raced or (isinstance(error, Unavailable) and count < 3)
@@ -84,29 +80,29 @@ class Retries:
             elif passing:
                 problem = ""
             not_before = self._clock.monotonic() + delay
-            self._streaks[attempt] = _Streak(
+            self._streaks[key] = _Streak(
                 count=count, not_before=not_before, failing=True, problem=problem, status=status
             )
-            self._waiting.add(attempt)
+            self._waiting.add(key)
             return problem
 
-    def postpone(self, attempt: Attempt) -> None:
+    def postpone(self, key: RetryKey) -> None:
         """For something that raises no event when it ends, and so is looked at again soon."""
         with self._lock:
-            count = self._streaks.get(attempt, _Streak()).count + 1
-            self._streaks[attempt] = _Streak(count=count, not_before=self._clock.monotonic() + backoff(count, 0.02, 2))
-            self._waiting.add(attempt)
+            count = self._streaks.get(key, _Streak()).count + 1
+            self._streaks[key] = _Streak(count=count, not_before=self._clock.monotonic() + backoff(count, 0.02, 2))
+            self._waiting.add(key)
 
-    def forget(self, attempt: Attempt) -> None:
+    def forget(self, key: RetryKey) -> None:
         with self._lock:
-            self._streaks.pop(attempt, None)
+            self._streaks.pop(key, None)
 
-    def problem(self, attempt: Attempt) -> str:
-        return self._streaks.get(attempt, _Streak()).problem
+    def problem(self, key: RetryKey) -> str:
+        return self._streaks.get(key, _Streak()).problem
 
     def rejected_names(self) -> frozenset[str]:
         """The objects that the server does not let the agent change as it wants to."""
-        return frozenset(attempt.name for attempt, streak in self._still_wanted() if streak.problem)
+        return frozenset(key.name for key, streak in self._still_wanted() if streak.problem)
 
     def problems(self) -> list[str]:
         """For /ready. An altered write is not among them, or a harmless webhook would stop a rollout."""
@@ -115,9 +111,9 @@ class Retries:
     def next_retry(self) -> float | None:
         """In how many seconds the first request that has to wait is due."""
         with self._lock:
-            times = [self._streaks[attempt].not_before for attempt in self._waiting & self._streaks.keys()]
+            times = [self._streaks[key].not_before for key in self._waiting & self._streaks.keys()]
         return min(times) - self._clock.monotonic() if times else None
 
-    def _still_wanted(self) -> list[tuple[Attempt, _Streak]]:
+    def _still_wanted(self) -> list[tuple[RetryKey, _Streak]]:
         with self._lock:
-            return [(attempt, streak) for attempt, streak in self._streaks.items() if attempt in self._wanted]
+            return [(key, streak) for key, streak in self._streaks.items() if key in self._wanted]

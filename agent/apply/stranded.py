@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from contextlib import suppress
 
 from agent.host.mount_points import beneath_mount
 from agent.model.volume import Entry
@@ -18,6 +19,12 @@ def move_stranded_files(entry: Entry, timestamp: str) -> str:
         os.makedirs(f"{root}/{FOLDER}", 0o700, exist_ok=True)
         target = f"{FOLDER}/{entry.name[:200]}-{timestamp}"
         os.mkdir(f"{root}/{target}")
-        for name in names:
-            os.rename(f"{root}/{entry.name}/{name}", f"{root}/{target}/{name}")
+        try:
+            for name in names:
+                os.rename(f"{root}/{entry.name}/{name}", f"{root}/{target}/{name}")
+        except OSError as error:
+            with suppress(OSError):
+                os.rmdir(f"{root}/{target}")
+            problem = f"the folder beneath its mount has files that cannot be moved ({error.strerror})"
+            raise OSError(f"{problem}; unmount the disk, and empty that folder") from None
     return posixpath.join(posixpath.dirname(entry.host_path), target)

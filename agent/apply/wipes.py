@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -59,7 +59,7 @@ class WipeProgress:
 
 
 class Wipes:
-    """`notice` and `snapshot` may be called from any thread. The rest belongs to the agent's loop."""
+    """`notice` and `all` may be called from any thread. The rest belongs to the agent's loop."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Wipes:
         state_dir: Path,
         limit: int,
         wake: Callable[[], None],
-        new_attempt: Callable[[WipeRequest, Api, Path], WipeAttempt] = WipeAttempt,
+        new_attempt: Callable[..., WipeAttempt] = WipeAttempt,
         new_thread: Callable[..., threading.Thread] = threading.Thread,
     ) -> None:
         self._api = api
@@ -84,12 +84,12 @@ class Wipes:
         self._looked = 0.0
         self._outcomes: queue.SimpleQueue[tuple[WipeProgress, Outcome]] = queue.SimpleQueue()
 
-    def snapshot(self) -> list[WipeProgress]:
+    def all(self) -> list[WipeProgress]:
         return list(self._wipes.copy().values())
 
     def notice(self, change: Change[PersistentVolume]) -> None:
         """Stops a wipe at once if its PV no longer allows it, without waiting for the agent's loop."""
-        for wipe in self.snapshot():
+        for wipe in self.all():
             if attempt := wipe.attempt:
                 attempt.notice(change)
 
@@ -100,7 +100,10 @@ class Wipes:
         self._prepared = identities
 
     def ensure(self, request: WipeRequest, job_tolerations: Sequence[Toleration] | None) -> Condition:
-        """Starts the wipe unless it runs or has to wait, and returns its status. With tolerations, in a Job."""
+        """Starts the wipe unless it runs or has to wait, and returns its status.
+
+        It runs in a Job if that has tolerations, even none, and in the agent if they are None.
+        """
         wipe = self._wipes.get(request.identity)
         if wipe and wipe.request.release != request.release and wipe.attempt:
             wipe.attempt.stop("its PV was released again")
@@ -119,7 +122,7 @@ class Wipes:
             return wipe.last_error
         if sum(other.running for other in self._wipes.values()) >= self._limit:
             return Condition(Status.WAITING, f"{self._limit} other wipes are running; see --max-concurrent-wipes")
-        wipe.attempt = attempt = self._new_attempt(request, self._api, self._state_dir)
+        wipe.attempt = attempt = self._new_attempt(request, self._api, self._state_dir, self._due)
         wipe.thread = self._new_thread(target=self._work, args=(wipe, attempt, job_tolerations), daemon=True)
         wipe.thread.start()
         return wipe.last_error
@@ -174,9 +177,10 @@ class Wipes:
                 if not (allowed and (pv.name in being_wiped or config.serves(pv.path))):
                     self._jobs.delete(job)
 
-    def recorded(self, identity: str) -> None:
-        """The ledger has the result, so the report in the lock file must not excuse another wipe."""
-        WipeLock(self._state_dir, identity).write_report(Report(""))
+    def discard_reports(self, identities: Iterable[str]) -> None:
+        """Call this before the ledger asks for a new wipe, which an earlier one's report must not excuse."""
+        for identity in identities:
+            WipeLock(self._state_dir, identity).write_report(Report(""))
 
     def retry_refused(self) -> None:
         """Something was unmounted, perhaps what a wipe was waiting for."""
@@ -190,7 +194,7 @@ class Wipes:
     def next_look(self) -> float | None:
         """In how many seconds something will have changed without a wake-up."""
         now = self._clock.monotonic()
-        since, self._looked = self._looked, now  # a retry may have fallen due in this pass, after its `ensure`
+        since, self._looked = self._looked, now  # so a retry that fell due late in this pass gets the next
         times = [now + QUIET_START if wipe.running else wipe.not_before for wipe in self._wipes.values()]
         return min((max(time - now, 0) for time in times if time > since), default=None)
 
@@ -202,6 +206,9 @@ class Wipes:
         for wipe in self._wipes.values():
             if wipe.thread:
                 wipe.thread.join()
+
+    def _due(self) -> list[WipeRequest]:
+        return [wipe.request for wipe in self.all()]
 
     def _work(self, wipe: WipeProgress, attempt: WipeAttempt, job_tolerations: Sequence[Toleration] | None) -> None:
         level, error = "", None

@@ -7,7 +7,7 @@ from functools import partial
 import structlog
 
 from agent.apply.events import Reporter
-from agent.apply.retries import Attempt, Retries
+from agent.apply.retries import Retries, RetryKey
 from common.kube.documents import Json
 from common.kube.errors import ApiError
 from common.kube.events import Subject
@@ -30,7 +30,7 @@ class Altered(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Write:
-    attempt: Attempt
+    key: RetryKey
     content: str  # the same each time that the same write is made again
     send: Callable[[], object]
     subject: Subject | None = None  # what an Event about its failure goes on; otherwise the Node
@@ -38,22 +38,22 @@ class Write:
 
 
 class Writer:
-    def __init__(self, tasks: Tasks[Attempt, None], retries: Retries, reporter: Reporter, wake: Callable[[], None]):
+    def __init__(self, tasks: Tasks[RetryKey, None], retries: Retries, reporter: Reporter, wake: Callable[[], None]):
         self._tasks = tasks
         self._retries = retries
         self._reporter = reporter
         self._wake = wake
 
-    def unanswered(self) -> set[Attempt]:
+    def unanswered(self) -> set[RetryKey]:
         return self._tasks.running()
 
     def send(self, choices: Iterable[Iterable[Write]]) -> None:
         """Of each group, it sends the first write that is due, because two to one object would conflict."""
         calls, unanswered = {}, self.unanswered()
         for writes in choices:
-            due = [w for w in writes if self._retries.due(w.attempt, w.content) and w.attempt not in unanswered]
+            due = [w for w in writes if self._retries.due(w.key, w.content) and w.key not in unanswered]
             if due:
-                calls[due[0].attempt] = partial(self._send, due[0], len(due) > 1)
+                calls[due[0].key] = partial(self._send, due[0], len(due) > 1)
         self._tasks.run(calls)
         if self.unanswered() - unanswered:
             self._wake()  # another write may do the job of the one that hangs
@@ -66,15 +66,17 @@ class Writer:
         except (ApiError, OSError) as error:
             self._failed(write, write.subject, str(error), error)
         else:
-            self._retries.succeeded(write.attempt, write.content)
+            self._retries.succeeded(write.key, write.content)
         if more_are_due:
             self._wake()
 
     def _failed(self, write: Write, subject: Subject | None, cause: str, error: ApiError | OSError | None) -> None:
-        before = self._retries.problem(write.attempt)
-        problem = self._retries.failed(write.attempt, ": ".join(filter(None, (write.attempt.path, cause))), error)
-        log.debug("will try again", path=write.attempt.path, name=write.attempt.name, error=cause)
-        if problem and not write.quiet:
+        before = self._retries.problem(write.key)
+        problem = self._retries.failed(write.key, ": ".join(filter(None, (write.key.path, cause))), error)
+        log.debug("will try again", path=write.key.path, name=write.key.name, error=cause)
+        if isinstance(error, OSError):
+            self._reporter.node_warning("VolumeWaiting", problem)
+        elif problem and not write.quiet:
             self._reporter.write_rejected(subject, problem)
         if problem != before:
             self._wake()  # so that the PV says so

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import structlog
 
-from agent.model.ownership import is_on, labelled_for
+from agent.model.ownership import PvChange, is_on, labelled_for
 from common.contract import names
 from common.contract.objects import Node, StorageClass
 from common.contract.volume import PersistentVolume
@@ -19,7 +19,6 @@ from common.kube.resources import NODES, STORAGE_CLASSES, VOLUMES
 log = structlog.get_logger()
 
 MOST_CHANGES = 4096  # a standby makes no passes. Dropping the oldest is no worse than a watch that missed them
-PvChange = tuple[PersistentVolume, bool]  # a state of a PV, and whether it is the last before its deletion
 
 
 class ClusterView:
@@ -116,13 +115,13 @@ class ClusterView:
     def read(self, name: str) -> PersistentVolume | None:
         """The PV as the server has it now."""
         with self.pvs.lock:
-            deletions = [change for change in self._changes if change[1] and change[0].name == name]
+            deletions = [change for change in self._changes if change.deleted and change.pv.name == name]
         if (document := self._api.get(VOLUMES, name)) is None:
             with self.pvs.lock:
                 self._unwatched.pop(name, None)
             return None
         pv = self.absorb(document)
-        if only_lost_its_label := [change for change in deletions if change[0].uid == pv.uid]:
+        if only_lost_its_label := [change for change in deletions if change.pv.uid == pv.uid]:
             self.forget(only_lost_its_label)
         return pv
 
@@ -137,7 +136,7 @@ class ClusterView:
         if change.new is None:
             self._to_reread.add(change.key)
         if state := change.new or change.final:
-            self._changes.append((state, change.new is None))
+            self._changes.append(PvChange(state, deleted=change.new is None))
         self._on_pv(change)
         self._wake()
 

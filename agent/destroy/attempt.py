@@ -1,7 +1,7 @@
 """One try at a wipe, from its lock to its verification. The agent and a Job both run this."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from agent.destroy import checks
 from agent.destroy.custom_cleaner import run_cleaner
 from agent.destroy.device import DeviceWiper
 from agent.destroy.filesystem import finish_filesystem, unprotect, wipe_filesystem
+from agent.destroy.stacks import deactivate_holders, forget_partitions
 from agent.ledger.wipe_lock import Report, WipeLock
 from agent.model.cleaners import FSCLEAN, BuiltIn
 from agent.model.volume import BLOCK, Volume
@@ -33,12 +34,16 @@ def wipe_volume(descriptor: int, volume: Volume, cleaner: BuiltIn | None, tick: 
 class WipeAttempt:
     """`notice` must be hearing of the PV's changes before `perform` is called."""
 
-    def __init__(self, request: WipeRequest, api: Api, state_dir: Path) -> None:
+    def __init__(
+        self, request: WipeRequest, api: Api, state_dir: Path, others: Callable[[], Iterable[WipeRequest]] = tuple
+    ) -> None:
+        """`others` gives the node's other wipes that are due."""
         self.request = request
         self.lock = WipeLock(state_dir, request.identity)
         self.started = self._identity_checked = api.clock.monotonic()
         self.progress: float | None = None
         self._api = api
+        self._others = others
         self._destroying = False
         self._stop_reason = ""
         self._stopped = threading.Event()
@@ -91,15 +96,22 @@ class WipeAttempt:
         try:
             with self.lock.held() as lock:
                 yield lock
-        except (Refused, ApiError) as error:
-            raise (WipeError if self._destroying else Refused)(str(error)) from None
-        except OSError as error:
-            where = f' at "{error.filename}"' if error.filename else ""
-            raise WipeError(f"{error.strerror}{where}; check the disk, and the kernel's log on the node") from None
+        except (Refused, ApiError, OSError) as error:
+            told = str(error)
+            if isinstance(error, OSError):
+                where = f' at "{error.filename}"' if error.filename else ""
+                told = f"{error.strerror}{where}; check the disk, and the kernel's log on the node"
+            raise (WipeError if self._destroying else Refused)(told) from None
 
     def _check(self) -> None:
+        self._free_the_device()
         with self._open():
             checks.ask_server(self._api, self.request)
+
+    # The model test replaces this method, `_open` and `_wipe`, which are all that touch a drive for a built-in wipe.
+    def _free_the_device(self) -> None:
+        if self.request.kind == BLOCK:
+            deactivate_holders(self._api, self.request, self._others())
 
     def _open(self, exclusive: bool = True, write: bool = False) -> AbstractContextManager[tuple[int, Volume]]:
         return checks.the_recorded_volume(self.request, exclusive, write)
@@ -109,7 +121,8 @@ class WipeAttempt:
             self._tick(0 if volume.kind == BLOCK else None)
             self._destroying = True
             level = self._wipe(descriptor, volume, cleaner)
-        with self._open(exclusive=False):  # it must still be in its place
+        with self._open(exclusive=False) as (descriptor, volume):  # it must still be in its place
+            forget_partitions(descriptor, volume)
             return level
 
     def _wipe(self, descriptor: int, volume: Volume, cleaner: BuiltIn | None) -> str:
@@ -120,13 +133,14 @@ class WipeAttempt:
         self._tick_and_identify(None)
         if self.request.kind != BLOCK:
             with self._open() as (descriptor, _):
-                unprotect(descriptor, subvolume=True)
+                unprotect(descriptor)
         self._destroying = True
         variable = "LOCAL_PV_BLKDEVICE" if self.request.kind == BLOCK else "LOCAL_PV_FILESYSTEM"
         run_cleaner(command, {variable: self.request.path}, lock, self._tick_and_identify)
         with self._open(exclusive=False) as (descriptor, volume):
             if volume.kind != BLOCK:
                 return finish_filesystem(descriptor, "custom")
+            forget_partitions(descriptor, volume)
             zero = DeviceWiper(descriptor, volume, self._tick).reads_as_zero()
             return f"custom ({'reads' if zero else 'does not read'} as zero)"
 

@@ -4,10 +4,10 @@ import errno
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from agent.cluster.lookups import live_claim, pvs_of_shared_volume
-from agent.host import mounts
+from agent.host import mounts, stacks
 from agent.host.contents import DIRECT
 from agent.host.identify import open_volume
 from agent.host.sysfs import Sysfs
@@ -61,23 +61,31 @@ def the_recorded_volume(
     """
     if posixpath.dirname(request.path) != request.folder or posixpath.basename(request.path) in ("", ".", ".."):
         raise Refused(f"{request.path} is outside {request.folder}, the folder of its class")
-    with ExitStack() as stack:
+    with ExitStack() as closing:
         try:
             flags = DIRECT | (os.O_RDWR if write else os.O_RDONLY) | (os.O_EXCL if exclusive else 0)
-            descriptor, volume = stack.enter_context(open_volume(request.path, flags))
+            descriptor, volume = closing.enter_context(open_volume(request.path, flags))
         except NotAVolume as error:
             raise Refused(f"{request.host_path}: {error}") from None
         except OSError as error:
             if error.errno == errno.EBUSY:
-                raise Refused(f"{request.host_path} is still mounted or in use; see lsblk on the node") from None
+                raise Refused(f"{request.host_path} is {_what_keeps_it_busy(request)}") from None
             raise Refused(f"{request.host_path} cannot be opened: {error.strerror}; check the disk") from None
-        if (volume.identity, volume.kind) != (request.identity, request.kind):
-            raise Refused(f"{request.host_path} is now {volume.identity}, not {request.identity}")
+        if not request.is_for(volume):
+            raise Refused(f"{request.host_path} is now {' '.join(volume.marks)}, not {request.identity}")
         if exclusive and volume.kind == BLOCK:
             no_loop_is_stacked(request, volume)
         elif exclusive:
             nothing_is_mounted_inside(request, descriptor)
         yield descriptor, volume
+
+
+def _what_keeps_it_busy(request: WipeRequest) -> str:
+    sysfs = Sysfs()
+    with suppress(OSError):
+        if (device := sysfs.by_number(os.stat(request.path).st_rdev)) and (stack := stacks.holders(sysfs, device)):
+            return f"in use by {stacks.describe(sysfs, stack)}"
+    return "still mounted or in use; see lsblk on the node"
 
 
 def no_loop_is_stacked(request: WipeRequest, volume: Volume) -> None:
@@ -102,7 +110,7 @@ def path_still_leads_to_it(request: WipeRequest) -> None:
     """A custom cleaner goes by path, so this is checked while it runs too."""
     try:
         with open_volume(request.path) as (_, volume):
-            changed = volume.identity != request.identity
+            changed = not request.is_for(volume)
     except (OSError, NotAVolume):
         changed = request.kind != BLOCK  # a device may drop out while it formats itself
     if changed:

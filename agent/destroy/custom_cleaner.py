@@ -38,4 +38,4 @@ def run_cleaner(command: Sequence[str], variables: Mapping[str, str], lock: int,
                 cleaner.kill()  # in case it left the group
     if cleaner.returncode:
         ending = f"exited with {cleaner.returncode}" if cleaner.returncode > 0 else f"got signal {-cleaner.returncode}"
-        raise WipeError(f"{command[0]} {ending}{last_line and ': '}{last_line}; see the log, and mend the cleaner")
+        raise WipeError(f"{command[0]} {ending}{last_line and ': '}{last_line}; see the log, and fix the cleaner")

@@ -2,20 +2,17 @@
 
 import ctypes
 import fcntl
-import itertools
 import mmap
 import os
-import random
 import struct
 from collections.abc import Callable, Iterator
 
-from agent.host.contents import PAGE, ends, is_zero_at, signature_places
+from agent.host.contents import PAGE, is_zero_at, sample_places, signature_places
 from agent.host.sysfs import Sysfs, attribute
 from agent.model.cleaners import BuiltIn
 from agent.model.volume import MIB, Volume
 from agent.model.wipe import Tick, WipeError
 
-SAMPLES = 256
 WRITE_STEP = 8 * MIB  # a wipe can stop, and report, between steps
 COMMAND_STEP = 256 * MIB
 _BLKDISCARD = 0x1277
@@ -51,7 +48,7 @@ class DeviceWiper:
 
     def reads_as_zero(self, places: Places | None = None) -> bool:
         os.fsync(self._descriptor)
-        for place in places or self._samples():
+        for place in places or sample_places(self._size):
             self._tick(None)
             if not is_zero_at(self._descriptor, *place):
                 return False
@@ -67,12 +64,12 @@ class DeviceWiper:
 
     def _zeroes_itself(self) -> bool:
         """The command is binding, so a few marks are enough to catch a device that ignores it."""
-        places = self._samples()
-        return self._command_zeroes(self.write_zeroes_command, places, marked=places[2::32])
+        _, _, *between_the_ends = places = sample_places(self._size)
+        return self._command_zeroes(self.write_zeroes_command, places, marked=between_the_ends[::32])
 
     def _discards_to_zero(self) -> bool:
         """A discard is only a hint, and a device may keep any part."""
-        places = self._samples()
+        places = sample_places(self._size)
         if self._size >= COMMAND_STEP + PAGE:  # thin volumes and RAID keep a chunk that two commands each cover in part
             places.append((COMMAND_STEP - PAGE, 2 * PAGE))
         return self._command_zeroes(self.discard, places, marked=places)
@@ -98,7 +95,7 @@ class DeviceWiper:
             for offset, length in self._steps(WRITE_STEP, number, before + passes):
                 self._write_aligned(offset, zeroes[:length])
             os.fsync(self._descriptor)
-        return self._verified("zeroed", self._samples())
+        return self._verified("zeroed", sample_places(self._size))
 
     def _shred(self, passes: int) -> str:
         for number in range(passes):
@@ -119,13 +116,6 @@ class DeviceWiper:
         if not self.reads_as_zero(places):
             raise WipeError("the device does not read back the zeroes that were written; replace the disk")
         return level
-
-    def _samples(self) -> Places:
-        """Both ends, and a page at random in each of SAMPLES equal stretches."""
-        pages = self._size // PAGE
-        bounds = sorted({pages * index // SAMPLES for index in range(SAMPLES + 1)})
-        chosen = (random.randrange(low, high) for low, high in itertools.pairwise(bounds))
-        return ends(self._size) + [(page * PAGE, PAGE) for page in chosen]
 
     def _steps(self, step: int, number: int = 0, passes: int = 1) -> Iterator[tuple[int, int]]:
         for offset in range(0, self._size, step):

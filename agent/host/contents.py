@@ -1,16 +1,19 @@
-"""Reading a volume: whether it is blank, and whether it answers at all."""
+"""Reading a volume: whether it is blank."""
 
+import itertools
 import mmap
 import os
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from agent.host.identify import open_volume, opened
+from agent.host.identify import open_volume
 from agent.host.mounts import Mount
 from agent.model.reasons import SkipReason
-from agent.model.volume import BLOCK, GIB, KIB, MIB, NotAVolume, Volume
+from agent.model.volume import BLOCK, GIB, KIB, MIB, Marks, NotAVolume, Volume
 
 PAGE = 4 * KIB
+SAMPLES = 256
 DIRECT = os.O_DIRECT  # the page cache may be older than what a tenant or another node wrote
 _ZEROES = bytes(MIB)
 
@@ -46,6 +49,14 @@ def ends(size: int) -> list[tuple[int, int]]:
     return [(0, length), (size - length, length)]
 
 
+def sample_places(size: int) -> list[tuple[int, int]]:
+    """Both ends, and then a page at random in each of SAMPLES equal stretches."""
+    pages = size // PAGE
+    bounds = sorted({pages * index // SAMPLES for index in range(SAMPLES + 1)})
+    chosen = (random.randrange(low, high) for low, high in itertools.pairwise(bounds))
+    return ends(size) + [(page * PAGE, PAGE) for page in chosen]
+
+
 def signature_places(size: int) -> list[tuple[int, int]]:
     return ends(size) + [(offset, PAGE) for offset in _DEEP_SIGNATURES if offset + PAGE <= size]
 
@@ -75,33 +86,18 @@ def folder_is_blank(descriptor: int) -> bool:
 
 
 @contextmanager
-def _reading(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> Iterator[tuple[int, Volume]]:
+def _reading(path: str, marks: Marks, table: Mapping[int, Mount] | None = None) -> Iterator[tuple[int, Volume]]:
     with open_volume(path, os.O_RDONLY | DIRECT, table) as (descriptor, volume):
-        if volume.identity != identity:
+        if volume.marks != marks:
             raise NotAVolume(SkipReason.UNREADABLE, "it changed while it was being read")
         yield descriptor, volume
 
 
-def is_all_zero(path: str, identity: str) -> bool:
-    with _reading(path, identity) as (descriptor, volume):
+def is_all_zero(path: str, marks: Marks) -> bool:
+    with _reading(path, marks) as (descriptor, volume):
         return all(is_zero_at(descriptor, at, min(MIB, volume.size - at)) for at in range(0, volume.size, MIB))
 
 
-def is_blank(path: str, identity: str, table: Mapping[int, Mount] | None = None) -> bool:
-    with _reading(path, identity, table) as (descriptor, volume):
+def is_blank(path: str, marks: Marks, table: Mapping[int, Mount] | None = None) -> bool:
+    with _reading(path, marks, table) as (descriptor, volume):
         return device_is_blank(descriptor, volume.size) if volume.kind == BLOCK else folder_is_blank(descriptor)
-
-
-def small_read(descriptor: int, volume: Volume, node: str) -> None:
-    """Raises OSError if the disk fails. A listing may come from memory, so a mount's device is read too."""
-    if volume.kind == BLOCK:
-        read_at(descriptor, 0, min(PAGE, volume.size))
-        return
-    with os.scandir(descriptor) as entries:
-        next(entries, None)
-    try:
-        with opened(node, os.O_RDONLY | os.O_NONBLOCK | DIRECT) as device:
-            if os.fstat(device).st_rdev == volume.device:
-                read_at(device, 0, PAGE)
-    except (FileNotFoundError, PermissionError):
-        return  # an unprivileged pod has no devices

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 
 from agent.host import mounts
 from agent.host.mounts import Mount
-from agent.host.sysfs import Sysfs, block_number, token
+from agent.host.sysfs import Sysfs, block_number
 from agent.model.drive import Drive
+from agent.model.marks import as_mark, token
 from agent.model.reasons import SkipReason
 from agent.model.volume import BLOCK, FILESYSTEM, WEAK, NotAVolume, Usage, Volume
 
@@ -22,8 +23,8 @@ _READ_ONLY = {"ro", "emergency_ro", "shutdown"}
 
 
 @contextmanager
-def opened(path: str, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags)
+def opened(path: str, flags: int, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, flags, dir_fd=folder)
     try:
         yield descriptor
     finally:
@@ -63,6 +64,7 @@ def _device(descriptor: int, sysfs: Sysfs) -> Volume:
         raise NotAVolume(SkipReason.NO_MEDIUM, "the device is detached or has no size", "attach its disk")
     return Volume(
         identity=device.identity,
+        marks=device.marks,
         kind=BLOCK,
         size=device.size,
         device=device.number,
@@ -87,6 +89,8 @@ def _mounted(descriptor: int, path: str, table: Mapping[int, Mount], sysfs: Sysf
     # btrfs gives its mounts a number that is no device's.
     device = sysfs.by_number(mount.device if os.major(mount.device) else block_number(mount.source))
     filesystem = _filesystem_identity(descriptor, mount, space.f_fsid)
+    if sysfs.lost_its_drive(mount, filesystem):
+        raise NotAVolume(SkipReason.NO_MEDIUM, "the drive under this mount is gone", "attach it, and mount it anew")
     usage = Usage(
         used_bytes=(space.f_blocks - space.f_bfree) * space.f_frsize,
         free_bytes=space.f_bavail * space.f_frsize,
@@ -94,7 +98,8 @@ def _mounted(descriptor: int, path: str, table: Mapping[int, Mount], sysfs: Sysf
         free_inodes=space.f_favail,
     )
     return Volume(
-        identity=f"{filesystem}:{token(mount.root)}",
+        identity=(identity := f"{filesystem}:{token(mount.root)}"),
+        marks=(as_mark(identity),),
         kind=FILESYSTEM,
         size=space.f_blocks * space.f_frsize,
         drive=device.drive if device else Drive(kind=mount.fs_type),

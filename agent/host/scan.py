@@ -5,15 +5,16 @@ import math
 import os
 import posixpath
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from agent.config.model import ClassSettings
 from agent.host import contents, mounts
+from agent.host.health import check_health
 from agent.host.identify import open_volume, opened
-from agent.host.mount_points import has_files, has_files_beneath
 from agent.host.mounts import Mount
+from agent.host.spot_checks import SpotChecks
 from agent.host.sysfs import Sysfs
 from agent.model.reasons import Skip, SkipReason
 from agent.model.volume import BLOCK, FILESYSTEM, Entry, NotAVolume, Volume
@@ -33,6 +34,9 @@ class Scan:
     notices: tuple[str, ...] = ()
     unlisted_folders: frozenset[str] = frozenset()  # host folders whose first listing is still under way
     more_to_come: bool = False  # an entry may be about to appear
+    duplicated_marks: frozenset[str] = frozenset()  # those that several drives have, if that can matter
+    unselected: Mapping[str, int] = field(default_factory=dict)  # devices that a rule left for having data, with sizes
+    boot_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +58,19 @@ class Scanner:
         self._under_mounts = Sysfs()  # a mounted device stays what it is, and describing it is most of a scan's cost
         self._last_listing: dict[str, _Listing] = {}
         self._last_volume: dict[str, Volume] = {}
-        self._beneath: Tasks[str, bool] = Tasks(clock, on_late_result)
-        self._stranded: dict[tuple[str, str], tuple[float, bool]] = {}  # by path and identity: when, and what was seen
+        self._spot_checks = SpotChecks(clock, health_period, on_late_result)
+        self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._last_read: dict[str, float] = {}  # by identity: when a small read last worked
 
-    def scan(self, classes: Mapping[str, ClassSettings], published: Collection[str] = (), afresh: bool = True) -> Scan:
+    def scan(
+        self,
+        classes: Mapping[str, ClassSettings],
+        published: Collection[str] = (),
+        bound: Collection[str] = (),
+        afresh: bool = True,
+    ) -> Scan:
         """Entries that a name pattern leaves out are looked at only if their host path is in `published`.
+        Those in `bound` are also looked at for data.
 
         Unless `afresh`, it takes in the late answers to the last scan, and does not ask those disks again.
         """
@@ -106,7 +117,7 @@ class Scanner:
         entries = [
             self._finish(e, classes[e.storage_class], probed[e.path]) if e.path in probed else e for e in entries
         ]
-        entries = self._mark_stranded(entries, published, table)
+        entries = self._spot_checks.annotate(entries, published, bound, table)
         self._last_volume = {entry.path: entry.volume for entry in entries if entry.volume}
         present = {volume.identity for volume in self._last_volume.values()}
         self._last_read = {key: at for key, at in self._last_read.copy().items() if key in present}
@@ -122,12 +133,13 @@ class Scanner:
             notices=tuple(notices),
             unlisted_folders=frozenset(unlisted),
             more_to_come=bool(unlisted),
+            boot_id=self._boot_id,
         )
 
     def blank(self, entries: Collection[Entry]) -> dict[str, bool | Skip]:
         """By host path: whether each is blank right now, or why that cannot be told."""
         table = mounts.read() if entries else {}
-        keyed = {f"{e.path}\0{e.volume.identity}": (e, e.volume.identity) for e in entries if e.volume}
+        keyed = {f"{e.path}\0{e.volume.identity}": (e, e.volume.marks) for e in entries if e.volume}
         found = self._contents.run({k: partial(contents.is_blank, e.path, i, table) for k, (e, i) in keyed.items()})
         return {keyed[k][0].host_path: r if isinstance(r, bool) else _unreadable(r) for k, r in found.items()}
 
@@ -135,39 +147,17 @@ class Scanner:
         """It can take hours, so the answer waits to be used, once, while the disk's record has that version."""
         assert entry.volume
         key = f"{entry.path}\0{entry.volume.identity}\0{version}"
-        result = self._whole_reads.run({key: partial(contents.is_all_zero, entry.path, entry.volume.identity)})[key]
+        result = self._whole_reads.run({key: partial(contents.is_all_zero, entry.path, entry.volume.marks)})[key]
         if isinstance(result, Late):
-            return Skip(SkipReason.READING, "its PV vanished unseen, so all of it is being read for a tenant's data")
+            return Skip(SkipReason.READING, "it may have had a tenant, so all of it is being read")
         return result if isinstance(result, bool) else _unreadable(result)
-
-    def _mark_stranded(
-        self, entries: list[Entry], published: Collection[str], table: Mapping[int, Mount]
-    ) -> list[Entry]:
-        """Looks in the mount point of each PV: every time while nothing is mounted on it, and otherwise seldom."""
-        now, seen, calls = self._clock.monotonic(), {}, {}
-        for entry in entries:
-            if entry.host_path not in published:
-                continue
-            if entry.skip and entry.skip.reason is SkipReason.NOT_MOUNTED:
-                calls[entry.path] = partial(has_files, entry.path)
-            elif entry.volume and entry.volume.kind == FILESYSTEM:
-                last = self._stranded.get((entry.path, entry.volume.identity))
-                if last and not last[1] and now - last[0] < self._health_period:
-                    seen[entry.path, entry.volume.identity] = last
-                else:
-                    calls[entry.path] = partial(has_files_beneath, entry.path, table)
-        found = self._beneath.run(calls)
-        self._stranded = seen | {
-            (e.path, e.volume.identity): (now, found[e.path] is True) for e in entries if e.volume and e.path in found
-        }
-        return [replace(entry, stranded_files=True) if found.get(entry.path) is True else entry for entry in entries]
 
     def _probe(self, path: str, table: Mapping[int, Mount], sysfs: Sysfs) -> Volume:
         with open_volume(path, os.O_RDONLY | contents.DIRECT, table, sysfs) as (descriptor, volume):
             now = self._clock.monotonic()
             if volume.identity not in self._last_read or now - self._last_read[volume.identity] >= self._health_period:
                 device = sysfs.by_number(volume.device) if volume.device else None
-                contents.small_read(descriptor, volume, sysfs.node(device) if device else "")
+                check_health(descriptor, volume, sysfs.node(device) if device else "")
                 self._last_read[volume.identity] = now
             return volume
 
@@ -186,7 +176,7 @@ class Scanner:
             return replace(entry, skip=entry.skip or Skip(SkipReason.NO_MEDIUM, "its disk is gone", "attach it again"))
         if isinstance(result, PermissionError):
             return replace(entry, skip=Skip(SkipReason.NO_ACCESS, f"{_cause(result)}", "devices need a privileged pod"))
-        return replace(entry, volume=last, fault=Condition(Health.FAILING, f"a read gave: {_cause(result)}"))
+        return replace(entry, volume=last, fault=Condition(Health.FAILING, f"a check of it gave: {_cause(result)}"))
 
 
 def _list(folder: str, table: Mapping[int, Mount]) -> _Listing:

@@ -9,11 +9,12 @@ import stat
 import struct
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import quote
 
-from agent.host.mounts import device_number
+from agent.host.device_mapper import linear_start
+from agent.host.mounts import Mount, device_number
 from agent.model.drive import Drive
-from agent.model.volume import WEAK
+from agent.model.marks import START, as_mark, by_kind, tidy, token
+from agent.model.volume import WEAK, Marks
 
 SECTOR = 512  # sysfs counts in these whatever the device's own size
 _LOOP_GET_STATUS64 = 0x4C05
@@ -37,11 +38,6 @@ def attribute(folder: str, name: str) -> str:
         os.close(descriptor)
 
 
-def token(text: str) -> str:
-    """Text from a device or a path, as printable ASCII for an identity."""
-    return quote(os.fsencode(text), safe="/:@+=,")
-
-
 def block_number(path: str, dev: str = "/dev") -> int:
     """The number of the block device at a path under /dev, or 0."""
     try:
@@ -58,7 +54,8 @@ class BlockDevice:
     folder: str  # in sysfs
     type: str  # disk, part, loop, mpath, or what else it is: dm, md, zram, ...
     size: int
-    identity: str
+    identity: str  # what the kernel calls it, for a volume that has no identity yet
+    marks: Marks
     below: frozenset[int]
     drive: Drive
     read_only: bool
@@ -91,10 +88,28 @@ class Sysfs:
     def mapper_name(self, device: BlockDevice) -> str:
         return attribute(device.folder, "dm/name")
 
+    def partitions(self, device: BlockDevice) -> list[BlockDevice]:
+        return [self.by_name(path.split("/")[-2]) for path in glob.glob(f"{glob.escape(device.folder)}/*/partition")]
+
+    def whole(self, partition: BlockDevice) -> BlockDevice:
+        return self.by_name(os.path.basename(os.path.dirname(partition.folder)))
+
+    def slaves(self, folder: str) -> list[BlockDevice]:
+        """The devices that an array or a mapping is made from."""
+        names = os.listdir(f"{folder}/slaves") if os.path.isdir(f"{folder}/slaves") else ()
+        return [self.by_name(name) for name in sorted(names)]
+
+    def lost_its_drive(self, mount: Mount, filesystem: str) -> bool:
+        """A filesystem stays mounted when its drive is pulled, and an idle one shows no error."""
+        if mount.fs_type == "btrfs":
+            members = glob.glob(f"{self.root}/fs/btrfs/{filesystem.removeprefix('btrfs:')}/devices/*")
+            return not all(map(os.path.exists, members))
+        major, minor = os.major(mount.device), os.minor(mount.device)
+        return bool(major) and not os.path.exists(f"{self.root}/dev/block/{major}:{minor}")
+
     def loops_on(self, device: BlockDevice) -> list[str]:
         """Loop devices on it or its partitions, such as the kubelet's on a volume in use. O_EXCL misses them."""
-        partitions = glob.glob(f"{glob.escape(device.folder)}/*/partition")
-        numbers = {device.number, *(self.by_name(path.split("/")[-2]).number for path in partitions)}
+        numbers = {device.number, *(partition.number for partition in self.partitions(device))}
         loops = [name for name in os.listdir(f"{self.root}/block") if name.startswith("loop")]
         return [name for name in loops if self._backing_device(f"{self.root}/block/{name}") in numbers - {0}]
 
@@ -118,11 +133,11 @@ class Sysfs:
         if attribute(folder, "partition"):
             whole = self.by_name(os.path.basename(os.path.dirname(folder)))
             kind, drive, queue, below = "part", whole.drive, whole.queue, whole.below | {whole.number}
-            identity = self._partition_identity(folder, whole)
+            identity, marks = self._identify_partition(folder, whole)
         else:
             family = match[0] if (match := _FAMILY.match(name)) else name
             kind, drive, queue = _type(folder, family), _drive(folder, _KINDS.get(family, family)), f"{folder}/queue"
-            below, identity = self._below(folder, family), _identity(folder, family, drive)
+            below, (identity, marks) = self._below(folder, family), self._identify(folder, family, drive)
         return BlockDevice(
             name=name,
             number=device_number(attribute(folder, "dev") or "0:0"),  # a hidden path of a multipath device has none
@@ -130,6 +145,7 @@ class Sysfs:
             type=kind,
             size=int(attribute(folder, "size") or 0) * SECTOR,
             identity=identity,
+            marks=marks,
             below=below,
             drive=drive,
             read_only=attribute(folder, "ro") == "1",
@@ -137,12 +153,11 @@ class Sysfs:
         )
 
     def _below(self, folder: str, family: str) -> frozenset[int]:
-        parts = []
         if family == "loop":
             backing = self._backing_device(folder)
             parts = [device] if backing and (device := self.by_number(backing)) else []
-        elif os.path.isdir(f"{folder}/slaves"):
-            parts = [self.by_name(name) for name in os.listdir(f"{folder}/slaves")]
+        else:
+            parts = self.slaves(folder)
         return frozenset(number for part in parts for number in (part.number, *part.below))
 
     def _backing_device(self, folder: str) -> int:
@@ -155,13 +170,28 @@ class Sysfs:
         except OSError:
             return block_number(backing)
 
-    def _partition_identity(self, folder: str, whole: BlockDevice) -> str:
-        """Its place on its disk. Its UUID is second best: clones share it, and on most kernels only udev tells it."""
+    def _identify(self, folder: str, family: str, drive: Drive) -> tuple[str, Marks]:
+        """An identity for a whole device, and its marks. None is from its contents, which its tenant may change."""
+        found, uuid = _names(folder, family, drive), attribute(folder, "dm/uuid")
+        marks = by_kind(map(as_mark, reversed(found)))
+        identity = as_mark(found[0]) if found[0].startswith(WEAK) else found[0]
+        if family == "dm" and (lower := self.slaves(folder)):
+            number, of_drive = device_number(attribute(folder, "dev")), by_kind(lower[0].marks)
+            if uuid.startswith("mpath-"):  # it is the drive that its paths lead to, and is in no one slot
+                marks |= {kind: mark for kind, mark in of_drive.items() if kind != WEAK}
+            if uuid.startswith("part") and (start := linear_start(number, self.dev)) is not None:  # made by kpartx
+                marks = {kind: f"{mark}{START}{start}" for kind, mark in of_drive.items()} | marks
+        return identity, tuple(sorted(marks.values()))
+
+    def _identify_partition(self, folder: str, whole: BlockDevice) -> tuple[str, Marks]:
+        """Its place on its drive. Its UUID is second best: clones share it, and on most kernels only udev tells it."""
+        start = f"{START}{attribute(folder, 'start')}"
+        marks = tuple(mark + start for mark in whole.marks)
         if whole.identity.startswith(WEAK):
             told = re.search(r"^PARTUUID=(.+)$", attribute(folder, "uevent"), re.MULTILINE)
             if uuids := [told[1]] if told else self.aliases("by-partuuid").get(os.path.basename(folder)):
-                return f"part:{token(uuids[0].lower())}"
-        return f"{whole.identity}:start:{attribute(folder, 'start')}"
+                return (identity := f"part:{token(uuids[0].lower())}"), (identity, *marks)
+        return whole.identity + start, marks
 
 
 def _loop_status_rdev(node: str) -> int:
@@ -182,12 +212,8 @@ def _drive(folder: str, kind: str) -> Drive:
     serial = attribute(folder, "serial") or attribute(folder, "device/serial") or _unit_serial(folder)
     vendor = attribute(folder, "device/vendor")
     rotational = {"0": False, "1": True}.get(attribute(folder, "queue/rotational"))
-    model, vendor, serial = (_tidy(text) for text in (attribute(folder, "device/model"), vendor, serial))
+    model, vendor, serial = (tidy(text) for text in (attribute(folder, "device/model"), vendor, serial))
     return Drive(kind=kind, model=model, vendor=vendor, serial=serial, rotational=rotational)
-
-
-def _tidy(text: str) -> str:
-    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 def _unit_serial(folder: str) -> str:
@@ -199,18 +225,19 @@ def _unit_serial(folder: str) -> str:
         return ""
 
 
-def _identity(folder: str, family: str, drive: Drive) -> str:
-    """Never from the filesystem on it, which its tenant may change."""
+def _names(folder: str, family: str, drive: Drive) -> list[str]:
+    """All that the kernel tells a whole device by, the best first."""
     if family == "loop" and (backing := attribute(folder, "loop/backing_file")):
         offset = attribute(folder, "loop/offset")
-        return f"loop:{token(backing.removesuffix(' (deleted)'))}" + (f"@{offset}" if offset not in ("", "0") else "")
-    for scheme, name in (("dm", "dm/uuid"), ("md", "md/uuid"), ("wwid", "wwid"), ("wwid", "device/wwid")):
-        if (value := attribute(folder, name)).strip("0-:"):
-            return f"{scheme}:{token(_tidy(value))}"
+        return [f"loop:{token(backing.removesuffix(' (deleted)'))}" + (f"@{offset}" if offset not in ("", "0") else "")]
+    found = [
+        f"{scheme}:{token(tidy(value))}"
+        for scheme, name in (("dm", "dm/uuid"), ("md", "md/uuid"), ("wwid", "wwid"), ("wwid", "device/wwid"))
+        if (value := attribute(folder, name)).strip("0-:")
+    ]
     if drive.serial:
         namespace = attribute(folder, "nsid")
-        return f"serial:{token(drive.model)}:{token(drive.serial)}" + (f":{namespace}" if namespace else "")
-    # The slot that it sits in outlasts its kernel name, unless it is virtual.
-    place = folder.partition("/devices/")[2]
-    slot = attribute(folder, "dm/name") or (place if place.startswith("virtual/") else place.partition("/block/")[0])
-    return f"{WEAK}{token(slot)}"
+        found.append(f"serial:{token(drive.model)}:{token(drive.serial)}" + (f":{namespace}" if namespace else ""))
+    if not (place := folder.partition("/devices/")[2]).startswith("virtual/"):
+        return [*found, f"{WEAK}{token(re.split('/block/|/nvme/', place)[0])}"]
+    return found or [f"{WEAK}{token(attribute(folder, 'dm/name') or place)}"]  # a virtual device has no slot

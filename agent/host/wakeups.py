@@ -25,12 +25,14 @@ _SETTLE_MS = 50  # an editor's rename-and-write is one change to the config
 class Wakeups:
     """Each source is optional: without it, the periodic rescan still finds the change."""
 
-    def __init__(self, config_dir: Path, on_disks: Callable[[], None], on_config: Callable[[], None]) -> None:
-        self._on_disks = on_disks
+    def __init__(self, config_dir: Path, on_host_change: Callable[[], None], on_config: Callable[[], None]) -> None:
+        self._on_host_change = on_host_change
         self._on_config = on_config
         self._poll = select.poll()
         self._watches: set[int] = set()
-        self._lookups: Tasks[str, int] = Tasks(Clock(), on_disks)  # the way to a folder may lead over a disk that hangs
+        self._lookups: Tasks[str, int] = Tasks(
+            Clock(), on_host_change
+        )  # the way to a folder may lead over a disk that hangs
         # inotify never reports a mount. The table is always readable, so only POLLPRI means a change.
         self._poll.register(os.open(MOUNTINFO, os.O_RDONLY), select.POLLPRI)
         self._folders = self._config = self._kernel = None
@@ -70,12 +72,12 @@ class Wakeups:
                     self._config.read(read_delay=_SETTLE_MS)
                     self._on_config()
                 elif self._kernel and descriptor == self._kernel.fileno():
-                    if _is_about_a_disk(self._kernel):
-                        self._on_disks()
+                    if _is_about_a_block_device(self._kernel):
+                        self._on_host_change()
                 else:
                     if self._folders and descriptor == self._folders.fileno():
                         self._folders.read(timeout=0)
-                    self._on_disks()
+                    self._on_host_change()
 
 
 def _watch_nearest(inotify: INotify, folder: Path) -> int:
@@ -87,7 +89,7 @@ def _watch_nearest(inotify: INotify, folder: Path) -> int:
         return _watch_nearest(inotify, folder.parent)
 
 
-def _is_about_a_disk(kernel: socket.socket) -> bool:
+def _is_about_a_block_device(kernel: socket.socket) -> bool:
     try:
         return b"\0SUBSYSTEM=block\0" in kernel.recv(1 << 14)
     except OSError:

@@ -10,9 +10,11 @@ from agent.ledger.file import Ledger, LedgerError
 from agent.model.lifecycle import History
 from agent.model.naming import upstream_name
 from agent.model.reasons import Skip
-from agent.plan import eligibility, manifest, messages
+from agent.model.volume import capacity
+from agent.plan import eligibility, messages
 from agent.plan.facts import Snapshot, VolumeFacts
-from agent.plan.pairing import pair
+from agent.plan.lookalikes import missing_lookalikes
+from agent.plan.pairing import identified, pair
 from common.contract.objects import Node
 from common.runtime.clock import Clock
 from common.runtime.logs import printable
@@ -29,9 +31,16 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
     scanner = Scanner(clock, 0, lambda: None)
     scan = _settled_scan(scanner, config, clock)
     blank = scanner.blank(scan.entries)
-    snapshot = Snapshot(node=Node(name=node_name, labels={}), config=config, history=history, entries=scan.entries)
+    snapshot = Snapshot(
+        node=Node(name=node_name, labels={}),
+        config=config,
+        history=history,
+        entries=identified(scan.entries, history, ()),
+    )
     volumes = sorted(pair(snapshot, history.volumes), key=lambda facts: facts.path)
-    selection = Selector(clock, lambda: None, patient=False).select(config.classes, Taken.of(history, scan.entries, ()))
+    selection = Selector(clock, lambda: None, patient=False).select(
+        config.classes, Taken.of(history, scan.entries, (), config.classes)
+    )
 
     lines = [f"warning: {warning}" for warning in loaded.warnings]
     for name, settings in sorted(config.classes.items()):
@@ -60,13 +69,15 @@ def _describe(facts: VolumeFacts, blank: bool | Skip | None) -> str:
     if skip := messages.skip(obstacle, facts) if obstacle else blank if isinstance(blank, Skip) else None:
         return f"skip     {entry.name}: {skip.reason}: {skip.detail}"
     assert volume
-    notes = [f"{volume.kind.lower()} of {format_bytes(manifest.capacity(volume.size))}", volume.identity]
+    notes = [f"{volume.kind.lower()} of {format_bytes(capacity(volume.size))}", volume.identity]
     if node := facts.snapshot.node.name:
         notes.insert(0, upstream_name(entry.name, node, entry.storage_class))
     verb = "publish"
     if facts.record:
         verb = "known"
         notes.append(f"the ledger has it as {facts.record.state.name}")
+    elif blank and missing_lookalikes(facts):
+        notes.append("a used disk like it is missing, so it is held unless it is blank")
     elif blank:
         notes.append("blank")
     elif reason := eligibility.reason_to_hold_unknown_data(facts):

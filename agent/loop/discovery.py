@@ -10,6 +10,8 @@ from agent.config.model import Config
 from agent.host.scan import Scan, Scanner
 from agent.host.selection.selector import Selection, Selector, Taken, Verdict
 from agent.ledger.file import Ledger
+from agent.model.marks import KnownVolumes
+from common.contract.volume import PersistentVolume
 
 
 class Discovery:
@@ -23,18 +25,34 @@ class Discovery:
         self._ledger = ledger
 
     def rescan(self, config: Config, afresh: bool = True) -> None:
-        """Unless `afresh`, it only takes in the late answers to the last scan."""
-        pvs, _ = self._view.snapshot()
-        published = {posixpath.normpath(pv.path) for pv in pvs}
-        scan = self._scanner.scan(config.classes, published, afresh)
-        selection = self._selector.select(config.classes, Taken.of(self._ledger.history, scan.entries, pvs))
+        """A small pass of its own, which comes first so that no plan is made from a stale link.
 
-        changed, problems = self._apply_links(config, selection)
-        if changed:  # so that no plan is made from a link that has just been corrected
-            scan = self._scanner.scan(config.classes, published)
-        more_to_come = scan.more_to_come or selection.slow or selection.settles_in is not None
-        self.scan = replace(scan, problems=(*scan.problems, *problems), more_to_come=more_to_come)
+        Unless `afresh`, it only takes in the late answers to the last scan.
+        """
+        pvs, _ = self._view.snapshot()
+        scan = self._observe_folders(config, pvs, afresh)
+        taken = Taken.of(self._ledger.history, scan.entries, pvs, config.classes)
+        selection = self._selector.select(config.classes, taken)
+
+        changed, link_problems = self._apply_links(config, selection)
+        if changed:
+            scan = self._observe_folders(config, pvs, afresh=True)
         self.verdicts, self.settles_in = selection.verdicts, selection.settles_in
+        self.scan = replace(
+            scan,
+            problems=(*scan.problems, *link_problems),
+            more_to_come=scan.more_to_come or selection.slow or selection.settles_in is not None,
+            unselected=selection.with_data,
+        )
+
+    def _observe_folders(self, config: Config, pvs: Sequence[PersistentVolume], afresh: bool) -> Scan:
+        published = {posixpath.normpath(pv.path) for pv in pvs}
+        bound = {posixpath.normpath(pv.path) for pv in pvs if pv.phase == "Bound"}
+        scan = self._scanner.scan(config.classes, published, bound, afresh)
+        known = KnownVolumes.of(self._ledger.history, pvs)
+        if any(entry.volume and known.changed_slot(entry.volume.marks) for entry in scan.entries):
+            return replace(scan, duplicated_marks=self._selector.read_devices().duplicated)
+        return scan
 
     def _apply_links(self, config: Config, selection: Selection) -> tuple[bool, list[str]]:
         """A link goes into the ledger before it is made, because one that is not there would never be corrected."""

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent.apply.applier import FETCH
-from agent.apply.pv_writes import attempt_at
+from agent.apply.pv_writes import retry_key
 from agent.apply.retries import Retries
 from agent.cluster import lookups
 from agent.cluster.view import ClusterView
@@ -20,9 +20,15 @@ from common.kube.errors import ApiError
 from common.runtime.tasks import Late, Tasks
 
 GOOD_FOR = 30.0  # how long a volume's facts are kept while it waits for another one
-SEARCH_GOOD_FOR = 300.0
+GOOD_AFTER_DECIDING = 5.0
+SEARCH_GOOD_FOR = 5.0
 SHARED_GRACE = 60.0  # how long a shared volume is left to the node that last had it, once that has no PV for it
 _SEARCH = "search"
+
+
+class _Kept(NamedTuple):
+    fetched: Fetched
+    until: float
 
 
 class Fetcher:
@@ -35,20 +41,24 @@ class Fetcher:
         self._scanner = scanner
         self._tasks = tasks
         self._retries = retries
-        self._kept: dict[Hashable, tuple[float, Fetched]] = {}
+        self._kept: dict[Hashable, _Kept] = {}
         self._searched_at: dict[str, float] = {}  # by identity: when a search ended that it was there for throughout
         self._started = self._clock.monotonic()
         self._peer_seen: dict[str, float] = {}
 
     def forget_peers(self) -> None:
-        self._kept = {key: kept for key, kept in self._kept.items() if kept[1] != Fetched(peers=kept[1].peers)}
+        self._kept = {
+            key: kept
+            for key, kept in self._kept.items()
+            if kept.fetched.peers is None or kept.fetched != Fetched(peers=kept.fetched.peers)
+        }
 
     def plan_all(self, volumes: Sequence[VolumeFacts]) -> list[Step]:
         """A step for each volume. Its action is `Fetch` only if that fact is slow to come, or failed."""
         now = self._clock.monotonic()
-        kept = {key: fetched for key, (when, fetched) in self._kept.items() if now - when < GOOD_FOR}
-        steps = [plan(replace(f, fetched=kept[_key(f)]) if kept and _key(f) in kept else f) for f in volumes]
-        present = {facts.volume.identity for facts in volumes if facts.volume and not facts.record}
+        self._kept = {key: kept for key, kept in self._kept.items() if now < kept.until}
+        steps = [plan(self._with_kept(facts)) for facts in volumes]
+        present = {facts.volume.identity for facts in volumes if facts.volume}
         self._searched_at = {identity: at for identity, at in self._searched_at.copy().items() if identity in present}
 
         asking: Iterable[int] = range(len(steps))
@@ -58,10 +68,9 @@ class Fetcher:
                 steps[index] = plan(replace(facts, fetched=replace(facts.fetched, **answer)))
             asking = answers.keys()
 
-        waiting = {_key(step.facts): _final(step.facts.fetched) for step in steps if _still_waits(step)}
-        self._kept = {
-            key: self._kept[key] if kept.get(key) == fetched else (now, fetched) for key, fetched in waiting.items()
-        }
+        for step in steps:
+            if step.facts.fetched != Fetched() or isinstance(step.action, Fetch):
+                self._keep(step)
         return steps
 
     def search(self, snapshot: Snapshot) -> bool:
@@ -71,36 +80,58 @@ class Fetcher:
             raise result
         return not isinstance(result, Late)
 
+    def _with_kept(self, facts: VolumeFacts) -> VolumeFacts:
+        kept = self._kept.get(_key(facts)) if self._kept else None
+        return replace(facts, fetched=kept.fetched) if kept else facts
+
+    def _keep(self, step: Step) -> None:
+        """Facts that were slow to come also outlast the decision a little, or two slow volumes would take turns."""
+        key, fetched, now = _key(step.facts), _final(step.facts.fetched), self._clock.monotonic()
+        if (before := self._kept.get(key)) and before.fetched == fetched:
+            return
+        if _still_waits(step):
+            self._kept[key] = _Kept(fetched, now + GOOD_FOR)
+        elif before:
+            self._kept[key] = _Kept(fetched, now + GOOD_AFTER_DECIDING)
+
     def _fetch(self, asking: dict[int, Step]) -> dict[int, dict[str, Any]]:
         """The new field of `Fetched` for each step that got its answer."""
         wanted = {i: (step.facts, step.action.fact) for i, step in asking.items() if isinstance(step.action, Fetch)}
         blank = self._scanner.blank([f.entry for f, fact in wanted.values() if fact is Fact.BLANK and f.entry])
         answers: dict[int, Any] = {}
-        keys: dict[int, Hashable] = {}
+        task_of: dict[int, Hashable] = {}
         calls: dict[Hashable, Callable[[], Any]] = {}
         for index, (facts, fact) in wanted.items():
             if fact is Fact.BLANK:
                 answers[index] = blank[facts.path]
-            elif fact is Fact.ALL_ZERO and facts.entry and facts.record:
-                answers[index] = self._scanner.all_zero(facts.entry, facts.record.version)
+            elif fact is Fact.ALL_ZERO and facts.entry:
+                answers[index] = self._scanner.all_zero(facts.entry, facts.record.version if facts.record else 0)
             elif fact is Fact.SEARCHED and self._was_searched_for(facts):
                 answers[index] = True
-            elif self._retries.due(attempt_at(FETCH, facts)):
-                keys[index] = _SEARCH if fact is Fact.SEARCHED else (_key(facts), fact)
-                calls[keys[index]] = partial(self._ask_server, facts, fact)
+            elif self._retries.due(retry_key(FETCH, facts)):
+                task_of[index] = _SEARCH if fact is Fact.SEARCHED else (_key(facts), fact)
+                calls[task_of[index]] = partial(self._ask_server, facts, fact)
         results = self._tasks.run(calls)
-        for index, key in keys.items():
-            facts, attempt = wanted[index][0], attempt_at(FETCH, wanted[index][0])
-            if isinstance(result := results[key], ApiError):
-                self._retries.failed(attempt, f"{facts.path}: {result}", result)
-            elif isinstance(result, Exception):
-                raise result
-            elif key == _SEARCH and not isinstance(result, Late) and not self._was_searched_for(facts):
-                self._retries.postpone(attempt)  # the volume came after that search had begun
-            elif not isinstance(result, Late):
-                self._retries.succeeded(attempt)
-                answers[index] = result
-        return {index: {wanted[index][1].name.lower(): answer} for index, answer in answers.items()}
+        for index, task in task_of.items():
+            if self._is_answer(results[task], *wanted[index]):
+                answers[index] = results[task]
+        return {index: {wanted[index][1].value: answer} for index, answer in answers.items()}
+
+    def _is_answer(self, result: object, facts: VolumeFacts, fact: Fact) -> bool:
+        """If it is not, this sees to the next try."""
+        key = retry_key(FETCH, facts)
+        if isinstance(result, Late):
+            return False
+        if isinstance(result, ApiError):
+            self._retries.failed(key, f"{facts.path}: {result}", result)
+            return False
+        if isinstance(result, Exception):
+            raise result
+        if fact is Fact.SEARCHED and not self._was_searched_for(facts):
+            self._retries.postpone(key)  # the volume came after that search had begun
+            return False
+        self._retries.succeeded(key)
+        return True
 
     def _ask_server(self, facts: VolumeFacts, fact: Fact) -> object:
         pv, record = facts.pv, facts.record
@@ -138,8 +169,9 @@ class Fetcher:
         return True
 
     def _was_searched_for(self, facts: VolumeFacts) -> bool:
+        """A create that is refused for days must not cost a search at each try. Offering needs a recent one."""
         when = self._searched_at.get(facts.volume.identity) if facts.volume else None
-        return when is not None and self._clock.monotonic() - when < SEARCH_GOOD_FOR
+        return when is not None and (facts.pv is None or self._clock.monotonic() - when < SEARCH_GOOD_FOR)
 
 
 def _key(facts: VolumeFacts) -> Hashable:

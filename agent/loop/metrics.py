@@ -69,7 +69,7 @@ class Gauges(Collector):
             yield _gauge(f"filesystem_{figure}", "Of a mounted volume, at the last rescan", ("pv", "class"), values)
 
     def _wipe_gauges(self) -> Iterator[Metric]:
-        wipes, ended = self._reconciler.wipes.snapshot(), self._reconciler.counters.wipes_in_agent
+        wipes, ended = self._reconciler.wipes.all(), self._reconciler.counters.wipes_in_agent
         yield _gauge("proctable_running", "Wipes running in the agent", (), {(): sum(bool(w.attempt) for w in wipes)})
         yield _gauge("proctable_succeeded", "Wipes that finished in the agent", (), {(): ended[True]})
         yield _gauge("proctable_failed", "Wipes that failed in the agent", (), {(): ended[False]})

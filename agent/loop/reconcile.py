@@ -1,6 +1,6 @@
 """One pass over the node: observe, plan, save the ledger, apply."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -17,13 +17,13 @@ from agent.host.scan import Scan
 from agent.ledger.file import Ledger
 from agent.loop import taint
 from agent.loop.fetch import Fetcher
-from agent.model.lifecycle import History, Record
+from agent.model.lifecycle import History, Record, Wiping
 from agent.model.reasons import SkipReason
 from agent.plan import messages, records
-from agent.plan.actions import Hold, Keep, SkipEntry, Step, Wipe
+from agent.plan.actions import Fetch, Hold, Idle, Keep, SkipEntry, Step, Wipe
 from agent.plan.facts import Snapshot
 from agent.plan.history import catch_up
-from agent.plan.pairing import pair
+from agent.plan.pairing import identified, pair
 from common.kube.api import Api
 from common.kube.errors import Conflict
 
@@ -62,12 +62,13 @@ class Reconciler:
 
         self.ledger.history = _next_history(snapshot, known, steps)
         self.view.forget(snapshot.pv_changes)
+        self.wipes.discard_reports(_wipes_to_begin(steps))
         self._save_ledger()
 
         self.steps = steps
         self._apply(snapshot, steps, began)
         if any(isinstance(step.action, Keep) and step.record not in (None, step.facts.record) for step in steps):
-            self.wake()  # the ledger has taken up a PV, which may need no write that would cause the next pass
+            self.wake()  # a PV that has just been adopted needs another pass, even if no write to it causes one
         return self._conclude(snapshot, scan, steps)
 
     def resync(self) -> None:
@@ -86,8 +87,7 @@ class Reconciler:
                 result = f"{outcome.level} at {self.api.clock.timestamp()}"
                 record = records.wipe_finished(record, outcome.request, result)
                 self.ledger.history = replace(history, volumes={**history.volumes, identity: record})
-                if self._save_ledger():
-                    self.wipes.recorded(identity)
+                self._save_ledger()
         return failed
 
     def _save_ledger(self) -> bool:
@@ -96,7 +96,8 @@ class Reconciler:
         return saved
 
     def _observe(self, config: Config, scan: Scan) -> Snapshot:
-        being_created = self.applier.being_created()  # first, or one could end between the two and be in neither
+        # This comes before the PVs. The other way round, a create that ends in between would show in neither.
+        being_created = self.applier.being_created()
         pvs, pv_changes = self.view.snapshot()
         if (node := self.view.node) is None:
             raise Conflict("the Node has just been deleted")
@@ -105,7 +106,9 @@ class Reconciler:
             config=config,
             classes={storage_class.name: storage_class for storage_class in self.view.classes.values()},
             history=self.ledger.history,
-            entries=scan.entries,
+            entries=identified(scan.entries, self.ledger.history, pvs, scan.duplicated_marks),
+            unselected=scan.unselected,
+            boot_id=scan.boot_id,
             unlisted_folders=scan.unlisted_folders,
             pvs=pvs,
             pv_changes=pv_changes,
@@ -127,7 +130,10 @@ class Reconciler:
     def _apply(self, snapshot: Snapshot, steps: Sequence[Step], began: float) -> None:
         self.wipes.prepare(set(self.ledger.history.volumes))
         writes = self.applier.writes_for(steps, began, self.ledger.problem)
-        wiping = {step.facts.volume.identity for step in steps if isinstance(step.action, Wipe) and step.facts.volume}
+        # A volume that is undecided for now keeps what is known of its wipe, such as that it keeps failing.
+        wiping = {
+            s.facts.volume.identity for s in steps if s.facts.volume and isinstance(s.action, Wipe | Fetch | Idle)
+        }
         self.wipes.keep_only(wiping, [pv for pv in snapshot.pvs if pv.uid in self.ledger.history.pvs], snapshot.config)
         self.writer.send([*([write] for write in self.jobs.deletions()), *writes])
         self.reporter.lasting_conditions(steps)
@@ -151,12 +157,20 @@ class Reconciler:
         return problems
 
 
+def _wipes_to_begin(steps: Sequence[Step]) -> Iterator[str]:
+    for facts in (step.facts for step in steps if isinstance(step.action, Wipe)):
+        if facts.volume and facts.record and not isinstance(facts.record.state, Wiping):
+            yield facts.volume.identity
+
+
 def _next_history(snapshot: Snapshot, known: dict[str, Record], steps: Sequence[Step]) -> History:
     volumes, pvs = dict(known), {}
     for step in steps:
         facts, action = step.facts, step.action
         if step.record and facts.volume:
             volumes[facts.volume.identity] = step.record
+        if facts.volume and not facts.overlaps and (record := volumes.get(facts.volume.identity)):
+            volumes[facts.volume.identity] = records.seen(record, facts)
         if facts.pv and facts.ours:
             # This stands in for the PV's annotation, should the server not keep that.
             identifies = isinstance(action, Keep | Hold) and action.identify

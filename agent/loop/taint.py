@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import structlog
 
-from agent.apply.retries import Attempt
+from agent.apply.retries import RetryKey
 from agent.apply.writer import Write
 from agent.model.reasons import SkipReason
 from agent.plan import messages
@@ -56,4 +56,4 @@ def lift(api: Api, snapshot: Snapshot) -> Write:
         api.patch(NODES, node.name, {"metadata": {"resourceVersion": str(node.version)}, "spec": {"taints": others}})
         log.info("lifted the start-up taint", key=key)
 
-    return Write(attempt=Attempt("untaint", "", node.name), content=key, send=send)
+    return Write(key=RetryKey("untaint", "", node.name), content=key, send=send)

@@ -25,7 +25,7 @@ class Signals:
 
     def __init__(self, clock: Clock) -> None:
         self.any = threading.Event()
-        self.disks = threading.Event()
+        self.host = threading.Event()
         self.answer = threading.Event()
         self.config = threading.Event()
         self.stopping = False
@@ -35,11 +35,11 @@ class Signals:
     def wake(self) -> None:
         self.any.set()
 
-    def disks_changed(self) -> None:
-        self.disks.set()
+    def host_changed(self) -> None:
+        self.host.set()
         self.any.set()
 
-    def disk_answered(self) -> None:
+    def read_answered(self) -> None:
         self.answer.set()
         self.any.set()
 
@@ -95,7 +95,7 @@ class Loop:
                 now = self._clock.monotonic()
                 if now < self._not_before:
                     self._next_pass = self._not_before
-                elif woken or signals.disks.is_set() or now >= self._next_pass:
+                elif woken or signals.host.is_set() or now >= self._next_pass:
                     self._pass(now)
                 signals.busy_since = None
                 if not signals.stopping:
@@ -110,7 +110,7 @@ class Loop:
         if _take(self._signals.config) or now >= self._next_config:
             self._next_config = now + self._config_period
             if config.reload():
-                self._signals.disks.set()
+                self._signals.host.set()
         self._reconciler.jobs.switch(config.current.use_job_for_cleaning)
         if config.error:
             self._reconciler.reporter.node_warning("ConfigRejected", f"the last good config stays: {config.error}")
@@ -120,7 +120,7 @@ class Loop:
     def _pass(self, now: float) -> None:
         reconciler, config = self._reconciler, self._config.current
         if not self._leading() or reconciler.view.problems():
-            self._signals.disks.clear()
+            self._signals.host.clear()
             self._next_scan, self._next_pass = 0, now + self._discovery_period
             if not self._leading():
                 self.problems, reconciler.steps, self._discovery.verdicts = [STARTING], (), ()
@@ -129,9 +129,9 @@ class Loop:
             if now >= self._next_resync:
                 self._next_resync = now + max(config.min_resync_period, self._discovery_period) * random.uniform(1, 2)
                 reconciler.resync()
-            answered, changed = _take(self._signals.answer), _take(self._signals.disks)
+            answered, changed = _take(self._signals.answer), _take(self._signals.host)
             if changed or now >= self._next_scan:
-                self._rescan(now, changed)
+                self._rescan(changed)
             elif answered:
                 self._discovery.rescan(config, afresh=False)
             if (problems := reconciler.reconcile(config, self._discovery.scan, now)) is not None:
@@ -149,7 +149,7 @@ class Loop:
         waits = [wait for wait in (reconciler.wipes.next_look(), reconciler.retries.next_retry()) if wait is not None]
         self._next_pass = min([self._next_scan, *(self._clock.monotonic() + max(wait, 0.01) for wait in waits)])
 
-    def _rescan(self, now: float, changed: bool) -> None:
+    def _rescan(self, changed: bool) -> None:
         reconciler, config = self._reconciler, self._config.current
         if changed or not self._next_scan or self._discovery.scan.problems:
             self._wakeups.watch([settings.folder for settings in config.classes.values()])
@@ -158,7 +158,9 @@ class Loop:
         reconciler.fetcher.forget_peers()
         if changed:
             reconciler.wipes.retry_refused()
-        self._next_scan = now + min(self._discovery_period, self._discovery.settles_in or self._discovery_period)
+        self._next_scan = self._clock.monotonic() + min(
+            self._discovery_period, self._discovery.settles_in or self._discovery_period
+        )
 
 
 def _take(event: threading.Event) -> bool:

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator
 
+from agent.model.volume import Marks
 from common.contract.volume import ClaimRef
 
 
@@ -110,6 +111,9 @@ class Record:
     pv_name: str = ""
     pv_uid: str = ""  # empty until the PV of that name has been seen
     version: int = 0  # the PV's resource version when this record last changed
+    marks: Marks = ()  # all that it was ever known by
+    size: int = 0
+    had_signature: bool = False  # it was not blank when last looked at, so its ends would give it away
     stamp: str = ""  # what the agent last put, or is about to put, in the PV's `last-claim` annotation
 
     @property

@@ -1,10 +1,17 @@
-"""Which PVs are on this node."""
+"""Which PVs are on this node, and what is seen of them."""
+
+from typing import NamedTuple
 
 from common.contract import names
 from common.contract.affinity import NODE_NAME, Host, named_hosts
 from common.contract.objects import Node
 from common.contract.ownership import publishing_nodes
 from common.contract.volume import PersistentVolume
+
+
+class PvChange(NamedTuple):
+    pv: PersistentVolume
+    deleted: bool  # this is the PV's last state
 
 
 def published_on(node: Node, pv: PersistentVolume) -> bool:

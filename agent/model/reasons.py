@@ -12,6 +12,7 @@ class Reason(Enum):
     IN_USE_UNDER_OTHER_PV = auto()
     PV_DELETED_WITH_DATA = auto()
     MOVED_WITH_DATA = auto()
+    MAY_BE_MISSING_VOLUME = auto()
     UNKNOWN_DATA_CLASS_HOLDS = auto()
     UNKNOWN_DATA_SHARED = auto()
     UNKNOWN_DATA_LEDGER_LOST = auto()
@@ -37,6 +38,7 @@ class Reason(Enum):
 
     # What a PV waits for.
     WAITS_FOR_VOLUME = auto()
+    WAITS_FOR_OWN_VOLUME = auto()
     WAITS_FOR_HEALTH = auto()
     WAITS_FOR_READ = auto()
     WAITS_FOR_OVERLAP = auto()

@@ -9,6 +9,13 @@ from common.contract.conditions import Condition
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 FILESYSTEM, BLOCK = "Filesystem", "Block"
 WEAK = "weak:"  # starts an identity that another volume could come to have
+Marks = tuple[str, ...]  # see marks.py
+
+
+def capacity(size: int) -> int:
+    """The size as a PV shows it."""
+    unit = GIB if size >= 10 * GIB else MIB if size >= 10 * MIB else 1
+    return size // unit * unit
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,7 +30,8 @@ class Usage:
 class Volume:
     """A block device or a mounted folder."""
 
-    identity: str  # tells it from any other volume, under any name
+    identity: str  # its name in the ledger and on its PV. The scan suggests one, and its marks may show a known one
+    marks: Marks
     kind: str  # FILESYSTEM for a mount, BLOCK for a device
     size: int
     drive: Drive = field(default_factory=Drive)
@@ -47,6 +55,7 @@ class Entry:
     skip: Skip | None = None  # why it cannot be published
     fault: Condition | None = None  # set if the volume is read-only, fails its reads or hangs
     pending: bool = False  # it is slow to answer, so nothing should be concluded yet
+    looks_blank: bool | None = None  # of a bound volume, when it was last looked at
     stranded_files: bool = False  # the mount point's own folder has files, which are not on the volume
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from agent.model.marks import agree, as_mark
+from agent.model.volume import Marks, Volume
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.runtime.logs import printable
 
@@ -36,6 +38,7 @@ class WipeRequest:
     claim: ClaimRef
     earlier_claims: tuple[ClaimRef, ...] = ()  # the others that had the volume since its last wipe
     identity: str
+    marks: Marks = ()  # as they were just seen
     kind: str
     folder: str  # the class's discovery folder, as the wiping process sees it
     path: str
@@ -50,6 +53,9 @@ class WipeRequest:
     def release(self) -> str:
         """Names this one release. A PV can be released twice, if an operator hands it on in between."""
         return "/".join([self.pv_uid, *(claim.uid for claim in (*self.earlier_claims, self.claim))])
+
+    def is_for(self, volume: Volume) -> bool:
+        return volume.kind == self.kind and agree(self.marks or (as_mark(self.identity),), volume.marks, same_slot=True)
 
     def allowed_by(self, pv: PersistentVolume) -> bool:
         return (pv.uid, pv.claim_uid, pv.policy) == (self.pv_uid, self.claim.uid, "Delete") and pv.released

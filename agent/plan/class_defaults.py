@@ -10,7 +10,7 @@ from common.kube.documents import Json
 
 
 def annotations_for(storage_class: StorageClass, retain: bool) -> dict[str, str]:
-    """For a new PV. With `retain`, its policy is an operator's, which differs from what the annotation says."""
+    """For a new PV. With `retain` the annotation says Delete, so that the PV's Retain shows as an operator's."""
     policy = "Delete" if retain else storage_class.policy
     return {names.CLASS_POLICY: policy, names.CLASS_MOUNT_OPTIONS: _digest(storage_class.mount_options)}
 

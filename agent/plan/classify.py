@@ -9,7 +9,7 @@ import posixpath
 import uuid
 from dataclasses import replace
 
-from agent.model.lifecycle import Clean, Offered, Retention, Wiped, WipeDue, Wiping
+from agent.model.lifecycle import Clean, Retention, Wiped, WipeDue, Wiping
 from agent.model.naming import upstream_name
 from agent.model.ownership import labelled_for
 from agent.model.reasons import Reason, Skip, SkipReason
@@ -18,6 +18,7 @@ from agent.plan import eligibility
 from agent.plan import situations as s
 from agent.plan.evidence import Evidence, is_tracked, weigh
 from agent.plan.facts import Fact, Peers, VolumeFacts
+from agent.plan.lookalikes import missing_lookalikes
 from agent.plan.spec import outdated_field
 from common.contract import names
 from common.contract.conditions import Health
@@ -68,7 +69,7 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
         return s.Ineligible(SkipReason.SHARED)
 
     if record is None:
-        if not isinstance(blank := _blank(facts), bool):
+        if not isinstance(blank := _never_written(facts), bool):
             return blank
         if not blank and fetched.searched is None:  # the data may be that of a claim whose PV the agent cannot see
             return s.Needs(Fact.SEARCHED)
@@ -141,17 +142,18 @@ def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
         return _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
     if pv.held:
         return s.Untracked()
-    # Its claimRef may have displaced a claim that came while the agent was down, so a device's ends are not enough.
-    if isinstance(blank := _never_written(facts) if pv.claim_uid else _blank(facts), s.Needs):
+    # A free PV over a volume that was on offer anyway risks nothing new. Any other needs a device read whole.
+    risks_nothing = not pv.claim_uid and not (facts.record and facts.record.has_data)
+    if isinstance(blank := _blank(facts) if risks_nothing else _never_written(facts), s.Needs):
         return blank
     # This cannot wait, so a volume that is slow to read, or unreadable, counts as having data.
     return s.Untracked() if blank is True else _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
 
 
 def _last_claim_needs(facts: VolumeFacts, pv: PersistentVolume) -> bool:
-    """Whether the ledger's last claim still exists, and refers to this PV."""
+    """Whether the ledger's last claim still exists and refers to this PV, which no longer refers to it."""
     last = facts.record.claim if facts.record else None
-    return last is not None and (facts.fetched.live_claims or {}).get(last.uid) == pv.name
+    return last is not None and last.uid != pv.claim_uid and (facts.fetched.live_claims or {}).get(last.uid) == pv.name
 
 
 def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
@@ -178,15 +180,19 @@ def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
     assert facts.record
     if facts.record.last_wipe or facts.record.claims:
         return s.ReadyToOffer(unknown_data=False)
-    return blank if isinstance(blank := _blank(facts), s.Needs | s.Unsettled) else s.ReadyToOffer(blank is not True)
+    if isinstance(blank := _blank(facts), s.Needs | s.Unsettled):
+        return blank
+    if blank is not True and facts.fetched.searched is None:  # someone may have made a PV by hand in the meantime
+        return s.Needs(Fact.SEARCHED)
+    return s.ReadyToOffer(unknown_data=blank is not True)
 
 
 def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
     entry, record = facts.entry, facts.record
     if entry and facts.volume and not (facts.same_volume or facts.overlaps or facts.misplaced or entry.fault):
-        # A volume that was once found at this path with data stays a stranger, even if it is emptied.
+        # Once another volume has been found here with data, emptying it does not make it this PV's.
         found_with_data = pv.health.code == Health.DIFFERENT and record and claim in record.claims
-        blank = False if found_with_data or facts.bound_sibling else _blank(facts)
+        blank = False if found_with_data or facts.bound_sibling else _never_written(facts)
         if not isinstance(blank, bool):
             return blank
         if blank:
@@ -236,9 +242,8 @@ def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Si
 def _released_but_other_volume(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
     """The volume at the path is not the one that was released, so it is never wiped."""
     retained = _terminating(facts) if pv.deleting else s.Retained()
-    if facts.overlaps or facts.bound_sibling:
-        hold = s.OtherVolumeAtPath(Reason.RELEASED_BUT_OTHER_VOLUME, claim, take_over=False)
-        return hold if pv.policy == "Delete" else retained
+    if facts.overlaps or facts.siblings:  # it is another PV's, as when two drives swap names, and they may swap back
+        return s.Blocked(Reason.WAITS_FOR_OWN_VOLUME) if pv.policy == "Delete" else retained
     if pv.deleting and pv.policy != "Delete":
         return retained
     if not isinstance(blank := _blank(facts), bool):
@@ -249,18 +254,20 @@ def _released_but_other_volume(facts: VolumeFacts, pv: PersistentVolume, claim: 
 
 
 def _blank(facts: VolumeFacts) -> bool | s.Situation:
-    """Whether the volume is blank, or the situation that follows from not knowing."""
+    """Whether the volume is blank. If that is not known, it is the situation that the caller should return."""
     if facts.volume and facts.volume.kind == BLOCK and facts.record and facts.record.claims:
         return False  # a tenant may have written anywhere between its ends
     return _read(facts, Fact.BLANK, facts.fetched.blank)
 
 
 def _never_written(facts: VolumeFacts) -> bool | s.Situation:
-    """As `_blank`, but a device whose PV vanished unseen may have had a tenant, so all of it is read."""
-    blank, record = _blank(facts), facts.record
-    if blank is True and facts.volume and facts.volume.kind == BLOCK and record and isinstance(record.state, Offered):
+    """As `_blank`, but all of a device is read if it may have had a tenant who wrote only between its ends."""
+    if (blank := _blank(facts)) is not True or not (facts.volume and facts.volume.kind == BLOCK):
+        return blank
+    may_have_had_a_tenant = facts.record and not isinstance(facts.record.state, Clean | Wiped)
+    if may_have_had_a_tenant or not all(record.had_signature for record in missing_lookalikes(facts)):
         return _read(facts, Fact.ALL_ZERO, facts.fetched.all_zero)
-    return blank
+    return True
 
 
 def _read(facts: VolumeFacts, fact: Fact, answer: bool | Skip | None) -> bool | s.Situation:

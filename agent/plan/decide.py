@@ -70,7 +70,8 @@ def _publish_blank(facts: VolumeFacts, name: str) -> tuple[Action, Record | None
     A device would have to be read whole. A shared volume waits between the steps to see another node's PV.
     """
     if facts.settings.shared or (facts.volume and facts.volume.kind == BLOCK):
-        return Publish(name, NOT_OFFERED), facts.record and records.cleaned(records.publishing(facts, name))
+        worth_recording = facts.record or facts.fetched.all_zero
+        return Publish(name, NOT_OFFERED), records.cleaned(records.publishing(facts, name)) if worth_recording else None
     return Publish(name), records.offered(records.publishing(facts, name))
 
 

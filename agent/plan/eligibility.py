@@ -2,6 +2,7 @@
 
 from agent.model.reasons import Reason, SkipReason
 from agent.plan.facts import VolumeFacts
+from agent.plan.lookalikes import missing_lookalikes
 from common.contract import names
 
 
@@ -33,6 +34,8 @@ def class_removed(facts: VolumeFacts) -> bool:
 def reason_to_hold_unknown_data(facts: VolumeFacts) -> Reason | None:
     """For a volume that has data and no record. With no reason, it is offered with that data."""
     settings, snapshot = facts.settings, facts.snapshot
+    if missing_lookalikes(facts):
+        return Reason.MAY_BE_MISSING_VOLUME
     if settings.shared:
         return Reason.UNKNOWN_DATA_SHARED
     if settings.unknown_data == "Hold":

@@ -7,9 +7,11 @@ stamp, or none. So a change that gives data away counts only if the PV carries t
 
 from enum import Enum, auto
 
-from agent.model.lifecycle import Record, Retention, Wiped
+from agent.model.lifecycle import Record, Retention, Wiped, Wiping
 from common.contract import names
 from common.contract.volume import NOT_OFFERED, PersistentVolume
+
+_RETAIN = "/Retain"
 
 
 class Evidence(Enum):
@@ -25,22 +27,27 @@ class Evidence(Enum):
 
 
 def stamp_for(claim_uid: str, policy: str) -> str:
-    return f"{claim_uid}/Retain" if policy == "Retain" else claim_uid
+    return claim_uid + _RETAIN if policy == "Retain" else claim_uid
 
 
 def stamp_on(pv: PersistentVolume) -> str:
     return pv.annotations.get(names.LAST_CLAIM, "")
 
 
+def says_retain(stamp: str) -> bool:
+    return stamp.endswith(_RETAIN)
+
+
 def weigh(record: Record, pv: PersistentVolume) -> Evidence:
     """Compares a PV with the record of the volume that it stands for."""
     if record.claim and record.claim.uid == pv.claim_uid:
-        return _weigh_policy(record, pv)
-    if record.pv_uid != pv.uid:
-        return Evidence.FROM_THE_PAST if record.has_data or record.pv_uid else Evidence.CONSISTENT
+        bound_again = pv.phase == "Bound" and isinstance(record.state, Wiping | Wiped)
+        return Evidence.FROM_THE_PAST if bound_again else _weigh_policy(record, pv)
+    if record.pv_uid != pv.uid and (record.pv_uid or record.has_data):
+        return Evidence.FROM_THE_PAST  # it is not the PV that the ledger knows, or is making
     if isinstance(record.state, Wiped):
         return Evidence.CONSISTENT  # there is nothing left to give away
-    if _stamped_claim(stamp_on(pv)) != _stamped_claim(record.stamp) or record.retention is Retention.REQUESTED:
+    if not _has_latest_stamp(record, pv) or record.retention is Retention.REQUESTED:
         return Evidence.FROM_THE_PAST
     if pv.released and record.last_wipe not in ("", pv.annotations.get(names.WIPED)):
         return Evidence.FROM_THE_PAST  # it was saved before it had a stamp, but names an earlier wipe
@@ -49,18 +56,21 @@ def weigh(record: Record, pv: PersistentVolume) -> Evidence:
     return Evidence.CLAIM_SWITCHED if record.has_data and pv.claim_uid else Evidence.CONSISTENT
 
 
+def _has_latest_stamp(record: Record, pv: PersistentVolume) -> bool:
+    """An operator may set Retain and hand the volume on before the agent has stamped that change of policy."""
+    if record.has_data and record.retention is not Retention.CONFIRMED:
+        return stamp_on(pv).removesuffix(_RETAIN) == record.stamp.removesuffix(_RETAIN)
+    return stamp_on(pv) == record.stamp
+
+
 def _weigh_policy(record: Record, pv: PersistentVolume) -> Evidence:
     if pv.policy != "Delete":
         return Evidence.CONSISTENT
     if record.retention is Retention.REQUESTED:
         return Evidence.RETAIN_UNDONE
-    if stamp_on(pv) == record.stamp == stamp_for(pv.claim_uid, "Retain"):
+    if stamp_on(pv) == record.stamp and says_retain(record.stamp):
         return Evidence.RETAIN_LIFTED
     return Evidence.RETAIN_UNDONE if record.retention is Retention.CONFIRMED else Evidence.CONSISTENT
-
-
-def _stamped_claim(stamp: str) -> str:
-    return stamp.removesuffix("/Retain")
 
 
 def is_tracked(record: Record, pv: PersistentVolume) -> bool:

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 
 from agent.config.model import ClassSettings, Config
 from agent.model.lifecycle import History, Record
+from agent.model.ownership import PvChange
 from agent.model.reasons import Skip
 from agent.model.volume import Entry, Volume
 from common.contract import names
@@ -23,8 +24,10 @@ class Snapshot:
     history: History
     entries: Sequence[Entry]
     unlisted_folders: frozenset[str] = frozenset()  # host folders whose first listing is still under way
+    unselected: Mapping[str, int] = field(default_factory=dict)  # devices that a rule left for having data, with sizes
+    boot_id: str = ""
     pvs: Sequence[PersistentVolume] = ()  # on this node, ours or not
-    pv_changes: Sequence[tuple[PersistentVolume, bool]] = ()  # since the last pass; True marks a deleted PV's end
+    pv_changes: Sequence[PvChange] = ()  # since the last pass, in order
     lost_ledger: str = ""  # the name under which an unreadable ledger was set aside
     failed_wipes: frozenset[str] = frozenset()  # identities
     being_created: frozenset[str] = frozenset()  # host paths whose PV was sent to the server, with no answer yet
@@ -36,16 +39,16 @@ class Snapshot:
 
 
 class Fact(Enum):
-    """A fact that costs I/O, and so is fetched only when `classify` asks for it. Each fills one field of `Fetched`."""
+    """A fact that costs I/O, and is fetched only if `classify` asks for it. The value names its field in `Fetched`."""
 
-    BLANK = auto()
-    ALL_ZERO = auto()
-    FREE_NAME = auto()
-    LIVE_CLAIMS = auto()
-    PEERS = auto()
-    SERVER_VERSION = auto()
-    SEARCHED = auto()
-    RETAIN_STICKS = auto()
+    BLANK = "blank"
+    ALL_ZERO = "all_zero"
+    FREE_NAME = "free_name"
+    LIVE_CLAIMS = "live_claims"
+    PEERS = "peers"
+    SERVER_VERSION = "server_version"
+    SEARCHED = "searched"
+    RETAIN_STICKS = "retain_sticks"
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,7 @@ class VolumeFacts:
     misplaced: bool = False  # the PV's path is outside its class's folder
     overlaps: str = ""  # the host path of an overlapping volume that has more to lose
     siblings: tuple[PersistentVolume, ...] = ()  # other PVs of this node that stand for the volume at this path
+    missing: Mapping[str, Record] = field(default_factory=dict)  # the node's used volumes that no entry leads to
     fetched: Fetched = Fetched()
 
     @property

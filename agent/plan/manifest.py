@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 
+from agent.model.marks import merged
 from agent.model.naming import shared_disk_label
-from agent.model.volume import GIB, MIB, Volume
+from agent.model.volume import capacity
 from agent.plan import class_defaults, messages
 from agent.plan.actions import Hold, Keep, Offer, Publish, Step
-from agent.plan.evidence import stamp_for
+from agent.plan.evidence import stamp_for, stamp_on
 from agent.plan.facts import VolumeFacts
 from agent.plan.spec import immutable_fields, spec_hash
 from common.contract import names
@@ -18,11 +19,6 @@ from common.kube.documents import Json
 from common.runtime.units import format_bytes
 
 Changes = dict[str, str | None]  # labels or annotations; None removes one
-
-
-def capacity(size: int) -> int:
-    unit = GIB if size >= 10 * GIB else MIB if size >= 10 * MIB else 1
-    return size // unit * unit
 
 
 def new_pv(step: Step, publish: Publish) -> Json:
@@ -40,7 +36,7 @@ def new_pv(step: Step, publish: Publish) -> Json:
         names.LABEL_KEYS: ",".join(sorted(labels)),
         names.WIPED: step.record.last_wipe if step.record else "",
         **class_defaults.annotations_for(storage_class, retain),
-        **_volume_annotations(facts.volume),
+        **_volume_annotations(facts),
     }
     if claim and publish.held:
         annotations[names.HELD] = messages.held(publish.held, facts, publish.name)
@@ -109,13 +105,26 @@ def _bookkeeping(step: Step, pv: PersistentVolume, identify: bool) -> tuple[Chan
     facts, node = step.facts, step.facts.snapshot.node
     labels: Changes = {names.NODE: names.label_value(node.name)}
     annotations: Changes = {names.NODE_NAME: node.name, names.HEALTH: str(messages.health(step)) or None}
-    if pv.claim_uid != pv.annotations.get(names.HELD_FOR) or pv.policy != "Retain":
+    # A webhook may have removed `held-for`, and then the stamp tells whom the hold was for.
+    held_for = pv.annotations.get(names.HELD_FOR) or (
+        stamp_on(pv) == stamp_for(pv.claim_uid, "Retain") and pv.claim_uid
+    )
+    if names.HELD in pv.annotations and pv.claim_uid == held_for and pv.policy == "Retain":
+        annotations[names.HELD_FOR] = pv.claim_uid
+    else:
         annotations |= {names.HELD: None, names.HELD_FOR: None}
     if facts.volume and (identify or (facts.same_volume and not facts.overlaps and facts.snapshot.identity_of(pv))):
         from_config = _config_labels(facts)
         labels |= _or_removed({key: value for key, value in _own_labels(facts).items() if key not in from_config})
+        described = _or_removed(_volume_annotations(facts))
         if identify or names.DISK not in pv.annotations:
-            annotations |= _or_removed(_volume_annotations(facts.volume))
+            annotations |= described
+        elif pv.annotations[names.DISK] == facts.volume.identity:
+            annotations[names.MARKS] = described[names.MARKS]
+        if pv.phase == "Bound" and facts.entry and facts.entry.looks_blank is not None:
+            annotations[names.DATA_SEEN] = None if facts.entry.looks_blank else facts.snapshot.boot_id
+    if not pv.claim_uid:
+        annotations[names.DATA_SEEN] = None
     return labels, annotations
 
 
@@ -160,8 +169,16 @@ def _own_labels(facts: VolumeFacts) -> dict[str, str]:
     }
 
 
-def _volume_annotations(volume: Volume) -> dict[str, str]:
-    return {names.DISK: volume.identity, names.MODEL: volume.drive.model, names.SERIAL: volume.drive.serial}
+def _volume_annotations(facts: VolumeFacts) -> dict[str, str]:
+    volume = facts.volume
+    assert volume
+    marks = merged(facts.record.marks if facts.record else (), volume.marks)
+    return {
+        names.DISK: volume.identity,
+        names.MARKS: "" if marks == (volume.identity,) else " ".join(marks),
+        names.MODEL: volume.drive.model,
+        names.SERIAL: volume.drive.serial,
+    }
 
 
 def _or_removed(values: Mapping[str, str]) -> Changes:

@@ -6,6 +6,7 @@ from agent.plan import situations as s
 from agent.plan.actions import Hold, Step
 from agent.plan.evidence import Evidence, stamp_on, weigh
 from agent.plan.facts import VolumeFacts
+from agent.plan.lookalikes import missing_lookalikes, where_its_data_may_be
 from agent.plan.spec import outdated_field
 from common.contract import names
 from common.contract.conditions import Condition, Health
@@ -17,6 +18,7 @@ _SENTENCES = {
     Reason.IN_USE_UNDER_OTHER_PV: "{path} is the disk of {bound.name}, which {bound.claim} still uses",
     Reason.PV_DELETED_WITH_DATA: "its PV was deleted while {path} had {data}",
     Reason.MOVED_WITH_DATA: "{path} was {record.path}, and has {data}",
+    Reason.MAY_BE_MISSING_VOLUME: "{path} has data, and may be the missing disk of {lookalike} under new marks",
     Reason.UNKNOWN_DATA_CLASS_HOLDS: "{unknown_data}, and its class has unknownData: Hold",
     Reason.UNKNOWN_DATA_SHARED: "{unknown_data}, and its class is shared between nodes",
     Reason.UNKNOWN_DATA_LEDGER_LOST: "{unknown_data}, and its ledger was unreadable (set aside as {lost_ledger})",
@@ -38,8 +40,12 @@ _SENTENCES = {
     Reason.EMPTIED: "{path} was emptied, so it is offered again",
     Reason.WIPED: "it is wiped",
     Reason.WAITS_FOR_VOLUME: "{absence}; restore it, or give the volume up with kubectl delete pv {pv.name}",
+    Reason.WAITS_FOR_OWN_VOLUME: (
+        "{path} now leads to {volume.identity}, which belongs to another PV; "
+        "point it back at the disk that was released, or run kubectl delete pv {pv.name}"
+    ),
     Reason.WAITS_FOR_HEALTH: "{path} is unhealthy; repair it, or run kubectl delete pv {pv.name}",
-    Reason.WAITS_FOR_READ: "{path} cannot be read: {fetched.blank.detail}; check the disk",
+    Reason.WAITS_FOR_READ: "{path} has not been read: {unread.detail}; if that lasts, check the disk",
     Reason.WAITS_FOR_OVERLAP: (
         "{path} overlaps the volume at {overlap}; "
         "remove one of the two from the folder, or run kubectl delete pv {pv.name}"
@@ -69,7 +75,8 @@ def sentence(reason: Reason, facts: VolumeFacts) -> str:
         pv=facts.pv,
         volume=facts.volume,
         record=facts.record,
-        fetched=facts.fetched,
+        unread=facts.fetched.blank if isinstance(facts.fetched.blank, Skip) else facts.fetched.all_zero,
+        lookalike=" or ".join(str(record.claim or record.path) for record in missing_lookalikes(facts)[:3]),
         last_claim=last_claim,
         data=f"data of {last_claim}" if last_claim and last_claim.namespace != PROVISIONER else "data",
         unknown_data=f"{facts.path} has data that the agent knows nothing of",
@@ -125,16 +132,21 @@ def health(step: Step) -> Condition:
         return entry.fault
     if facts.volume is None:
         watched = entry or pv.storage_class in facts.snapshot.config.classes
-        return Condition(Health.MISSING, _absence(facts)) if watched else Condition()
+        return Condition(Health.MISSING, _absence(facts) + _hint(facts)) if watched else Condition()
     if not facts.same_volume:
         code = Health.REPLACED if isinstance(step.situation, s.BoundAndReplaced) else Health.DIFFERENT
-        return Condition(code, f"{facts.path} was {facts.snapshot.identity_of(pv)}, and is now {facts.volume.identity}")
+        hint = _hint(facts) if code is Health.DIFFERENT else ""
+        return Condition(
+            code, f"{facts.path} was {facts.snapshot.identity_of(pv)}, and is now {facts.volume.identity}{hint}"
+        )
     if facts.overlaps:
         return Condition(Health.OVERLAPPING, f"{facts.path} shares its disk with the volume at {facts.overlaps}")
     if pv.phase != "Bound":
         return Condition()
     if facts.record and stamp_on(pv) and not pv.held and weigh(facts.record, pv) is Evidence.FROM_THE_PAST:
         return Condition(Health.REPLACED, f"this PV comes from a backup, and {facts.path} has been emptied since")
+    if entry and entry.looks_blank and pv.annotations.get(names.DATA_SEEN) not in (None, facts.snapshot.boot_id):
+        return Condition(Health.REPLACED, f"{facts.path} had data before the node last started, and is blank now")
     return pv.health if pv.health.code == Health.REPLACED else Condition()  # its tenant's data is still gone
 
 
@@ -148,6 +160,10 @@ def _absence(facts: VolumeFacts) -> str:
         stranded = ", with files that a pod may have written there" if facts.entry.stranded_files else ""
         return f"{facts.path}: {facts.entry.skip.problem}{stranded}"
     return f"{facts.path} is not there"
+
+
+def _hint(facts: VolumeFacts) -> str:
+    return f"; its data may be at {place}" if (place := where_its_data_may_be(facts)) else ""
 
 
 def _first_peer(facts: VolumeFacts) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import IntEnum, auto
 
-from agent.model.volume import BLOCK, Volume
+from agent.model.volume import BLOCK, WEAK, Volume
 from agent.plan.facts import VolumeFacts
 
 
@@ -61,15 +61,20 @@ def _precedence(facts: VolumeFacts) -> Precedence:
 
 def _occupies(path: str, volume: Volume) -> Iterator[object]:
     """What a volume uses. Two volumes may each use a part of one thing, but not the whole and a part."""
-    yield from (("whole", path), ("whole", volume.identity), ("whole", _itself(volume)))
+    yield from (("whole", path), ("whole", volume.identity), ("whole", _name(volume)), ("whole", _itself(volume)))
     yield from (("part", container) for container in _containers(volume))
 
 
 def _conflicts(path: str, volume: Volume) -> Iterator[object]:
     """What no other volume may use."""
-    yield from (("whole", path), ("whole", volume.identity))
+    yield from (("whole", path), ("whole", volume.identity), ("whole", _name(volume)))
     yield from (("whole", container) for container in _containers(volume))
     yield from (("whole", _itself(volume)), ("part", _itself(volume)))
+
+
+def _name(volume: Volume) -> object:
+    """Two drives that differ only in their slots may be two paths to one."""
+    return tuple(mark for mark in volume.marks if not mark.startswith(WEAK)) or volume.marks
 
 
 def _itself(volume: Volume) -> object:

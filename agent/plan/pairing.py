@@ -2,14 +2,31 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from agent.model.lifecycle import Record
+from agent.model.lifecycle import History, Record
+from agent.model.marks import KnownVolumes
 from agent.model.ownership import labelled_for, pinned_to, published_on
 from agent.model.volume import Entry
 from agent.plan.facts import Snapshot, VolumeFacts
 from agent.plan.overlaps import mark_overlaps
 from common.contract.volume import PersistentVolume
+
+
+def identified(
+    entries: Sequence[Entry], history: History, pvs: Iterable[PersistentVolume], duplicated: Collection[str] = ()
+) -> list[Entry]:
+    """The entries, with each volume under the identity by which it is already known."""
+    known = KnownVolumes.of(history, pvs)
+
+    def identify(entry: Entry) -> Entry:
+        if not (volume := entry.volume):
+            return entry
+        identity = known.identify(volume.identity, volume.marks, duplicated)
+        return entry if identity == volume.identity else replace(entry, volume=replace(volume, identity=identity))
+
+    return [identify(entry) for entry in entries]
 
 
 def ownership(snapshot: Snapshot) -> Callable[[PersistentVolume], bool]:
@@ -39,6 +56,9 @@ def pair(snapshot: Snapshot, records: Mapping[str, Record]) -> list[VolumeFacts]
     for pv in snapshot.pvs:
         pvs_of[snapshot.identity_of(pv)].append(pv)
 
+    present = {entry.volume.identity for entry in snapshot.entries if entry.volume}
+    missing = {identity: record for identity, record in records.items() if record.has_data and identity not in present}
+
     def facts(path: str, entry: Entry | None, pv: PersistentVolume | None) -> VolumeFacts:
         identity = entry.volume.identity if entry and entry.volume else None
         settings = snapshot.config.classes.get(pv.storage_class) if pv else None
@@ -52,6 +72,7 @@ def pair(snapshot: Snapshot, records: Mapping[str, Record]) -> list[VolumeFacts]
             pv_record=records.get(snapshot.identity_of(pv)) if pv else None,
             misplaced=settings is not None and posixpath.dirname(path) != settings.host_dir,
             siblings=tuple(other for other in pvs_of[identity] if other is not pv) if identity else (),
+            missing=missing,
         )
 
     volumes = []

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from agent.model.lifecycle import Clean, Offered, Record, Retention, Used, Wiped, WipeDue, Wiping
+from agent.model.marks import merged
 from agent.model.wipe import WipeRequest
 from agent.plan.class_defaults import operator_retained
-from agent.plan.evidence import stamp_for, stamp_on
+from agent.plan.evidence import says_retain, stamp_for, stamp_on
 from agent.plan.facts import VolumeFacts
 from common.contract import names
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
@@ -15,14 +16,14 @@ def follow(record: Record | None, pv: PersistentVolume) -> Record:
     """The record after believing that this PV, in this state, stands for its volume."""
     before = record or Record(state=Clean())
     after = _claimed(before, pv, pv.claim) if pv.claim and pv.claim_uid else _not_claimed(before, pv)
-    after = replace(after, path=pv.path, pv_name=pv.name, pv_uid=pv.uid)
+    after = replace(after, path=pv.path, pv_name=pv.name, pv_uid=pv.uid, size=after.size or pv.capacity)
     return replace(after, version=pv.version) if after != before or pv.version < before.version else before
 
 
 def _claimed(record: Record, pv: PersistentVolume, claim: ClaimRef) -> Record:
     record = replace(record, stamp=stamp_for(claim.uid, pv.policy))
     same_claim = record.claim is not None and record.claim.uid == claim.uid
-    if same_claim and record.pv_uid == pv.uid:
+    if same_claim and record.pv_uid == pv.uid and pv.phase != "Bound":
         if isinstance(record.state, Wiped):
             return record
         if isinstance(record.state, Wiping) and pv.policy == "Delete":
@@ -41,8 +42,9 @@ def _not_claimed(record: Record, pv: PersistentVolume) -> Record:
     record = replace(record, stamp=stamp_on(pv))
     if pv.claim == NOT_OFFERED and isinstance(record.state, Clean):
         return record
-    if not pv.unclaimed and record.has_data:
-        return record.become(Used(claim=record.claim))  # an operator has handed it on, but to one claim only
+    if not pv.unclaimed and record.has_data:  # an operator has handed it on, but to one claim only
+        retention = Retention.CONFIRMED if says_retain(record.stamp) else Retention.NONE
+        return record.become(Used(claim=record.claim, retention=retention))
     return record.become(Offered(last_wipe=record.last_wipe, retain=operator_retained(pv)))
 
 
@@ -94,8 +96,20 @@ def wipe_finished(record: Record, request: WipeRequest, result: str) -> Record:
     if not asks_for(record, request) or not set(record.claims) <= {request.claim, *request.earlier_claims}:
         return record
     pv_is_gone = isinstance(record.state, Wiping) and record.state.pv_deleted
-    record = replace(record.become(Wiped(claim=request.claim, last_wipe=result)), claims=())
+    record = replace(record.become(Wiped(claim=request.claim, last_wipe=result)), claims=(), had_signature=False)
     return cleaned(record) if pv_is_gone else record
+
+
+def seen(record: Record, facts: VolumeFacts) -> Record:
+    """Keeps what would let the volume be recognised if it came back with other marks."""
+    assert facts.entry and facts.volume
+    marks, looks_blank = merged(record.marks, facts.volume.marks), facts.entry.looks_blank
+    if looks_blank is None and isinstance(facts.fetched.blank, bool):
+        looks_blank = facts.fetched.blank
+    had_signature = record.has_data and (record.had_signature if looks_blank is None else not looks_blank)
+    if (marks, facts.volume.size, had_signature) == (record.marks, record.size, record.had_signature):
+        return record
+    return replace(record, marks=marks, size=facts.volume.size, had_signature=had_signature)
 
 
 def used_by_others(facts: VolumeFacts, claim: ClaimRef | None) -> Record:

@@ -16,7 +16,9 @@ MODEL = PREFIX + "model"  # a label cut to fit, and an annotation in full
 
 # Annotations on PVs.
 NODE_NAME = PREFIX + "node-name"
-DISK = PREFIX + "disk"  # the identity of the disk that the PV stands for
+DISK = PREFIX + "disk"  # the identity of the volume that the PV stands for
+MARKS = PREFIX + "marks"  # all that a device is known by, such as its WWID, serial and slot
+DATA_SEEN = PREFIX + "data-seen"  # the node's boot ID when the bound volume was last seen with data
 SERIAL = PREFIX + "serial"
 HELD = PREFIX + "held"  # why the volume is reserved
 HELD_FOR = PREFIX + "held-for"  # the claimRef UID that reserves it; the hold ends when the claimRef changes
@@ -26,7 +28,7 @@ LABEL_KEYS = PREFIX + "label-keys"  # the labels that came from the config, so t
 CLASS_POLICY = PREFIX + "class-policy"  # the reclaim policy that the StorageClass last gave
 CLASS_MOUNT_OPTIONS = PREFIX + "class-mount-options"  # a hash of the mount options that it last gave
 HEALTH = PREFIX + "health"  # "<Word>: <detail>", absent while healthy
-STATUS = PREFIX + "status"  # "Wiping: ...", "Waiting: ..." or "Failed: ..." on a released volume
+STATUS = PREFIX + "status"  # "Wiping: ...", "Waiting: ..." or "Failed: ...": why the PV has not moved on
 WIPED = PREFIX + "wiped"  # what the wipe before this PV achieved
 OFFERED = PREFIX + "offered"  # when the agent told the scheduler again that the PV is free
 CLEANUP = PREFIX + "cleanup"  # set by operators: "approved" or "never"

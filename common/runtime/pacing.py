@@ -7,7 +7,7 @@ from common.runtime.clock import Clock
 
 
 def backoff(failures: int, first: float, longest: float) -> float:
-    """The delay after that many failures in a row. Jitter keeps a fleet from retrying in step."""
+    """The delay after that many failures in a row. Jitter keeps many agents from retrying in step."""
     return min(longest, first * 2.0 ** min(failures - 1, 32)) * random.uniform(0.75, 1)
 
 

@@ -390,7 +390,7 @@ class World:
         self.agent.hear()
         self.clock.seconds += 400
         self.agent.make_pass()
-        busy = any(wipe.attempt for wipe in self.agent.wipes.snapshot()) or bool(self.agent.paused)
+        busy = any(wipe.attempt and "still exists" not in str(wipe.error) for wipe in self.agent.wipes.all())
         while self.agent.paused:
             self.agent.paused[0].advance()
         return busy

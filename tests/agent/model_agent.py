@@ -6,6 +6,7 @@ effect, `world.meanwhile()` lets anything else happen, a crash included.
 """
 
 import json
+import os
 import threading
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -29,6 +30,7 @@ from common.kube.resources import CLAIMS
 from common.runtime.clock import Clock
 from tests.agent.model_cluster import NAMESPACE
 
+NO_DRIVER = 4095  # so that no device of the machine has the number of a model drive
 NODE, CLASS, FOLDER = "node-1", "fast", "/mnt/fast"
 
 
@@ -219,7 +221,14 @@ class FlakyLedger(Ledger):
 
 def volume_on(drive):
     mount = {} if drive.device else {"filesystem": drive.name, "root": "/"}
-    return Volume(identity=drive.name, kind=drive.kind, size=drive.size, device=drive.number, **mount)
+    return Volume(
+        identity=drive.name,
+        marks=(drive.name,),
+        kind=drive.kind,
+        size=drive.size,
+        device=os.makedev(NO_DRIVER, drive.number),
+        **mount,
+    )
 
 
 class Scanner:
@@ -261,6 +270,9 @@ class ModelAttempt(WipeAttempt):
         if drive is None or drive.name != self.request.identity:
             raise Refused(f"{self.request.host_path} is not {self.request.identity}")
         yield drive, volume_on(drive)
+
+    def _free_the_device(self):
+        pass
 
     def _wipe(self, drive, volume, cleaner):
         world, request = self._api.world, self.request

@@ -190,7 +190,8 @@ class Oracle:
         elif pv.deleting:
             fine = waits  # for a third party's finalizer
         elif pv.claim_uid and pv.policy == "Delete":
-            fine = waits and (drive is None or beside or any(other.disk == drive.name for other in others))
+            displaced = any(claim.volume == pv.name for claim in self.cluster.claims.values())
+            fine = waits and (displaced or drive is None or beside or any(other.disk == drive.name for other in others))
         elif pv.claim_uid:
             fine = self.policy.get((pv.path, pv.claim_uid)) == "Retain"
         elif pv.ref and drive is None:

@@ -136,7 +136,18 @@ class Rig:
         self.claims += 1
         pv = self.cluster.bind(f"{self.node}-{self.claims}", self.offered(path))
         write_canary(path)
-        return self.says(path, pv.claim.uid, names.LAST_CLAIM)
+        stamped = self.says(path, pv.claim.uid, names.LAST_CLAIM)
+        return self.seen_with_data(path) if path.is_dir() else stamped
+
+    def seen_with_data(self, path):
+        """Asks for rescans until the agent has said so on the PV, so that this does not change it later."""
+
+        def said():
+            (self.folder / ".rescan").mkdir()
+            (self.folder / ".rescan").rmdir()
+            return names.DATA_SEEN in (pv := self.pv(path)).annotations and pv
+
+        return until(said, f"the agent to see data on {path}")
 
     def ledger_has(self, text):
         until(lambda: text in (self.host.state_dir / "ledger.json").read_text(), f"{text} in the ledger")

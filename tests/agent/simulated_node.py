@@ -1,4 +1,7 @@
-"""A sysfs, /proc and /dev for hardware that a test machine lacks. Behind each device is a real loop device."""
+"""A sysfs, /proc and /dev for hardware that a test machine lacks. Behind each device is a real loop device.
+
+It is for rules and refusals. How drives are really named is tested on a real kernel, in tests/drives.
+"""
 
 import os
 import stat

@@ -7,7 +7,7 @@ from common.contract.volume import NOT_OFFERED
 from common.kube.resources import NODES, VOLUMES
 from lab.admission import Webhook, of_class, policy
 from lab.wait import stays, until
-from tests.agent.rig import CLUSTER_RULES, NAMESPACE_RULES, has_canary, is_empty
+from tests.agent.rig import CLUSTER_RULES, NAMESPACE_RULES, has_canary, is_empty, write_canary
 
 FEW = 12  # writes in a second or two; without a back-off there would be hundreds
 
@@ -61,6 +61,18 @@ def test_a_denied_create_is_quoted_on_the_node_and_backs_off(rig, webhook):
     webhook.release()
     rig.offered(path)
     agent.wait_ready()
+
+
+def test_a_pv_that_is_made_by_hand_while_creates_are_denied_stays_the_only_one(rig, webhook):
+    webhook.deny("local PVs need a ticket", "CREATE")
+    write_canary(path := rig.mount())
+    rig.start(ready=False)
+    until(lambda: len(webhook.requests) > 5)  # by then its first search is no longer recent
+    stays(lambda: not rig.volumes(), seconds=0.5)
+    rig.cluster.bind("claim", rig.upstream_pv(f"{rig.node}-mine", path, uid=""))
+    webhook.release()
+    until(lambda: rig.metric("skipped_entries", reason="foreign-pv") == 1 and not rig.volumes())
+    assert all(review.new["spec"].get("claimRef") for review in webhook.seen("CREATE UPDATE"))
 
 
 def test_a_policy_that_denies_deletes_is_quoted_and_the_unfit_pv_is_set_aside(rig, agent_user):
@@ -165,6 +177,15 @@ def test_a_stripped_label_or_annotation_is_named(rig, cluster, webhook, where, k
     backs_off(webhook)
     webhook.release()
     rig.wait(path, lambda pv: names.DISK in pv.annotations and not pv.status)
+
+
+def test_a_hold_keeps_its_reason_when_a_webhook_strips_whom_it_is_for(rig, webhook):
+    path = rig.mount()
+    rig.start()
+    used = retain_and_delete(rig, path)
+    webhook.mutate(lambda pv: pv["metadata"]["annotations"].pop(names.HELD_FOR, None), "CREATE")
+    rig.delete(used)
+    assert f"data of {used.claim}" in rig.held(path).held
 
 
 def test_an_unlabelled_pv_is_not_wiped_and_says_why(rig, cluster, webhook):

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from agent.ledger.wipe_lock import Report, WipeLock
 from common.contract import names
 from common.kube.resources import JOBS, VOLUMES
 from lab.wait import stays, until
@@ -198,6 +199,31 @@ def test_a_job_that_succeeded_with_no_report_on_this_volume_is_run_again(rig, re
     assert (rig.pv(path).uid, has_canary(path)) == (used.uid, True)
     assert run_pod(rig, again)[0] == 0
     set_status(rig, again, succeeded=1)
+    rig.offered(path, after=used)
+    assert is_empty(path)
+
+
+def test_a_job_that_cannot_be_looked_for_shows_on_the_pv(rig, proxy):
+    rig.behind(proxy)
+    path = rig.link()
+    rig.start()
+    used = rig.use(path)
+    proxy.fail("GET .*/jobs/", 500)
+    rig.release(used)
+    rig.says(path, "cannot get jobs")
+    proxy.heal()
+    rig.offered(path, after=used)
+
+
+def test_an_earlier_report_does_not_excuse_a_new_wipe(rig):
+    """A restore can bring back the very claim whose wipe a Job had finished."""
+    path = rig.link()
+    rig.start()
+    used = rig.use(path)
+    WipeLock(rig.host.state_dir, used.annotations[names.DISK]).write_report(
+        Report(f"{used.uid}/{used.claim.uid}", level="zeroed")
+    )
+    rig.release(used)
     rig.offered(path, after=used)
     assert is_empty(path)
 

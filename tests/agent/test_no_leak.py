@@ -136,6 +136,25 @@ def test_a_claim_that_came_and_went_while_the_agent_was_down(rig, kind):
     assert has_canary(path)
 
 
+def test_a_device_with_data_between_its_ends_stays_held_whatever_becomes_of_its_pv(rig, proxy):
+    rig.behind(proxy)
+    path = rig.link()
+    agent = rig.start()
+    pv = rig.offered(path)
+    agent.kill()
+    used = rig.cluster.bind("unseen", pv)
+    write_canary(path)
+    rig.delete(used, force=True)
+    rig.release(used)
+    rig.gone(used)
+    fault = proxy.fail("POST /api/v1/persistentvolumes", 403, times=1)
+    rig.start(ready=False)
+    rig.delete(held := rig.held(path))
+    rig.gone(held)
+    rig.held(path)
+    assert (fault.times, has_canary(path)) == (0, True)
+
+
 def test_a_pv_forced_away_from_a_live_claim_comes_back_to_that_claim(rig):
     path = rig.mount()
     rig.start()

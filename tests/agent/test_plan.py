@@ -6,10 +6,11 @@ from uuid import UUID
 import pytest
 
 from agent.config.model import Config
-from agent.model.lifecycle import History, Offered, Record, Used, Wiped
+from agent.model.lifecycle import History, Offered, Record, Retention, Used, Wiped, Wiping
 from agent.model.naming import long_name, upstream_name
+from agent.model.ownership import PvChange
 from agent.model.reasons import Skip, SkipReason
-from agent.model.volume import BLOCK, FILESYSTEM, GIB, MIB, Entry, Volume
+from agent.model.volume import BLOCK, FILESYSTEM, GIB, MIB, Entry, Volume, capacity
 from agent.plan import manifest, messages
 from agent.plan.actions import Keep, Publish, SkipEntry
 from agent.plan.decide import plan
@@ -30,12 +31,24 @@ UNREADABLE = Skip(SkipReason.UNREADABLE, "Input/output error")
 
 
 def device(number, *below):
-    return Volume(identity=f"wwid:{number}", kind=BLOCK, size=20 * GIB, device=number, below=frozenset(below))
+    return Volume(
+        identity=f"wwid:{number}",
+        marks=(f"wwid:{number}",),
+        kind=BLOCK,
+        size=20 * GIB,
+        device=number,
+        below=frozenset(below),
+    )
 
 
 def mount(number, root="/", *below):
     return replace(
-        device(number, *below), identity=f"fs{number}:{root}", kind=FILESYSTEM, filesystem=f"fs{number}", root=root
+        device(number, *below),
+        identity=f"fs{number}:{root}",
+        marks=(f"fs{number}:{root}",),
+        kind=FILESYSTEM,
+        filesystem=f"fs{number}",
+        root=root,
     )
 
 
@@ -84,7 +97,7 @@ def planned(disks, volumes=(), deleted=(), records=None, classes=True, fetched=N
         classes={"fast-disks": StorageClass(name="fast-disks")},
         entries=entries,
         pvs=volumes,
-        pv_changes=[(pv, True) for pv in deleted],
+        pv_changes=[PvChange(pv, deleted=True) for pv in deleted],
         history=History(volumes=records, pvs={pv.uid: pv.annotations[names.DISK] for pv in volumes}),
     )
     usual = Fetched(blank=blank, all_zero=blank, free_name=NAME, live_claims={}, searched=True, retain_sticks=True)
@@ -124,7 +137,52 @@ UNLABELLED = {"finalizers": ("kubernetes.io/pv-protection",)}  # how the watch r
 EARLIER = remembering(BOUND, pv_uid="another", state=Used(claim=OTHER_CLAIM))
 CLAIM_LIVES = {"live_claims": {CLAIM.uid: NAME}}
 
+
+def stamped(pv, stamp):
+    return replace(pv, annotations=pv.annotations | {names.LAST_CLAIM: stamp})
+
+
+RETAIN_STAMP = f"{CLAIM.uid}/Retain"
+CONFIRMED = remembering(RETAINED, state=Used(claim=CLAIM, retention=Retention.CONFIRMED), stamp=RETAIN_STAMP)
+REQUESTED = remembering(RETAINED, state=Used(claim=CLAIM, retention=Retention.REQUESTED), stamp=RETAIN_STAMP)
+HANDED_ON = remembering(AVAILABLE, stamp=RETAIN_STAMP)
+DEVICE_PV = volume("Released", disk=DEVICE)
+HELD_FOR_ITS_MIDDLE = {"records": remembering(DEVICE_PV, claims=()), "blank": True, "fetched": {"all_zero": False}}
+MISSING = {OTHER.identity: record_of(volume("Bound", disk=OTHER), size=20 * GIB, path="/mnt/fast/gone")}
+MISSING_WITH_SIGNATURE = {OTHER.identity: replace(MISSING[OTHER.identity], had_signature=True)}
+
 ROWS = {
+    "just created, then an old manifest": (
+        case(pv=stamped(RELEASED, CLAIM.uid), records=remembering(AVAILABLE, pv_uid="")),
+        "hold",
+    ),
+    "retained, freed with the latest stamp": (case(pv=stamped(AVAILABLE, RETAIN_STAMP), records=CONFIRMED), "keep"),
+    "retained, freed with no stamp": (case(pv=AVAILABLE, records=CONFIRMED), "hold"),
+    "retained, Delete with an older stamp": (case(pv=stamped(RELEASED, CLAIM.uid), records=CONFIRMED), "hold"),
+    "retained, Delete that a webhook forces": (
+        case(pv=stamped(RELEASED, RETAIN_STAMP), records=CONFIRMED, fetched={"retain_sticks": False}),
+        "hold",
+    ),
+    "a hold that never stood, Delete": (case(pv=stamped(RELEASED, RETAIN_STAMP), records=REQUESTED), "hold"),
+    "handed on, then an old manifest with Delete": (case(pv=stamped(RELEASED, CLAIM.uid), records=HANDED_ON), "hold"),
+    "wiped, then bound again": (case(pv=stamped(BOUND, CLAIM.uid), records=WIPED, blank=True), "keep, Replaced"),
+    "half wiped, then bound again": (case(pv=BOUND, records=remembering(BOUND, state=Wiping(claim=CLAIM))), "hold"),
+    "held for data between its ends, no PV": (case(DEVICE, **HELD_FOR_ITS_MIDDLE), "hold"),
+    "held for data between its ends, a free PV": (
+        case(DEVICE, volume(disk=DEVICE, uid="old"), **HELD_FOR_ITS_MIDDLE),
+        "hold",
+    ),
+    "like a missing one, with data": (case(records=MISSING), "hold"),
+    "like a missing one, blank": (case(records=MISSING, blank=True), "publish"),
+    "another size than a missing one": (case(replace(DISK, size=GIB), records=MISSING), "publish in two steps"),
+    "like a missing one, data between its ends": (
+        case(DEVICE, records=MISSING, blank=True, fetched={"all_zero": False}),
+        "hold",
+    ),
+    "like a missing one that had a signature, blank ends": (
+        case(DEVICE, records=MISSING_WITH_SIGNATURE, blank=True, fetched={"all_zero": None}),
+        "publish in two steps",
+    ),
     "new, blank": (case(blank=True), "publish"),
     "new, with data": (case(), "publish in two steps"),
     "new, with data, unknownData: Hold": (case(unknownData="Hold"), "hold"),
@@ -190,6 +248,16 @@ def test_a_pv_for_a_living_claim_is_reserved_for_it_and_retained():
 def test_a_disk_that_stood_in_under_a_bound_pv_is_held_afterwards():
     records, _ = planned(**case(OTHER, BOUND))
     assert outcome(planned(**case(OTHER, deleted=RELEASED, records=records))[1][PATH]) == "hold"
+
+
+def test_a_claim_that_is_back_after_its_wipe_is_wiped_again():
+    records, _ = planned(**case(pv=BOUND, records=WIPED, blank=True))
+    assert outcome(planned(**case(pv=RELEASED, records=records))[1][PATH]) == "wipe"
+
+
+def test_an_old_manifest_does_not_undo_the_retain_of_a_hand_over_to_one_claim():
+    records, _ = planned(**case(pv=stamped(volume(claim=HEIR, policy="Retain"), RETAIN_STAMP), records=CONFIRMED))
+    assert outcome(planned(**case(pv=stamped(RELEASED, CLAIM.uid), records=records))[1][PATH]) == "hold"
 
 
 def test_a_half_wiped_device_is_not_blank():
@@ -293,7 +361,7 @@ def test_long_names_tell_colliding_volumes_apart_and_never_change():
 
 
 @pytest.mark.parametrize(
-    ("size", "capacity"),
+    ("size", "expected"),
     [
         (4097, 4097),
         (10 * MIB - 1, 10 * MIB - 1),
@@ -305,5 +373,5 @@ def test_long_names_tell_colliding_volumes_apart_and_never_change():
         (3_840_755_982_336, 3576 * GIB),
     ],
 )
-def test_capacity_is_rounded_down(size, capacity):
-    assert manifest.capacity(size) == capacity
+def test_capacity_is_rounded_down(size, expected):
+    assert capacity(size) == expected

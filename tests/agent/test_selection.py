@@ -11,6 +11,7 @@ from agent.config.model import ClassSettings
 from agent.host.selection.selector import Selector, Taken
 from agent.host.sysfs import Sysfs, attribute
 from agent.host.wakeups import Wakeups
+from agent.model.marks import KnownVolumes, as_mark
 from common.contract import names
 from common.runtime.clock import Clock
 from lab.wait import until
@@ -46,8 +47,10 @@ class Bench(SimulatedNode):
         rule = {"types": ["disk", "part", "mpath"], "settleTime": "0s"} | rule
         settings = ClassSettings.model_validate({"hostDir": str(self.folder), "deviceSelector": rule})
 
+        known = KnownVolumes({identity: (as_mark(identity),) for identity in (*self.used, *self.links.values())})
+
         def answered():
-            selection = self.selector.select({"c": settings}, Taken(self.links, self.used, ()))
+            selection = self.selector.select({"c": settings}, Taken(self.links, self.used, (), known))
             slow = {os.path.basename(verdict.device) for verdict in selection.verdicts if "slow" in verdict.detail}
             return slow == set(hung) and selection
 
@@ -73,8 +76,8 @@ def test_identities_and_descriptions(node):
     node.add("sda1", f"{SATA}/sda", {"partition": 1, "start": 2048, "uevent": "PARTN=1\nPARTUUID=AB-01"})
     node.add("sda2", f"{SATA}/sda", {"partition": 2, "start": 4096})
     node.add("vda", VIRTIO, {"serial": "vol-1"})
-    node.add("vdb", VIRTIO.replace("2", "3"))
-    node.add("vdb1", f"{VIRTIO.replace('2', '3')}/vdb", {"partition": 1, "start": 2048, "uevent": "PARTUUID=AB-02"})
+    node.add("vdb", VIRTIO.replace("05", "03"))
+    node.add("vdb1", f"{VIRTIO.replace('05', '03')}/vdb", {"partition": 1, "start": 2048, "uevent": "PARTUUID=AB-02"})
     node.add("md0", VIRTUAL, {"md/uuid": "1-2"}, slaves=["sda2", "vda"])
     node.add("dm-0", VIRTUAL, {"dm/uuid": "LVM-abc", "dm/name": "vg-lv"}, slaves=["md0"])
     sysfs = node.sysfs()
@@ -87,7 +90,7 @@ def test_identities_and_descriptions(node):
         "sda1": ("part", "wwid:naa.50014ee2:start:2048"),
         "sda2": ("part", "wwid:naa.50014ee2:start:4096"),
         "vda": ("disk", "serial::vol-1"),
-        "vdb": ("disk", "weak:pci0000:00/0000:00:05.0/virtio3"),
+        "vdb": ("disk", "weak:pci0000:00/0000:00:03.0"),
         "vdb1": ("part", "part:ab-02"),
         "md0": ("md", "md:1-2"),
         "dm-0": ("dm", "dm:LVM-abc"),
@@ -184,11 +187,11 @@ def test_a_multipath_disk_is_taken_once(node):
     for leg in ("sda", "sdb"):
         node.add(leg, SATA, {"device/wwid": "naa.1"})
     node.add("dm-0", VIRTUAL, {"dm/uuid": "mpath-1"}, slaves=["sda", "sdb"], by_id=["dm-name-a", "wwn-0x1"])
-    for leg in ("sdc", "sdd"):  # nothing has put these two together
-        node.add(leg, SATA, {"device/wwid": "naa.2"}, by_id=[f"scsi-{leg}"])
+    for leg in ("sdc", "sdd"):  # nothing has put these two together, and udev gives their names to one
+        node.add(leg, SATA, {"device/wwid": "naa.2"}, by_id=["scsi-0_2", "wwn-0x2"] if leg == "sdc" else [])
     node.select()
     node.select()
-    assert node.linked() == {"nvme-eui.1": "nvme0n1", "wwn-0x1": "dm-0", "scsi-sdc": "sdc"}
+    assert node.linked() == {"nvme-eui.1": "nvme0n1", "wwn-0x1": "dm-0", "wwn-0x2": "sdc"}
 
 
 def test_a_link_follows_its_disk_to_a_new_kernel_name(node):
@@ -199,7 +202,7 @@ def test_a_link_follows_its_disk_to_a_new_kernel_name(node):
     node.select()
     assert node.linked() == {}
 
-    node.add("vda", VIRTIO.replace("2", "3"), {"serial": "two"})
+    node.add("vda", VIRTIO.replace("05", "03"), {"serial": "two"})
     with node.add("vdb", VIRTIO, {"serial": "one"}).open("r+b") as device:
         device.write(b"a tenant's filesystem")
     node.select()
@@ -226,14 +229,14 @@ def test_a_disk_whose_link_was_never_made_is_checked_again(node):
 def test_a_disk_that_hangs_in_sysfs_holds_up_no_other(node):
     """Reading a virtio disk's serial sends the disk a request."""
     node.add("vda", VIRTIO, {"serial": "one"})
-    node.add("vdb", VIRTIO.replace("2", "3"), {"serial": "two"})
+    node.add("vdb", VIRTIO.replace("05", "03"), {"serial": "two"})
     node.select()
     node.used = {"serial::one", "serial::two"}
     (serial := node.sys / "class/block/vda/serial").unlink()
     os.mkfifo(serial)
     node.remove("vdb")
-    node.add("vdb", VIRTIO.replace("2", "4"), {"serial": "a stranger", "ro": 1})
-    node.add("vdc", VIRTIO.replace("2", "5"))
+    node.add("vdb", VIRTIO.replace("05", "04"), {"serial": "a stranger", "ro": 1})
+    node.add("vdc", VIRTIO.replace("05", "06"))
     verdicts = []
     threading.Thread(target=lambda: verdicts.append(node.select(hung=["vda"])), daemon=True).start()
     assert until(lambda: verdicts) == [{"vda": "error", "vdb": "read-only", "vdc": "selected"}]
@@ -251,7 +254,7 @@ def test_a_folder_that_hangs_does_not_hold_up_the_watches(disks, tmp_path):
 
 def test_a_spare_disk_is_not_read_at_every_scan(node):
     node.add("vda", VIRTIO)
-    node.add("vdb", VIRTIO.replace("2", "3")).unlink()  # so a read would be an error
+    node.add("vdb", VIRTIO.replace("05", "03")).unlink()  # so a read would be an error
     assert node.select(maxCount="1") == {"vda": "selected", "vdb": "max-count"}
 
 

@@ -14,11 +14,10 @@ from inotify_simple import INotify, flags
 
 from agent.apply.wipes import Wipes
 from agent.destroy import device as device_module
-from agent.destroy import filesystem
 from agent.destroy.attempt import WipeAttempt, wipe_volume
 from agent.destroy.checks import the_recorded_volume
 from agent.destroy.device import DeviceWiper
-from agent.host import folder_reader, mounts
+from agent.host import contents, mounts, tree_walk
 from agent.host.contents import DIRECT, is_blank
 from agent.host.identify import open_volume
 from agent.model.cleaners import BuiltIn
@@ -79,7 +78,7 @@ def test_a_full_wipe_leaves_only_zeroes(dirty, command, level):
 def test_quick_reset_erases_signatures_and_says_that_it_did_no_more(disks):
     write_canary(device := disks.filesystem(128 * MIB, "btrfs"))
     assert wipe(device, ["/scripts/quick_reset.sh"]) == "signatures"
-    assert is_blank(str(device), identity(device))
+    assert is_blank(str(device), (identity(device),))
     assert has_canary(device)
 
 
@@ -119,7 +118,7 @@ def test_a_discard_that_skips_the_chunks_between_two_commands_is_not_believed(di
             super().discard(start, end - start)
 
     monkeypatch.setattr(device_module, "COMMAND_STEP", 8 * MIB)
-    monkeypatch.setattr(device_module, "SAMPLES", 1)  # as sparse as they are on a real disk
+    monkeypatch.setattr(contents, "SAMPLES", 1)  # as sparse as they are on a real disk
     (device := disks.device(12 * MIB)).write_bytes(b"\x01" * 12 * MIB)
     with opened(device) as (descriptor, disk):
         assert Thin(descriptor, disk, quiet).wipe(BuiltIn("blkdiscard.sh")) == "zeroed"
@@ -162,14 +161,14 @@ def test_what_a_blank_device_is(disks, offset, data, blank):
     with (device := disks.device(80 * MIB)).open("r+b") as file:
         file.seek(offset)
         file.write(data)
-    assert is_blank(str(device), identity(device)) is blank
+    assert is_blank(str(device), (identity(device),)) is blank
 
 
 def test_what_a_blank_filesystem_is(disks, tmp_path):
     path = disks.mount(disks.filesystem(), tmp_path / "m")
-    assert is_blank(str(path), identity(path))
+    assert is_blank(str(path), (identity(path),))
     (path / "lost+found" / "#12").touch()
-    assert not is_blank(str(path), identity(path))
+    assert not is_blank(str(path), (identity(path),))
 
 
 @pytest.mark.parametrize(("kind", "size"), [("ext4", 32), ("xfs", 300), ("btrfs", 128)])
@@ -236,7 +235,7 @@ def test_depth_costs_no_descriptors(disks, tmp_path):
 def test_a_wide_folder_is_not_read_again_for_each_deep_tree_in_it(disks, tmp_path, monkeypatch):
     """An ext4 folder never shrinks, so each reading would pass over all its emptied blocks."""
     root = disks.mount(disks.filesystem(64 * MIB), tmp_path / "m")
-    chain = ["d"] * (filesystem.OPEN_FOLDERS + 2)
+    chain = ["d"] * (tree_walk.OPEN_FOLDERS + 2)
     wide = root.joinpath(*chain)
     for number in range(60):
         wide.joinpath(f"{number:0200}", *chain).mkdir(parents=True)
@@ -323,13 +322,12 @@ def test_a_retry_that_falls_due_during_a_pass_gets_a_pass_of_its_own(cluster, re
     wipes = Wipes(cluster.api, None, tmp_path, 1, lambda: None)
     wipes.ensure(replace(refused, kind="Filesystem"), None)
     until(lambda: list(wipes.collect()))
-    until(lambda: cluster.api.clock.monotonic() > wipes.snapshot()[0].not_before)
+    until(lambda: cluster.api.clock.monotonic() > wipes.all()[0].not_before)
     assert (wipes.next_look(), wipes.next_look()) == (0, None)
 
 
 def test_memory_does_not_grow_with_the_number_of_files(disks, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_reader, "BATCH", 500)
-    monkeypatch.setattr(folder_reader, "MOST_SUBFOLDERS", 20)
+    monkeypatch.setattr(tree_walk, "BATCH", 500)
     root = disks.tmpfs(tmp_path / "m")
 
     def peak(files):

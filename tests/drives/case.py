@@ -8,7 +8,7 @@ from lab.guest.drives import Nvme, Scsi, Virtio
 from lab.guest.machine import SCSI_SLOT
 from lab.guest.medium import Medium
 from lab.wait import until
-from tests.drives.node import PATIENCE, Node
+from tests.drives.node import PATIENCE, GuestNode
 
 MIB = 1 << 20
 SECRET = "a-tenants-secret"
@@ -40,19 +40,19 @@ class Case:
     # The steps that all tests of a file take together. Each test starts with the guest off.
 
     def boot(self):
-        self.together(Node.boot)
+        self.together(GuestNode.boot)
 
     def start_agent(self):
-        self.together(Node.start_agent)
+        self.together(GuestNode.start_agent)
 
     def power_off(self):
-        self.together(Node.power_off)
+        self.together(GuestNode.power_off)
 
     def cut_power(self):
-        self.together(Node.cut_power)
+        self.together(GuestNode.cut_power)
 
     def reinstall(self):
-        self.together(Node.reinstall)
+        self.together(GuestNode.reinstall)
 
     # Drives.
 

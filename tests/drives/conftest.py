@@ -11,7 +11,7 @@ import pytest
 from lab.guest.image import agent_disk, system_image
 from tests.drives.case import Case
 from tests.drives.lockstep import Lockstep
-from tests.drives.node import Node
+from tests.drives.node import GuestNode
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def finished_cases(request, plane, images, tmp_path_factory):
     """Runs those tests of the file that were selected."""
     name = request.module.__name__.rpartition(".test_")[2].replace("_", "-")
     items = [item for item in request.session.items if item.module is request.module]
-    with closing(Node(name, tmp_path_factory.mktemp(name), plane, *images)) as node:
+    with closing(GuestNode(name, tmp_path_factory.mktemp(name), plane, *images)) as node:
         lockstep = Lockstep(node)
         cases = {item: Case(node, lockstep, number) for number, item in enumerate(items)}
         errors = lockstep.run({item: partial(item.obj, case, **_parameters(item)) for item, case in cases.items()})

@@ -21,7 +21,7 @@ from tests.drives.write_limits import WriteLimits
 PATIENCE = float(os.environ.get("DRIVES_PATIENCE", 180))  # The seconds after which a wait has failed.
 
 
-class Node:
+class GuestNode:
     def __init__(self, name, folder, plane, image, agent_disk):
         self.name = name
         self.cluster = Cluster(plane.api)

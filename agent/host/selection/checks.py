@@ -1,7 +1,6 @@
 """Which devices a rule matches, and the named checks that refuse one whatever the rule says."""
 
 import errno
-import glob
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -18,6 +17,8 @@ from agent.host.selection.partitions import special_purpose
 from agent.host.sysfs import BlockDevice, Sysfs, attribute, block_number
 from agent.model.volume import NotAVolume
 from common.runtime.units import format_bytes
+
+NOT_BLANK = "not-blank"
 
 
 def mismatch(rule: DeviceSelector, device: BlockDevice, paths: Collection[str]) -> str:
@@ -45,8 +46,11 @@ def mismatch(rule: DeviceSelector, device: BlockDevice, paths: Collection[str]) 
 
 def activity(device: BlockDevice) -> tuple[str, ...]:
     """Changes whenever the device is written, discarded, resized or swapped."""
-    counters = attribute(device.folder, "stat").split()
-    return (*counters[4:5], *counters[6:7], *counters[11:12], str(device.size), attribute(device.folder, "diskseq"))
+    try:
+        counters, sequence = attribute(device.folder, "stat").split(), attribute(device.folder, "diskseq")
+    except OSError:
+        return ()  # it is just going away
+    return (*counters[4:5], *counters[6:7], *counters[11:12], str(device.size), sequence, *device.marks)
 
 
 class Ruling(NamedTuple):
@@ -75,7 +79,7 @@ class Inspection:
             "mounted": lambda d: "it is mounted" if d.number in self._mounted else "",
             "swap": lambda d: "it is swap" if d.number in self._swaps else "",
             "held": self._held,
-            "not-blank": self._not_blank,
+            NOT_BLANK: self._not_blank,
             "busy": self._busy,
         }
         for name, check in checks.items():
@@ -98,14 +102,14 @@ class Inspection:
         return f"it is {state}" if state not in ("", "running", "live", "Connected") else ""  # SCSI, NVMe, Xen
 
     def _partitioned(self, device: BlockDevice) -> str:
-        return "it has partitions" if glob.glob(f"{glob.escape(device.folder)}/*/partition") else ""
+        return "it has partitions" if self._sysfs.partitions(device) else ""
 
     def _boot_partition(self, device: BlockDevice) -> str:
         if re.fullmatch(r"mmcblk\d+(boot\d+|rpmb)", device.name):
             return "it is a boot area of an eMMC"
         if device.type != "part":
             return ""
-        whole = self._sysfs.node(self._sysfs.by_name(os.path.basename(os.path.dirname(device.folder))))
+        whole = self._sysfs.node(self._sysfs.whole(device))
         sector = int(attribute(device.queue, "logical_block_size"))
         purpose = special_purpose(whole, int(attribute(device.folder, "partition")), sector)
         return f"it is {purpose}" if purpose else ""

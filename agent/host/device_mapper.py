@@ -1,0 +1,38 @@
+"""The device mapper's control calls, for the two things that sysfs does not tell. They need no dmsetup and no udev."""
+
+import fcntl
+import os
+import struct
+
+REMOVE, _STATUS, _TABLE_STATUS = 4, 7, 12
+_HEADER = struct.Struct("=3IIIIiIIIQ264x")  # struct dm_ioctl
+_TARGET = struct.Struct("=QQiI16s")  # struct dm_target_spec, which its parameters follow
+_WANT_TABLE = 1 << 4
+
+
+def call(command: int, device: int, flags: int = 0, dev: str = "/dev") -> bytearray:
+    buffer = bytearray(4096)
+    _HEADER.pack_into(buffer, 0, 4, 0, 0, len(buffer), _HEADER.size, 0, 0, flags, 0, 0, device)
+    control = os.open(f"{dev}/mapper/control", os.O_RDONLY)
+    try:
+        fcntl.ioctl(control, 0xC138FD00 + command, buffer)
+    finally:
+        os.close(control)
+    return buffer
+
+
+def open_count(device: int) -> int:
+    """How many processes, mounts and other devices have it open."""
+    return int(_HEADER.unpack_from(call(_STATUS, device))[6])
+
+
+def linear_start(device: int, dev: str) -> int | None:
+    """The first sector of a mapping that is one stretch of one device, as a partition of a multipath device is."""
+    try:
+        answer = call(_TABLE_STATUS, device, _WANT_TABLE, dev)
+    except OSError:
+        return None
+    start, targets = _HEADER.unpack_from(answer)[4:6]
+    if targets != 1 or _TARGET.unpack_from(answer, start)[4].rstrip(b"\0") != b"linear":
+        return None
+    return int(answer[start + _TARGET.size :].partition(b"\0")[0].split()[1])

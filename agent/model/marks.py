@@ -1,0 +1,115 @@
+"""A volume is known by all of its marks, such as a WWID, a serial and a slot, and not by any one of them.
+
+A mark is "<kind>:<value>". It holds nothing that the kernel counts, such as `host3`, or that a person can rename.
+An identity is the name under which a volume was first recorded. It stays for as long as the marks agree.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Self
+from urllib.parse import quote
+
+from agent.model.lifecycle import History
+from agent.model.volume import WEAK, Marks
+from common.contract import names
+from common.contract.volume import PersistentVolume
+
+START = ":start:"  # a partition has each mark of its drive, followed by this and its first sector
+_WWID = "wwid:"
+_MULTIPATH = re.compile(r"dm:mpath-(?:([23])([0-9a-f]+)|(eui\.[0-9a-f]+))(?=:|$)")
+_LUKS = re.compile(r"(dm:CRYPT-LUKS\d-[0-9a-f]{32})-.*?(?=:start:|$)")  # it ends in the mapping's name
+_MADE_UP_NVME = re.compile(r"wwid:nvme\.[0-9a-f]{4}-((?:[0-9a-f]{2})+)-((?:[0-9a-f]{2})+)-([0-9a-f]{8})")
+_COUNTED = re.compile(r"/(?:virtio|host)\d+(?=[/:]|$)|/target\d+:\d+:\d+(?=/)|(?<=/)\d+:(?=\d+:\d+:\d+(?:$|:start))")
+
+
+def token(text: str) -> str:
+    """Text from a device or a path, as printable ASCII with no spaces."""
+    return quote(text, safe="/:@+=,", errors="surrogateescape")
+
+
+def tidy(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def as_mark(identity: str) -> str:
+    """The mark within what the kernel calls a device. This is also how identities with no stored marks are matched."""
+    if match := _MULTIPATH.match(identity):
+        return f"{_WWID}{match[3] or ('naa.' if match[1] == '3' else 'eui.') + match[2]}{identity[match.end() :]}"
+    if match := _MADE_UP_NVME.match(identity):  # the kernel's stand-in for a drive that has no EUI
+        serial, model = (token(tidy(bytes.fromhex(match[n]).decode(errors="surrogateescape"))) for n in (1, 2))
+        return f"serial:{model}:{serial}:{int(match[3], 16)}{identity[match.end() :]}"
+    return _COUNTED.sub("", identity) if identity.startswith(WEAK) else _LUKS.sub(r"\1", identity)
+
+
+def agree(recorded: Marks, found: Marks, same_slot: bool = False) -> bool:
+    """Whether some mark is the same and none differs. Only then may the volume be wiped for that record.
+
+    A drive can move, so its slot counts only if neither has another mark. With `same_slot` it also counts for a drive
+    that has no WWID, because a serial alone may be another drive's too.
+    """
+    one, other = by_kind(recorded), by_kind(found)
+    kinds = one.keys() & other.keys()
+    if one.keys() | other.keys() != {WEAK} and not (same_slot and _WWID not in kinds and len(kinds) > 1):
+        kinds.discard(WEAK)
+    return bool(kinds) and all(one[kind] == other[kind] for kind in kinds)
+
+
+def resemble(one: Marks, other: Marks) -> bool:
+    """Whether any mark but the slot points to the same drive, even if another contradicts it."""
+    drives = [{mark.partition(START)[0] for mark in marks if not mark.startswith(WEAK)} for marks in (one, other)]
+    return not drives[0].isdisjoint(drives[1])
+
+
+def merged(recorded: Marks, found: Marks) -> Marks:
+    """A mark that a new kernel hides may come back with the next, so none is forgotten."""
+    return tuple(sorted((by_kind(recorded) | by_kind(found)).values()))
+
+
+def by_kind(marks: Iterable[str]) -> dict[str, str]:
+    return {f"{mark.partition(':')[0]}:": mark for mark in marks}
+
+
+class KnownVolumes:
+    """The volumes that the ledger or a PV names, by their marks."""
+
+    def __init__(self, marks: Mapping[str, Marks]) -> None:
+        """Where two identities fit one volume, the earlier in `marks` is taken."""
+        self._marks = marks
+        self._rank = {identity: rank for rank, identity in enumerate(marks)}
+        self._with_mark: dict[str, list[str]] = defaultdict(list)
+        for identity, its_marks in marks.items():
+            for mark in its_marks:
+                self._with_mark[mark].append(identity)
+
+    @classmethod
+    def of(cls, history: History, pvs: Iterable[PersistentVolume]) -> Self:
+        """Those with a PV come first, and then those with data."""
+        marks = {
+            identity: tuple(pv.annotations.get(names.MARKS, "").split())
+            for pv in sorted(pvs, key=lambda pv: not pv.claim_uid)
+            if (identity := pv.annotations.get(names.DISK))
+        }
+        for identity, record in sorted(history.volumes.items(), key=lambda item: not item[1].has_data):
+            marks[identity] = record.marks or marks.get(identity, ())
+        marks |= {identity: () for identity in history.links.values() if identity not in marks}
+        return cls({identity: stored or (as_mark(identity),) for identity, stored in marks.items()})
+
+    def identify(self, own_identity: str, marks: Marks, duplicated: Collection[str] = ()) -> str:
+        """The identity under which a volume is known, or else an unused one for it.
+
+        `duplicated` are the marks that several present drives have, and that therefore need the slot to agree too.
+        """
+        if known := self._agreeing(marks, same_slot=any(mark in duplicated for mark in marks)):
+            return known
+        names_for_it = (own_identity, *marks, f"{own_identity}@{names.digest(*marks)[:8]}")
+        return next((name for name in names_for_it if name not in self._marks), names_for_it[-1])
+
+    def changed_slot(self, marks: Marks) -> bool:
+        """Whether it is known only by a serial, from another slot. It may then be another drive with that serial."""
+        return self._agreeing(marks, same_slot=False) != self._agreeing(marks, same_slot=True)
+
+    def _agreeing(self, marks: Marks, same_slot: bool) -> str:
+        candidates = {identity for mark in marks for identity in self._with_mark.get(mark, ())}
+        fitting = (identity for identity in candidates if agree(self._marks[identity], marks, same_slot))
+        return min(fitting, key=self._rank.__getitem__, default="")
