@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Cycles volumes with canary data while the agent is killed and the API server restarted. See --help.
+# Cycles volumes with canary data while the agent, the API server, etcd and a webhook misbehave. See --help.
 set -euo pipefail
 # shellcheck source=hack/env.sh
 source "$(dirname "$0")/env.sh"

@@ -15,9 +15,13 @@ HACK = Path(__file__).parent.parent / "hack"
 
 
 def test_a_short_soak():
-    command = [HACK / "soak.sh", "--cycles=100", "--kill-every=20", "--restart-every=50", "--time-limit=4m"]
+    means = {"kill": 20, "restart": 50, "restore": 40, "replay": 15, "refuse": 15, "alter": 15, "hang": 25}
+    flags = [f"--{fault}-every={mean}" for fault, mean in means.items()]
+    command = [HACK / "soak.sh", "--cycles=100", "--time-limit=4m", *flags]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert all(told in output for told in ("100 cycles", "agent kills", "API server restarts", "no leak"))
+    faults = ["agent kills", "API server restarts", "etcd restores", "old manifests applied"]
+    faults += [f"writes {fate}" for fate in ("refused", "altered", "hung")]
+    assert [told for told in ("100 cycles", "no leak", *faults) if told not in output] == []
 
 
 def test_the_demo_runs_stays_up_when_asked_and_cleans_up(tmp_path):

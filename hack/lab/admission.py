@@ -107,13 +107,15 @@ class Webhook(ThreadingHTTPServer):
 
         self._rules.append(_Rule(operations, when, answer))
 
-    def hang(self, operations: str = WRITES, when: Callable[[Review], object] | None = None) -> None:
-        """Such requests wait in `hanging` until `release` allows them. The API server gives up on one after 30 s."""
+    def hang(
+        self, operations: str = WRITES, when: Callable[[Review], object] | None = None, seconds: float | None = None
+    ) -> None:
+        """Such requests wait in `hanging` until `release`, or for `seconds`. The API server gives up after 30 s."""
         released = self._released
 
         def answer(review: Review) -> Json:
             self.hanging.append(review)
-            released.wait()
+            released.wait(seconds)
             self.hanging.remove(review)
             return {"allowed": True}
 

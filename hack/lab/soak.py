@@ -1,4 +1,5 @@
-"""Cycles volumes with canary data while the agent is killed and the API server restarted at random.
+"""Cycles volumes with canary data while, at random, the agent is killed, the API server is restarted, etcd is restored,
+old manifests are applied over live PVs, and a webhook refuses, alters or hangs the agent's writes.
 
 Every claim must find its volume empty, and must find its own canary intact just before it lets go. Half of the
 volumes are ext4 mounts and half are raw devices. It exits non-zero on a leak, a loss, a stall or a growing agent.
@@ -7,49 +8,69 @@ volumes are ext4 mounts and half are raw devices. It exits non-zero on a leak, a
 import argparse
 import os
 import random
+import signal
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from agent.model.naming import upstream_name
-from common.contract.volume import PersistentVolume
-from common.kube.errors import ApiError, Conflict
+from common.kube.errors import NotFound
 from common.kube.resources import VOLUMES
 from common.runtime.units import parse_duration
-from lab.disks import MIB
+from lab.admission import Webhook, of_class
+from lab.cluster import rule
 from lab.host import Host
+from lab.soak_tenant import SIZE, STALL, Tenant, Timeline
+from lab.soak_webhook import Meddler
 from lab.stage import Stage, stage
 from lab.wait import until
 
-T = TypeVar("T")
-NODE = CLASS = "soak"
-SIZE = 8 * MIB
-STALL = 180
+NODE = CLASS = ACCOUNT = "soak"
 GROWTH = {"MiB": 8, "threads": 4, "descriptors": 32}  # the most that one agent process may gain; the pool has 32
+FAULTS = {
+    "kill": (30, "kills of the agent; 0 also watches it for growth"),
+    "restart": (300, "API server restarts"),
+    "restore": (300, "etcd restores, which in turn bump the revision and keep it"),
+    "replay": (25, "old manifests that are applied over a PV in use"),
+    "refuse": (25, "runs of writes that the webhook refuses"),
+    "alter": (25, "runs of writes that it alters"),
+    "hang": (50, "writes that hang in it"),
+}
 
 
 class Soak:
     def __init__(self, on: Stage, options: argparse.Namespace) -> None:
-        self.stage, self.cluster, self.options = on, on.cluster, options
+        self.plane, self.options = on.plane, options
         self.tally: Counter[str] = Counter()
         self.failures: list[str] = []
         self.lock = threading.Lock()
+        self.chance = random.Random(options.seed)
         self.deadline = time.monotonic() + options.time_limit
-        self.cluster.add_node(NODE)
-        self.cluster.add_class(CLASS)
-        self.host = Host(on.folder / NODE, NODE, on.plane.kubeconfig)
+        self.timeline = Timeline()
+        self.backup: Path | None = None
+        on.cluster.add_node(NODE)
+        on.cluster.add_class(CLASS)
+        # With an account of its own, the webhook can tell the agent's writes from the tenants' and the binder's.
+        token = on.cluster.account(ACCOUNT, [rule("*", "*", "*")])
+        webhook = Webhook(on.plane, of_class(CLASS), f"system:serviceaccount:{on.cluster.namespace}:{ACCOUNT}")
+        on.cleanup.callback(webhook.release)
+        self.meddler = Meddler(webhook, self.chance, self.count)
+        self.host = Host(on.folder / NODE, NODE, on.plane.write_kubeconfig(on.folder / "agent.conf", {"token": token}))
         on.cleanup.callback(self.host.close)
         folder = self.host.discovery_folder(CLASS)
         self.host.configure({"storageClassMap": {CLASS: {"hostDir": folder}}})
-        self.paths = [folder / f"disk{number}" for number in range(options.volumes)]
-        for path in self.paths[::2]:
+        paths = [folder / f"disk{number}" for number in range(options.volumes)]
+        for path in paths[::2]:
             on.disks.mount(on.disks.filesystem(SIZE), path)
-        for path in self.paths[1::2]:
+        for path in paths[1::2]:
             path.symlink_to(on.disks.device(SIZE))
+        self.tenants = [
+            Tenant(on.cluster, self.timeline, path, upstream_name(path.name, NODE, CLASS), options.seed, self.count)
+            for path in paths
+        ]
         self.agent = self.host.start_agent()
 
     def count(self, what: str) -> int:
@@ -57,67 +78,62 @@ class Soak:
             self.tally[what] += 1
             return self.tally[what]
 
-    def tenant(self, path: Path) -> None:
-        chance = random.Random(f"{self.options.seed}{path.name}")
+    def keep_cycling(self, tenant: Tenant) -> None:
+        every = self.options.replay_every
         try:
-            pv = self.fresh_volume(path, None)
             while not self.failures and time.monotonic() < self.deadline:
                 if (number := self.count("begun")) > self.options.cycles:
                     return
-                pv = self.cycle(path, pv, f"claim-{number}", chance)
+                tenant.cycle(number, replay=every > 0 and number % every == 0)
                 self.count("cycles")
         except Exception as error:
-            self.failures.append(f"{path.name}: {error}")
+            self.failures.append(f"{tenant.path.name}: {error}\nits PV as last seen: {tenant.last_seen}")
 
-    def cycle(self, path: Path, pv: PersistentVolume, claim: str, chance: random.Random) -> PersistentVolume:
-        self.insist(lambda: self.cluster.add_claim(claim, CLASS, volume=pv.name))
-        self.wait(lambda: self.cluster.claim_phase(claim) == "Bound", f"{claim} to bind")
-        canary, offset = f"canary of {claim}".encode(), chance.randrange(SIZE - 100)
-        file = path / f"{claim}.db" if path.is_dir() else path
-        with file.open("wb" if path.is_dir() else "r+b") as data:
-            data.seek(offset)
-            data.write(canary)
-        time.sleep(chance.uniform(0, 0.3))
-        if not file.exists() or file.read_bytes()[offset : offset + len(canary)] != canary:
-            raise RuntimeError(f"LOSS: the data of {claim} is gone while it is bound")
-        if chance.random() < 0.1:
-            self.insist(lambda: self.cluster.delete(VOLUMES, pv.name))
-            self.count("PVs deleted before their claim")
-        self.insist(lambda: self.cluster.release(claim))
-        return self.fresh_volume(path, pv)
+    def kill(self) -> None:
+        self.agent.kill()
+        self.agent.start()
+        self.count("agent kills")
 
-    def fresh_volume(self, path: Path, old: PersistentVolume | None) -> PersistentVolume:
-        def fresh() -> PersistentVolume | None:
-            pv = self.cluster.volume(upstream_name(path.name, NODE, CLASS))
-            if pv and pv.held:  # its deletion went unseen, so it waits for an operator: us
-                self.cluster.api.patch(VOLUMES, pv.name, {"spec": {"persistentVolumeReclaimPolicy": "Delete"}})
-                self.count("held, then freed")
-            return pv if pv and not pv.claim and not (old and pv.uid == old.uid) else None
+    def restart(self) -> None:
+        self.plane.restart_apiserver()
+        self.count("API server restarts")
 
-        pv = self.wait(fresh, f"a fresh PV after {old.uid if old else 'the start'}")
-        if set(os.listdir(path)) - {"lost+found"} if path.is_dir() else path.read_bytes() != bytes(SIZE):
-            raise RuntimeError(f"LEAK: {pv.name} is offered with data on it")
-        return pv
+    def restore(self) -> None:
+        """The first call takes the backup, and the second restores it."""
+        if not self.backup:
+            self.backup = self.plane.backup()
+            return
 
-    def insist(self, write: Callable[[], object]) -> None:
-        def done() -> bool:
-            try:
-                write()
-            except Conflict:
-                return True  # an earlier try landed
-            return True
+        def all_known() -> bool:
+            ledger = (self.host.state_dir / "ledger.json").read_text()
+            return all(tenant.known_to(ledger) for tenant in self.tenants)
 
-        self.wait(done, "the API server")
+        with self.timeline.lock:
+            until(all_known, "the agent to see every claim (a STALL)", STALL)
+            self.timeline.restores += 1
+            number = self.count("etcd restores")
+            # A PV that is written again before the agent sees it does not show its age by its version.
+            if disguised := number % 3 != 0:
+                self.agent.child.send_signal(signal.SIGSTOP)
+            self.plane.restore(self.backup, bump_revision=number % 2 == 1)
+            if disguised:
+                self.label_volumes(f"restore-{number}")
+                self.agent.child.send_signal(signal.SIGCONT)
+        self.backup.unlink()
+        self.backup = None
 
-    def wait(self, check: Callable[[], T | None], what: str) -> T:
-        def patient() -> T | None:
-            try:
-                return check()
-            except ApiError:
-                time.sleep(0.5)
-                return None
+    def label_volumes(self, label: str) -> None:
+        for pv in self.plane.api.items(VOLUMES):
+            with suppress(NotFound):
+                self.plane.api.patch(VOLUMES, pv["metadata"]["name"], {"metadata": {"labels": {label: ""}}})
 
-        return until(patient, f"{what} (a STALL)", STALL, pause=0.1)
+    def next_due(self, fault: str) -> float:
+        """Faults come by cycles done, not by time, so a slow machine sees as many as a fast one."""
+        mean: int = getattr(self.options, f"{fault}_every")
+        if fault == "restore" and self.backup:
+            # A young backup still has some of the claims that are in use, and an old one has earlier PVs.
+            return self.tally["cycles"] + self.chance.uniform(0, min(mean / 4, 2 * len(self.tenants)))
+        return self.tally["cycles"] + self.chance.uniform(0.5, 1.5) * mean if mean else float("inf")
 
     def footprint(self) -> dict[str, float]:
         """Memory leaves out the pages of files, which the kernel may drop at any time, hiding a leak."""
@@ -127,33 +143,24 @@ class Soak:
         return {"MiB": round(resident, 1), "threads": threads, "descriptors": descriptors}
 
     def run(self) -> None:
-        """Faults come by cycles done, not by time, so a slow machine sees as many as a fast one."""
-        options, chance = self.options, random.Random(self.options.seed)
-        tenants = [threading.Thread(target=self.tenant, args=(path,), daemon=True) for path in self.paths]
-        for tenant in tenants:
-            tenant.start()
-
-        def gap(mean: int) -> float:
-            return self.tally["cycles"] + chance.uniform(0.5, 1.5) * mean if mean else float("inf")
-
-        next_kill, next_restart = gap(options.kill_every), gap(options.restart_every)
+        threads = [threading.Thread(target=self.keep_cycling, args=(tenant,), daemon=True) for tenant in self.tenants]
+        for thread in threads:
+            thread.start()
+        faults = {"kill": self.kill, "restart": self.restart, "restore": self.restore}
+        faults |= {"refuse": self.meddler.refuse, "alter": self.meddler.alter, "hang": self.meddler.hang}
+        due = {fault: self.next_due(fault) for fault in faults}
         tenths: dict[int, list[dict[str, float]]] = {}
-        while any(tenant.is_alive() for tenant in tenants):
-            time.sleep(chance.uniform(0, 0.2))
+        while any(thread.is_alive() for thread in threads) and not self.failures:
+            time.sleep(self.chance.uniform(0, 0.2))
             if not self.agent.running:
                 self.failures.append(f"the agent exited:\n{self.agent.log()[-2000:]}")
                 return
-            if self.tally["cycles"] >= next_kill:
-                self.agent.kill()
-                self.agent.start()
-                self.count("agent kills")
-                next_kill = gap(options.kill_every)
-            if self.tally["cycles"] >= next_restart:
-                self.stage.plane.restart_apiserver()
-                self.count("API server restarts")
-                next_restart = gap(options.restart_every)
-            tenth = min(9, 10 * self.tally["cycles"] // options.cycles)
-            if tenth and not options.kill_every:  # the first is left to starting up
+            for fault, cause in faults.items():
+                if self.tally["cycles"] >= due[fault]:
+                    cause()
+                    due[fault] = self.next_due(fault)
+            tenth = min(9, 10 * self.tally["cycles"] // self.options.cycles)
+            if tenth and not self.options.kill_every:  # the first is left to starting up
                 tenths.setdefault(tenth, []).append(self.footprint())
         if tenths:
             self.compare(list(tenths.values()))
@@ -171,23 +178,27 @@ def main() -> None:
     parser.add_argument("--cycles", type=int, default=2000)
     parser.add_argument("--volumes", type=int, default=20)
     parser.add_argument("--time-limit", type=parse_duration, default="30m", help="start no cycle after this long")
-    parser.add_argument("--kill-every", type=int, default=30, help="mean cycles between kills; 0 watches for growth")
-    parser.add_argument("--restart-every", type=int, default=300, help="mean cycles between API server restarts")
+    for fault, (mean, what) in FAULTS.items():
+        parser.add_argument(f"--{fault}-every", type=int, default=mean, help=f"mean cycles (0: never) between {what}")
+    parser.add_argument("--log", type=Path, help="keep the agent's whole log in this file")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     began = time.monotonic()
     with stage("soak") as on:
         soak = Soak(on, options)
         soak.run()
-        log = soak.agent.log()
+        soak.timeline.lock.acquire()  # After a failure the other tenants are still at work, and this stops them.
+        log, failures = soak.agent.log(), list(soak.failures)
+    if options.log:
+        options.log.write_text(log)
     del soak.tally["begun"]
     print(", ".join(f"{count} {what}" for what, count in soak.tally.items()), f"in {time.monotonic() - began:.0f} s")
     if "Traceback" in log:
-        soak.failures.append("the agent logged a traceback")
-    if soak.tally["cycles"] < options.cycles and not soak.failures:
-        soak.failures.append("the time limit came before the last cycle")
-    if soak.failures:
-        sys.exit("\n".join([log[-4000:], *soak.failures]))
+        failures.append("the agent logged a traceback")
+    if soak.tally["cycles"] < options.cycles and not failures:
+        failures.append("the time limit came before the last cycle")
+    if failures:
+        sys.exit("\n".join([log[-4000:], *failures]))
     print("no leak, no loss, no stall")
 
 
