@@ -1,21 +1,23 @@
 """Turns the actions of a plan into wipes and writes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from agent.apply import expansion
 from agent.apply.events import Reporter
 from agent.apply.pv_writes import CREATE, PvWrites, retry_key
 from agent.apply.retries import Retries, RetryKey
 from agent.apply.wipes import Wipes
 from agent.apply.writer import Write, Writer
-from agent.config.model import Toleration
+from agent.model.ownership import PvChange
 from agent.model.volume import BLOCK
-from agent.model.wipe import WipeRequest
 from agent.plan import manifest, messages
 from agent.plan.actions import Fetch, Hold, Keep, Offer, Publish, Step, Wipe, Withdraw
+from agent.plan.wipe_request import wipe_request
 from common.contract.conditions import Condition, Status
 from common.kube.errors import ApiError
 
 FETCH, _ASK_ABOUT_JOB, _WAIT_FOR_CLEANER = "fetch", "job", "cleaner"
+_WAIT_FOR_KUBECTL, KUBECTL_PATIENCE = "kubectl", 1.5
 
 
 class Applier:
@@ -28,6 +30,12 @@ class Applier:
 
     def being_created(self) -> frozenset[str]:
         return frozenset(key.path for key in self._writer.unanswered() if key.kind == CREATE)
+
+    def note_deletions(self, changes: Iterable[PvChange]) -> None:
+        """`kubectl delete` waits until no PV has that name, and would wait for ever if the next came too soon."""
+        for change in changes:
+            if change.deleted and not self._pvs.deleted_by_agent(change.pv):
+                self._retries.pause(RetryKey(_WAIT_FOR_KUBECTL, change.pv.path), KUBECTL_PATIENCE)
 
     def writes_for(self, steps: Sequence[Step], began: float, ledger_problem: str) -> list[list[Write]]:
         """Starts the wipes that are due, and returns the writes for each volume, the most urgent first.
@@ -45,6 +53,8 @@ class Applier:
             pv, entry = step.facts.pv, step.facts.entry
             if pv and step.facts.ours and entry and entry.stranded_files and (pv.released or pv.unclaimed):
                 choices.append([self._pvs.move_stranded_files(step)])
+            if expansion.may_expand(step) and self._retries.every(retry_key("claim", step.facts), expansion.ASK_EVERY):
+                choices.append([self._pvs.expand(step)])
         return choices
 
     def _try_step(self, step: Step, began: float, ledger_saved: bool) -> list[Write]:
@@ -67,7 +77,8 @@ class Applier:
                 if blocker := self._running_cleaner(step, action.name):
                     self._reporter.node_warning("VolumeWaiting", f"{facts.path} is not published: {blocker}")
                     return []
-                return [self._pvs.create(step, action, began)]
+                due = self._retries.due(RetryKey(_WAIT_FOR_KUBECTL, facts.path))
+                return [self._pvs.create(step, action, began)] if due else []
             case Withdraw():
                 return self._withdraw(step, action, ledger_saved)
             case Hold():
@@ -80,7 +91,9 @@ class Applier:
                 return self._keep(step, action, status, ledger_saved)
             case Wipe():
                 self._retries.forget(RetryKey(CREATE, facts.path))  # its next PV is no repeat of the last
-                status = self._wipes.ensure(*_wipe_request(step))
+                request, config = wipe_request(step), facts.snapshot.config
+                by_job = config.use_job_for_cleaning and request.kind == BLOCK
+                status = self._wipes.ensure(request, config.job_tolerations if by_job else None)
                 return self._keep(step, Keep(), status) if facts.pv else []
             case Fetch():
                 return self._report(step, retry_key(FETCH, facts))
@@ -146,28 +159,3 @@ def _depends_on_ledger(step: Step) -> bool:
     if isinstance(step.action, Withdraw):
         return step.action.routine or (step.facts.pv is not None and step.facts.pv.released)
     return isinstance(step.action, Publish | Offer | Wipe)
-
-
-def _wipe_request(step: Step) -> tuple[WipeRequest, Sequence[Toleration] | None]:
-    """The request, and the tolerations of its Job if it is to have one."""
-    facts, record = step.facts, step.record
-    assert facts.entry and facts.volume and record and record.claim
-    settings, config, is_device = facts.settings, facts.snapshot.config, facts.volume.kind == BLOCK
-    request = WipeRequest(
-        pv_name=record.pv_name,
-        pv_uid=record.pv_uid,
-        claim=record.claim,
-        earlier_claims=tuple(claim for claim in record.claims if claim != record.claim),
-        identity=facts.volume.identity,
-        marks=facts.volume.marks,
-        kind=facts.volume.kind,
-        folder=settings.folder,
-        path=facts.entry.path,
-        host_path=facts.path,
-        command=settings.block_cleaner_command if is_device else settings.filesystem_cleaner_command,
-        timeout=settings.wipe_timeout,
-        pv_deleted=facts.pv is None,
-        shared=settings.shared,
-        size=facts.volume.size,
-    )
-    return request, config.job_tolerations if config.use_job_for_cleaning and is_device else None

@@ -12,7 +12,7 @@ from agent.plan.actions import Hold, Keep, Offer, SkipEntry, Step, Wipe, Withdra
 from agent.plan.facts import VolumeFacts
 from common.contract import names
 from common.contract.conditions import Status
-from common.contract.objects import Node
+from common.contract.objects import Claim, Node
 from common.contract.volume import PersistentVolume
 from common.kube.events import Recorder, Subject
 from common.kube.resources import CLAIMS, NODES, VOLUMES
@@ -87,6 +87,13 @@ class Reporter:
             self._events.warning(subject, names.WRITE_REJECTED, problem)
         else:
             self.node_warning(names.WRITE_REJECTED, problem)
+
+    def expanded(self, claim: Claim, pv: PersistentVolume, size: str) -> None:
+        told = f"its PV {pv.name} now has {size}; the kubelet updates the claim once a pod uses it"
+        self._events.normal(Subject(CLAIMS, claim.name, claim.uid, claim.namespace), "VolumeExpanded", told)
+
+    def not_expanded(self, claim: Claim, obstacle: str) -> None:
+        self._events.warning(Subject(CLAIMS, claim.name, claim.uid, claim.namespace), "VolumeNotExpanded", obstacle)
 
     def stranded_files_moved(self, path: str, target: str) -> None:
         told = f"files were written to the folder {path} while its disk was unmounted, and are now in {target}"

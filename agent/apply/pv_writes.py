@@ -4,15 +4,16 @@ import json
 from collections.abc import Callable
 from functools import partial
 
+from agent.apply import expansion
 from agent.apply.counters import Counters
 from agent.apply.events import Reporter, about
 from agent.apply.retries import RetryKey
 from agent.apply.stranded import move_stranded_files
 from agent.apply.writer import Altered, Write, differences
-from agent.cluster.lookups import DRY_RUN
+from agent.cluster.lookups import DRY_RUN, live_claim
 from agent.cluster.view import ClusterView
 from agent.model.ownership import labelled_for
-from agent.model.volume import FILESYSTEM
+from agent.model.volume import FILESYSTEM, capacity
 from agent.plan import manifest
 from agent.plan.actions import Hold, Keep, Offer, Publish, Step, Withdraw
 from agent.plan.facts import VolumeFacts
@@ -23,6 +24,7 @@ from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import Conflict, NotFound
 from common.kube.resources import VOLUMES
+from common.runtime.units import format_bytes
 
 CREATE = "create"
 
@@ -37,6 +39,10 @@ class PvWrites:
         self._view = view
         self._reporter = reporter
         self._counters = counters
+        self._deleting: dict[str, str] = {}  # PV names and UIDs
+
+    def deleted_by_agent(self, pv: PersistentVolume) -> bool:
+        return self._deleting.pop(pv.name, None) == pv.uid
 
     def create(self, step: Step, action: Publish, began: float) -> Write:
         body = manifest.new_pv(step, action)
@@ -71,6 +77,11 @@ class PvWrites:
         """For when the PV's other changes do not get through, which this one may."""
         patch = {"metadata": {"annotations": {names.STATUS: str(status)}}}
         return _to_existing("status", step.facts, patch, partial(self._patch, step.facts, patch), quiet=True)
+
+    def expand(self, step: Step) -> Write:
+        assert step.facts.pv
+        send = partial(self._expand, step)
+        return Write(key=retry_key("expand", step.facts), content="", send=send, subject=about(step.facts.pv))
 
     def move_stranded_files(self, step: Step) -> Write:
         return _to_existing("move", step.facts, {}, partial(self._move_stranded_files, step.facts))
@@ -112,6 +123,7 @@ class PvWrites:
         try:
             with self._counters.request("delete"):
                 answer = self._api.delete(VOLUMES, pv.name, uid=pv.uid, version=pv.version)
+            self._deleting[pv.name] = pv.uid
         except (Conflict, NotFound):
             self._view.reread([pv.name])
             raise
@@ -120,6 +132,18 @@ class PvWrites:
         if not labelled_for(facts.snapshot.node, pv):
             self._view.reread([pv.name])
         self._reporter.withdrawn(facts, pv, action)
+
+    def _expand(self, step: Step) -> None:
+        pv, volume = step.facts.pv, step.facts.volume
+        assert pv and pv.claim
+        if not (claim := live_claim(self._api, pv.claim)) or claim.size <= pv.capacity:
+            return
+        if obstacle := expansion.obstacle(step, claim):
+            self._reporter.not_expanded(claim, obstacle)
+        elif volume:
+            size = format_bytes(capacity(volume.size))
+            self._patch(step.facts, {"spec": {"capacity": {"storage": size}}})
+            self._reporter.expanded(claim, pv, size)
 
     def _move_stranded_files(self, facts: VolumeFacts) -> None:
         if not (facts.entry and facts.volume and facts.volume.kind == FILESYSTEM):

@@ -93,6 +93,16 @@ class Retries:
             self._streaks[key] = _Streak(count=count, not_before=self._clock.monotonic() + backoff(count, 0.02, 2))
             self._waiting.add(key)
 
+    def pause(self, key: RetryKey, seconds: float) -> None:
+        with self._lock:
+            self._streaks[key] = _Streak(not_before=self._clock.monotonic() + seconds)
+
+    def every(self, key: RetryKey, seconds: float) -> bool:
+        """True at most that often. It asks for no pass of its own."""
+        if due := self._streaks.get(key, _Streak()).not_before <= self._clock.monotonic():
+            self.pause(key, seconds)
+        return due
+
     def forget(self, key: RetryKey) -> None:
         with self._lock:
             self._streaks.pop(key, None)

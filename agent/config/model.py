@@ -2,6 +2,8 @@
 
 import difflib
 import posixpath
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
@@ -17,10 +19,12 @@ from agent.config.values import (
     Glob,
     LabelKey,
     LabelValue,
+    Mode,
     NamePattern,
     PvLabelKey,
     Seconds,
     Substring,
+    UserId,
     one_of,
 )
 from agent.model.cleaners import BuiltIn
@@ -116,18 +120,43 @@ class DeviceSelector(Section):
         return self
 
 
-class ClassSettings(Section):
-    only_known_keys = False
+class TopFolderSettings(Section):
+    owner: UserId | None = None
+    group: UserId | None = None
+    mode: Mode | None = None
+
+
+class FolderSettings(Section):
+    """What each discovery folder of a class has of its own. Those in moreFolders add their labels to the class's."""
 
     host_dir: Folder
     mount_dir: Folder | None = None
+    name_pattern: NamePattern = ("*",)
+    labels: dict[PvLabelKey, LabelValue] = {}
+    device_selector: DeviceSelector | None = None
+
+    @field_validator("device_selector", mode="before")
+    @classmethod
+    def _empty_selector_is_not_none(cls, value: object) -> object:
+        return value or {}
+
+    @property
+    def folder(self) -> str:
+        """The discovery folder as this process sees it."""
+        return self.mount_dir or self.host_dir
+
+    def includes(self, entry: str) -> bool:
+        return any(patterns.matches(glob, entry) for glob in self.name_pattern)
+
+
+class ClassSettings(FolderSettings):
+    only_known_keys = False
+
     volume_mode: Annotated[str, one_of("Filesystem", "Block")] = "Filesystem"
     access_mode: Annotated[str, one_of("ReadWriteOnce", "ReadWriteOncePod", "ReadOnlyMany", "ReadWriteMany")] = (
         "ReadWriteOnce"
     )
     fs_type: str = ""
-    name_pattern: NamePattern = ("*",)
-    labels: dict[PvLabelKey, LabelValue] = {}
     selector: tuple[SelectorTerm, ...] = ()
     block_cleaner_command: Command | None = None
     filesystem_cleaner_command: Command | None = None
@@ -135,12 +164,16 @@ class ClassSettings(Section):
     unknown_data: Annotated[str, one_of("Publish", "Hold")] = "Publish"  # as upstream
     verify_disk_identity: bool = True
     min_volumes: NonNegativeInt = 0
-    device_selector: DeviceSelector | None = None
+    top_folder: TopFolderSettings = Field(default_factory=TopFolderSettings)
+    more_folders: tuple[FolderSettings, ...] = ()
 
-    @field_validator("device_selector", mode="before")
-    @classmethod
-    def _empty_selector_is_not_none(cls, value: object) -> object:
-        return value or {}
+    @model_validator(mode="after")
+    def _folders_differ(self) -> Self:
+        folders: list[FolderSettings] = [self, *self.more_folders]
+        places = [(each.host_dir, each.name_pattern) for each in folders]
+        if len(set(places)) < len(places):
+            raise _refuse("moreFolders", "repeats a hostDir; give each rule its own hostDir or namePattern")
+        return self
 
     @field_validator("block_cleaner_command", "filesystem_cleaner_command")
     @classmethod
@@ -149,16 +182,19 @@ class ClassSettings(Section):
         return command
 
     @property
-    def folder(self) -> str:
-        """The discovery folder as this process sees it."""
-        return self.mount_dir or self.host_dir
-
-    @property
     def shared(self) -> bool:
         return bool(self.selector)
 
-    def includes(self, entry: str) -> bool:
-        return any(patterns.matches(glob, entry) for glob in self.name_pattern)
+    @cached_property
+    def sources(self) -> tuple["ClassSettings", ...]:
+        """The settings for each of the class's folders, its own first."""
+        changes = (vars(more) | {"labels": self.labels | more.labels} for more in self.more_folders)
+        return tuple(self.model_copy(update=change | {"more_folders": ()}) for change in ({}, *changes))
+
+
+def sources(classes: Mapping[str, ClassSettings]) -> list[tuple[str, int, ClassSettings]]:
+    """Every discovery folder: its class's name, its place among that class's, and its settings."""
+    return [(name, n, source) for name in sorted(classes) for n, source in enumerate(classes[name].sources)]
 
 
 class Config(Section):
@@ -179,7 +215,7 @@ class Config(Section):
     def serves(self, host_path: str) -> bool:
         """Whether that path would be an entry of any class."""
         folder, name = posixpath.split(posixpath.normpath(host_path))
-        return any(settings.host_dir == folder and settings.includes(name) for settings in self.classes.values())
+        return any(settings.host_dir == folder and settings.includes(name) for _, _, settings in sources(self.classes))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

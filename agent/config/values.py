@@ -89,6 +89,20 @@ def _word(text: str) -> str:
     return text
 
 
+def _user_id(value: object) -> int:
+    if not (str(value).isascii() and str(value).isdecimal() and int(str(value)) < 2**32 - 1):
+        raise ValueError(f'"{value}" is not a numeric ID; give one such as 999, since names differ between images')
+    return int(str(value))
+
+
+def _mode(value: object) -> int:
+    if not re.fullmatch(r"(0o?)?[0-7]{3,4}", str(value)):
+        raise ValueError(f'"{value}" is not an octal mode; give one such as "0770"')
+    return int(str(value), 8)
+
+
+UserId = Annotated[int, BeforeValidator(_user_id)]
+Mode = Annotated[int, BeforeValidator(_mode)]
 Folder = Annotated[str, AfterValidator(_folder)]
 ClassName = Annotated[str, AfterValidator(_class_name)]
 LabelKey = Annotated[str, AfterValidator(_label_key)]

@@ -10,6 +10,7 @@ from agent.destroy.custom_cleaner import run_cleaner
 from agent.destroy.device import DeviceWiper
 from agent.destroy.filesystem import finish_filesystem, unprotect, wipe_filesystem
 from agent.destroy.stacks import deactivate_holders, forget_partitions
+from agent.destroy.top_folder import restore_top_folder
 from agent.ledger.wipe_lock import Report, WipeLock
 from agent.model.cleaners import FSCLEAN, BuiltIn
 from agent.model.volume import BLOCK, Volume
@@ -108,7 +109,7 @@ class WipeAttempt:
         with self._open():
             checks.ask_server(self._api, self.request)
 
-    # The model test replaces this method, `_open` and `_wipe`, which are all that touch a drive for a built-in wipe.
+    # The model test replaces this, `_open`, `_wipe` and `_make_like_new`: all that touches a drive in a built-in wipe.
     def _free_the_device(self) -> None:
         if self.request.kind == BLOCK:
             deactivate_holders(self._api, self.request, self._others())
@@ -122,7 +123,7 @@ class WipeAttempt:
             self._destroying = True
             level = self._wipe(descriptor, volume, cleaner)
         with self._open(exclusive=False) as (descriptor, volume):  # it must still be in its place
-            forget_partitions(descriptor, volume)
+            self._make_like_new(descriptor, volume)
             return level
 
     def _wipe(self, descriptor: int, volume: Volume, cleaner: BuiltIn | None) -> str:
@@ -138,11 +139,19 @@ class WipeAttempt:
         variable = "LOCAL_PV_BLKDEVICE" if self.request.kind == BLOCK else "LOCAL_PV_FILESYSTEM"
         run_cleaner(command, {variable: self.request.path}, lock, self._tick_and_identify)
         with self._open(exclusive=False) as (descriptor, volume):
-            if volume.kind != BLOCK:
-                return finish_filesystem(descriptor, "custom")
+            if volume.kind == BLOCK:
+                zero = DeviceWiper(descriptor, volume, self._tick).reads_as_zero()
+                level = f"custom ({'reads' if zero else 'does not read'} as zero)"
+            else:
+                level = finish_filesystem(descriptor, "custom")
+            self._make_like_new(descriptor, volume)
+            return level
+
+    def _make_like_new(self, descriptor: int, volume: Volume) -> None:
+        if volume.kind == BLOCK:
             forget_partitions(descriptor, volume)
-            zero = DeviceWiper(descriptor, volume, self._tick).reads_as_zero()
-            return f"custom ({'reads' if zero else 'does not read'} as zero)"
+        elif self.request.top_folder:
+            restore_top_folder(descriptor, self.request.top_folder)
 
     def _tick(self, progress: float | None) -> None:
         if self._stopped.is_set():

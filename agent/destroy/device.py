@@ -6,6 +6,7 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from agent.host.contents import PAGE, is_zero_at, sample_places, signature_places
 from agent.host.sysfs import Sysfs, attribute
@@ -16,7 +17,8 @@ from agent.model.wipe import Tick, WipeError
 WRITE_STEP = 8 * MIB  # a wipe can stop, and report, between steps
 COMMAND_STEP = 256 * MIB
 _BLKDISCARD = 0x1277
-_PUNCH_HOLE = 0x03  # with KEEP_SIZE: the device's own write-zeroes command, and never the kernel's slow stand-in
+# Two modes of fallocate, each with KEEP_SIZE, that send the device's own write-zeroes command.
+_MAY_UNMAP, _KEEP_MAPPED = 0x03, 0x11
 
 Places = list[tuple[int, int]]  # offsets and lengths
 
@@ -34,7 +36,7 @@ class DeviceWiper:
 
     def wipe(self, cleaner: BuiltIn | None) -> str:
         match cleaner:
-            case None if all(self._offers.values()) and self._zeroes_itself():
+            case None if all(self._offers.values()) and self._zeroes_itself(self.write_zeroes_command):
                 return "zeroed"
             case None | BuiltIn("blkdiscard.sh"):
                 return "discarded" if self._offers["discard"] and self._discards_to_zero() else self._zero(1)
@@ -57,15 +59,18 @@ class DeviceWiper:
     def discard(self, offset: int, length: int) -> None:
         fcntl.ioctl(self._descriptor, _BLKDISCARD, struct.pack("=QQ", offset, length))
 
-    def write_zeroes_command(self, offset: int, length: int) -> None:
+    def write_zeroes_command(self, offset: int, length: int, mode: int = _MAY_UNMAP) -> None:
         libc = ctypes.CDLL(None, use_errno=True)
-        if libc.fallocate(self._descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)):
+        if libc.fallocate(self._descriptor, mode, ctypes.c_int64(offset), ctypes.c_int64(length)):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
-    def _zeroes_itself(self) -> bool:
+    def zero_in_place(self, offset: int, length: int) -> None:
+        self.write_zeroes_command(offset, length, _KEEP_MAPPED)
+
+    def _zeroes_itself(self, command: Callable[[int, int], None]) -> bool:
         """The command is binding, so a few marks are enough to catch a device that ignores it."""
         _, _, *between_the_ends = places = sample_places(self._size)
-        return self._command_zeroes(self.write_zeroes_command, places, marked=between_the_ends[::32])
+        return self._command_zeroes(command, places, marked=between_the_ends[::32])
 
     def _discards_to_zero(self) -> bool:
         """A discard is only a hint, and a device may keep any part."""
@@ -88,7 +93,8 @@ class DeviceWiper:
         return self.reads_as_zero(places)
 
     def _zero(self, passes: int, before: int = 0) -> str:
-        if passes == 1 and not before and self._offers["write_zeroes"] and self._zeroes_itself():
+        """This leaves every block mapped, as dd does."""
+        if passes == 1 and not before and self._offers["write_zeroes"] and self._zeroes_itself(self.zero_in_place):
             return "zeroed"
         zeroes = memoryview(mmap.mmap(-1, WRITE_STEP, mmap.MAP_PRIVATE))
         for number in range(before, before + passes):
@@ -106,6 +112,10 @@ class DeviceWiper:
         return "shredded" if passes else level
 
     def _erase_signatures(self) -> str:
+        """It first discards the whole device, as mkfs does, but does not rely on that."""
+        with suppress(OSError):
+            for offset, length in self._steps(COMMAND_STEP) if self._offers["discard"] else ():
+                self.discard(offset, length)
         places = signature_places(self._size)
         for offset, length in places:
             self._tick(None)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from agent.host.contents import folder_is_blank
 from agent.host.identify import opened
 from agent.host.mounts import mount_id
+from agent.host.top_folder import SET_FLAGS, all_flags
 from agent.host.tree_walk import TreeWalk, mounted_inside
 from agent.host.xattrs import some_attribute_names
 from agent.model.wipe import Tick, WipeError
@@ -21,7 +22,7 @@ MOST_WORKERS = 4  # and no more than there are cores, where they would only cont
 WORTH_SHARING = 64
 TICK_EVERY = 32
 
-_GET_FLAGS, _SET_FLAGS, _IMMUTABLE_OR_APPEND = 0x80086601, 0x40086602, 0x30
+_IMMUTABLE_OR_APPEND = 0x30
 _BTRFS_SET_SUBVOLUME_FLAGS = 0x4008941A
 
 
@@ -91,9 +92,8 @@ def unprotect(descriptor: int) -> None:
         if stat.S_ISDIR(mode):
             fcntl.ioctl(descriptor, _BTRFS_SET_SUBVOLUME_FLAGS, bytes(8))
     with suppress(OSError):
-        (flags,) = struct.unpack_from("I", fcntl.ioctl(descriptor, _GET_FLAGS, bytes(8)))
-        if flags & _IMMUTABLE_OR_APPEND:
-            fcntl.ioctl(descriptor, _SET_FLAGS, struct.pack("L", flags & ~_IMMUTABLE_OR_APPEND))
+        if (flags := all_flags(descriptor)) & _IMMUTABLE_OR_APPEND:
+            fcntl.ioctl(descriptor, SET_FLAGS, struct.pack("L", flags & ~_IMMUTABLE_OR_APPEND))
     with suppress(OSError):
         if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
             os.fchmod(descriptor, stat.S_IMODE(mode) | stat.S_IRWXU)

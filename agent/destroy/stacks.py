@@ -47,8 +47,7 @@ def deactivate_holders(api: Api, request: WipeRequest, due: Iterable[WipeRequest
 def forget_partitions(descriptor: int, volume: Volume) -> None:
     """After the wipe, has the kernel read the partition table again, which udev does only sometimes."""
     sysfs = Sysfs()
-    device = sysfs.by_number(volume.device) if volume.kind == BLOCK else None
-    if not (device and sysfs.partitions(device)):
+    if not ((device := sysfs.by_number(volume.device)) and sysfs.partitions(device)):
         return
     for _ in range(REREAD_TRIES):
         try:

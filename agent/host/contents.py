@@ -17,10 +17,11 @@ SAMPLES = 256
 DIRECT = os.O_DIRECT  # the page cache may be older than what a tenant or another node wrote
 _ZEROES = bytes(MIB)
 
-# Signatures outside the first and last MiB: LUKS2's second header, and the copies of a btrfs superblock.
+# Signatures outside the first and last MiB: LUKS2's second header, and the copies of btrfs's and of Ceph's labels.
 _DEEP_SIGNATURES = {
     **dict.fromkeys((MIB, 2 * MIB, 4 * MIB), (0, b"SKUL\xba\xbe")),
     **dict.fromkeys((64 * MIB, 256 * GIB), (64, b"_BHRfS_M")),
+    **dict.fromkeys((GIB, 10 * GIB, 100 * GIB, 1000 * GIB), (0, b"bluestore block device")),
 }
 
 

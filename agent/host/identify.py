@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from agent.host import mounts
 from agent.host.mounts import Mount
 from agent.host.sysfs import Sysfs, block_number
+from agent.host.top_folder import read_top_folder
 from agent.model.drive import Drive
 from agent.model.marks import as_mark, token
 from agent.model.reasons import SkipReason
@@ -109,6 +110,7 @@ def _mounted(descriptor: int, path: str, table: Mapping[int, Mount], sysfs: Sysf
         root=mount.root,
         read_only=bool(mount.options & _READ_ONLY or space.f_flag & os.ST_RDONLY),
         usage=usage,
+        top_folder=read_top_folder(descriptor),
     )
 
 

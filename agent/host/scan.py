@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from agent.config.model import ClassSettings
+from agent.config.model import ClassSettings, sources
 from agent.host import contents, mounts
 from agent.host.health import check_health
 from agent.host.identify import open_volume, opened
 from agent.host.mounts import Mount
+from agent.host.notices import notices_for
 from agent.host.spot_checks import SpotChecks
 from agent.host.sysfs import Sysfs
 from agent.model.reasons import Skip, SkipReason
@@ -77,12 +78,12 @@ class Scanner:
         if afresh:
             self._listings.expire()
             self._volumes.expire()
-        table = mounts.read()
-        listings = self._listings.run({c.folder: partial(_list, c.folder, table) for c in classes.values()})
+        table, folders = mounts.read(), sources(classes)
+        listings = self._listings.run({c.folder: partial(_list, c.folder, table) for _, _, c in folders})
         entries: list[Entry] = []
         problems, unlisted = [], set()
-        around_folders = {str(p) for c in classes.values() for p in (Path(c.folder), *Path(c.folder).parents)}
-        for name, settings in sorted(classes.items()):
+        around_folders = {str(p) for _, _, c in folders for p in (Path(c.folder), *Path(c.folder).parents)}
+        for name, source, settings in folders:
             listing = listings[settings.folder]
             if isinstance(listing, Late):
                 if listing.hung or settings.folder not in self._last_listing:
@@ -97,7 +98,7 @@ class Scanner:
                 problems.append(f"{problem}; create {settings.host_dir} on the node and mount it into the pod")
                 continue
             self._last_listing[settings.folder] = listing
-            entries += [_entry(name, settings, entry, around_folders) for entry in listing.names]
+            entries += [_entry(name, source, settings, entry, around_folders) for entry in listing.names]
 
         if table != self._table:
             self._table, self._under_mounts = table, Sysfs()
@@ -123,9 +124,10 @@ class Scanner:
         self._last_read = {key: at for key, at in self._last_read.copy().items() if key in present}
         notices = [
             notice
-            for name, settings in classes.items()
+            for name, source, settings in folders
             if isinstance(listing := listings[settings.folder], _Listing)
-            for notice in _notices(name, settings, listing, any(e.volume for e in entries if e.storage_class == name))
+            for own in [[e.volume for e in entries if e.volume and (e.storage_class, e.source) == (name, source)]]
+            for notice in notices_for(name, settings, listing.mount if listing.is_mount_point else None, own)
         ]
         return Scan(
             entries=tuple(entries),
@@ -185,7 +187,9 @@ def _list(folder: str, table: Mapping[int, Mount]) -> _Listing:
         return _Listing(sorted(os.listdir(descriptor)), mount, bool(mount and mount.point == os.path.realpath(folder)))
 
 
-def _entry(storage_class: str, settings: ClassSettings, name: str, around_folders: Collection[str]) -> Entry:
+def _entry(
+    storage_class: str, source: int, settings: ClassSettings, name: str, around_folders: Collection[str]
+) -> Entry:
     path, skip = posixpath.join(settings.folder, name), None
     if path in around_folders:  # inside a pod, another class's folder is a mount point too
         skip = Skip(SkipReason.CLASS_FOLDER, "it is, or holds, the folder of another class")
@@ -193,23 +197,8 @@ def _entry(storage_class: str, settings: ClassSettings, name: str, around_folder
         skip = Skip(SkipReason.PATTERN, f'it does not match namePattern "{",".join(settings.name_pattern)}"')
     elif any("\ud800" <= character <= "\udfff" for character in name):
         skip = Skip(SkipReason.BAD_NAME, "its name is not UTF-8, which a PV cannot hold", "rename it")
-    return Entry(
-        storage_class=storage_class, name=name, host_path=posixpath.join(settings.host_dir, name), path=path, skip=skip
-    )
-
-
-def _notices(name: str, settings: ClassSettings, listing: _Listing, has_volumes: bool) -> list[str]:
-    mount, notices = listing.mount, []
-    if mount and listing.is_mount_point:
-        if mount.root == "/" and mount.source.startswith("/dev/") and not has_volumes:
-            fix = f"mount it one level down, such as {settings.host_dir}/disk0"
-            notices.append(f'class "{name}": hostDir {settings.host_dir} is itself the mounted disk; {fix}')
-        if not mount.propagates and settings.volume_mode == FILESYSTEM:
-            fix = "set mountPropagation: HostToContainer on its volumeMount"
-            notices.append(
-                f'class "{name}": mount propagation is off for {settings.folder}, so new mounts stay unseen; {fix}'
-            )
-    return notices
+    host_path = posixpath.join(settings.host_dir, name)
+    return Entry(storage_class=storage_class, source=source, name=name, host_path=host_path, path=path, skip=skip)
 
 
 def _unreadable(result: Exception | Late) -> Skip:

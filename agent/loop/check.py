@@ -1,5 +1,6 @@
 """`--check`: what the agent would make of this config on this node. It needs no cluster and changes nothing."""
 
+import sys
 from pathlib import Path
 
 from agent.config.load import load, read_folder
@@ -44,13 +45,15 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
 
     lines = [f"warning: {warning}" for warning in loaded.warnings]
     for name, settings in sorted(config.classes.items()):
-        lines.append(f"class {name}: {settings.volume_mode} volumes in {settings.host_dir}")
+        folders = ", ".join(dict.fromkeys(source.host_dir for source in settings.sources))
+        lines.append(f"class {name}: {settings.volume_mode} volumes in {folders}")
         own = [facts for facts in volumes if facts.entry and facts.entry.storage_class == name]
         lines += [f"  {_describe(facts, blank.get(facts.path))}" for facts in own] or ["  no entries"]
         lines += [f"  device   {v.device}: {v.code}: {v.detail}" for v in selection.verdicts if v.storage_class == name]
     lines += [] if config.classes else ["no class is configured"]
     lines += [f"warning: {notice}" for notice in scan.notices] + [f"error: {problem}" for problem in scan.problems]
-    print("\n".join(map(printable, lines)))
+    report = "\n".join(map(printable, lines))
+    print(report.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
     return 1 if scan.problems else 0
 
 

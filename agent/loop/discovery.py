@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from agent.apply.links import make_links
 from agent.cluster.view import ClusterView
-from agent.config.model import Config
+from agent.config.model import Config, sources
 from agent.host.scan import Scan, Scanner
 from agent.host.selection.selector import Selection, Selector, Taken, Verdict
 from agent.ledger.file import Ledger
@@ -57,7 +57,7 @@ class Discovery:
     def _apply_links(self, config: Config, selection: Selection) -> tuple[bool, list[str]]:
         """A link goes into the ledger before it is made, because one that is not there would never be corrected."""
         before = self._ledger.history
-        folders = {settings.host_dir for settings in config.classes.values()}
+        folders = {settings.host_dir for _, _, settings in sources(config.classes)}
         links = {path: identity for path, identity in before.links.items() if posixpath.dirname(path) not in folders}
         links |= {path: link.identity for path, link in selection.links.items()}
         self._ledger.history = replace(before, links=links)

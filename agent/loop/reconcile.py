@@ -129,6 +129,7 @@ class Reconciler:
 
     def _apply(self, snapshot: Snapshot, steps: Sequence[Step], began: float) -> None:
         self.wipes.prepare(set(self.ledger.history.volumes))
+        self.applier.note_deletions(snapshot.pv_changes)
         writes = self.applier.writes_for(steps, began, self.ledger.problem)
         # A volume that is undecided for now keeps what is known of its wipe, such as that it keeps failing.
         wiping = {

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import structlog
 
 from agent.config.live import LiveConfig
+from agent.config.model import sources
 from agent.host.wakeups import Wakeups
 from agent.loop.discovery import Discovery
 from agent.loop.reconcile import Reconciler
@@ -152,7 +153,7 @@ class Loop:
     def _rescan(self, changed: bool) -> None:
         reconciler, config = self._reconciler, self._config.current
         if changed or not self._next_scan or self._discovery.scan.problems:
-            self._wakeups.watch([settings.folder for settings in config.classes.values()])
+            self._wakeups.watch([settings.folder for _, _, settings in sources(config.classes)])
         reconciler.view.reread_unwatched({entry.host_path for entry in self._discovery.scan.entries})
         self._discovery.rescan(config)
         reconciler.fetcher.forget_peers()

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator
 
+from agent.model.top_folder import TopFolder
 from agent.model.volume import Marks
 from common.contract.volume import ClaimRef
 
@@ -114,6 +115,7 @@ class Record:
     marks: Marks = ()  # all that it was ever known by
     size: int = 0
     had_signature: bool = False  # it was not blank when last looked at, so its ends would give it away
+    top_folder: TopFolder | None = None  # of a filesystem, as it was when first seen blank
     stamp: str = ""  # what the agent last put, or is about to put, in the PV's `last-claim` annotation
 
     @property

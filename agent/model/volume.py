@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from agent.model.drive import Drive
 from agent.model.reasons import Skip, SkipReason
+from agent.model.top_folder import TopFolder
 from common.contract.conditions import Condition
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -41,6 +42,7 @@ class Volume:
     root: str = ""  # for a mount: the folder of that filesystem that is mounted
     read_only: bool = False
     usage: Usage | None = None
+    top_folder: TopFolder | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +50,7 @@ class Entry:
     """A name in a discovery folder. It may lead to another volume tomorrow, or to none."""
 
     storage_class: str
+    source: int = 0  # which of the class's folders it is in
     name: str
     host_path: str  # as the kubelet sees it, and as the PV has it
     path: str  # as this process sees it

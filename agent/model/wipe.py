@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from agent.model.marks import agree, as_mark
+from agent.model.top_folder import TopFolder
 from agent.model.volume import Marks, Volume
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.runtime.logs import printable
@@ -44,6 +45,7 @@ class WipeRequest:
     path: str
     host_path: str
     command: tuple[str, ...] | None = None
+    top_folder: TopFolder | None = None  # what a filesystem's is to be like afterwards
     timeout: float = 0
     pv_deleted: bool = False  # the PV's deletion with the policy Delete was seen, and is in the ledger
     shared: bool = False

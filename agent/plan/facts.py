@@ -97,7 +97,7 @@ class VolumeFacts:
     @property
     def settings(self) -> ClassSettings:
         assert self.entry
-        return self.snapshot.config.classes[self.entry.storage_class]
+        return self.snapshot.config.classes[self.entry.storage_class].sources[self.entry.source]
 
     @property
     def same_volume(self) -> bool:

@@ -154,8 +154,8 @@ def _absence(facts: VolumeFacts) -> str:
     if facts.pv and eligibility.class_removed(facts):
         return f'its class "{facts.pv.storage_class}" is no longer in the config'
     if facts.pv and facts.misplaced:
-        folder = facts.snapshot.config.classes[facts.pv.storage_class].host_dir
-        return f"{facts.path} is outside {folder}, the folder of its class"
+        folder = " and ".join(s.host_dir for s in facts.snapshot.config.classes[facts.pv.storage_class].sources)
+        return f"{facts.path} is outside {folder}, where its class looks for disks"
     if facts.entry and facts.entry.skip:
         stranded = ", with files that a pod may have written there" if facts.entry.stranded_files else ""
         return f"{facts.path}: {facts.entry.skip.problem}{stranded}"

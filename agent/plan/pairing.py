@@ -70,7 +70,7 @@ def pair(snapshot: Snapshot, records: Mapping[str, Record]) -> list[VolumeFacts]
             ours=not pv or is_ours(pv),
             record=records.get(identity) if identity else None,
             pv_record=records.get(snapshot.identity_of(pv)) if pv else None,
-            misplaced=settings is not None and posixpath.dirname(path) != settings.host_dir,
+            misplaced=settings is not None and all(posixpath.dirname(path) != s.host_dir for s in settings.sources),
             siblings=tuple(other for other in pvs_of[identity] if other is not pv) if identity else (),
             missing=missing,
         )

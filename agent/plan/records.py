@@ -101,8 +101,11 @@ def wipe_finished(record: Record, request: WipeRequest, result: str) -> Record:
 
 
 def seen(record: Record, facts: VolumeFacts) -> Record:
-    """Keeps what would let the volume be recognised if it came back with other marks."""
+    """Keeps what would let the volume be recognised if it came back with other marks, or be made like new."""
     assert facts.entry and facts.volume
+    never_used = not (record.has_data or record.claims or record.last_wipe)
+    if facts.volume.top_folder and not record.top_folder and never_used and facts.fetched.blank is True:
+        record = replace(record, top_folder=facts.volume.top_folder)
     marks, looks_blank = merged(record.marks, facts.volume.marks), facts.entry.looks_blank
     if looks_blank is None and isinstance(facts.fetched.blank, bool):
         looks_blank = facts.fetched.blank

@@ -84,6 +84,7 @@ class StorageClass:
     policy: str = "Delete"
     mount_options: tuple[str, ...] = ()
     waits_for_pod: bool = True
+    allows_expansion: bool = False
     default_since: str = ""  # its creation time if it is a default class, since of several the newest counts
 
     @classmethod
@@ -97,5 +98,6 @@ class StorageClass:
             policy=document["reclaimPolicy"],
             mount_options=tuple(document.get("mountOptions", ())),
             waits_for_pod=document.get("volumeBindingMode") == "WaitForFirstConsumer",
+            allows_expansion=document.get("allowVolumeExpansion", False),
             default_since=meta["creationTimestamp"] if is_default else "",
         )

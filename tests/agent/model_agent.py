@@ -271,8 +271,7 @@ class ModelAttempt(WipeAttempt):
             raise Refused(f"{self.request.host_path} is not {self.request.identity}")
         yield drive, volume_on(drive)
 
-    def _free_the_device(self):
-        pass
+    _free_the_device = _make_like_new = ignore
 
     def _wipe(self, drive, volume, cleaner):
         world, request = self._api.world, self.request

@@ -121,6 +121,10 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(f"{n}: &{n} [{f'*{p},' * 9}]\n" f
         ("  deviceSelector: {minSize: 2Gi, maxSize: 1Gi}\n", "maxSize is below minSize"),
         ("  deviceSelector: {types: [disk], serials: [a]}\n", "deviceSelector.serials is not a setting; use types, "),
         ("  deviceSelector: {types: [disk]}\n  excludePaths: [/dev/sda]\n", 'line 8: class "fast": excludePaths is in'),
+        ("  topFolder: {mode: 0999}\n", 'topFolder.mode "0999" is not an octal mode'),
+        ("  topFolder: {owner: postgres}\n", 'topFolder.owner "postgres" is not a numeric ID'),
+        ("  moreFolders: [{hostDir: /b, volumeMode: Block}]\n", "moreFolders.volumeMode is not a setting; use hostDir"),
+        ("  moreFolders: [{hostDir: /mnt/fast/}]\n", "moreFolders repeats a hostDir"),
         ("  selector: [{matchExpressions: [{key: a, operator: In}]}]\n", "In needs values"),
     ],
     ids=lambda text: text[:30],
@@ -254,3 +258,16 @@ def test_check_explains_each_entry_with_no_cluster_and_no_change(disks, tmp_path
     assert (list(spare.iterdir()), (tmp_path / "state").exists()) == ([], False)
     spare.rmdir()
     assert subprocess.run(command, env=env, capture_output=True).returncode == 1
+
+
+def test_check_under_an_ascii_locale_and_with_a_cleaner_that_cannot_apply(disks, tmp_path):
+    for name in ("data", "données"):
+        disks.tmpfs(tmp_path / "disks" / name)
+    (config := tmp_path / "config").mkdir()
+    settings = f"{{hostDir: {tmp_path}/disks, blockCleanerCommand: [/scripts/shred.sh], café: 1}}"
+    (config / "storageClassMap").write_text(f"fast: {settings}\n")
+    command = ["local-volume-provisioner", "--check", f"--config-dir={config}", f"--state-dir={tmp_path}/state"]
+    for locale in ({"PYTHONIOENCODING": "ascii"}, {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}):
+        output = subprocess.run(command, env=os.environ | locale, capture_output=True, text=True, check=True).stdout
+        assert '"caf\\xe9" is not a setting' in output
+        assert "blockCleanerCommand does not apply to the mounts" in output

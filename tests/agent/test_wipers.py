@@ -75,11 +75,42 @@ def test_a_full_wipe_leaves_only_zeroes(dirty, command, level):
     assert shares == sorted(shares)
 
 
-def test_quick_reset_erases_signatures_and_says_that_it_did_no_more(disks):
+def test_quick_reset_discards_the_whole_device_but_claims_only_the_signatures(disks):
     write_canary(device := disks.filesystem(128 * MIB, "btrfs"))
     assert wipe(device, ["/scripts/quick_reset.sh"]) == "signatures"
-    assert is_blank(str(device), (identity(device),))
-    assert has_canary(device)
+    assert is_empty(device)
+
+
+def test_quick_reset_erases_cephs_labels_where_there_is_no_discard(disks, tmp_path):
+    device = disks.device(11 << 30, folder=disks.mount("ramfs", tmp_path / "ramfs", "ramfs"))
+    write_canary(device)
+    with device.open("r+b", buffering=0) as file:
+        for offset in (1 << 30, 10 << 30):
+            os.pwrite(file.fileno(), b"bluestore block device\n", offset)
+    assert not is_blank(str(device), (identity(device),))
+    assert wipe(device, ["/scripts/quick_reset.sh"]) == "signatures"
+    assert (is_blank(str(device), (identity(device),)), has_canary(device)) == (True, True)
+
+
+@pytest.mark.parametrize("command", [["/scripts/dd_zero.sh"], ["/scripts/shred.sh", "0"]])
+def test_an_overwrite_leaves_the_blocks_mapped(disks, tmp_path, command):
+    backing = disks.mount(disks.filesystem(64 * MIB), tmp_path / "backing")
+    assert wipe(disks.device(SIZE, folder=backing), command) == "zeroed"
+    assert next(backing.glob("*.img")).stat().st_blocks * 512 >= SIZE
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_the_helpers_that_custom_cleaners_source(dirty, tmp_path, pytestconfig, shell):
+    def run(call, **variables):
+        script = f". {pytestconfig.rootpath}/deploy/image/scripts/common.sh; {call}; echo went on"
+        done = subprocess.run([shell, "-euc", script], env=os.environ | variables, capture_output=True, text=True)
+        return done.returncode, done.stdout + done.stderr
+
+    both = {"LOCAL_PV_BLKDEVICE": str(dirty), "LOCAL_PV_FILESYSTEM": str(tmp_path)}
+    assert run("validateBlockDevice; validateFilesystem", **both) == (0, "went on\n")
+    assert run("errorExit no such key") == (1, "no such key\n")
+    assert [run(call)[0] for call in ("validateBlockDevice", "validateFilesystem")] == [1, 1]
+    assert "no block device" in run("validateBlockDevice", LOCAL_PV_BLKDEVICE=str(tmp_path))[1]
 
 
 def test_a_device_with_no_discard_is_written_over(disks, tmp_path):
@@ -98,7 +129,7 @@ def test_a_discard_that_does_not_zero_is_not_believed(disks, cleaner):
         def discard(self, offset, length):
             return None
 
-        write_zeroes_command = discard
+        write_zeroes_command = zero_in_place = discard
 
     device = disks.device(SIZE)
     write_canary(device)  # so little data that random samples would miss it
@@ -130,7 +161,7 @@ def test_a_device_that_rejects_the_commands_that_it_offers_is_written_over(dirty
         def discard(self, offset, length):
             raise OSError(errno.EREMOTEIO, "Remote I/O error")
 
-        write_zeroes_command = discard
+        write_zeroes_command = zero_in_place = discard
 
     with opened(dirty) as (descriptor, disk):
         assert Boastful(descriptor, disk, quiet).wipe(None) == "zeroed"

@@ -8,6 +8,7 @@ import tomllib
 import pytest
 import yaml
 
+from agent.config.load import load
 from cleanup_controller.observe.machines import KINDS
 from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, WITH_CRDS, Refused, render, run
 
@@ -177,6 +178,27 @@ def test_config_keeps_text_as_text():
         "provisionerNotReadyNodeTaintKey": "c",
         "minResyncPeriod": "1h",
     }
+
+
+def test_a_class_with_several_folders_and_a_top_folder():
+    more = [
+        {"hostDir": "/mnt/slow", "mountDir": "/slow", "labels": {"tier": 2}, "deviceSelector": {"rotational": True}}
+    ]
+    top = {"owner": 1000650000, "mode": "0770"}
+    settings = FAST | {"moreFolders": more, "topFolder": top, "storageClass": {"allowVolumeExpansion": True}}
+    objects = render({"classes": [settings]})
+    assert {"/mnt/fast": "/mnt/fast", "/slow": "/mnt/slow"}.items() <= host_paths(objects).items()
+    assert objects.one("StorageClass")["allowVolumeExpansion"] is True
+    loaded = load({key: text.encode() for key, text in objects.one("ConfigMap")["data"].items()})
+    own, slow = loaded.config.classes["fast"].sources
+    assert (own.top_folder.owner, own.top_folder.mode, slow.folder, slow.labels) == (
+        1000650000,
+        0o770,
+        "/slow",
+        {"tier": "2"},
+    )
+    with pytest.raises(Refused, match="mode"):  # Helm would read it as octal, and write it as decimal
+        render({"classes": [FAST | {"topFolder": {"mode": 0o770}}]})
 
 
 def test_storage_classes():

@@ -13,7 +13,8 @@ _SURVEY = {
     "Block": "tr -d '\\0' </volume | wc -c",
 }
 _WRITE = {
-    "Filesystem": "mkdir -m 0 /volume/closed; echo secret | tee /volume/closed/file >/volume/.hidden; sync -f /volume",
+    "Filesystem": "mkdir -m 0 /volume/closed; echo secret | tee /volume/closed/file >/volume/.hidden; sync -f /volume"
+    "; chown 999 /volume; chmod 700 /volume",
     "Block": "yes secret | head -c $(blockdev --getsize64 /volume) >/volume; sync /volume",
 }
 

@@ -55,6 +55,7 @@ def test_the_agent_has_what_custom_cleaners_need_and_reaps_their_orphans(lab, ch
         return chart.kubectl("exec", chart.agent_on(node), "--", "env", *variables, "bash", "-ec", script)
 
     shell("type blkdiscard blkid blockdev dd hdparm ionice lsblk mkfs.ext4 nvme shred wipefs")
+    shell("source /scripts/common.sh; validateBlockDevice; validateFilesystem")
     for script in ("quick_reset.sh", "blkdiscard.sh", "dd_zero.sh", "shred.sh 1"):
         shell(f"mkfs.ext4 -qF $LOCAL_PV_BLKDEVICE; blkid -p $LOCAL_PV_BLKDEVICE; /scripts/{script}")
         assert shell("wipefs $LOCAL_PV_BLKDEVICE") == "", script

@@ -1,10 +1,11 @@
 """What an operator does to a running installation."""
 
 import fcntl
+import uuid
 
 import pytest
 
-from common.kube.resources import JOBS
+from common.kube.resources import CLAIMS, JOBS, PODS
 from lab.wait import until
 from tests.e2e.installation import PATIENCE
 
@@ -75,3 +76,27 @@ def test_a_wipe_outlasts_a_rolling_upgrade(lab, chart, tenants, by_job):
     cleaner.open()
     assert tenants.leave("second") == 0
     until(lambda: not list(lab.api.items(JOBS, chart.name)), "the Job to go", PATIENCE, pause=0.2)
+
+
+def test_a_claim_follows_its_grown_filesystem(lab, chart, tenants):
+    node, path = lab.nodes[0], f"{chart.folder}/disk"
+    chart.install({"storageClass": {"allowVolumeExpansion": True}}, extraArgs=["--discovery-period=1s"])
+    node.run("sh", "-ec", f"mkdir {path}; mount -t tmpfs -o size=16m tmpfs {path}")
+    chart.available()
+    lab.api.create(CLAIMS, {"metadata": {"name": "data"}, "spec": tenants.claim_spec()}, chart.name)
+    spec = tenants.pod_spec("sleep 600") | {
+        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    }
+    lab.api.create(PODS, {"metadata": {"name": "db"}, "spec": spec}, chart.name)
+    chart.kubectl("wait", "--for=condition=Ready", "pod/db", f"--timeout={PATIENCE}s")
+
+    node.run("mount", "-o", "remount,size=48m", path)
+    lab.api.patch(CLAIMS, "data", {"spec": {"resources": {"requests": {"storage": "40Mi"}}}}, chart.name)
+
+    def updated():
+        # The kubelet looks at a pod's volumes when it syncs the pod, which it otherwise does once a minute.
+        lab.api.patch(PODS, "db", {"metadata": {"annotations": {"sync": uuid.uuid4().hex}}}, chart.name)
+        return lab.api.get(CLAIMS, "data", chart.name)["status"]["capacity"]["storage"] == "48Mi"
+
+    until(updated, "the claim to show the new size", PATIENCE, pause=1)
+    chart.kubectl("delete", "pod/db", "pvc/data")

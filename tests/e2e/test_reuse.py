@@ -25,6 +25,8 @@ def test_the_next_pod_finds_the_volume_empty(lab, chart, tenants, disk, mode, va
     assert tenants.visit("first", mode) == 0
     second = chart.successor(first)
     assert names.WIPED in second.annotations
+    if disk == "mount":
+        assert node.run("stat", "--format=%u %a", second.path).strip() == "0 755"
     jobs = chart.kubectl("get", "events", "--field-selector=involvedObject.kind=Job,reason=SuccessfulCreate")
     assert (f"cleanup-{first.name}" in jobs) == ("useJobForCleaning" in values)
     assert tenants.visit("second", mode) == 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
-from agent.config.model import ClassSettings
+from agent.config.model import ClassSettings, sources
 from agent.host.devices import HostDevices, cause
 from agent.host.selection.checks import NOT_BLANK, Inspection, Ruling, activity, mismatch
 from agent.host.sysfs import BlockDevice, Sysfs
@@ -78,7 +78,8 @@ def _lost_links(
     return {
         pv.path: identity
         for pv in pvs
-        if (settings := classes.get(pv.storage_class)) and settings.device_selector and _belongs(pv.path, settings)
+        for settings in (classes[pv.storage_class].sources if pv.storage_class in classes else ())
+        if settings.device_selector and _belongs(pv.path, settings)
         if pv.claim and pv.published and pv.path not in present and not os.path.lexists(_seen_at(pv.path, settings))
         if not (identity := pv.annotations.get(names.DISK, WEAK)).startswith(WEAK)
     }
@@ -108,7 +109,7 @@ class Selector:
         return HostDevices(self._sysfs(), self._readings)
 
     def select(self, classes: Mapping[str, ClassSettings], taken: Taken) -> Selection:
-        if not taken.links and not any(settings.device_selector for settings in classes.values()):
+        if not taken.links and not any(settings.device_selector for _, _, settings in sources(classes)):
             return Selection()
         host = self.read_devices()
         host.devices = [
@@ -120,7 +121,7 @@ class Selector:
         self._not_blank = {name: state for name, state in self._not_blank.items() if states.get(name) == state}
         self._quiet_since = {name: since for name, since in self._quiet_since.items() if states.get(name) == since[0]}
         inspection = Inspection(host.sysfs, self._proc, set(self._not_blank))
-        for name, settings in sorted(classes.items()):
+        for name, _, settings in sources(classes):
             if settings.device_selector:
                 rulings = {
                     host.sysfs.node(device): self._judge(settings, device, host, selection, taken, inspection)
@@ -199,7 +200,9 @@ def _existing_links(host: HostDevices, classes: Mapping[str, ClassSettings], tak
     links = {}
     for host_path, identity in taken.links.items():
         folder, name = posixpath.split(host_path)
-        candidates = sorted(classes.values(), key=lambda settings: not settings.includes(name))
+        candidates = sorted(
+            (source for _, _, source in sources(classes)), key=lambda settings: not settings.includes(name)
+        )
         if not (settings := next((each for each in candidates if each.host_dir == folder), None)):
             continue
         path, rule = _seen_at(host_path, settings), settings.device_selector

@@ -49,13 +49,14 @@ annotations: {{- toYaml . | nindent 2 }}
 {{- toYaml $context }}
 {{- end }}
 
-{{/* Enough to delete what any user left behind: in closed folders, in sticky ones, and marked immutable. */}}
+{{/* Enough to delete what any user left behind: in closed folders, in sticky ones, and marked immutable,
+and to give the top folder its owner and mode back. */}}
 {{- define "lvp.agent.unprivileged" -}}
 privileged: false
 allowPrivilegeEscalation: false
 capabilities:
   drop: [ALL]
-  add: [DAC_OVERRIDE, FOWNER, LINUX_IMMUTABLE]
+  add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, LINUX_IMMUTABLE]
 seccompProfile:
   type: RuntimeDefault
 {{- end }}
@@ -63,7 +64,7 @@ seccompProfile:
 {{/* The discovery folders, from the path in the container to the one on the host. Classes may share one. */}}
 {{- define "lvp.folders" -}}
 {{- $folders := dict }}
-{{- range .Values.classes }}
+{{- range include "lvp.classFolders" . | fromYamlArray }}
 {{- $inside := .mountDir | default .hostDir | clean }}
 {{- if and (hasKey $folders $inside) (ne (get $folders $inside) (clean .hostDir)) }}
 {{- fail (printf "class %q: mountDir %s already shows %s; give each hostDir its own mountDir" .name $inside (get $folders $inside)) }}
@@ -71,6 +72,17 @@ seccompProfile:
 {{- $_ := set $folders $inside (clean .hostDir) }}
 {{- end }}
 {{- toYaml $folders }}
+{{- end }}
+
+{{/* Every discovery folder, a class's own or one of its moreFolders, with the class's name and volumeMode. */}}
+{{- define "lvp.classFolders" -}}
+{{- $all := list }}
+{{- range $class := .Values.classes }}
+{{- range prepend ($class.moreFolders | default list) $class }}
+{{- $all = append $all (merge (pick $class "name" "volumeMode") (pick . "hostDir" "mountDir" "deviceSelector")) }}
+{{- end }}
+{{- end }}
+{{- toYaml $all }}
 {{- end }}
 
 {{/* Named after the folder and not its class, so that renaming a class restarts no pod. */}}

@@ -10,6 +10,16 @@
 {{- $_ := set $settings $key $words }}
 {{- else if and $value (eq $key "labels") }}
 {{- $_ := set $settings $key (include "lvp.textMap" $value | fromYaml) }}
+{{- else if and $value (eq $key "moreFolders") }}
+{{- $folders := deepCopy $value }}
+{{- range $folder := $folders }}
+{{- with .labels }}
+{{- $_ := set $folder "labels" (include "lvp.textMap" . | fromYaml) }}
+{{- end }}
+{{- end }}
+{{- $_ := set $settings $key $folders }}
+{{- else if and $value (eq $key "topFolder") }}
+{{- $_ := set $settings $key (include "lvp.textMap" $value | fromYaml) }}
 {{- else if or $value (kindIs "bool" $value) (and (eq $key "deviceSelector") (kindIs "map" $value)) }}
 {{- $_ := set $settings $key $value }}
 {{- end }}

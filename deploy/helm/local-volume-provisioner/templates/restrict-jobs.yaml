@@ -2,7 +2,7 @@
 
 {{- define "lvp.restriction.jobs" -}}
 {{- $folders := list "/dev" (tpl .Values.stateDir . | clean) }}
-{{- range .Values.classes }}
+{{- range include "lvp.classFolders" . | fromYamlArray }}
 {{- $folders = append $folders (clean .hostDir) }}
 {{- end -}}
 variables:

@@ -29,8 +29,8 @@
 
 {{- define "lvp.restriction.volumes" -}}
 {{- $folders := dict }}
-{{- range .Values.classes }}
-{{- $_ := set $folders .name (print (clean .hostDir | trimSuffix "/") "/") }}
+{{- range include "lvp.classFolders" . | fromYamlArray }}
+{{- $_ := set $folders .name (append (get $folders .name | default list) (print (clean .hostDir | trimSuffix "/") "/")) }}
 {{- end -}}
 variables:
   - name: creating
@@ -41,9 +41,9 @@ variables:
     expression: object.metadata.?labels[?'local-volume-provisioner/node'].orValue('')
   - name: class
     expression: object.spec.?storageClassName.orValue('')
-  - name: folder
+  - name: folders
     expression: >-
-      {{ toJson $folders }}[?variables.class].orValue('')
+      {{ toJson $folders }}[?variables.class].orValue([])
   - name: terms
     expression: object.spec.nodeAffinity.required.nodeSelectorTerms
 validations:
@@ -64,8 +64,8 @@ validations:
       variables.class == oldObject.spec.?storageClassName.orValue('')
     message: an agent may not change a PV's class or node affinity
   - expression: >-
-      !variables.creating || variables.folder != '' && object.spec.local.path.startsWith(variables.folder) &&
-      object.spec.local.path.substring(size(variables.folder)).matches('^[^/]*[^/.][^/]*$')
+      !variables.creating || variables.folders.exists(folder, object.spec.local.path.startsWith(string(folder)) &&
+      object.spec.local.path.substring(size(folder)).matches('^[^/]*[^/.][^/]*$'))
     message: a new PV must be an entry in the hostDir of its class; list the class in the chart's classes
   - expression: >-
       !variables.creating || variables.terms[0].?matchExpressions[?0].hasValue() &&

@@ -14,6 +14,9 @@ metadata:
 provisioner: {{ $settings.provisioner | default "kubernetes.io/no-provisioner" | quote }}
 reclaimPolicy: {{ $settings.reclaimPolicy | default "Delete" }}
 volumeBindingMode: WaitForFirstConsumer
+{{- if $settings.allowVolumeExpansion }}
+allowVolumeExpansion: true
+{{- end }}
 {{- with $settings.mountOptions }}
 mountOptions: {{- toYaml . | nindent 2 }}
 {{- end }}

@@ -35,9 +35,11 @@
 {{- $seen := list }}
 {{- range .Values.classes }}
 {{- if has .name $seen }}
-{{- fail (printf "classes: %q is listed twice; give each class its own name" .name) }}
+{{- fail (printf "classes: %q is listed twice; give each class its own name, and list a class's further folders in its moreFolders" .name) }}
 {{- end }}
 {{- $seen = append $seen .name }}
+{{- end }}
+{{- range include "lvp.classFolders" . | fromYamlArray }}
 {{- if and (not $privileged) (or (eq (.volumeMode | default "") "Block") (kindIs "map" .deviceSelector)) }}
 {{- fail (printf "class %q serves devices, which an unprivileged agent cannot open; set privileged to true, or move the class to another release" .name) }}
 {{- end }}
