@@ -18,7 +18,7 @@ _SENTENCES = {
     Reason.IN_USE_UNDER_OTHER_PV: "{path} is the disk of {bound.name}, which {bound.claim} still uses",
     Reason.PV_DELETED_WITH_DATA: "its PV was deleted while {path} had {data}",
     Reason.MOVED_WITH_DATA: "{path} was {record.path}, and has {data}",
-    Reason.MAY_BE_MISSING_VOLUME: "{path} has data, and may be the missing disk of {lookalike} under new marks",
+    Reason.MAY_BE_MISSING_VOLUME: "{path} has data, and may be the missing disk of {lookalike}, with a new ID",
     Reason.UNKNOWN_DATA_CLASS_HOLDS: "{unknown_data}, and its class has unknownData: Hold",
     Reason.UNKNOWN_DATA_SHARED: "{unknown_data}, and its class is shared between nodes",
     Reason.UNKNOWN_DATA_LEDGER_LOST: "{unknown_data}, and its ledger was unreadable (set aside as {lost_ledger})",
