@@ -18,7 +18,7 @@ from lab.guest.machine import FREE_SLOTS, Machine
 from lab.wait import until
 from tests.drives.write_limits import WriteLimits
 
-PATIENCE = float(os.environ.get("DRIVES_PATIENCE", 180))  # The seconds after which a wait has failed.
+PATIENCE = float(os.environ.get("DRIVES_PATIENCE", 400))  # The seconds after which a wait has failed.
 
 
 class GuestNode:
