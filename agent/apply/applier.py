@@ -1,6 +1,7 @@
 """Turns the actions of a plan into wipes and writes."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from agent.apply import expansion
 from agent.apply.events import Reporter
@@ -11,7 +12,8 @@ from agent.apply.writer import Write, Writer
 from agent.model.ownership import PvChange
 from agent.model.volume import BLOCK
 from agent.plan import manifest, messages
-from agent.plan.actions import Fetch, Hold, Keep, Offer, Publish, Step, Wipe, Withdraw
+from agent.plan.actions import Fetch, Hold, Idle, Keep, Offer, Publish, Step, Wipe, Withdraw
+from agent.plan.situations import WipeNeedsPv
 from agent.plan.wipe_request import wipe_request
 from common.contract.conditions import Condition, Status
 from common.kube.errors import ApiError
@@ -31,11 +33,23 @@ class Applier:
     def being_created(self) -> frozenset[str]:
         return frozenset(key.path for key in self._writer.unanswered() if key.kind == CREATE)
 
-    def note_deletions(self, changes: Iterable[PvChange]) -> None:
-        """`kubectl delete` waits until no PV has that name, and would wait for ever if the next came too soon."""
+    def wait_for_kubectl(self, changes: Iterable[PvChange], steps: Iterable[Step]) -> list[Step]:
+        """`kubectl delete` waits until no PV has that name, and would wait for ever if the next came too soon.
+
+        A PV that only reports on a wipe is put off with its record, which without that PV would read as a hold.
+        """
         for change in changes:
             if change.deleted and not self._pvs.deleted_by_agent(change.pv):
                 self._retries.pause(RetryKey(_WAIT_FOR_KUBECTL, change.pv.path), KUBECTL_PATIENCE)
+        return [
+            replace(step, action=Idle(), record=None)
+            if isinstance(step.situation, WipeNeedsPv) and not self._kubectl_has_seen_it_go(step)
+            else step
+            for step in steps
+        ]
+
+    def _kubectl_has_seen_it_go(self, step: Step) -> bool:
+        return self._retries.due(RetryKey(_WAIT_FOR_KUBECTL, step.facts.path))
 
     def writes_for(self, steps: Sequence[Step], began: float, ledger_problem: str) -> list[list[Write]]:
         """Starts the wipes that are due, and returns the writes for each volume, the most urgent first.
@@ -77,8 +91,7 @@ class Applier:
                 if blocker := self._running_cleaner(step, action.name):
                     self._reporter.node_warning("VolumeWaiting", f"{facts.path} is not published: {blocker}")
                     return []
-                due = self._retries.due(RetryKey(_WAIT_FOR_KUBECTL, facts.path))
-                return [self._pvs.create(step, action, began)] if due else []
+                return [self._pvs.create(step, action, began)] if self._kubectl_has_seen_it_go(step) else []
             case Withdraw():
                 return self._withdraw(step, action, ledger_saved)
             case Hold():

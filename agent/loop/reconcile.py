@@ -60,6 +60,7 @@ class Reconciler:
             self.wake()
             return None
 
+        steps = self.applier.wait_for_kubectl(snapshot.pv_changes, steps)
         self.ledger.history = _next_history(snapshot, known, steps)
         self.view.forget(snapshot.pv_changes)
         self.wipes.discard_reports(_wipes_to_begin(steps))
@@ -129,7 +130,6 @@ class Reconciler:
 
     def _apply(self, snapshot: Snapshot, steps: Sequence[Step], began: float) -> None:
         self.wipes.prepare(set(self.ledger.history.volumes))
-        self.applier.note_deletions(snapshot.pv_changes)
         writes = self.applier.writes_for(steps, began, self.ledger.problem)
         # A volume that is undecided for now keeps what is known of its wipe, such as that it keeps failing.
         wiping = {
