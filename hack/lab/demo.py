@@ -93,7 +93,7 @@ class Demo:
         began = time.monotonic()
         self.cluster.release(f"{name}-data")
         timed("write data, delete the claim", lambda: self.offered(host, path, after=pv), _describe, began)
-        if any(path.read_bytes()) if device else os.listdir(path):
+        if any(path.read_bytes()) if device else set(os.listdir(path)) - {"lost+found"}:
             sys.exit("the fresh volume is not empty")
         print(f"  {'look at the disk':<43}  {'all zeroes' if device else 'no files'}")
 

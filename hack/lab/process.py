@@ -14,16 +14,28 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lab.wait import until
 
+_reservations: list[socket.socket] = []
+_MOST_RESERVED = 200
+
 
 def free_port() -> int:
-    """A port below the range that the kernel gives to clients, so that it stays free across a restart."""
+    """A port below the range that the kernel gives to clients, so that it stays free across a restart.
+
+    An abstract socket that is named after it keeps other test processes from picking it while nothing listens there.
+    """
     while True:
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(12000, 32000)))
-            except OSError:
-                continue
-            return port
+        port, reservation = random.SystemRandom().randrange(12000, 32000), socket.socket(socket.AF_UNIX)
+        try:
+            reservation.bind(f"\0local-volume-provisioner-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            reservation.close()
+            continue
+        _reservations.append(reservation)
+        if len(_reservations) > _MOST_RESERVED:
+            _reservations.pop(0).close()
+        return port
 
 
 class Process:
