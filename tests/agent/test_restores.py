@@ -195,3 +195,66 @@ def test_an_operators_retain_outlasts_a_replaced_pv_but_not_a_wipe(rig):
     rig.release(used := rig.use(chosen))
     rig.set_policy(used, "Delete")
     assert rig.offered(chosen, after=used).policy == "Delete"
+
+
+def test_a_device_found_with_data_stays_held_under_a_free_pv_from_the_past(rig):
+    path = rig.link()
+    rig.start()
+    free = rig.offered(path)
+    saved = rig.api.get(VOLUMES, free.name)
+    rig.agent.kill()
+    used = rig.cluster.bind("unseen", free)
+    write_canary(path)  # in the middle; the ends stay zero
+    rig.delete(used), rig.release(used), rig.gone(used)
+    rig.start()
+    held = rig.held(path)  # after reading all of it
+    rig.agent.kill()
+    rig.delete(held), rig.gone(held)
+    saved["metadata"] = {key: saved["metadata"][key] for key in ("name", "labels", "annotations")}
+    rig.api.create(VOLUMES, saved)  # as an etcd restore would
+    rig.start()
+    rig.held(path)
+
+
+def test_a_device_found_with_data_is_held_although_its_first_hold_is_not_created(rig, proxy):
+    rig.behind(proxy)
+    path = rig.link()
+    rig.start()
+    free = rig.offered(path)
+    rig.agent.kill()
+    used = rig.cluster.bind("unseen", free)
+    write_canary(path)
+    rig.delete(used), rig.release(used), rig.gone(used)
+    proxy.fail(r"POST /api/v1/persistentvolumes(?!.*dryRun)", 403, times=1)
+    rig.start(ready=False)
+    assert rig.wait(path, lambda pv: pv.held or not pv.claim).held
+
+
+def test_an_old_manifest_over_a_pv_whose_creation_was_never_recorded_wipes_nothing(rig, proxy):
+    rig.behind(proxy)
+    path = rig.mount()
+    rig.start()
+    first = rig.use(path)
+    saved = rig.api.get(VOLUMES, first.name)
+    forward = proxy.pass_gate
+    passes = []
+
+    def kill_when_created(line):  # a request passes once on its way in, and again with its answer
+        if line.startswith("POST /api/v1/persistentvolumes") and "dryRun" not in line:
+            passes.append(line)
+            if len(passes) == 2:
+                rig.agent.kill()
+        forward(line)
+
+    proxy.pass_gate = kill_when_created
+    rig.release(first)
+    until(lambda: not rig.agent.running)
+    rig.cluster.bind("unseen", rig.offered(path, after=first))
+    write_canary(path)
+    live = rig.api.get(VOLUMES, first.name)
+    live["metadata"]["annotations"], live["spec"] = saved["metadata"]["annotations"], saved["spec"]
+    rig.api.request("update", VOLUMES, first.name, body=live)
+    rig.wait(path, lambda pv: pv.released)
+    rig.start()
+    until(lambda: not has_canary(path) or ((pv := rig.pv(path)) and pv.held))
+    assert has_canary(path)
