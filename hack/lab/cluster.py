@@ -1,16 +1,23 @@
 """What an administrator or a tenant does in a cluster, one call each."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
 
 from common.contract import names
+from common.contract.drive import DRIVES, LocalDrive
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.documents import Json
-from common.kube.errors import NotFound
+from common.kube.errors import Conflict, NotFound
 from common.kube.resources import CLAIMS, EVENTS, NAMESPACES, NODES, STORAGE_CLASSES, VOLUMES, Resource
 from lab.wait import until
 
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts", "ServiceAccount")
+DEFINITIONS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition")
+DRIVES_CRD = Path(__file__).parents[2] / "deploy/helm/local-volume-provisioner/crds/localdrives.yaml"
 _RBAC = "rbac.authorization.k8s.io"
 
 
@@ -76,6 +83,24 @@ class Cluster:
         """Those that an agent has labelled for that node."""
         query = {"labelSelector": f"{names.NODE}={names.label_value(node)}"}
         return [PersistentVolume.decode(document) for document in self.api.items(VOLUMES, query=query)]
+
+    def install_drives_crd(self) -> None:
+        def is_served() -> bool:
+            with suppress(NotFound):
+                return bool(next(self.api.pages(DRIVES)))
+            return False
+
+        with suppress(Conflict):
+            self.api.create(DEFINITIONS, yaml.safe_load(DRIVES_CRD.read_text()))
+        until(is_served, "the server to serve LocalDrives")
+
+    def remove_drives_crd(self) -> None:
+        self.delete(DEFINITIONS, str(DRIVES))
+        until(lambda: not self.api.get(DEFINITIONS, str(DRIVES)), "the CRD to go")
+
+    def drives(self, node: str) -> list[LocalDrive]:
+        query = {"labelSelector": f"{names.NODE}={names.label_value(node)}"}
+        return [LocalDrive.decode(document) for document in self.api.items(DRIVES, query=query)]
 
     def events(self, uid: str, reason: str = "") -> list[Json]:
         fields = f"involvedObject.uid={uid}" + (f",reason={reason}" if reason else "")
