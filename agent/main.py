@@ -19,6 +19,8 @@ from agent.host.wakeups import Wakeups
 from agent.ledger.file import Ledger
 from agent.loop.check import check
 from agent.loop.discovery import Discovery
+from agent.loop.drive_metrics import DriveGauges
+from agent.loop.inventory import Inventory
 from agent.loop.metrics import Gauges
 from agent.loop.state_folder import DEFAULT_STATE_DIR, StateFolder
 from agent.loop.timing import Loop, Signals
@@ -108,12 +110,23 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         registry=daemon.registry,
         wake=signals.wake,
     )
+    inventory = Inventory(
+        api=api,
+        view=view,
+        ledger=ledger,
+        reporter=reconciler.reporter,
+        health_period=options.health_check_period,
+        wake=signals.wake,
+        rescan=signals.host_changed,
+    )
     daemon.registry.register(Gauges(config, reconciler, discovery))
+    daemon.registry.register(DriveGauges(inventory))
     wakeups = Wakeups(config.folder, signals.host_changed, signals.config_changed)
     state_folder = StateFolder(state_dir, daemon.api, lease.namespace if lease else None)
     loop = Loop(
         reconciler=reconciler,
         discovery=discovery,
+        inventory=inventory,
         config=config,
         wakeups=wakeups,
         signals=signals,
@@ -139,10 +152,11 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     daemon.ready_checks.append(problems)
     daemon.health_checks += [signals.stuck, jobs.dead]
     daemon.add_loop("wakeups", wakeups.run)
-    for cache in (view.nodes, view.pvs, view.classes):
+    for cache in (view.nodes, view.pvs, view.classes, inventory.objects.cache):
         daemon.add_loop(cache.resource.plural, cache.run)
     daemon.add_loop("election", campaign, elector.resign)
     daemon.add_loop("scheduler hints", hints.run)
+    daemon.add_loop("drives", inventory.objects.run)
     daemon.add_loop("events", events.run, events.stop)
     daemon.add_loop("volumes", work, signals.stop)
     return daemon

@@ -12,6 +12,7 @@ from agent.plan.actions import Hold, Keep, Offer, SkipEntry, Step, Wipe, Withdra
 from agent.plan.facts import VolumeFacts
 from common.contract import names
 from common.contract.conditions import Status
+from common.contract.drive import DriveHealth, DriveState, DriveStatus, Erasure
 from common.contract.objects import Claim, Node
 from common.contract.volume import PersistentVolume
 from common.kube.events import Recorder, Subject
@@ -111,6 +112,21 @@ class Reporter:
             self._events.warning(pv, "VolumeFailedDelete", f"this attempt to wipe did not start: {error}")
         else:
             self._events.warning(pv, "VolumeFailedDelete", f"wipe failed, and may have destroyed some data: {error}")
+
+    def drive_changed(self, name: str, before: DriveStatus | None, now: DriveStatus) -> None:
+        which = f"the drive {name} ({now.device})"
+        if now.state == DriveState.MISSING and not (before and before.state == now.state):
+            self.node_warning("DriveMissing", f"{which} is gone; {now.reason}")
+        if now.health.code in (DriveHealth.FAILING, DriveHealth.WORN) and not (before and before.health == now.health):
+            self.node_warning(f"Drive{now.health.code}", f"{which}: {now.health.message}")
+        if before and before.state != now.state:
+            log.info("a drive changed its state", drive=name, state=str(now.state), reason=now.reason)
+
+    def drive_erased(self, name: str, erasure: Erasure) -> None:
+        what = ", ".join(erasure.partitions) or "all"
+        told = f"erased {what} of the drive {name} with {erasure.method}, and read back {erasure.bytes_verified} bytes"
+        if node := self._node():
+            self._events.normal(Subject(NODES, node.name, node.uid), "DriveErased", told)
 
     def _lasting_conditions(self, step: Step, pv: PersistentVolume) -> None:
         if pv.held:

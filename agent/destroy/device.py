@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from agent.host.contents import PAGE, is_zero_at, sample_places, signature_places
+from agent.host.contents import PAGE, ends, is_zero_at, sample_places, signature_places
 from agent.host.sysfs import Sysfs, attribute
 from agent.model.cleaners import BuiltIn
 from agent.model.volume import MIB, Volume
@@ -47,6 +47,15 @@ class DeviceWiper:
             case BuiltIn("quick_reset.sh"):
                 return self._erase_signatures()
         raise WipeError(f"{cleaner.name} cleans filesystems, and this is a device; change blockCleanerCommand")
+
+    def zero(self) -> None:
+        """All of it, by its own write-zeroes command if that works."""
+        self._zero(1)
+
+    def zero_ends(self) -> None:
+        for offset, length in ends(self._size):
+            self._write(offset, bytes(length))
+        os.fsync(self._descriptor)
 
     def reads_as_zero(self, places: Places | None = None) -> bool:
         os.fsync(self._descriptor)

@@ -4,13 +4,16 @@ import itertools
 import mmap
 import os
 import random
+import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from agent.host.identify import open_volume
 from agent.host.mounts import Mount
 from agent.model.reasons import SkipReason
 from agent.model.volume import BLOCK, GIB, KIB, MIB, Marks, NotAVolume, Volume
+from agent.model.wipe import Tick
 
 PAGE = 4 * KIB
 SAMPLES = 256
@@ -42,6 +45,29 @@ def is_zero_at(descriptor: int, offset: int, length: int) -> bool:
     """For up to a MiB."""
     with _read(descriptor, offset, length) as data:
         return _ZEROES.startswith(data)
+
+
+def reads_all_zero(descriptor: int, size: int, tick: Tick) -> bool:
+    """Two threads take turns, so that the drive reads one piece while the other is compared."""
+    offsets, over = iter(range(0, size, MIB)), threading.Event()
+
+    def compare() -> bool:
+        try:
+            with mmap.mmap(-1, MIB) as aligned, memoryview(aligned) as buffer:
+                for offset in itertools.takewhile(lambda _: not over.is_set(), offsets):
+                    tick(offset / size)
+                    with buffer[: size - offset] as piece:
+                        if os.preadv(descriptor, [piece], offset) != len(piece):
+                            raise OSError(0, f"the device ends before byte {offset + len(piece)}")
+                        if not _ZEROES.startswith(piece):
+                            return False
+            return True
+        finally:
+            over.set()
+
+    with ThreadPoolExecutor(1, "read") as pool:
+        other = pool.submit(compare)
+        return compare() & other.result()
 
 
 def ends(size: int) -> list[tuple[int, int]]:
@@ -96,7 +122,7 @@ def _reading(path: str, marks: Marks, table: Mapping[int, Mount] | None = None) 
 
 def is_all_zero(path: str, marks: Marks) -> bool:
     with _reading(path, marks) as (descriptor, volume):
-        return all(is_zero_at(descriptor, at, min(MIB, volume.size - at)) for at in range(0, volume.size, MIB))
+        return reads_all_zero(descriptor, volume.size, lambda share_done: None)
 
 
 def is_blank(path: str, marks: Marks, table: Mapping[int, Mount] | None = None) -> bool:

@@ -27,8 +27,8 @@ class Gauges(Collector):
         yield from self._filesystems()
         yield from self._wipe_gauges()
         verdicts = Tally((verdict.storage_class, verdict.code) for verdict in self._discovery.verdicts)
-        yield _gauge("devices", "Devices by what a deviceSelector made of them", ("class", "verdict"), verdicts)
-        yield _gauge("config_valid", "1 if the config on disk is in force", (), {(): not self._config.error})
+        yield gauge("devices", "Devices by what a deviceSelector made of them", ("class", "verdict"), verdicts)
+        yield gauge("config_valid", "1 if the config on disk is in force", (), {(): not self._config.error})
         reloads = CounterMetricFamily(f"{PREFIX}_config_reloads_total", "Changes to the config", labels=["result"])
         reloads.add_metric(["applied"], self._config.applied)
         reloads.add_metric(["rejected"], self._config.rejected)
@@ -52,11 +52,11 @@ class Gauges(Collector):
                 sizes[pv.storage_class, pv.state] += pv.capacity
                 if health := messages.health(step):
                     unhealthy[pv.name, pv.storage_class, health.code] = 1
-        yield _gauge("persistentvolume_capacity_bytes", "The size of all volumes", ("mode",), capacity)
-        yield _gauge("volumes", "PVs of this node", ("class", "state"), counts)
-        yield _gauge("volume_bytes", "Their capacity", ("class", "state"), sizes)
-        yield _gauge("skipped_entries", "Entries that are not published", ("class", "reason"), skipped)
-        yield _gauge("volume_unhealthy", "1 for each PV with a problem", ("pv", "class", "problem"), unhealthy)
+        yield gauge("persistentvolume_capacity_bytes", "The size of all volumes", ("mode",), capacity)
+        yield gauge("volumes", "PVs of this node", ("class", "state"), counts)
+        yield gauge("volume_bytes", "Their capacity", ("class", "state"), sizes)
+        yield gauge("skipped_entries", "Entries that are not published", ("class", "reason"), skipped)
+        yield gauge("volume_unhealthy", "1 for each PV with a problem", ("pv", "class", "problem"), unhealthy)
 
     def _filesystems(self) -> Iterator[Metric]:
         usages = {
@@ -66,20 +66,20 @@ class Gauges(Collector):
         }
         for figure in ("used_bytes", "free_bytes", "used_inodes", "free_inodes"):
             values = {key: getattr(usage, figure) for key, usage in usages.items()}
-            yield _gauge(f"filesystem_{figure}", "Of a mounted volume, at the last rescan", ("pv", "class"), values)
+            yield gauge(f"filesystem_{figure}", "Of a mounted volume, at the last rescan", ("pv", "class"), values)
 
     def _wipe_gauges(self) -> Iterator[Metric]:
         wipes, ended = self._reconciler.wipes.all(), self._reconciler.counters.wipes_in_agent
-        yield _gauge("proctable_running", "Wipes running in the agent", (), {(): sum(bool(w.attempt) for w in wipes)})
-        yield _gauge("proctable_succeeded", "Wipes that finished in the agent", (), {(): ended[True]})
-        yield _gauge("proctable_failed", "Wipes that failed in the agent", (), {(): ended[False]})
+        yield gauge("proctable_running", "Wipes running in the agent", (), {(): sum(bool(w.attempt) for w in wipes)})
+        yield gauge("proctable_succeeded", "Wipes that finished in the agent", (), {(): ended[True]})
+        yield gauge("proctable_failed", "Wipes that failed in the agent", (), {(): ended[False]})
         progress = {(wipe.request.pv_name,): wipe.share_done or 0 for wipe in wipes if wipe.running}
-        yield _gauge("wipe_progress_ratio", "How far a running wipe is; 0 if it cannot tell", ("pv",), progress)
+        yield gauge("wipe_progress_ratio", "How far a running wipe is; 0 if it cannot tell", ("pv",), progress)
         failures = {(wipe.request.pv_name,): wipe.failures for wipe in wipes if wipe.failures}
-        yield _gauge("wipe_failures", "Tries in a row that failed or were refused", ("pv",), failures)
+        yield gauge("wipe_failures", "Tries in a row that failed or were refused", ("pv",), failures)
 
 
-def _gauge(name: str, purpose: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
+def gauge(name: str, purpose: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
     family = GaugeMetricFamily(f"{PREFIX}_{name}", purpose, labels=labels)
     for key, value in values.items():
         family.add_metric(key, value)

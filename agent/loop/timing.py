@@ -1,5 +1,6 @@
 """When the agent makes a pass: as soon as something changes, and on a timer in case a change was missed."""
 
+import math
 import random
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from agent.config.live import LiveConfig
 from agent.config.model import sources
 from agent.host.wakeups import Wakeups
 from agent.loop.discovery import Discovery
+from agent.loop.inventory import Inventory
 from agent.loop.reconcile import Reconciler
 from common.kube.errors import ApiError, Conflict, NotLeading
 from common.runtime.clock import Clock
@@ -64,6 +66,7 @@ class Loop:
         *,
         reconciler: Reconciler,
         discovery: Discovery,
+        inventory: Inventory,
         config: LiveConfig,
         wakeups: Wakeups,
         signals: Signals,
@@ -75,6 +78,7 @@ class Loop:
         self._reconciler = reconciler
         self._config = config
         self._discovery = discovery
+        self._inventory = inventory
         self._wakeups = wakeups
         self._signals = signals
         self._leading = leading
@@ -98,9 +102,10 @@ class Loop:
                     self._next_pass = self._not_before
                 elif woken or signals.host.is_set() or now >= self._next_pass:
                     self._pass(now)
+                next_look = min(self._next_pass, self._next_config, self._inventory.follow() or math.inf)
                 signals.busy_since = None
                 if not signals.stopping:
-                    signals.any.wait(max(0, min(self._next_pass, self._next_config) - self._clock.monotonic()))
+                    signals.any.wait(max(0, next_look - self._clock.monotonic()))
         finally:
             self._reconciler.jobs.switch(False)
             self._reconciler.wipes.stop()
@@ -120,11 +125,12 @@ class Loop:
 
     def _pass(self, now: float) -> None:
         reconciler, config = self._reconciler, self._config.current
-        if not self._leading() or reconciler.view.problems():
+        if not self._leading() or reconciler.view.problems() or not self._inventory.objects.answered:
             self._signals.host.clear()
             self._next_scan, self._next_pass = 0, now + self._discovery_period
             if not self._leading():
                 self.problems, reconciler.steps, self._discovery.verdicts = [STARTING], (), ()
+                self._inventory.stand_by()
             return
         try:
             if now >= self._next_resync:
@@ -135,8 +141,10 @@ class Loop:
                 self._rescan(changed)
             elif answered:
                 self._discovery.rescan(config, afresh=False)
-            if (problems := reconciler.reconcile(config, self._discovery.scan, now)) is not None:
+            scan = self._inventory.withhold(self._discovery.scan)
+            if (problems := reconciler.reconcile(config, scan, now)) is not None:
                 self.problems = problems
+                self._inventory.planned(reconciler.steps, self._discovery.verdicts)
             self._failures = 0
         except (ApiError, OSError) as error:
             self._failures += 1

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator
 
+from agent.model.drive import DriveRecord
 from agent.model.top_folder import TopFolder
 from agent.model.volume import Marks
 from common.contract.volume import ClaimRef
@@ -157,4 +158,5 @@ class History:
     pvs: Mapping[str, str] = field(default_factory=dict)  # this installation's PVs: UID to the volume's identity
     pv_names: tuple[str, ...] = ()  # all of this node's, because no watch brings one that lacks the agent's label
     links: Mapping[str, str] = field(default_factory=dict)  # those that a deviceSelector made: host path to identity
+    drives: Mapping[str, DriveRecord] = field(default_factory=dict)  # by the name of its LocalDrive
     searched: bool = False  # the first search of all PVs for this node's is done, or was not needed

@@ -61,6 +61,11 @@ def resemble(one: Marks, other: Marks) -> bool:
     return not drives[0].isdisjoint(drives[1])
 
 
+def marks_of_drive(marks: Marks) -> Marks:
+    """From those of a whole device, or of a partition."""
+    return tuple(mark.partition(START)[0] for mark in marks if START in mark) or marks
+
+
 def merged(recorded: Marks, found: Marks) -> Marks:
     """A mark that a new kernel hides may come back with the next, so none is forgotten."""
     return tuple(sorted((by_kind(recorded) | by_kind(found)).values()))

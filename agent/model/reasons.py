@@ -12,6 +12,7 @@ class Reason(Enum):
     IN_USE_UNDER_OTHER_PV = auto()
     PV_DELETED_WITH_DATA = auto()
     MOVED_WITH_DATA = auto()
+    HANDED_ON_BUT_RETIRING = auto()
     MAY_BE_MISSING_VOLUME = auto()
     UNKNOWN_DATA_CLASS_HOLDS = auto()
     UNKNOWN_DATA_SHARED = auto()
@@ -29,6 +30,7 @@ class Reason(Enum):
     # Why a PV is deleted.
     ABSENT = auto()
     INELIGIBLE = auto()
+    WITHHELD = auto()
     OTHER_VOLUME = auto()
     REPLACED_BY_BLANK = auto()
     CONFIG_CHANGED = auto()
@@ -53,6 +55,7 @@ class SkipReason(StrEnum):
 
     BAD_NAME = "bad-name"
     CLASS_FOLDER = "class-folder"
+    CORDONED = "cordoned"
     DANGLING_LINK = "dangling-link"
     FOREIGN_PV = "foreign-pv"
     MOVED = "moved"

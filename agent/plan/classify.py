@@ -9,6 +9,7 @@ import posixpath
 import uuid
 from dataclasses import replace
 
+from agent.model.drive import Withheld
 from agent.model.lifecycle import Clean, Retention, Wiped, WipeDue, Wiping
 from agent.model.naming import upstream_name
 from agent.model.ownership import labelled_for
@@ -60,6 +61,8 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
         return s.Ineligible(skip)
     if facts.offered_sibling:
         return s.Ineligible(SkipReason.MOVED)
+    if (skip := eligibility.withheld(facts)) and not _is_to_be_looked_at(facts, entry):
+        return s.OutOfService(skip)
     if (peers := _peers(facts)) is None:
         return s.Needs(Fact.PEERS)
     # A shared volume stays with the node that published it, through the gap between two of its PVs too.
@@ -81,6 +84,13 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
     return _by_contents(facts, fetched.free_name) if fetched.free_name else s.Unsettled()
 
 
+def _is_to_be_looked_at(facts: VolumeFacts, entry: Entry) -> bool:
+    """Whether a volume that is withheld may yet need a wipe or a hold."""
+    if (record := facts.record) is None:
+        return False
+    return not isinstance(record.state, Clean) or (bool(record.claims) and entry.withheld is Withheld.RETIRING)
+
+
 def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
     """For a volume that is to get a PV of this name."""
     record, live = facts.record, facts.fetched.live_claims
@@ -95,7 +105,9 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
             return s.WipeNeedsPv(name, claim) if _wipe_needs_pv(facts) else s.DeletedWithDelete(claim)
     if not isinstance(blank := _never_written(facts), bool):
         return blank
-    return s.Blank(name) if blank else _with_data(facts, name)
+    if not blank:
+        return _with_data(facts, name)
+    return s.OutOfService(skip) if (skip := eligibility.withheld(facts)) else s.Blank(name)
 
 
 def _with_data(facts: VolumeFacts, name: str) -> s.Situation:
@@ -103,7 +115,7 @@ def _with_data(facts: VolumeFacts, name: str) -> s.Situation:
         reason = eligibility.reason_to_hold_unknown_data(facts)
         return _hold(facts, name, reason) if reason else s.Offerable(name)
     if isinstance(record.state, Clean) and not facts.settings.shared:
-        return s.Offerable(name)
+        return _hold(facts, name, Reason.HANDED_ON_BUT_RETIRING) if eligibility.withheld(facts) else s.Offerable(name)
     return _hold(
         facts, name, Reason.PV_DELETED_WITH_DATA if record.path in ("", facts.path) else Reason.MOVED_WITH_DATA
     )
@@ -167,6 +179,8 @@ def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
         return s.Unfit(Reason.OTHER_VOLUME)
     if facts.bound_sibling:
         return s.Unfit(Reason.IN_USE_UNDER_OTHER_PV)
+    if eligibility.withheld(facts):
+        return s.Unfit(Reason.WITHHELD)
     if not eligibility.missing_in_cluster(facts) and outdated_field(facts, pv):
         return s.Obsolete(Reason.CONFIG_CHANGED)
     if pv.claim is None:

@@ -34,6 +34,8 @@ def decide(situation: s.Situation, facts: VolumeFacts) -> tuple[Action, Record |
             return _publish_blank(facts, name)
         case s.Offerable(name):
             return Publish(name, NOT_OFFERED), record and records.publishing(facts, name)
+        case s.OutOfService(reason):
+            return SkipEntry(reason), record and records.withheld(record, facts)
         case s.DataWithoutPv(reason, name, claim):
             return Publish(name, claim, held=reason), records.held(records.publishing(facts, name), claim)
         case s.WipeNeedsPv(name, claim):

@@ -1,5 +1,6 @@
 """What keeps an entry from being offered, as far as that can be told without reading the volume."""
 
+from agent.model.drive import Withheld
 from agent.model.reasons import Reason, SkipReason
 from agent.plan.facts import VolumeFacts
 from agent.plan.lookalikes import missing_lookalikes
@@ -14,6 +15,13 @@ def obstacle(facts: VolumeFacts) -> SkipReason | None:
     if facts.entry.fault:
         return SkipReason.UNHEALTHY
     return SkipReason.OVERLAP if facts.overlaps else None
+
+
+def withheld(facts: VolumeFacts) -> SkipReason | None:
+    """What keeps a sound volume from being offered. It is still wiped, or held."""
+    if not (facts.entry and facts.entry.withheld):
+        return None
+    return SkipReason.UNHEALTHY if facts.entry.withheld is Withheld.FAILING else SkipReason.CORDONED
 
 
 def missing_in_cluster(facts: VolumeFacts) -> SkipReason | None:

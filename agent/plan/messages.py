@@ -18,6 +18,7 @@ _SENTENCES = {
     Reason.IN_USE_UNDER_OTHER_PV: "{path} is the disk of {bound.name}, which {bound.claim} still uses",
     Reason.PV_DELETED_WITH_DATA: "its PV was deleted while {path} had {data}",
     Reason.MOVED_WITH_DATA: "{path} was {record.path}, and has {data}",
+    Reason.HANDED_ON_BUT_RETIRING: "{path} was on offer with its data, and its drive is being retired",
     Reason.MAY_BE_MISSING_VOLUME: "{path} has data, and may be the missing disk of {lookalike}, with a new ID",
     Reason.UNKNOWN_DATA_CLASS_HOLDS: "{unknown_data}, and its class has unknownData: Hold",
     Reason.UNKNOWN_DATA_SHARED: "{unknown_data}, and its class is shared between nodes",
@@ -33,6 +34,7 @@ _SENTENCES = {
     ),
     Reason.ABSENT: "{absence}",
     Reason.INELIGIBLE: "{path}: {obstacle}",
+    Reason.WITHHELD: "{path}: {obstacle}",
     Reason.OTHER_VOLUME: "{path} is now a different disk",
     Reason.REPLACED_BY_BLANK: "{path} is now a different, blank disk",
     Reason.CONFIG_CHANGED: "its {outdated} no longer matches the config, so it is replaced",
@@ -69,7 +71,7 @@ _SENTENCES = {
 def sentence(reason: Reason, facts: VolumeFacts) -> str:
     last_claim = facts.record.claim if facts.record else None
     bound = facts.bound_sibling
-    obstacle = eligibility.obstacle(facts) if facts.entry else None
+    obstacle = eligibility.obstacle(facts) or eligibility.withheld(facts) if facts.entry else None
     return _SENTENCES[reason].format(
         path=facts.path,
         pv=facts.pv,
@@ -105,7 +107,9 @@ def skip(reason: SkipReason, facts: VolumeFacts) -> Skip:
             problem = f"{facts.pv.name} has this path, and is not this agent's"
             return Skip(reason, problem, "delete that PV to hand it over")
         case SkipReason.UNHEALTHY:
-            return Skip(reason, str(entry.fault))
+            return Skip(reason, str(entry.fault or entry.drive_warning))
+        case SkipReason.CORDONED:
+            return Skip(reason, "its drive is out of service", "see kubectl localpv drives")
         case SkipReason.OVERLAP if facts.overlaps == facts.path:
             return Skip(reason, "it already belongs to another class or PV", "give each class its own namePattern")
         case SkipReason.OVERLAP:
@@ -141,13 +145,14 @@ def health(step: Step) -> Condition:
         )
     if facts.overlaps:
         return Condition(Health.OVERLAPPING, f"{facts.path} shares its disk with the volume at {facts.overlaps}")
+    warning = (entry and entry.drive_warning) or Condition()
     if pv.phase != "Bound":
-        return Condition()
+        return warning
     if facts.record and stamp_on(pv) and not pv.held and weigh(facts.record, pv) is Evidence.FROM_THE_PAST:
         return Condition(Health.REPLACED, f"this PV comes from a backup, and {facts.path} has been emptied since")
     if entry and entry.looks_blank and pv.annotations.get(names.DATA_SEEN) not in (None, facts.snapshot.boot_id):
         return Condition(Health.REPLACED, f"{facts.path} had data before the node last started, and is blank now")
-    return pv.health if pv.health.code == Health.REPLACED else Condition()  # its tenant's data is still gone
+    return pv.health if pv.health.code == Health.REPLACED else warning  # its tenant's data is still gone
 
 
 def _absence(facts: VolumeFacts) -> str:

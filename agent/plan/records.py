@@ -66,6 +66,11 @@ def cleaned(record: Record) -> Record:
     return replace(record.become(Clean(last_wipe=record.last_wipe, retain=record.retain)), pv_uid="")
 
 
+def withheld(record: Record, facts: VolumeFacts) -> Record:
+    """If it was found blank, nothing of any claim's is left to keep its drive from being retired."""
+    return replace(cleaned(record), claims=() if facts.fetched.blank is True else record.claims)
+
+
 def offered(record: Record) -> Record:
     return record.become(Offered(last_wipe=record.last_wipe, retain=record.retain))
 

@@ -51,6 +51,13 @@ class Offerable:
 
 
 @dataclass(frozen=True)
+class OutOfService:
+    """It could be offered, but its drive is cordoned or failing."""
+
+    reason: SkipReason
+
+
+@dataclass(frozen=True)
 class DataWithoutPv:
     """It has data that nobody gave up."""
 
@@ -109,7 +116,7 @@ class ReadyToOffer:
 
 @dataclass(frozen=True)
 class Unfit:
-    """The volume is gone, different, unhealthy or in use elsewhere, so no claim may get it."""
+    """The volume is gone, different, unhealthy, cordoned or in use elsewhere, so no claim may get it."""
 
     reason: Reason
 
@@ -178,6 +185,7 @@ Situation = (
     | PublishedByOthers
     | Blank
     | Offerable
+    | OutOfService
     | DataWithoutPv
     | DeletedWithDelete
     | WipeNeedsPv

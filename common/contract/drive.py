@@ -116,7 +116,7 @@ class DriveStatus:
 
     @classmethod
     def decode(cls, status: Json) -> Self:
-        health = next((each for each in status.get("conditions", ()) if each["type"] == "Healthy"), {})
+        health: Json = next((each for each in status.get("conditions", ()) if each["type"] == "Healthy"), {})
         return cls(
             node=status.get("node", ""),
             device=status.get("device", ""),

@@ -13,7 +13,7 @@ import structlog
 
 from common.kube.api import Api, Query, watch_events
 from common.kube.documents import Json, version_of
-from common.kube.errors import ApiError, Expired, Unavailable
+from common.kube.errors import ApiError, Expired, Forbidden, NotFound, Unavailable
 from common.kube.resources import Resource
 from common.kube.transport import Response
 from common.runtime.pacing import backoff
@@ -55,6 +55,8 @@ class WatchCache(Generic[T]):
 
     `relist_after_failure` is for a short list that must be right after etcd is restored. Otherwise a restore is noticed
     only while the server's resource version is still below the last one seen.
+
+    `optional_retry` is for a kind that need not be installed or readable: the seconds between asking for it then.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class WatchCache(Generic[T]):
         metadata_only: bool = False,
         any_replica: bool = False,
         relist_after_failure: bool = False,
+        optional_retry: float = 0,
         on_change: Callable[[Change[T]], None] = lambda change: None,
         on_sync: Callable[[], None] = lambda: None,
     ) -> None:
@@ -80,6 +83,7 @@ class WatchCache(Generic[T]):
         self._metadata_only = metadata_only
         self._any_replica = any_replica
         self._relist_after_failure = relist_after_failure
+        self._optional_retry = optional_retry
         self._on_change = on_change
         self._on_sync = on_sync
         self._items: dict[str, T] = {}
@@ -145,7 +149,7 @@ class WatchCache(Generic[T]):
                 failures = 1 if was_healthy else failures + 1
                 listed = listed and not isinstance(error, Expired)
                 self._lose_sync(error)
-                self._stopped.wait(max(error.retry_after, backoff(failures, 0.2, 10)))
+                self._stopped.wait(max(error.retry_after, backoff(failures, 0.2, self._optional_retry or 10)))
 
     def stop(self) -> None:
         self._stopped.set()
@@ -155,7 +159,8 @@ class WatchCache(Generic[T]):
 
     def _lose_sync(self, error: ApiError) -> None:
         if self.error is None or self.error.status != error.status:
-            report = log.info if isinstance(error, Expired) else log.warning
+            absent = isinstance(error, NotFound | Forbidden)
+            report = log.info if isinstance(error, Expired) or (self._optional_retry and absent) else log.warning
             report("watch interrupted", resource=str(self.resource), error=str(error))
         self.error = error
         self._synced = False

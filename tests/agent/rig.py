@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agent.model.wipe import WipeRequest
 from common.contract import names
+from common.contract.drive import DRIVES
 from common.contract.volume import ClaimRef
 from common.kube.resources import VOLUMES
 from lab.cluster import rule
@@ -205,6 +206,23 @@ class Rig:
 
     def finish(self):
         (self.host.folder / "finish").touch()
+
+    def drive(self, device, state=None, reason=""):
+        """The LocalDrive of that device, once the agent has taken its spec in and says that."""
+
+        def found():
+            drive = next((each for each in self.cluster.drives(self.node) if each.status.device == str(device)), None)
+            seen = drive and drive.status.observed_generation == drive.generation
+            return seen and state in (None, drive.status.state) and reason in drive.status.reason and drive
+
+        return until(found, f'{device} to be {state or "listed"} "{reason}"')
+
+    def ask(self, device, **spec):
+        """Replaces the drive's spec. True for `erase` or `forget` stands for its present token."""
+        drive = self.drive(device)
+        quoted = {key: drive.status.token for key in ("erase", "forget") if spec.get(key) is True}
+        self.api.patch(DRIVES, drive.name, {"spec": dict.fromkeys(drive.spec.encode()) | spec | quoted})
+        return drive
 
     def upstream_pv(self, name, path, uid="0b5a1c0e-0000-4000-8000-000000000000", storage_class=None, **spec):
         """A PV with the fields that upstream gives it. With no `uid`, one that was made by hand."""

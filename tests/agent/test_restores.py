@@ -258,3 +258,28 @@ def test_an_old_manifest_over_a_pv_whose_creation_was_never_recorded_wipes_nothi
     rig.start()
     until(lambda: not has_canary(path) or ((pv := rig.pv(path)) and pv.held))
     assert has_canary(path)
+
+
+def test_a_restored_etcd_neither_erases_a_drive_that_serves_again_nor_lifts_a_cordon(restorable):
+    rig = restorable
+    rig.cluster.install_drives_crd()
+    reused, cordoned = rig.link("reused"), rig.link("cordoned")
+    rig.start()
+    rig.offered(reused)
+    rig.drive(cordoned.resolve(), "Serving")
+    rig.agent.kill()
+    rig.ask(reused.resolve(), retire=True, erase=True)
+    backup = rig.plane.backup()  # It has the request, and no record that the request was met.
+
+    rig.start()
+    assert rig.drive(reused.resolve(), "Retired").status.erasure
+    rig.ask(reused.resolve())
+    rig.use(reused)
+    rig.ask(cordoned.resolve(), cordoned=True)
+    rig.drive(cordoned.resolve(), "Cordoned")
+    rig.plane.restore(backup, bump_revision=True)
+    rig.held(reused)
+    assert rig.drive(cordoned.resolve(), "Cordoned").spec.cordoned
+    until(lambda: not rig.pv(cordoned), "the restored PV to be withdrawn")
+    assert not rig.drive(reused.resolve(), "Retiring").spec.erase
+    assert has_canary(reused)

@@ -12,8 +12,8 @@ from agent.host.devices import HostDevices, cause
 from agent.host.selection.checks import NOT_BLANK, Inspection, Ruling, activity, mismatch
 from agent.host.sysfs import BlockDevice, Sysfs
 from agent.model.lifecycle import Clean, History
-from agent.model.marks import KnownVolumes, agree
-from agent.model.volume import BLOCK, WEAK, Entry, Volume
+from agent.model.marks import KnownVolumes, agree, marks_of_drive
+from agent.model.volume import BLOCK, WEAK, Entry, Marks, Volume
 from common.contract import names
 from common.contract.volume import PersistentVolume
 from common.runtime.clock import Clock
@@ -54,6 +54,7 @@ class Taken:
     identities: Collection[str]  # of volumes that have a PV, or may hold data
     volumes: Collection[Volume]  # of the entries that someone else made
     known: KnownVolumes
+    out_of_service: Collection[Marks] = ()  # of the drives that are cordoned or retired
 
     @classmethod
     def of(
@@ -67,7 +68,8 @@ class Taken:
         identities |= {pv.annotations[names.DISK] for pv in pvs if names.DISK in pv.annotations}
         volumes = [entry.volume for entry in entries if entry.volume and entry.host_path not in history.links]
         links = _lost_links(entries, pvs, classes) | dict(history.links)
-        return cls(links, identities, volumes, KnownVolumes.of(history, pvs))
+        out_of_service = [drive.marks for drive in history.drives.values() if drive.out_of_service]
+        return cls(links, identities, volumes, KnownVolumes.of(history, pvs), out_of_service)
 
 
 def _lost_links(
@@ -148,6 +150,8 @@ class Selector:
             return Ruling(SELECTED, f"its link is {path}")
         if problem := mismatch(rule, device, host.paths(device)):
             return Ruling("no-match", problem)
+        if any(agree(marks, marks_of_drive(device.marks)) for marks in taken.out_of_service):
+            return Ruling("cordoned", "its drive is out of service; see kubectl localpv drives")
         if _spoken_for(device, host, selection, taken):
             return Ruling("already-a-volume", "it is a volume, overlaps one, or has been used as one")
         if rule.max_count is not None and len(own) >= rule.max_count:

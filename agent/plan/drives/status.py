@@ -1,0 +1,182 @@
+"""Names the state of one drive, and decides whether it is to be erased."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from agent.model.drive import WHOLE, AttachedDrive, DriveRecord
+from agent.model.erase import EraseProgress, EraseRequest
+from agent.model.lifecycle import Offered, Record, WipeDue, Wiping
+from agent.plan import messages
+from agent.plan.actions import SkipEntry
+from agent.plan.drives.usage import Usage
+from common.contract.conditions import Condition, Health
+from common.contract.drive import DriveHealth, DriveState, DriveStatus
+from common.contract.volume import PersistentVolume
+
+MOST_NAMED = 5  # of the things that a drive waits for
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DriveFacts:
+    name: str
+    node_name: str
+    boot_id: str
+    attached: AttachedDrive | None
+    usage: Usage
+    verdict: str = ""  # what the deviceSelectors made of it
+    erase: EraseProgress | None = None  # while a thread works on that
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DrivePlan:
+    record: DriveRecord  # to be saved before the erase begins
+    status: DriveStatus
+    erase: EraseRequest | None
+    forgotten: bool
+
+
+def plan_drive(facts: DriveFacts) -> DrivePlan:
+    record, usage = facts.usage.record, facts.usage
+    waits = list(_what_is_left(usage)) if record.spec.retire else []
+    erase = None
+    if facts.attached and record.erase_requested and not waits and not _why_not_erased(facts):
+        erase = _erase_request(facts, facts.attached)
+        record = replace(record, erasing_whole=erase.whole)
+    state, reason = _state(facts, waits, erase is not None)
+    names = {pv.name for pv in usage.pvs}
+    status = DriveStatus(
+        node=facts.node_name,
+        device=record.node,
+        model=record.drive.model or ("" if record.node else record.drive.kind),
+        serial=record.drive.serial,
+        size=record.size,
+        state=state,
+        reason=reason,
+        health=_health(facts),
+        served=bool(record.volumes),
+        classes=tuple(sorted(_classes(usage))),
+        volumes=tuple(sorted(names)),
+        withdrawn_volumes=tuple(sorted({volume.pv_name for volume in usage.volumes.values()} - names - {""})),
+        claims=tuple(str(pv.claim) for pv in usage.pvs if pv.claim_uid and not pv.released),
+        token=record.token,
+        observed_generation=record.generation,
+        erasure=record.erasure,
+    )
+    gone_for_good = state in (DriveState.MISSING, DriveState.RETIRED) and not usage.pvs
+    return DrivePlan(
+        record=record, status=status, erase=erase, forgotten=gone_for_good and record.spec.forget == record.token != ""
+    )
+
+
+def _state(facts: DriveFacts, waits: list[str], to_be_erased: bool) -> tuple[DriveState, str]:
+    record, erase = facts.usage.record, facts.erase or EraseProgress()
+    if erase.share_done is not None:
+        return DriveState.ERASING, f"{int(erase.share_done * 20) * 5}% done"
+    if not facts.attached:
+        if record.spec.retire and not waits and not record.erase_requested:
+            return DriveState.RETIRED, "it is no longer attached"
+        return DriveState.MISSING, f"attach it again, or run kubectl localpv forget drive/{facts.name}"
+    if waits:
+        more = [f"and {len(waits) - MOST_NAMED} more"] if len(waits) > MOST_NAMED else []
+        return DriveState.RETIRING, "; ".join(waits[:MOST_NAMED] + more)
+    if to_be_erased:
+        return DriveState.RETIRING, erase.problem or "it is about to be erased"
+    if record.spec.retire:
+        refusal = _why_not_erased(facts) if record.spec.erase and not record.erasure else ""
+        return DriveState.RETIRED, refusal and f"it is not erased: {refusal}"
+    if record.spec.cordoned:
+        return DriveState.CORDONED, ""
+    if facts.usage.pvs and record.volumes:
+        return DriveState.SERVING, ""
+    for step in facts.usage.steps:
+        if not isinstance(step.action, SkipEntry):
+            return DriveState.SERVING, ""
+        if step.facts.volume and step.facts.volume.identity in record.volumes:
+            return DriveState.SERVING, _why_it_has_no_pv(facts)
+    return DriveState.UNUSED, _why_it_has_no_pv(facts)
+
+
+def _why_it_has_no_pv(facts: DriveFacts) -> str:
+    for step in facts.usage.steps:
+        if isinstance(step.action, SkipEntry):
+            return f"{step.facts.path}: {messages.skip(step.action.reason, step.facts).detail}"
+    return facts.verdict or "no discovery folder has a link to it or a mount of it, and no class has a deviceSelector"
+
+
+def _what_is_left(usage: Usage) -> Iterator[str]:
+    """Each claim, PV or piece of data that nobody gave up. Until there is none, the drive is not retired."""
+    yield from map(_waiting_for_pv, usage.pvs)
+    published = {pv.name for pv in usage.pvs}
+    present = {step.facts.volume.identity: step.facts.entry for step in usage.steps if step.facts.volume}
+    for identity, volume in usage.volumes.items():
+        if volume.pv_name in published or not _may_have_data(volume):
+            continue
+        if (entry := present.get(identity)) and not entry.fault:
+            yield f"{entry.host_path} is being wiped or checked for data"
+        elif not isinstance(volume.state, WipeDue | Wiping):
+            yield f"{volume.path} may have data that nobody gave up; make it readable there again, and then release it"
+    yield from (f"{entry.host_path} is slow to answer" for entry in present.values() if entry and entry.pending)
+
+
+def _may_have_data(volume: Record) -> bool:
+    return volume.has_data or bool(volume.claims) or (isinstance(volume.state, Offered) and bool(volume.pv_uid))
+
+
+def _waiting_for_pv(pv: PersistentVolume) -> str:
+    if pv.unclaimed:
+        return f"{pv.name} is being withdrawn" if pv.published else f"{pv.name} was made by hand, so delete it"
+    if not pv.released:
+        return f"the claim {pv.claim} has {pv.name}"
+    if pv.policy == "Delete":
+        return f"{pv.name} is being wiped" + (f" ({pv.status})" if pv.status else "")
+    return f"{pv.name} keeps its data, which kubectl localpv release {pv.name} --wipe gives up"
+
+
+def _own_parts(facts: DriveFacts) -> set[int]:
+    own = {start for starts in facts.usage.record.volumes.values() for start in starts}
+    return own & {WHOLE, *facts.attached.partitions} if facts.attached else own
+
+
+def _why_not_erased(facts: DriveFacts) -> str:
+    record = facts.usage.record
+    if record.spec.erase != record.token:
+        return "the request is from before it last went into service; ask again with kubectl localpv retire --erase"
+    if not record.volumes:
+        return "the agent has never served it"
+    if not _own_parts(facts) and not record.erasing_whole:
+        return "no device or partition of it held only the agent's volumes, so it may have other data; erase it by hand"
+    if record.boot_id not in ("", facts.boot_id):
+        return "it has no serial, and another drive may have taken its slot since the last boot; erase it by hand"
+    return ""
+
+
+def _erase_request(facts: DriveFacts, drive: AttachedDrive) -> EraseRequest:
+    record, own = facts.usage.record, _own_parts(facts)
+    return EraseRequest(
+        name=facts.name,
+        token=record.token,
+        node_name=facts.node_name,
+        device=drive.node,
+        marks=drive.marks,
+        size=drive.size,
+        whole=record.erasing_whole or WHOLE in own or own == drive.partitions,
+        partitions=frozenset(own - {WHOLE}),
+        identities=frozenset({*record.volumes, *facts.usage.volumes}),
+        claims=frozenset(claim for volume in facts.usage.volumes.values() for claim in volume.claims),
+    )
+
+
+def _health(facts: DriveFacts) -> Condition:
+    if not facts.attached:
+        return Condition(DriveHealth.UNKNOWN, "it is not attached")
+    faults = (step.facts.entry.fault for step in facts.usage.steps if step.facts.entry)
+    failing = next((fault for fault in faults if fault and fault.code == Health.FAILING), None)
+    if failing and not facts.erase:  # a drive fails its reads while it formats itself
+        return Condition(DriveHealth.FAILING, failing.message)
+    unread = "it gives no health log" if facts.usage.steps else "only a drive in use is asked"
+    return facts.usage.record.health or Condition(DriveHealth.UNKNOWN, unread)
+
+
+def _classes(usage: Usage) -> set[str]:
+    entries = (step.facts.entry for step in usage.steps)
+    return {pv.storage_class for pv in usage.pvs} | {e.storage_class for e in entries if e and not e.skip}

@@ -1,0 +1,138 @@
+"""Which volumes are on which drive, and which parts of a drive are the agent's own."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from agent.model.drive import WHOLE, AttachedDrive, DriveRecord, Placement, Withheld
+from agent.model.lifecycle import Clean, Record
+from agent.model.marks import agree, marks_of_drive
+from agent.model.volume import BLOCK, WEAK, Entry, Volume
+from agent.plan.actions import Step
+from agent.plan.drives.naming import stand_in_marks
+from agent.plan.facts import VolumeFacts
+from common.contract.conditions import Condition, Health
+from common.contract.drive import DriveHealth
+from common.contract.volume import PersistentVolume
+
+
+class Layout:
+    """Finds the drives under a volume."""
+
+    def __init__(self, drives: Mapping[str, AttachedDrive], placements: Mapping[int, Sequence[Placement]]) -> None:
+        self._placements = placements
+        self._names = {drive.number or drive.marks: name for name, drive in drives.items()}
+
+    def under(self, volume: Volume) -> list[tuple[str, Placement]]:
+        if not volume.device:
+            name = self._names.get(stand_in_marks(volume))
+            return [(name, Placement(0, WHOLE, alone=False))] if name else []
+        return [(self._names[p.drive], p) for p in self._placements.get(volume.device, ()) if p.drive in self._names]
+
+
+def withhold(
+    entries: tuple[Entry, ...], layout: Layout, records: Mapping[str, DriveRecord], erasing: Collection[str]
+) -> tuple[Entry, ...]:
+    """The entries, with each one marked that lies on a drive which is out of service or failing."""
+    unfit = {
+        name: record
+        for name, record in records.items()
+        if record.out_of_service or name in erasing or record.health.code == DriveHealth.FAILING
+    }
+
+    def marked(entry: Entry, volume: Volume) -> Entry:
+        # If sysfs has not told yet where the volume lies, the ledger may.
+        drives = {name for name, _ in layout.under(volume)} or {
+            name
+            for name, record in unfit.items()
+            if volume.identity in record.volumes or agree(record.marks, marks_of_drive(volume.marks))
+        }
+        for name in sorted(drives & unfit.keys()):
+            record = unfit[name]
+            if record.health.code == DriveHealth.FAILING:
+                warning = Condition(Health.FAILING, f"its drive {name} warns that {record.health.message}")
+                entry = replace(entry, drive_warning=warning, withheld=entry.withheld or Withheld.FAILING)
+            if (record.out_of_service or name in erasing) and entry.withheld is not Withheld.RETIRING:
+                entry = replace(entry, withheld=Withheld.RETIRING if record.spec.retire else Withheld.CORDONED)
+        return entry
+
+    return tuple(marked(entry, entry.volume) if entry.volume else entry for entry in entries) if unfit else entries
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    """What is on one drive."""
+
+    record: DriveRecord
+    steps: Sequence[Step]  # of the entries that lie on it
+    pvs: Sequence[PersistentVolume]  # those that stand for one of its volumes, or lead to it
+    volumes: Mapping[str, Record]  # the ledger's records of its volumes, by identity
+
+
+def usage_of(
+    records: Mapping[str, DriveRecord], layout: Layout, steps: Sequence[Step], volumes: Mapping[str, Record]
+) -> dict[str, Usage]:
+    """By the drive's name, with its record brought up to date."""
+    lying_on: dict[str, list[tuple[Step, Placement]]] = defaultdict(list)
+    pvs_of: dict[str, list[PersistentVolume]] = defaultdict(list)
+    for step in steps:
+        facts = step.facts
+        for name, placement in layout.under(facts.volume) if facts.volume else ():
+            lying_on[name].append((step, placement))
+        if facts.pv and (identity := facts.snapshot.identity_of(facts.pv)):
+            pvs_of[identity].append(facts.pv)
+
+    usages = {}
+    for name, record in records.items():
+        unfinished = {i for i in record.volumes if i in pvs_of or (i in volumes and not _is_clean(volumes[i]))}
+        record = _with_volumes(record, lying_on[name], unfinished)
+        on_it = list({id(step): step for step, _ in lying_on[name]}.values())
+        identities = {*record.volumes, *(step.facts.volume.identity for step in on_it if step.facts.volume)}
+        pvs = [pv for identity in identities for pv in pvs_of.get(identity, ())]
+        pvs += [step.facts.pv for step in on_it if step.facts.pv]
+        usages[name] = Usage(
+            record=record,
+            steps=on_it,
+            pvs=sorted({pv.name: pv for pv in pvs}.values(), key=lambda pv: pv.name),
+            volumes={identity: volumes[identity] for identity in sorted(identities) if identity in volumes},
+        )
+    return usages
+
+
+def _is_clean(record: Record) -> bool:
+    return isinstance(record.state, Clean) and not record.claims
+
+
+def _with_volumes(record: DriveRecord, lying_on: Sequence[tuple[Step, Placement]], unfinished: set[str]) -> DriveRecord:
+    served: dict[str, tuple[int, ...]] = {}
+    others: set[int] = set()  # the parts that now have some other volume
+    boot_id = record.boot_id
+    for step, placement in lying_on:
+        facts = step.facts
+        assert facts.volume
+        identity = facts.volume.identity
+        if not facts.ours or facts.overlaps or not (facts.same_volume or identity in record.volumes):
+            others.add(placement.start)
+            continue
+        own = (placement.start,) if placement.alone and _fills_its_device(facts) else ()
+        served[identity] = tuple(sorted({*served.get(identity, ()), *own}))
+        boot_id = facts.snapshot.boot_id if all(mark.startswith(WEAK) for mark in record.marks) else ""
+
+    # While a drive is in service, an operator may take a part of it back. One that is cordoned is unmounted bit by bit.
+    remembered = record.volumes.keys() if record.out_of_service or not served else unfinished
+    taken = others | {start for starts in served.values() for start in starts}
+    absent = {
+        identity: tuple(start for start in record.volumes[identity] if not _overlaps(start, taken))
+        for identity in sorted(remembered - served.keys())
+    }
+    return replace(record, volumes=absent | served, boot_id=boot_id)
+
+
+def _fills_its_device(facts: VolumeFacts) -> bool:
+    """A folder of a filesystem may have other files beside it, and another node may be using a shared volume."""
+    assert facts.volume
+    return (facts.volume.kind == BLOCK or facts.volume.root == "/") and not facts.settings.shared
+
+
+def _overlaps(start: int, others: set[int]) -> bool:
+    return start in others or WHOLE in others or (start == WHOLE and bool(others))
