@@ -18,6 +18,8 @@ render() {
 }
 
 declare -A rendered
+# Kustomize reads no file outside a kustomization's folder, so the CRD is copied.
+rendered[crd]=$(echo "# Copied from the chart by hack/manifests.sh." && cat deploy/helm/local-volume-provisioner/crds/*.yaml)
 rendered[agent]=$(render agent-rbac.yaml agent-config.yaml storageclasses.yaml agent.yaml)
 rendered[cleanup]=$(render cleanup-rbac.yaml cleanup.yaml)
 for part in "${!rendered[@]}"; do

@@ -67,8 +67,10 @@ class Release:
     def helm(self, *arguments, text=""):
         return run("helm", *arguments, f"--kubeconfig={self.plane.kubeconfig}", f"--namespace={self.name}", text=text)
 
-    def apply(self, values):
-        return self.helm("upgrade", "--install", self.name, CHART, "--values=-", text=json.dumps(values))
+    def apply(self, values, crds=False):
+        """A CRD outlives its release, so by default none is left behind for the control plane's other tests."""
+        flags = ["--install", "--values=-", f"--skip-crds={not crds}"]
+        return self.helm("upgrade", self.name, CHART, *flags, text=json.dumps(values))
 
     def get(self, resource, suffix=""):
         return self.plane.api.get(resource, self.fullname + suffix, self.name)

@@ -228,7 +228,8 @@ def test_each_permission_comes_with_its_feature():
         return permissions(render(values), kind) - permissions(over, kind)
 
     writes = {grant for grant in permissions(plain, "ClusterRole") if not grant.startswith(("get", "list", "watch"))}
-    assert writes == {"create events", *(f"{verb} persistentvolumes" for verb in ("create", "patch", "delete"))}
+    own = {f"{verb} {kind}" for verb in ("create", "patch", "delete") for kind in ("persistentvolumes", "localdrives")}
+    assert writes == {"create events", "patch localdrives/status", *own}
     assert permissions(plain, "Role") == {"get leases", "create leases", "update leases"}
     assert gained({"removeNodeNotReadyTaint": True}) == {"patch nodes"}
     assert gained({"useJobForCleaning": True}) == set()

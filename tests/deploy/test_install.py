@@ -34,6 +34,7 @@ def test_the_server_accepts_the_plain_manifests(plane, folder, workloads):
     run("kubectl", "apply", f"--kubeconfig={plane.kubeconfig}", "-f", ROOT / "deploy/manifests/agent/namespace.yaml")
     made = try_apply(plane, "--kustomize", ROOT / "deploy/manifests" / folder)
     assert {item["kind"] for item in made if item["apiVersion"] == "apps/v1"} == workloads
+    assert [item["spec"]["names"]["kind"] for item in made if item["kind"] == CRDS.kind] == ["LocalDrive"]
 
 
 def test_the_controller_meets_the_restricted_pod_security_standard(plane, cluster, unique):
@@ -78,10 +79,13 @@ def test_only_a_new_folder_restarts_pods(release):
     assert release.get(DAEMON_SETS)["metadata"]["generation"] == 2
 
 
-def test_the_notes_name_the_plugin_and_say_what_the_controller_does(release):
+def test_the_notes_name_the_plugin_the_crd_and_what_the_controller_does(cluster, release):
+    cluster.remove_drives_crd()
     notes = release.apply({})
     assert "kubectl localpv list" in notes and "The cleanup controller is off" in notes
-    assert "deletes that Node's claims and PVs of: fast-disks" in release.apply({"cleanup": CLEANUP})
+    notes = release.apply({"cleanup": CLEANUP}, crds=True)
+    assert "deletes that Node's claims and PVs of: fast-disks" in notes
+    assert "lacks the LocalDrive CRD" in notes and "kubectl apply -k deploy/manifests/crd" in notes
 
 
 def test_monitoring_objects_appear_with_their_crds(plane, release):

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from common.contract import names
+from common.contract.drive import DRIVES
 from common.contract.ownership import provisioned_by
 from common.kube.api import Api
 from common.kube.errors import Forbidden
@@ -27,7 +28,7 @@ VALUES = {"classes": CLASSES, "image": "agent", "useJobForCleaning": True, "remo
 
 
 class Agent:
-    """A Node with a PV, a Lease and a Job, and the token of its agent's pod. All its writes are dry runs."""
+    """A Node with a PV, a drive, a Lease and a Job, and the token of its agent's pod. All its writes are dry runs."""
 
     def __init__(self, release, node, folder):
         self.release, self.node, self.namespace = release, node, release.name
@@ -40,6 +41,7 @@ class Agent:
         self.owner = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": made["metadata"]["uid"]}
         self.admin.create(VOLUMES, self.new_volume(self.pv))
         self.admin.create(VOLUMES, upstream_volume(self.upstream_pv, node, self.hostname, "own", "/mnt/own/b"))
+        self.drive = self.admin.create(DRIVES, self.new_drive(f"drive-{self.hostname}"))["metadata"]["name"]
         self.admin.create(JOBS, self.new_job(self.job), self.namespace)
         self.admin.create(LEASES, self.new_lease(), self.namespace)
         with closing(Kubelet(release, folder, node)) as kubelet:
@@ -58,11 +60,15 @@ class Agent:
         labels = {names.NODE: names.label_value(self.node)}
         return {"metadata": {"name": self.lease, "labels": labels, "ownerReferences": [self.owner]}}
 
-    def write(self, verb, resource, name="", body=None):
-        namespace = "" if resource in (VOLUMES, NODES) else self.namespace
+    def new_drive(self, name="new"):
+        kind = {"apiVersion": f"{DRIVES.group}/{DRIVES.version}", "kind": DRIVES.kind}
+        return merged(self.new_lease(), kind | {"metadata": {"name": name}, "spec": {"cordoned": True}})
+
+    def write(self, verb, resource, name="", body=None, subresource=""):
+        namespace = "" if resource in (VOLUMES, NODES, DRIVES) else self.namespace
         if resource == LEASES and verb == "update":
             body = merged(self.admin.get(LEASES, name, namespace), body)
-        return self.api.request(verb, resource, name, namespace, body=body, query=DRY_RUN)
+        return self.api.request(verb, resource, name, namespace, subresource=subresource, body=body, query=DRY_RUN)
 
     def refused(self, *request):
         with pytest.raises(Forbidden, match="nodeRestriction: ") as raised:
@@ -77,6 +83,10 @@ class Agent:
             ("patch", VOLUMES, self.upstream_pv, marks(self.node)),
             ("delete", VOLUMES, self.pv),
             ("delete", VOLUMES, self.upstream_pv),
+            ("create", DRIVES, "", self.new_drive()),
+            ("patch", DRIVES, self.drive, {"spec": {"retire": True, "erase": "token"}}),
+            ("patch", DRIVES, self.drive, {"status": {"node": self.node, "state": "Retired"}}, "status"),
+            ("delete", DRIVES, self.drive),
             ("patch", NODES, self.node, {"spec": {"taints": [OTHER_TAINT]}}),
             ("update", LEASES, self.lease, {"spec": {"holderIdentity": "me"}}),
             ("create", JOBS, "", self.new_job()),
@@ -87,10 +97,12 @@ class Agent:
 
 @pytest.fixture(scope="module")
 def installed(plane):
-    release = Release(plane, Cluster(plane.api, f"t{uuid.uuid4().hex[:8]}").namespace)
-    release.apply(VALUES | {"nodeRestriction": {"enabled": True}})
+    cluster = Cluster(plane.api, f"t{uuid.uuid4().hex[:8]}")
+    release = Release(plane, cluster.namespace)
+    release.apply(VALUES | {"nodeRestriction": {"enabled": True}}, crds=True)
     yield release
     release.helm("uninstall", release.name)
+    cluster.remove_drives_crd()
 
 
 @pytest.fixture(scope="module")
@@ -167,6 +179,7 @@ def test_a_node_cannot_take_anothers_hostname(installed, victim, unique, tmp_pat
         wait_for_policies(thief.admin)
 
 
+@pytest.mark.usefixtures("installed")
 def test_without_the_look_up_the_hostname_must_be_the_nodes_name(release, tmp_path):
     release.apply(VALUES | {"nodeRestriction": {"enabled": True, "lookUpHostnames": False}})
     agent = Agent(release, release.name, tmp_path)
@@ -209,6 +222,36 @@ def test_anothers_pv_cannot_be_relabelled(thief, victim, unique):
     for name in (victim.pv, victim.upstream_pv, unique):
         assert "only local PVs" in thief.refused("patch", VOLUMES, name, mine)
         assert "only local PVs" in thief.refused("delete", VOLUMES, name)
+
+
+@pytest.mark.parametrize("length", ["", "long-"])
+def test_a_drive_cannot_change_hands(agents, length):
+    thief, victim = agents[f"{length}thief"], agents[f"{length}victim"]
+    mine, theirs = (agent.new_drive(None)["metadata"] for agent in (thief, victim))
+    for metadata in (
+        theirs,
+        {"labels": None},
+        {"labels": {names.NODE: agents["victim"].node}},
+        {"ownerReferences": [victim.owner]},
+        {"ownerReferences": [thief.owner, victim.owner]},
+    ):
+        assert "only LocalDrives" in thief.refused(
+            "create", DRIVES, "", merged(thief.new_drive(), {"metadata": metadata})
+        )
+        assert "only LocalDrives" in thief.refused("patch", DRIVES, thief.drive, {"metadata": metadata})
+    thief.refused("create", DRIVES, "", merged(thief.new_drive(), {"metadata": {"ownerReferences": None}}))
+    assert "only LocalDrives" in thief.refused("patch", DRIVES, victim.drive, {"metadata": mine})
+    assert "status must name" in thief.refused(
+        "patch", DRIVES, thief.drive, {"status": {"node": victim.node}}, "status"
+    )
+
+
+def test_a_drive_that_lost_its_owner_is_still_its_own_nodes(agents, unique):
+    for length in ("", "long-"):
+        thief, victim, name = agents[f"{length}thief"], agents[f"{length}victim"], length + unique
+        victim.admin.create(DRIVES, merged(victim.new_drive(name), {"metadata": {"ownerReferences": None}}))
+        thief.refused("patch", DRIVES, name, {"metadata": {"ownerReferences": [thief.owner]}})
+    assert agents["victim"].write("patch", DRIVES, unique, {"metadata": {"ownerReferences": [agents["victim"].owner]}})
 
 
 def test_of_its_own_node_an_agent_changes_only_the_taint(thief, victim):

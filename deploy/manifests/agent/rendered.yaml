@@ -36,6 +36,12 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list, watch]
+  - apiGroups: [local-volume-provisioner.internal]
+    resources: [localdrives]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [local-volume-provisioner.internal]
+    resources: [localdrives/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

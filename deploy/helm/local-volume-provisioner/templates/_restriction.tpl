@@ -26,7 +26,7 @@ long ends in a SHA-256, which CEL cannot compute, so only its start is compared.
 
 {{/*
 A policy on the agent's writes to one resource, and its binding. Takes a dict: root, group, resource, and rules, which
-names a template with the parts of the policy that differ. The dict may also have a name and operations.
+names a template with the parts of the policy that differ. The dict may also have a name, a version and operations.
 */}}
 {{- define "lvp.restriction" }}
 {{- $name := print (include "lvp.agent.name" .root) "-" (.name | default .resource) }}
@@ -55,7 +55,7 @@ spec:
   matchConstraints:
     resourceRules:
       - apiGroups: [{{ quote .group }}]
-        apiVersions: [v1]
+        apiVersions: [{{ .version | default "v1" }}]
         resources: [{{ .resource }}]
         operations: [{{ .operations | default "CREATE, UPDATE, DELETE" }}]
   matchConditions: {{- prepend ($rules.matchConditions | default list) $agent | toYaml | nindent 4 }}

@@ -14,6 +14,12 @@
 - apiGroups: [storage.k8s.io]
   resources: [storageclasses]
   verbs: [list, watch]
+- apiGroups: [local-volume-provisioner.internal]
+  resources: [localdrives]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [local-volume-provisioner.internal]
+  resources: [localdrives/status]
+  verbs: [patch]
 {{- with .Values.rbac.extraRules }}
 {{ toYaml . }}
 {{- end }}
