@@ -210,8 +210,17 @@ def test_storage_classes():
         FAST | {"name": "a", "storageClass": True, "allowedTopologies": zones},
         FAST | {"name": "b", "storageClass": own, "allowedTopologies": templated},
         FAST | {"name": "made-elsewhere"},
+        FAST | {"name": "c" * 29, "storageClass": {"scaleUp": True}, "allowedTopologies": templated * 2},
+        FAST | {"name": "c" * 30, "storageClass": {"scaleUp": True, "scaleUpMaxSize": 2 * 10**12}},
     ]
-    plain, custom = render({"classes": classes}).of("StorageClass")
+    objects = render({"classes": classes})
+    plain, custom, *scaling = objects.of("StorageClass")
+    drivers = [driver["metadata"]["name"] for driver in objects.of("CSIDriver")]
+    assert [made["provisioner"] for made in scaling] == drivers
+    assert len(set(drivers)) == 2 and max(map(len, drivers)) == 63
+    assert [capacity["capacity"] for capacity in objects.of("CSIStorageCapacity")] == ["1Pi", "2000000000000"]
+    keys = [[rule["key"] for rule in term["matchLabelExpressions"]] for term in scaling[0]["allowedTopologies"]]
+    assert keys == [["zone", "cluster-autoscaler.kubernetes.io/template-node"]] * 2
     assert (plain["provisioner"], plain["reclaimPolicy"]) == ("kubernetes.io/no-provisioner", "Delete")
     assert (custom["provisioner"], custom["reclaimPolicy"]) == ("example.com/disks", "Retain")
     assert (plain.get("mountOptions"), custom["mountOptions"]) == (None, own["mountOptions"])
@@ -366,6 +375,9 @@ def test_monitoring_objects():
         ({"classes": [FAST | {"blockCleanerComand": ["/scripts/shred.sh"]}]}, "blockCleanerComand"),
         ({"classes": [FAST | {"volumeMode": "Raw"}]}, "volumeMode"),
         ({"classes": [FAST | {"hostDir": "mnt"}]}, "hostDir"),
+        ({"classes": [FAST | {"storageClass": {"scaleUp": True, "provisioner": "a"}}]}, "names the provisioner itself"),
+        ({"classes": [FAST | {"storageClass": {"scaleUpMaxSize": "1Ti"}}]}, "set storageClass.scaleUp"),
+        ({"classes": [FAST | {"storageClass": True, "allowedTopologies": "- a: ["}]}, "allowedTopologies is not YAML"),
         ({"classes": [FAST, FAST]}, "listed twice"),
         ({"classes": [FAST, {"name": "b", "hostDir": "/b", "mountDir": "/mnt/fast/"}]}, "its own mountDir"),
         ({"classes": [FAST], "stateDir": "/mnt/fast/state"}, "a wipe could reach it"),
