@@ -47,7 +47,9 @@ def test_plain_manifests_are_in_step():
 
 
 def test_every_value_is_documented():
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/chart.md").read_text()))))
+    """The chart's page leaves a class's settings to the agent's."""
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("chart", "configuration", "disks"))
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
 
     def keys(schema):
         for key, value in schema.items():
