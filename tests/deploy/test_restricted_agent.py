@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from common.contract import names
+from common.contract.drive import DRIVES
 from common.kube.resources import JOBS, NODES, VOLUMES
 from lab.admission import wait_for_policies
 from lab.wait import until
@@ -18,6 +19,7 @@ def test_nothing_that_the_agent_does_is_refused(plane, cluster, release, disks, 
     api, plain = plane.api, naming == "hostname-is-name"
     node, hostname = (unique, unique) if plain else (".".join([unique, *["n" * 36] * 6, "n" * 21]), f"{unique}.host")
     other_taint = {"key": "other", "effect": "NoSchedule"}
+    cluster.install_drives_crd()
     cluster.add_node(node, {names.HOSTNAME: hostname}, {"taints": [TAINT, other_taint]})
     with closing(Kubelet(release, tmp_path, node)) as kubelet:
         own, shared = kubelet.host.discovery_folder("own"), kubelet.host.discovery_folder("shared")
@@ -61,5 +63,15 @@ def test_nothing_that_the_agent_does_is_refused(plane, cluster, release, disks, 
         cluster.release("retained")
         cluster.delete(VOLUMES, used.name)
         until(lambda: any(pv.held for pv in cluster.volumes(node)), "the volume to be held")
+
+        def drive(state):
+            wanted = (str(device.resolve()), state)
+            return until(lambda: [d for d in cluster.drives(node) if (d.status.device, d.status.state) == wanted])[0]
+
+        serving = drive("Serving")
+        api.patch(DRIVES, serving.name, {"spec": {"retire": True, "erase": serving.status.token}})
+        until(lambda: drive("Retired").status.erasure, "the erase")
+        api.patch(DRIVES, serving.name, {"spec": {"forget": serving.status.token}})
+        until(lambda: not api.get(DRIVES, serving.name), "the drive to be forgotten")
         assert agent.stop() == 0
         assert "nodeRestriction" not in agent.log()

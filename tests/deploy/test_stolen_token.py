@@ -246,12 +246,21 @@ def test_a_drive_cannot_change_hands(agents, length):
     )
 
 
-def test_a_drive_that_lost_its_owner_is_still_its_own_nodes(agents, unique):
-    for length in ("", "long-"):
-        thief, victim, name = agents[f"{length}thief"], agents[f"{length}victim"], length + unique
-        victim.admin.create(DRIVES, merged(victim.new_drive(name), {"metadata": {"ownerReferences": None}}))
-        thief.refused("patch", DRIVES, name, {"metadata": {"ownerReferences": [thief.owner]}})
-    assert agents["victim"].write("patch", DRIVES, unique, {"metadata": {"ownerReferences": [agents["victim"].owner]}})
+@pytest.mark.parametrize(
+    ("length", "lost", "mendable"),
+    [
+        ("", ["labels"], True),
+        ("", ["ownerReferences"], True),
+        ("", ["labels", "ownerReferences"], False),
+        ("long-", ["labels"], True),
+        ("long-", ["ownerReferences"], False),
+    ],
+)
+def test_a_drive_without_its_label_or_owner_is_mended_only_by_its_own_node(agents, unique, length, lost, mendable):
+    thief, victim = agents[f"{length}thief"], agents[f"{length}victim"]
+    victim.admin.create(DRIVES, merged(victim.new_drive(unique), {"metadata": dict.fromkeys(lost)}))
+    thief.refused("patch", DRIVES, unique, thief.new_drive(unique))
+    assert (victim.write if mendable else victim.refused)("patch", DRIVES, unique, victim.new_drive(unique))
 
 
 def test_of_its_own_node_an_agent_changes_only_the_taint(thief, victim):
