@@ -28,13 +28,20 @@ class Prometheus(Process):
 
     def query(self, expression):
         """The labels of each series in the answer; none while it is starting."""
+        return [series["metric"] for series in self._ask("query", query=expression).get("result", ())]
+
+    def declares(self, metric):
+        """Whether a target names that metric, even with no series."""
+        return metric in self._ask("metadata", metric=metric)
+
+    def _ask(self, route, **parameters):
         assert self.running, self.log()
-        url = f"http://{self.address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        url = f"http://{self.address}/api/v1/{route}?{urllib.parse.urlencode(parameters)}"
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as reply:
-                return [series["metric"] for series in json.load(reply)["data"]["result"]]
+                return json.load(reply)["data"]
         except urllib.error.HTTPError as reply:
-            assert reply.code == 503, f"{expression}: {reply.read().decode()}"
+            assert reply.code == 503, f"{parameters}: {reply.read().decode()}"
         except urllib.error.URLError:
             pass
-        return []
+        return {}

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from common.contract.drive import DriveHealth, DriveState
 from lab.debian import find_unpacked
 from tests.deploy.chart import ALERTS, ROOT, RULES
 
@@ -38,6 +39,16 @@ ON_FAST = {"node": "n1", "class": "fast"}
 DISKS = [unhealthy("a", "Missing"), unhealthy("b", "Different"), unhealthy("c", "ReadOnly")]
 DISKS += [unhealthy("back", "Missing", "1 1 stale"), unhealthy("mended", "Failing", "1 1 stale")]
 
+DRIVES = [
+    *(series(AGENT + "drive_state", ON, drive=state.lower(), state=state) for state in DriveState),
+    *(series(AGENT + "drive_health", ON, drive=health.lower(), health=health) for health in DriveHealth),
+    series(AGENT + "drive_state", ON, drive="missing", state="Missing", job="scraped-twice"),
+    series(AGENT + "drive_state", "1 1 stale", drive="reseated", state="Missing"),
+    series(AGENT + "drive_health", "1 1 stale", drive="cooled", health="Failing"),
+    series(AGENT + "drive_erase_failures", "1+1x60", drive="stuck"),
+    series(AGENT + "drive_erase_failures", "1 2 stale", drive="erased"),
+]
+
 # The alert, the minute at which it starts to fire, the input, and the labels of what fires.
 CASES = [
     (
@@ -63,6 +74,10 @@ CASES = [
         [ON_FAST | {"pv": "a", "problem": "Missing"}, ON_FAST | {"pv": "b", "problem": "Different"}],
     ),
     ("LocalVolumeUnhealthy", 5, DISKS, [ON_FAST | {"pv": "c", "problem": "ReadOnly"}]),
+    ("LocalVolumeDriveMissing", 15, DRIVES, [{"node": "n1", "drive": "missing"}]),
+    ("LocalVolumeDriveFailing", 5, DRIVES, [{"node": "n1", "drive": "failing"}]),
+    ("LocalVolumeDriveWorn", 30, DRIVES, [{"node": "n1", "drive": "worn"}]),
+    ("LocalVolumeDriveEraseFailing", 15, DRIVES, [{"node": "n1", "drive": "stuck"}]),
     (
         "LocalVolumeClassExhausted",
         30,

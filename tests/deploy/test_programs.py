@@ -9,13 +9,17 @@ import pytest
 import yaml
 
 from common.contract import names
-from common.kube.resources import CLAIMS, JOBS, LEASES, NODES, PODS
+from common.contract.drive import DRIVES
+from common.kube.resources import CLAIMS, JOBS, LEASES, NODES, PODS, VOLUMES, Resource
 from lab.host import AGENT, Host
 from lab.wait import until
 from tests.deploy.chart import ALERTS, CHART, DAEMON_SETS, EXAMPLES, ROOT, TAINT, render
 from tests.deploy.scraper import Prometheus
 
+CLUSTER_ROLES = Resource("rbac.authorization.k8s.io", "v1", "clusterroles", "ClusterRole")
 METRIC = r"local_volume_(?:provisioner|node_cleanup)_\w+"
+# A loop device has no health log, and its erase ends before a scrape. So these are declared, but have no series here.
+UNSEEN = r"local_volume_provisioner_drive_(?!state|health)\w+"
 
 
 @pytest.fixture
@@ -91,6 +95,23 @@ def test_both_programs_work_under_the_charts_permissions(plane, cluster, release
     assert "HTTP 403" not in agent.log() + controller.log()
 
 
+def test_an_agent_works_under_a_role_from_before_local_drives(cluster, release, kubelet, disks, unique):
+    api, folder = cluster.api, kubelet.host.discovery_folder("fast")
+    mount = disks.mount(disks.filesystem(), folder / "mount")
+    cluster.add_node(kubelet.node)
+    cluster.install_drives_crd()
+    kubelet.configure({"classes": [{"name": unique, "hostDir": str(folder), "storageClass": True}]})
+    role = api.get(CLUSTER_ROLES, f"{release.fullname}-node-clusterrole")
+    rules = [rule for rule in role["rules"] if rule["apiGroups"] != [DRIVES.group]]
+    api.patch(CLUSTER_ROLES, role["metadata"]["name"], {"rules": rules})
+    agent = kubelet.start_agent()
+    used = kubelet.volume_at(mount)
+    api.patch(VOLUMES, used.name, {"spec": {"claimRef": {"namespace": unique, "name": "gone", "uid": "1"}}})
+    kubelet.volume_at(mount, other_than=used)
+    agent.wait_ready()
+    assert not cluster.drives(kubelet.node)
+
+
 def test_the_unprivileged_capabilities_are_enough(cluster, release, kubelet, disks, unique):
     folder = kubelet.host.discovery_folder("fast")
     mount = disks.mount(device := disks.filesystem(), folder / "mount")
@@ -162,14 +183,20 @@ def test_prometheus_finds_every_metric_of_the_rules_the_dashboard_and_the_docs(
     dashboard = (CHART / "files/dashboard.json").read_text()
     documented = dict(documented_metrics())
     for name in {*re.findall(METRIC, ALERTS.read_text() + dashboard), *documented}:
-        until(lambda name=name: prometheus.query(name), name)
+        has = prometheus.declares if re.match(UNSEEN, name) else prometheus.query
+        until(lambda name=name, has=has: has(name), name)
     of_target = {"__name__"}.union(*prometheus.query("up"))
     scraped = prometheus.query('{__name__=~"local_volume_.+", __name__!~".+_(bucket|sum)"}')
-    assert {series["__name__"]: series.keys() - of_target for series in scraped} == documented
+    seen = {name: labels for name, labels in documented.items() if not re.match(UNSEEN, name)}
+    assert {series["__name__"]: series.keys() - of_target for series in scraped} == seen
 
     for panel in json.loads(dashboard)["panels"]:
         for target in panel.get("targets", ()):
             expression = target["expr"].replace("$class", ".*").replace("$node", kubelet.node)
+            if re.search(UNSEEN, expression):
+                # The state stands in for the reading, since it has the same labels and one more.
+                expression = re.sub(UNSEEN, "local_volume_provisioner_drive_state", expression)
+            expression = expression.replace('state="Missing"', 'state="Serving"')
             answer = until(lambda expression=expression: prometheus.query(expression), expression)
             assert set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= answer[0].keys()
 

@@ -51,6 +51,50 @@ groups:
             {{ $labels.pv }} on {{ $labels.node }} is reported as {{ $labels.problem }}.
             See: kubectl localpv explain pv/{{ $labels.pv }}
 
+      - alert: LocalVolumeDriveMissing
+        expr: max by (node, drive) (local_volume_provisioner_drive_state{state="Missing"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: A drive that was in service is gone
+          description: >-
+            The drive {{ $labels.drive }} on {{ $labels.node }} is no longer attached.
+            See: kubectl localpv drives --node {{ $labels.node }} -o wide
+
+      - alert: LocalVolumeDriveFailing
+        expr: max by (node, drive) (local_volume_provisioner_drive_health{health="Failing"}) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A drive is failing
+          description: >-
+            The drive {{ $labels.drive }} on {{ $labels.node }} may soon lose its data.
+            See: kubectl localpv drives --node {{ $labels.node }} -o wide
+
+      - alert: LocalVolumeDriveWorn
+        expr: max by (node, drive) (local_volume_provisioner_drive_health{health="Worn"}) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: A drive nears the end of its rated endurance
+          description: >-
+            The drive {{ $labels.drive }} on {{ $labels.node }} still works, but is worn. Plan to replace it.
+            See: kubectl localpv drives --node {{ $labels.node }} -o wide
+
+      - alert: LocalVolumeDriveEraseFailing
+        expr: max by (node, drive) (local_volume_provisioner_drive_erase_failures) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: A retired drive cannot be erased
+          description: >-
+            The erase of {{ $labels.drive }} on {{ $labels.node }} keeps failing, so it may still have data.
+            See: kubectl localpv drives --node {{ $labels.node }} -o wide
+
       - alert: LocalVolumeClassExhausted
         expr: >-
           max by (class) (local_volume_provisioner_volumes{state="available"}) == 0
