@@ -5,7 +5,7 @@ set -euo pipefail
 source "$(dirname "$0")/env.sh"
 
 ((EUID == 0)) || die "the benchmarks attach loop devices, so run them as root"
-need openssl:openssl setpriv:util-linux mkfs.ext4:e2fsprogs
+need openssl:openssl setpriv:util-linux mkfs.ext4:e2fsprogs fio:fio
 need_tools etcd kube-apiserver kube-controller-manager
 
 # Measure what users install: compiled, and without the development packages, which structlog would import.

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from bench import cost, report, speed
+from bench import busy, cost, drives, report, speed
 from bench.arena import Figure, Pair, make_mount_points
 from common.runtime.flags import count
 from lab.confine import confine
@@ -26,13 +26,20 @@ def main() -> None:
         action="append",
         default=[],
         metavar=("NAME", "AGENT", "CONTROLLER", "DD_ZERO"),
-        help="also measure these two commands, which take upstream's flags; DD_ZERO is that agent's dd_zero.sh",
+        help="also measure these two commands, which take upstream's flags; DD_ZERO is that agent's dd_zero.sh, "
+        "with its shred.sh beside it",
     )
-    parser.add_argument("--only", help="some of: publish,volumes,nodes,device,files,idle,cluster")
+    parser.add_argument(
+        "--only",
+        help="some of: publish,volumes,nodes,device,files,idle,cluster,busy,recycle,shred,overwrite; "
+        "or start or controller, which are the quick and the large end of cluster; or none",
+    )
     parser.add_argument("--scale", type=count, nargs="+", default=[1], help="multiply each size by each of these")
     parser.add_argument("--runs", type=count, default=1, help="repeat each scenario, and report the medians")
     parser.add_argument("--chart", type=Path, help="also draw the figures into this SVG file")
+    parser.add_argument("--keep", type=Path, help="add the figures to those of earlier runs in this file, and show all")
     options = parser.parse_args()
+    python = f"{options.installed}/python"
     scenarios: dict[str, Callable[[Sequence[Pair], int], Iterator[Figure]]] = {
         "publish": speed.publish_and_recycle,
         "volumes": speed.many_volumes,
@@ -40,11 +47,24 @@ def main() -> None:
         "device": speed.zero_device,
         "files": speed.many_files,
         "idle": cost.idle,
-        "cluster": partial(cost.large_cluster, python=f"{options.installed}/python"),
+        "cluster": partial(cost.large_cluster, python=python),
+        "busy": busy.busy_node,
+        "recycle": busy.released_at_once,
+        "shred": partial(drives.shred, python=python),
+        "overwrite": drives.overwrite_and_read,
     }
     chosen = options.only.split(",") if options.only else list(scenarios)
+    scenarios |= {
+        "start": partial(cost.large_cluster, python=python, sizes=[0]),
+        "controller": partial(cost.large_cluster, python=python, sizes=[50_000], agents=False),
+        "none": lambda _pairs, _scale: iter(()),
+    }
     if unknown := set(chosen) - scenarios.keys():
         parser.error(f"there is no scenario {unknown.pop()}; choose from {','.join(scenarios)}")
+    try:
+        earlier = report.load(options.keep) if options.keep else []
+    except (OSError, ValueError, TypeError) as error:
+        parser.error(f"{options.keep} is not a file that --keep wrote ({error}); name another")
     ours = [[f"{options.installed}/local-volume-{program}"] for program in ("provisioner", "node-cleanup")]
     pairs = [Pair("this project", ours[0], ours[1])]
     pairs += [
@@ -61,8 +81,11 @@ def main() -> None:
             for figure in scenarios[name](pairs, scale):
                 print(f"{figure.row}: {figure.who}: {report.show(figure)}", file=sys.stderr, flush=True)
                 figures.append(figure)
+                if options.keep:
+                    report.save(options.keep, report.updated(earlier, figures))
         subprocess.run(["umount", "--lazy", "/etc", "/var/lib"], check=True)
-    contenders = [pair.name for pair in pairs]
+    figures = report.updated(earlier, figures)
+    contenders = [who for who in dict.fromkeys([*(p.name for p in pairs), *(f.who for f in figures)]) if who != "floor"]
     print(report.table(figures, contenders))
     if options.chart:
         options.chart.write_text(report.chart(figures, contenders))

@@ -45,6 +45,10 @@ class Figure:
     value: float
 
 
+def created(change: Change[PersistentVolume]) -> bool:
+    return change.new is not None and (change.old is None or change.old.uid != change.new.uid)
+
+
 def make_mount_points(scratch: Path) -> None:
     """Lays private overlays over /etc and /var/lib, so that the fixed paths can exist in this namespace alone."""
     for top, path in (("/etc", CONFIG), ("/var/lib", STATE)):
@@ -64,6 +68,7 @@ class Arena:
         cleanup.callback(self.disks.close)
         self.cluster = Cluster(self.plane.api)
         self.cluster.add_class(CLASS)
+        self.cluster.install_drives_crd()
         self.kubeconfig = self.plane.kubeconfig
         self._seen = threading.Condition()
         self._changes: list[tuple[float, Change[PersistentVolume]]] = []
@@ -97,7 +102,10 @@ class Arena:
                 self._changes.append((time.monotonic(), change))
                 self._seen.notify()
 
-        cache = WatchCache(self.plane.api, VOLUMES, PersistentVolume.decode, on_change=note)
+        self.follow_volumes(note)
+
+    def follow_volumes(self, on_change: Callable[[Change[PersistentVolume]], None]) -> None:
+        cache = WatchCache(self.plane.api, VOLUMES, PersistentVolume.decode, on_change=on_change)
         threading.Thread(target=cache.run, daemon=True).start()
         self.cleanup.callback(cache.stop)
         until(lambda: cache.synced)
@@ -120,13 +128,13 @@ class Arena:
                         return at - began
                 self._changes.clear()
 
-    def bare_writes(self, count: int) -> list[float]:
+    def bare_writes(self, count: int, warm_up: int = 20) -> list[float]:
         """The seconds that each of that many PV creations takes, one after another on one connection."""
         tls = ssl.create_default_context(cafile=self.plane.certificate)
         connection = http.client.HTTPSConnection("127.0.0.1", self.plane.port, context=tls)
         headers = {"Authorization": f"Bearer {self.plane.token}", "Content-Type": "application/json"}
         seconds = []
-        for number in range(count + 20):
+        for number in range(count + warm_up):
             body = json.dumps(population.volume(number, "floor", CLASS))
             began = time.monotonic()
             connection.request("POST", VOLUMES.path(), body, headers)
@@ -135,7 +143,7 @@ class Arena:
                 raise RuntimeError(f"a bare write got HTTP {reply.status}")
             seconds.append(time.monotonic() - began)
         connection.close()
-        return seconds[20:]  # the first few warm the server up
+        return seconds[warm_up:]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from functools import partial
 
 from bench import population
 from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, median_of, peak_mib, wait_quiet
-from common.kube.resources import VOLUMES
+from common.kube.resources import NODES, VOLUMES
 from lab.process import Program
 from lab.proxy import Proxy
 from lab.wait import until
@@ -24,7 +24,7 @@ import os; os._exit(0)
 """
 
 
-def _imports(python: str) -> tuple[float, float]:
+def imports(python: str) -> tuple[float, float]:
     """The seconds and MiB of a process that only imports the runtime packages."""
     runs = []
     for _ in range(7):
@@ -34,7 +34,7 @@ def _imports(python: str) -> tuple[float, float]:
     return statistics.median(seconds for seconds, _ in runs), statistics.median(peak for _, peak in runs)
 
 
-def _behind_proxy(on: Arena) -> Proxy:
+def behind_proxy(on: Arena) -> Proxy:
     proxy = Proxy(on.plane)
     on.cleanup.callback(proxy.close)
     on.kubeconfig = on.plane.write_kubeconfig(on.folder / "proxied", server=proxy.url)
@@ -69,7 +69,7 @@ def idle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
     for pair in pairs:
         with arena() as on:
             population.store(on.plane, (population.volume(number, "other", CLASS) for number in range(others)))
-            proxy = _behind_proxy(on)
+            proxy = behind_proxy(on)
             _node_with_volumes(on, own)
             agent, _ = _start(on, pair)
             time.sleep(5)
@@ -85,6 +85,7 @@ def idle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
             time.sleep(IDLE_SECONDS)
             row = f"Idle agent, {own:,} volumes"
             yield Figure(row, "millicores", pair.name, (cpu_seconds(agent) - used) / IDLE_SECONDS * 1000)
+            yield Figure(f"{row}: peak memory", "MiB", pair.name, peak_mib(agent))
             lines = [request.line for request in proxy.requests[requests:]]
             for kind, count in (
                 ("Lease writes", sum("/leases/" in line for line in lines)),
@@ -93,29 +94,41 @@ def idle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
                 yield Figure(f"{row}: {kind} in {IDLE_SECONDS} s", "", pair.name, count)
 
 
-def large_cluster(pairs: Sequence[Pair], scale: int, python: str) -> Iterator[Figure]:
+def large_cluster(
+    pairs: Sequence[Pair],
+    scale: int,
+    python: str,
+    sizes: Sequence[int] = (0, 5000, 50_000),
+    agents: bool = True,
+) -> Iterator[Figure]:
     with arena() as on:
         on.plane.manager.kill()  # it would only compete for the cores
         nodes = 0
-        for volumes in (0, 5000, 50_000) if scale == 1 else (50_000 * scale,):
+        for volumes in sizes if scale == 1 else (sizes[-1] * scale,):
             more = range(nodes, nodes := volumes // population.VOLUMES_PER_NODE)
             population.store(on.plane, population.nodes_with_bound_pairs(more, CLASS))
             wait_quiet(on.plane.apiserver)
-            seconds, mib = _imports(python)  # for each size, since the machine's speed drifts within minutes
-            among = f"{volumes:,} PVs of other nodes"
-            rows = [f"Agent's start to ready, {case}, {among}" for case in ("fresh node", "restart")]
-            memory = f"Agent's peak memory, {among}"
-            yield from (*(Figure(row, "s", "floor", seconds) for row in rows), Figure(memory, "MiB", "floor", mib))
-            for pair in pairs:
-                peaks: list[float] = []
-                for row, fresh in zip(rows, (True, False), strict=True):
-                    yield Figure(row, "s", pair.name, median_of(partial(_time_start, on, pair, fresh, peaks), 5))
-                yield Figure(memory, "MiB", pair.name, max(peaks))
+            if agents:
+                yield from _agents(on, pairs, f"{volumes:,} PVs of other nodes", python)
             if volumes:
-                yield from _controllers(on, pairs, f"{nodes:,} Nodes, {volumes:,} bound pairs")
+                yield from _controllers(on, pairs, f"{nodes:,} Nodes, {volumes:,} bound pairs", python)
 
 
-def _controllers(on: Arena, pairs: Sequence[Pair], among: str) -> Iterator[Figure]:
+def _agents(on: Arena, pairs: Sequence[Pair], among: str, python: str) -> Iterator[Figure]:
+    seconds, mib = imports(python)  # for each size, since the machine's speed drifts within minutes
+    rows = [f"Agent's start to ready, {case}, {among}" for case in ("fresh node", "restart")]
+    memory = f"Agent's peak memory, {among}"
+    yield from (*(Figure(row, "s", "floor", seconds) for row in rows), Figure(memory, "MiB", "floor", mib))
+    for pair in pairs:
+        peaks: list[float] = []
+        for row, fresh in zip(rows, (True, False), strict=True):
+            yield Figure(row, "s", pair.name, median_of(partial(_time_start, on, pair, fresh, peaks), 5))
+        yield Figure(memory, "MiB", pair.name, max(peaks))
+
+
+def _controllers(on: Arena, pairs: Sequence[Pair], among: str, python: str) -> Iterator[Figure]:
+    yield Figure(f"Controller's start to ready, {among}", "s", "floor", _bare_lists(on))
+    yield Figure(f"Controller's peak memory, {among}", "MiB", "floor", imports(python)[1])
     for pair in pairs:
         began = time.monotonic()
         controller = on.start(pair.controller, f"--kubeconfig={on.kubeconfig}", f"--storageclass-names={CLASS}")
@@ -124,6 +137,17 @@ def _controllers(on: Arena, pairs: Sequence[Pair], among: str) -> Iterator[Figur
         until(partial(_settled, controller), f"{pair.name} to stop growing", timeout=1800)
         yield Figure(f"Controller's peak memory, {among}", "MiB", pair.name, peak_mib(controller))
         controller.kill()
+
+
+def _bare_lists(on: Arena) -> float:
+    """The seconds that it takes to receive every PV and the metadata of every Node, and to decode none."""
+    began = time.monotonic()
+    metadata = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+    for resource, accept in ((VOLUMES, "application/json"), (NODES, metadata)):
+        reply = on.plane.api.transport.send("GET", resource.path(), {}, {"Accept": accept}, None, 600)
+        if reply.read() and reply.status != 200:
+            raise RuntimeError(f"a bare list got HTTP {reply.status}")
+    return time.monotonic() - began
 
 
 def _readiness(controller: Program) -> int | None:

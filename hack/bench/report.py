@@ -1,16 +1,32 @@
 """The figures as a table, and as a chart."""
 
+import json
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from html import escape
+from pathlib import Path
 
 from bench.arena import Figure
 
 _COLOURS = ("#0b6fb8", "#d1610a", "#2b8a3e")
 _FLOOR = "#8a8f98"
 _BACKGROUND = '<rect width="100%" height="100%" fill="white"/>'
+
+
+def load(file: Path) -> list[Figure]:
+    return [Figure(**fields) for fields in json.loads(file.read_text())] if file.exists() else []
+
+
+def save(file: Path, figures: Sequence[Figure]) -> None:
+    file.write_text(json.dumps([asdict(figure) for figure in figures], indent=1))
+
+
+def updated(earlier: Sequence[Figure], figures: Sequence[Figure]) -> list[Figure]:
+    """A figure that was measured again replaces the earlier one."""
+    again = {(figure.row, figure.who) for figure in figures}
+    return [*(figure for figure in earlier if (figure.row, figure.who) not in again), *figures]
 
 
 def _by_row(figures: Sequence[Figure]) -> dict[str, dict[str, Figure]]:
@@ -36,7 +52,9 @@ def table(figures: Sequence[Figure], contenders: Sequence[str]) -> str:
     for row, found in _by_row(figures).items():
         floor = found.get("floor")
         cells = [
-            show(found[who]) + (f" ({found[who].value / floor.value:.1f}x)" if floor else "") if who in found else ""
+            show(found[who]) + (f" ({found[who].value / floor.value:.1f}x)" if floor and floor.value else "")
+            if who in found
+            else ""
             for who in contenders
         ]
         lines.append([row, show(floor) if floor else "", *cells])
@@ -49,8 +67,8 @@ def chart(figures: Sequence[Figure], contenders: Sequence[str]) -> str:
     left, width, parts, y = 430, 440, [], 24
     for index, (who, colour) in enumerate(colours.items()):
         parts += [_dot(left + 110 * index, y - 4, colour), _text(left + 110 * index + 10, y, who)]
-    for unit, title in (("s", "Seconds"), ("MiB", "MiB")):
-        if not (rows := _by_row([figure for figure in figures if figure.unit == unit])):
+    for unit, title in (("s", "Seconds"), ("MiB", "MiB"), ("millicores", "Millicores"), ("CPU ms", "CPU milliseconds")):
+        if not (rows := _by_row([figure for figure in figures if figure.unit == unit and figure.value > 0])):
             continue
         values = [math.log10(figure.value) for found in rows.values() for figure in found.values()]
         low, high = math.floor(min(values)), math.floor(max(values)) + 1

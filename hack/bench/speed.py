@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import population
-from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, median_of, peak_mib, wait_quiet
+from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, created, median_of, peak_mib, wait_quiet
 from common.contract.volume import PersistentVolume
 from common.kube.cache import Change
 from common.kube.resources import CLAIMS, NODES, VOLUMES
@@ -23,42 +23,60 @@ QUICK_POLL = "--discovery-period=500ms"  # or a contender that polls would be ti
 DELAY = 3  # for each 100 pairs, so that their warnings are written within it, as with the default of 60 s
 
 
-def _created(change: Change[PersistentVolume]) -> bool:
-    return change.new is not None and (change.old is None or change.old.uid != change.new.uid)
+def offered(on: Arena) -> PersistentVolume | None:
+    volumes = map(PersistentVolume.decode, on.plane.api.items(VOLUMES))
+    return next((pv for pv in volumes if pv.phase == "Available" and not pv.claim), None)
 
 
-def _recycle(on: Arena, number: int, fill: Callable[[], object]) -> float:
+def time_recycle(on: Arena, number: int, fill: Callable[[], object]) -> float:
     """From deleting the claim of the node's one volume until its fresh PV."""
-
-    def offered() -> PersistentVolume | None:
-        volumes = map(PersistentVolume.decode, on.plane.api.items(VOLUMES))
-        return next((pv for pv in volumes if pv.phase == "Available" and not pv.claim), None)
-
-    on.cluster.bind(claim := f"claim-{number}", until(offered))
+    on.cluster.bind(claim := f"claim-{number}", until(partial(offered, on)))
     fill()
     time.sleep(random.uniform(0.2, 0.7))
-    return on.time_until(partial(on.cluster.release, claim), _created)
+    return on.time_until(partial(on.cluster.release, claim), created)
 
 
 def publish_and_recycle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
     rows = ("Mount to PV, median", "Claim deleted to fresh PV, empty volume")
     with arena() as on:
         write = statistics.median(on.bare_writes(200))
+    with arena() as on:
+        _replace_released_pvs(on)
+        scripted = median_of(partial(time_recycle, on, fill=lambda: None), 21)
+    beside_script = "Claim deleted to fresh PV, beside a script that only replaces the PV"
+    yield Figure(beside_script, "s", "floor", scripted)
     yield from (Figure(row, "s", "floor", write) for row in rows)
     for pair in pairs:
         with arena() as on:
             on.watch_volumes()
             on.disks.mount(on.disks.filesystem(), on.discovery / "first")
             on.start(pair.agent).wait_ready()
-            yield Figure(rows[1], "s", pair.name, median_of(partial(_recycle, on, fill=lambda: None), 21))
-            yield Figure(rows[0], "s", pair.name, median_of(partial(_mount, on), 21))
+            seconds = median_of(partial(time_recycle, on, fill=lambda: None), 21)
+            yield from (Figure(row, "s", pair.name, seconds) for row in (rows[1], beside_script))
+            yield Figure(rows[0], "s", pair.name, median_of(partial(time_mount, on), 21))
 
 
-def _mount(on: Arena, number: int) -> float:
+def _replace_released_pvs(on: Arena) -> None:
+    """What no provisioner can do without. It checks nothing, records nothing and wipes nothing."""
+    api, fresh = on.plane.api, population.volume(0, on.node, CLASS)
+    del fresh["metadata"]["uid"], fresh["metadata"]["creationTimestamp"]
+
+    def react(change: Change[PersistentVolume]) -> None:
+        if change.new is None:
+            api.create(VOLUMES, fresh)
+        elif change.new.released and not change.new.deleting:
+            on.cluster.delete(VOLUMES, change.key)
+
+    on.watch_volumes()
+    on.follow_volumes(react)
+    api.create(VOLUMES, fresh)
+
+
+def time_mount(on: Arena, number: int) -> float:
     device, target = on.disks.filesystem(), on.discovery / f"disk{number}"
     target.mkdir()
     time.sleep(random.uniform(0.2, 0.7))
-    return on.time_until(partial(on.disks.mount, device, target), _created)
+    return on.time_until(partial(on.disks.mount, device, target), created)
 
 
 def many_volumes(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
@@ -72,7 +90,7 @@ def many_volumes(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
             for number in range(count):
                 on.disks.tmpfs(on.discovery / f"disk{number}")
             started: list[Program] = []
-            seconds = on.time_until(lambda: started.append(on.start(pair.agent)), _created, count)  # noqa: B023
+            seconds = on.time_until(lambda: started.append(on.start(pair.agent)), created, count)  # noqa: B023
             yield Figure(row, "s", pair.name, seconds)
             yield Figure(f"Agent's CPU time for {count:,} PVs", "CPU s", pair.name, cpu_seconds(started[0]))
             yield Figure(f"Agent's peak memory with {count:,} volumes", "MiB", pair.name, peak_mib(started[0]))
@@ -163,7 +181,7 @@ class _Wipe:
                 on.watch_volumes()
                 path = self.make(on)
                 agent = on.start(pair.agent, QUICK_POLL)
-                seconds = median_of(partial(_recycle, on, fill=partial(self.fill, path)), samples)
+                seconds = median_of(partial(time_recycle, on, fill=partial(self.fill, path)), samples)
                 if not self.is_wiped(path):
                     raise RuntimeError(f"{pair.name} did not wipe {path}")
                 yield Figure(row, "s", pair.name, seconds)
