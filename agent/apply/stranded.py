@@ -12,7 +12,7 @@ FOLDER = ".stranded"
 
 def move_stranded_files(entry: Entry, timestamp: str) -> str:
     """The host path that they went to, or nothing if there were none. Nothing is deleted."""
-    with beneath_mount(entry.path, {}) as (bare, names):
+    with beneath_mount(entry.path) as (bare, names):
         if not names:
             return ""
         root = f"/proc/self/fd/{bare}"

@@ -1,5 +1,6 @@
 """Keeps the node's wipes going, each on a thread or in a Job, and tells how they stand."""
 
+import math
 import queue
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -182,11 +183,12 @@ class Wipes:
         for identity in identities:
             WipeLock(self._state_dir, identity).write_report(Report(""))
 
-    def retry_refused(self) -> None:
-        """Something was unmounted, perhaps what a wipe was waiting for."""
-        for wipe in self._wipes.values():
-            if isinstance(wipe.error, Refused):
-                wipe.not_before = min(wipe.not_before, self._clock.monotonic() + 0.5)
+    def retry_refused(self, refusal: type[Refused] = Refused) -> float:
+        """Something was unmounted, perhaps what a wipe was waiting for. Returns when the first is due, if ever."""
+        refused = [wipe for wipe in self._wipes.values() if isinstance(wipe.error, refusal) and not wipe.running]
+        for wipe in refused:
+            wipe.not_before = min(wipe.not_before, self._clock.monotonic() + 0.5)
+        return min((wipe.not_before for wipe in refused), default=math.inf)
 
     def failed(self) -> frozenset[str]:
         return frozenset(identity for identity, wipe in self._wipes.items() if wipe.error and not wipe.attempt)

@@ -3,18 +3,18 @@
 import ctypes
 import os
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from agent.host import mounts
-from agent.host.mounts import Mount
+from agent.host.mounts import MountTable
 
 _OPEN_TREE, _CLONE, _CURRENT_FOLDER = 428, 1, -100  # the system call has this number on every architecture
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextmanager
-def beneath_mount(path: str, table: Mapping[int, Mount]) -> Iterator[tuple[int, list[str]]]:
+def beneath_mount(path: str, table: MountTable | None = None) -> Iterator[tuple[int, list[str]]]:
     """The discovery folder without the mounts in it, and the names in the folder that the mount at `path` covers.
 
     There are none if no pod could have written there, or if they belong to a volume that is bound from there. Nor are
@@ -32,7 +32,7 @@ def beneath_mount(path: str, table: Mapping[int, Mount]) -> Iterator[tuple[int, 
         os.close(bare)
 
 
-def has_files_beneath(path: str, table: Mapping[int, Mount]) -> bool:
+def has_files_beneath(path: str, table: MountTable) -> bool:
     with beneath_mount(path, table) as (_, names):
         return bool(names)
 
@@ -43,7 +43,7 @@ def has_files(path: str) -> bool:
         return not os.path.islink(path) and any(entries)
 
 
-def _is_source_of_a_mount(path: str, table: Mapping[int, Mount]) -> bool:
+def _is_source_of_a_mount(path: str, table: MountTable) -> bool:
     folder = os.open(posixpath.dirname(path), os.O_PATH)
     try:
         parent, real_folder = table.get(mounts.mount_id(folder)), os.readlink(f"/proc/self/fd/{folder}")
@@ -53,4 +53,4 @@ def _is_source_of_a_mount(path: str, table: Mapping[int, Mount]) -> bool:
         return True  # the mounts are changing, so nothing can be ruled out
     inside = posixpath.relpath(posixpath.join(real_folder, posixpath.basename(path)), parent.point)
     covered = posixpath.join(parent.root, inside, "")
-    return any(mount.device == parent.device and f"{mount.root}/".startswith(covered) for mount in table.values())
+    return any(f"{mount.root}/".startswith(covered) for mount in table.of_device(parent.device))

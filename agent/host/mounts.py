@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 MOUNTINFO = "/proc/self/mountinfo"
@@ -41,9 +41,51 @@ def parse(text: str) -> Iterator[Mount]:
             )
 
 
-def read(path: str = MOUNTINFO) -> dict[int, Mount]:
-    with open(path, "rb") as file:
-        return {mount.id: mount for mount in parse(os.fsdecode(file.read()))}
+class MountTable(Mapping[int, Mount]):
+    """The mounts by ID. A busy node has thousands and few of them matter, so a line is parsed only when asked for."""
+
+    def __init__(self, text: bytes) -> None:
+        self._text = b"\n" + text  # so that every line lies between two line breaks
+
+    def __getitem__(self, identifier: int) -> Mount:
+        if (found := self._text.find(b"\n%d " % identifier)) < 0:
+            raise KeyError(identifier)
+        return self._line_at(found + 1)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, re.findall(rb"\n(\d+) ", self._text))
+
+    def __len__(self) -> int:
+        return self._text.count(b"\n") - 1
+
+    def __bool__(self) -> bool:
+        return len(self._text) > 1
+
+    def children(self, parent: Mount) -> list[Mount]:
+        return [mount for mount in self._mentioning(b" %d " % parent.id) if mount.parent == parent.id]
+
+    def of_device(self, device: int) -> list[Mount]:
+        numbers = b" %d:%d " % (os.major(device), os.minor(device))
+        return [mount for mount in self._mentioning(numbers) if mount.device == device]
+
+    def of_block_devices(self) -> list[Mount]:
+        """One mount of each filesystem that has a device's number or, as btrfs does, a source under /dev."""
+        lines = re.finditer(rb"\n\d+ \d+ (?:([1-9]\S+) |(\S+) .* - \S+ /dev/)", self._text)
+        return [self._line_at(start + 1) for start in {line[1] or line[2]: line.start() for line in lines}.values()]
+
+    def _mentioning(self, word: bytes) -> Iterator[Mount]:
+        found = 0
+        while (found := self._text.find(word, found)) >= 0:
+            yield self._line_at(self._text.rindex(b"\n", 0, found) + 1)
+            found = self._text.index(b"\n", found)
+
+    def _line_at(self, start: int) -> Mount:
+        return next(parse(os.fsdecode(self._text[start : self._text.index(b"\n", start)])))
+
+
+def read(path: str = MOUNTINFO) -> MountTable:
+    with open(path, "rb", buffering=0) as file:
+        return MountTable(file.readall())
 
 
 def mount_id(descriptor: int) -> int:

@@ -13,6 +13,7 @@ from agent.config.model import ClassSettings, sources
 from agent.host import contents, mounts
 from agent.host.health import check_health
 from agent.host.identify import open_volume, opened
+from agent.host.mount_events import MountEvents
 from agent.host.mounts import Mount
 from agent.host.notices import notices_for
 from agent.host.spot_checks import SpotChecks
@@ -43,19 +44,22 @@ class Scan:
 @dataclass(frozen=True, slots=True)
 class _Listing:
     names: list[str]
-    mount: Mount | None  # the one that the folder is on
-    is_mount_point: bool
+    mount_id: int  # of the mount that the folder is on
+    real_path: str
+
+    def mounted_on_it(self, table: Mapping[int, Mount]) -> Mount | None:
+        return mount if (mount := table.get(self.mount_id)) and mount.point == self.real_path else None
 
 
 class Scanner:
     def __init__(self, clock: Clock, health_period: float, on_late_result: Callable[[], None]) -> None:
+        self.mount_events = MountEvents(clock)
         self._clock = clock
         self._health_period = health_period
         self._listings: Tasks[str, _Listing] = Tasks(clock, on_late_result, lasting=True)
         self._volumes: Tasks[str, Volume] = Tasks(clock, on_late_result, READ_ERRORS, lasting=True)
         self._contents: Tasks[str, bool] = Tasks(clock, on_late_result, READ_ERRORS)
         self._whole_reads: Tasks[str, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=math.inf)
-        self._table: dict[int, Mount] = {}
         self._under_mounts = Sysfs()  # a mounted device stays what it is, and describing it is most of a scan's cost
         self._last_listing: dict[str, _Listing] = {}
         self._last_volume: dict[str, Volume] = {}
@@ -75,11 +79,13 @@ class Scanner:
 
         Unless `afresh`, it takes in the late answers to the last scan, and does not ask those disks again.
         """
+        folders = sources(classes)
         if afresh:
             self._listings.expire()
             self._volumes.expire()
-        table, folders = mounts.read(), sources(classes)
-        listings = self._listings.run({c.folder: partial(_list, c.folder, table) for _, _, c in folders})
+            self.mount_events.begin()
+        self.mount_events.note(settings.folder for _, _, settings in folders)
+        listings = self._listings.run({c.folder: partial(_list, c.folder) for _, _, c in folders})
         entries: list[Entry] = []
         problems, unlisted = [], set()
         around_folders = {str(p) for _, _, c in folders for p in (Path(c.folder), *Path(c.folder).parents)}
@@ -100,18 +106,14 @@ class Scanner:
             self._last_listing[settings.folder] = listing
             entries += [_entry(name, source, settings, entry, around_folders) for entry in listing.names]
 
-        if table != self._table:
-            self._table, self._under_mounts = table, Sysfs()
-        fresh = Sysfs()
-        points = {mount.point for mount in table.values()}
-        sysfs = {
-            p: self._under_mounts
-            for p, volume in self._last_volume.items()
-            if volume.kind == FILESYSTEM and p in points
-        }
         wanted = {
             e.path for e in entries if not e.skip or (e.skip.reason is SkipReason.PATTERN and e.host_path in published)
         }
+        self.mount_events.note(wanted)
+        table, fresh = mounts.read(), Sysfs()
+        if self.mount_events.moved:
+            self._under_mounts = Sysfs()
+        sysfs = {path: self._under_mounts for path, volume in self._last_volume.items() if volume.kind == FILESYSTEM}
         probed = self._volumes.run(
             {path: partial(self._probe, path, table, sysfs.get(path, fresh)) for path in sorted(wanted)}
         )
@@ -127,8 +129,9 @@ class Scanner:
             for name, source, settings in folders
             if isinstance(listing := listings[settings.folder], _Listing)
             for own in [[e.volume for e in entries if e.volume and (e.storage_class, e.source) == (name, source)]]
-            for notice in notices_for(name, settings, listing.mount if listing.is_mount_point else None, own)
+            for notice in notices_for(name, settings, listing.mounted_on_it(table), own)
         ]
+        self.mount_events.end()
         return Scan(
             entries=tuple(entries),
             problems=tuple(problems),
@@ -181,10 +184,9 @@ class Scanner:
         return replace(entry, volume=last, fault=Condition(Health.FAILING, f"a check of it gave: {_cause(result)}"))
 
 
-def _list(folder: str, table: Mapping[int, Mount]) -> _Listing:
+def _list(folder: str) -> _Listing:
     with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
-        mount = table.get(mounts.mount_id(descriptor))
-        return _Listing(sorted(os.listdir(descriptor)), mount, bool(mount and mount.point == os.path.realpath(folder)))
+        return _Listing(sorted(os.listdir(descriptor)), mounts.mount_id(descriptor), os.path.realpath(folder))
 
 
 def _entry(

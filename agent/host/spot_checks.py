@@ -1,12 +1,12 @@
 """Two looks at a published volume that are too costly for every scan: for data on it, and for files beneath it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
 from agent.host import contents
 from agent.host.mount_points import has_files, has_files_beneath
-from agent.host.mounts import Mount
+from agent.host.mounts import MountTable
 from agent.model.reasons import SkipReason
 from agent.model.volume import FILESYSTEM, Entry, NotAVolume
 from common.runtime.clock import Clock
@@ -32,7 +32,7 @@ class SpotChecks:
         self._answers: dict[_Key, _Answer] = {}
 
     def annotate(
-        self, entries: list[Entry], published: Collection[str], bound: Collection[str], table: Mapping[int, Mount]
+        self, entries: list[Entry], published: Collection[str], bound: Collection[str], table: MountTable
     ) -> list[Entry]:
         questions: dict[_Key, Callable[[], bool]] = {}
         for entry in entries:

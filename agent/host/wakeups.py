@@ -26,6 +26,7 @@ class Wakeups:
     """Each source is optional: without it, the periodic rescan still finds the change."""
 
     def __init__(self, config_dir: Path, on_host_change: Callable[[], None], on_config: Callable[[], None]) -> None:
+        self.on_mount_event = on_host_change  # for any change of the mount table, whatever it concerns
         self._on_host_change = on_host_change
         self._on_config = on_config
         self._poll = select.poll()
@@ -74,10 +75,11 @@ class Wakeups:
                 elif self._kernel and descriptor == self._kernel.fileno():
                     if _is_about_a_block_device(self._kernel):
                         self._on_host_change()
-                else:
-                    if self._folders and descriptor == self._folders.fileno():
-                        self._folders.read(timeout=0)
+                elif self._folders and descriptor == self._folders.fileno():
+                    self._folders.read(timeout=0)
                     self._on_host_change()
+                else:
+                    self.on_mount_event()
 
 
 def _watch_nearest(inotify: INotify, folder: Path) -> int:

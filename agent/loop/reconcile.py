@@ -13,7 +13,7 @@ from agent.apply.wipes import Wipes
 from agent.apply.writer import Writer
 from agent.cluster.view import ClusterView
 from agent.config.model import Config
-from agent.host.scan import Scan
+from agent.host.scan import Scan, Scanner
 from agent.ledger.file import Ledger
 from agent.loop import taint
 from agent.loop.fetch import Fetcher
@@ -35,6 +35,7 @@ class Reconciler:
     api: Api
     ledger: Ledger
     view: ClusterView
+    scanner: Scanner
     fetcher: Fetcher
     applier: Applier
     writer: Writer

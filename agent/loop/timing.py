@@ -20,6 +20,7 @@ from common.runtime.pacing import backoff
 log = structlog.get_logger()
 
 STUCK_AFTER = 600.0  # a pass has timeouts on everything but the state folder's disk
+CONFIRM_SCAN_AFTER = 1.0  # for a scan during which the mount table changed
 STARTING = "the first pass is not finished"
 
 
@@ -28,6 +29,8 @@ class Signals:
 
     def __init__(self, clock: Clock) -> None:
         self.any = threading.Event()
+        self.asked = threading.Event()
+        self.mounts = threading.Event()
         self.host = threading.Event()
         self.answer = threading.Event()
         self.config = threading.Event()
@@ -36,19 +39,25 @@ class Signals:
         self._clock = clock
 
     def wake(self) -> None:
+        self.asked.set()
         self.any.set()
 
     def host_changed(self) -> None:
         self.host.set()
+        self.wake()
+
+    def mount_event(self) -> None:
+        """This alone asks for no pass, since most mounts are some pod's."""
+        self.mounts.set()
         self.any.set()
 
     def read_answered(self) -> None:
         self.answer.set()
-        self.any.set()
+        self.wake()
 
     def config_changed(self) -> None:
         self.config.set()
-        self.any.set()
+        self.wake()
 
     def stop(self) -> None:
         self.stopping = True
@@ -86,15 +95,19 @@ class Loop:
         self._config_period = config_period
         self._clock = reconciler.api.clock
         self._next_config = self._next_scan = self._next_resync = self._next_pass = self._not_before = 0.0
+        self._next_regular_scan = 0.0
         self._failures = 0
+        wakeups.on_mount_event = signals.mount_event
 
     def run(self) -> None:
         signals = self._signals
         try:
             while not signals.stopping:
-                woken = _take(signals.any)
+                signals.any.clear()
+                woken = _take(signals.asked)
                 signals.busy_since = self._clock.monotonic()
                 self._follow_config()
+                self._follow_mounts()
                 if self._reconciler.record_wipes():
                     self._next_scan = self._next_pass = 0
                 now = self._clock.monotonic()
@@ -122,6 +135,14 @@ class Loop:
             self._reconciler.reporter.node_warning("ConfigRejected", f"the last good config stays: {config.error}")
         for warning in config.warnings:
             self._reconciler.reporter.node_warning("ConfigWarning", warning)
+
+    def _follow_mounts(self) -> None:
+        if not _take(self._signals.mounts) or self._signals.host.is_set() or not self._leading():
+            return
+        if self._reconciler.scanner.mount_events.concern_volumes():
+            self._signals.host.set()
+        else:
+            self._next_pass = min(self._next_pass, self._reconciler.wipes.retry_refused())
 
     def _pass(self, now: float) -> None:
         reconciler, config = self._reconciler, self._config.current
@@ -162,14 +183,18 @@ class Loop:
         reconciler, config = self._reconciler, self._config.current
         if changed or not self._next_scan or self._discovery.scan.problems:
             self._wakeups.watch([settings.folder for _, _, settings in sources(config.classes)])
-        reconciler.view.reread_unwatched({entry.host_path for entry in self._discovery.scan.entries})
+        if regular := changed or not self._next_scan or self._clock.monotonic() >= self._next_regular_scan:
+            reconciler.view.reread_unwatched({entry.host_path for entry in self._discovery.scan.entries})
+            reconciler.fetcher.forget_peers()
         self._discovery.rescan(config)
-        reconciler.fetcher.forget_peers()
         if changed:
             reconciler.wipes.retry_refused()
-        self._next_scan = self._clock.monotonic() + min(
-            self._discovery_period, self._discovery.settles_in or self._discovery_period
-        )
+        now = self._clock.monotonic()
+        if regular:  # the scans in between look at the host alone, and ask the server nothing
+            self._next_regular_scan = now + self._discovery_period
+        confirm_in = CONFIRM_SCAN_AFTER if reconciler.scanner.mount_events.changed_during_scan else None
+        sooner = [now + wait for wait in (self._discovery.settles_in, confirm_in) if wait]
+        self._next_scan = min([self._next_regular_scan, *sooner])
 
 
 def _take(event: threading.Event) -> bool:

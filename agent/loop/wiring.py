@@ -44,6 +44,7 @@ def build_reconciler(
         api=api,
         ledger=ledger,
         view=view,
+        scanner=scanner,
         fetcher=Fetcher(api, view, scanner, new_tasks(api.clock, wake, (ApiError,), good_for=5), retries),
         applier=Applier(writer, PvWrites(api, view, reporter, counters), retries, wipes, reporter),
         writer=writer,

@@ -142,7 +142,7 @@ class Inspection:
         found = [mount for table in self._mount_tables() for mount in table.values()]
         return {mount.device if os.major(mount.device) else block_number(mount.source) for mount in found}
 
-    def _mount_tables(self) -> Iterator[dict[int, mounts.Mount]]:
+    def _mount_tables(self) -> Iterator[mounts.MountTable]:
         yield mounts.read(f"{self._proc}/self/mountinfo")
         seen = set()
         for process in filter(str.isdecimal, os.listdir(self._proc)):

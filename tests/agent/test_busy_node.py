@@ -1,0 +1,132 @@
+"""Pods mount and unmount all day. Only the events that concern a volume may cost a scan, and none is missed."""
+
+import os
+import subprocess
+import time
+
+import pytest
+
+from agent.config.model import ClassSettings
+from agent.host import mounts
+from agent.host.scan import Scanner
+from common.contract import names
+from common.runtime.clock import Clock
+from lab.wait import until
+from tests.agent.rig import MIB, has_canary, is_empty, write_canary
+
+
+def pods_come_and_go(disks, folder):
+    for _ in range(5):
+        disks.unmount(disks.tmpfs(folder / "pod"))
+        time.sleep(0.03)
+    time.sleep(0.6)  # a refused wipe would be tried again within this
+
+
+def test_only_mounts_that_concern_a_volume_cost_a_scan_or_a_request(rig, proxy, tmp_path):
+    rig.behind(proxy)
+    path, by_hand = rig.mount(), rig.mount("by-hand")
+    write_canary(by_hand)
+    rig.upstream_pv(f"{rig.node}-by-hand", by_hand, uid=None)
+    rig.start()
+    free = rig.settled(path)
+
+    def cost_nothing():
+        """Another test's loop device can cause a scan, so this may take several tries. Each scan updates the gauge."""
+        with (path / "growing").open("ab") as file:
+            file.write(bytes(MIB // 16))
+        before = rig.metric("filesystem_used_bytes"), len(proxy.seen("persistentvolume"))
+        pods_come_and_go(rig.disks, tmp_path)
+        return before == (rig.metric("filesystem_used_bytes"), len(proxy.seen("persistentvolume")))
+
+    until(cost_nothing, "mount events that cost nothing")
+
+    rig.disks.tmpfs(rig.folder.parent)
+    rig.gone(free)
+    rig.disks.unmount(rig.folder.parent)
+    used = rig.use(path)
+    rig.disks.remount(path, read_only=True)
+    rig.says(path, "ReadOnly", names.HEALTH)
+    rig.disks.remount(path, read_only=False)
+
+    inside = rig.disks.tmpfs(path / "inside")
+    rig.release(used)
+    until(lambda: rig.metric("wipe_failures") >= 2)
+    assert has_canary(path)
+    rig.disks.unmount(inside)
+    rig.offered(path, after=used)
+    assert is_empty(path)
+
+
+class Node:
+    def __init__(self, disks, top):
+        self.disks, self.top, self.folder = disks, top, top / "parent/disks"
+        self.store = disks.tmpfs(top / "store")
+        self.volume = disks.bind(self.store / "one", self.folder / "volume")
+        (self.folder / "unmounted").mkdir()
+        (self.folder / "link").symlink_to(disks.tmpfs(top / "dev") / "drive")
+        (top / "dev/drive").touch()
+        self.classes = {
+            name: ClassSettings.model_validate({"hostDir": str(folder), "namePattern": "[luv]*"})
+            for name, folder in (("main", self.folder), ("later", top / "later/disks"))
+        }
+        (self.folder / "excluded").mkdir()
+        (self.store / "later/disks").mkdir(parents=True)
+
+    def swap(self):
+        """The new mount gets the old one's ID, and is of the same filesystem."""
+        self.disks.unmount(self.volume)
+        self.disks.bind(self.store / "two", self.volume)
+
+    def remount_store(self, options):
+        subprocess.run(["mount", "-o", f"remount,{options}", self.store], check=True)
+
+
+@pytest.mark.parametrize(
+    ("concerns", "change"),
+    [
+        pytest.param(False, lambda n: n.disks.tmpfs(n.top / "pod"), id="elsewhere"),
+        pytest.param(False, lambda n: n.disks.bind(n.volume, n.top / "pod"), id="a pod takes the volume"),
+        pytest.param(False, lambda n: n.disks.tmpfs(n.folder / "excluded"), id="outside the name pattern"),
+        pytest.param(True, lambda n: n.disks.tmpfs(n.folder / "unmounted"), id="mount"),
+        pytest.param(True, lambda n: n.disks.unmount(n.volume), id="unmount"),
+        pytest.param(True, lambda n: n.disks.bind(n.volume, n.volume), id="mount on top"),
+        pytest.param(True, Node.swap, id="swap"),
+        pytest.param(True, lambda n: n.disks.remount(n.volume, read_only=True), id="read-only"),
+        pytest.param(True, lambda n: n.remount_store("ro"), id="read-only through another mount"),
+        pytest.param(True, lambda n: n.remount_store("size=48m"), id="grown"),
+        pytest.param(True, lambda n: n.disks.bind(n.top / "parent", n.top / "parent"), id="bind over a parent"),
+        pytest.param(True, lambda n: n.disks.bind(n.store / "later", n.top / "later"), id="a missing folder appears"),
+        pytest.param(True, lambda n: n.disks.unmount(n.top / "dev"), id="a link's target goes"),
+    ],
+)
+def test_which_mount_events_concern_the_volumes(disks, tmp_path, concerns, change):
+    node, scanner = Node(disks, tmp_path), Scanner(Clock(), 300, lambda: None)
+    scanner.scan(node.classes)
+    change(node)
+    until(lambda: scanner.mount_events.concern_volumes() == concerns)
+    scanner.scan(node.classes)
+    assert not scanner.mount_events.changed_during_scan
+    until(lambda: not scanner.mount_events.concern_volumes())
+
+
+def test_a_change_that_is_undone_during_a_scan_is_still_noticed(disks, tmp_path):
+    events = Scanner(Clock(), 300, lambda: None).mount_events
+    events.begin()
+    events.note([str(tmp_path)])
+    disks.unmount(disks.tmpfs(tmp_path))
+    events.end()
+    assert events.changed_during_scan
+
+
+def test_the_table_is_searched_by_field_and_not_by_text():
+    table = mounts.MountTable(
+        b"1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"
+        b"2 1 0:30 /sub /data rw - btrfs /dev/sdb rw\n"
+        b"3 2 0:31 / /data/tmp rw - tmpfs 1 rw\n"
+        b"44 2 0:32 / /data/run rw - tmpfs 8:1 rw\n"
+        b"5 1 8:1 /var /mnt rw - ext4 /dev/sda1 rw\n"
+    )
+    assert (list(table), len(table), table.get(4), table[5].root) == ([1, 2, 3, 44, 5], 5, None, "/var")
+    assert [mount.id for mount in table.children(table[1])] == [2, 5]
+    assert [mount.id for mount in table.of_device(os.makedev(8, 1))] == [1, 5]
+    assert [mount.source for mount in table.of_block_devices()] == ["/dev/sda1", "/dev/sdb"]
