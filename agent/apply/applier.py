@@ -133,11 +133,12 @@ class Applier:
     def _keep(self, step: Step, action: Keep, status: Condition, ledger_saved: bool = True) -> list[Write]:
         assert step.facts.pv
         # If the server keeps rejecting the PV's other changes, the status goes apart from them, and may get through.
-        if rest := manifest.patch(step, action, step.facts.pv.status, ledger_saved):
-            write = self._pvs.patch(step, action, rest)
+        if patch := manifest.patch(step, action, step.facts.pv.status, ledger_saved):
+            write = self._pvs.patch(step, action, patch)
             if self._retries.problem(write.key):
                 return [write, *self._report(step, write.key, status)]
-        patch = manifest.patch(step, action, status, ledger_saved)
+        if status != step.facts.pv.status:
+            patch = manifest.patch(step, action, status, ledger_saved)
         return [self._pvs.patch(step, action, patch)] if patch else []
 
     def _is_stuck(self, write: Write) -> bool:

@@ -27,6 +27,8 @@ from common.runtime.pacing import backoff
 log = structlog.get_logger()
 
 QUIET_START = 1.0  # a wipe that ends within this is never announced on its PV
+TURN_PATIENCE = 0.1  # a pass waits this long for a running wipe to end, since that is cheaper than another pass
+MOST_WAITING = 0.5  # and this long in all
 LONGEST_WAIT = 10.0  # between tries after a refusal, which costs two reads
 LONGEST_RETRY = 300.0  # between tries after a failure, which may cost a whole pass over the drive
 
@@ -44,6 +46,8 @@ class WipeProgress:
     error: WipeError | None = None
     failures: int = 0
     not_before: float = 0
+    finished: bool = False  # its thread has wiped the volume, and that is yet to be collected
+    queued: bool = False  # its PV says that it waits for its turn
 
     @property
     def running(self) -> bool:
@@ -81,6 +85,9 @@ class Wipes:
         self._new_attempt = new_attempt
         self._new_thread = new_thread
         self._wipes: dict[str, WipeProgress] = {}  # by identity
+        self._active: dict[str, WipeProgress] = {}  # those that may have a thread or a Job
+        self._finishing = threading.Event()
+        self._queue_moved = self._wait_until = 0.0
         self._prepared: set[str] = set()
         self._looked = 0.0
         self._outcomes: queue.SimpleQueue[tuple[WipeProgress, Outcome]] = queue.SimpleQueue()
@@ -90,12 +97,14 @@ class Wipes:
 
     def notice(self, change: Change[PersistentVolume]) -> None:
         """Stops a wipe at once if its PV no longer allows it, without waiting for the agent's loop."""
-        for wipe in self.all():
+        for wipe in self._active.copy().values():
             if attempt := wipe.attempt:
                 attempt.notice(change)
 
     def prepare(self, identities: set[str]) -> None:
-        """Makes what the wipes of these volumes will need in the state folder, while that has room."""
+        """Begins a pass. It makes what these volumes' wipes will need in the state folder, while that has room."""
+        self._active = {identity: wipe for identity, wipe in self._wipes.items() if wipe.running}
+        self._wait_until = self._clock.monotonic() + MOST_WAITING
         for identity in identities - self._prepared:
             WipeLock(self._state_dir, identity).reserve_room()
         self._prepared = identities
@@ -117,12 +126,15 @@ class Wipes:
             wipe.request, wipe.not_before = request, 0
         wipe.job = self._jobs.find(request.pv_name) if request.kind == BLOCK else None
         if wipe.job:
+            self._active[request.identity] = wipe
             return self._follow_job(wipe, wipe.job)
         wipe.job_failure = ""
         if self._clock.monotonic() < wipe.not_before:
             return wipe.last_error
-        if sum(other.running for other in self._wipes.values()) >= self._limit:
-            return Condition(Status.WAITING, f"{self._limit} other wipes are running; see --max-concurrent-wipes")
+        if not self._take_turn():
+            return self._queued_status(wipe)
+        self._active[request.identity], self._queue_moved = wipe, self._clock.monotonic()
+        wipe.queued = False
         wipe.attempt = attempt = self._new_attempt(request, self._api, self._state_dir, self._due)
         wipe.thread = self._new_thread(target=self._work, args=(wipe, attempt, job_tolerations), daemon=True)
         wipe.thread.start()
@@ -132,7 +144,7 @@ class Wipes:
         """What has ended since the last call."""
         while not self._outcomes.empty():
             wipe, outcome = self._outcomes.get()
-            wipe.attempt = None
+            wipe.attempt, wipe.finished = None, False
             wipe.job = None if outcome.level else wipe.job
             if not isinstance(outcome.error, Stopped):
                 wipe.error = outcome.error
@@ -145,7 +157,7 @@ class Wipes:
 
     def blocker(self, volume: Volume, host_path: str, pv_name: str) -> str:
         """What may still write to that volume. Until there is nothing, it is not published and its PV stays."""
-        running = (wipe.request for wipe in self._wipes.values() if wipe.attempt)
+        running = (wipe.request for wipe in self._active.values() if wipe.attempt)
         if any(request.identity == volume.identity or request.host_path == host_path for request in running):
             return "a wipe is still stopping"
         if volume.kind == BLOCK and (job := self._jobs.find(pv_name)):
@@ -209,6 +221,25 @@ class Wipes:
             if wipe.thread:
                 wipe.thread.join()
 
+    def _take_turn(self) -> bool:
+        """Whether another wipe may start. While short ones keep ending, one pass starts many."""
+        while True:
+            self._finishing.clear()
+            running = [wipe for wipe in self._active.values() if wipe.running and not wipe.finished]
+            if len(running) < self._limit:
+                return True
+            now = self._clock.monotonic()
+            worth_waiting = now < min(self._wait_until, self._queue_moved + TURN_PATIENCE)
+            if not (worth_waiting and self._finishing.wait(TURN_PATIENCE)):
+                self._wait_until = 0
+                return False
+
+    def _queued_status(self, wipe: WipeProgress) -> Condition:
+        """A queue that keeps moving is not worth two writes to each PV in it."""
+        wipe.queued |= self._clock.monotonic() - self._queue_moved >= QUIET_START
+        waiting = Condition(Status.WAITING, f"{self._limit} other wipes are running; see --max-concurrent-wipes")
+        return waiting if wipe.queued else wipe.last_error
+
     def _due(self) -> list[WipeRequest]:
         return [wipe.request for wipe in self.all()]
 
@@ -231,6 +262,8 @@ class Wipes:
             error = WipeError(f"{failure!r}; see the agent's log")
         seconds = self._clock.monotonic() - attempt.started
         by_job = job_tolerations is not None
+        wipe.finished = bool(level)
+        self._finishing.set()
         self._end(wipe, Outcome(request=attempt.request, by_job=by_job, seconds=seconds, level=level, error=error))
 
     def _end(self, wipe: WipeProgress, outcome: Outcome) -> None:

@@ -3,13 +3,14 @@
 import json
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import structlog
 from pydantic import TypeAdapter
 
 from agent.ledger.migrations import FORMAT, MIGRATIONS
-from agent.model.lifecycle import History
+from agent.model.lifecycle import History, Record
 from common.runtime.clock import Clock
 
 log = structlog.get_logger()
@@ -39,6 +40,7 @@ class Ledger:
         self._clock = clock
         self._adapter = TypeAdapter(History)
         self._saved: History | None = None
+        self._encoded: dict[str, tuple[Record, str]] = {}  # by identity: a record, and its member of the JSON object
 
     def load(self) -> None:
         try:
@@ -68,7 +70,7 @@ class Ledger:
         """Whether `history` is on disk now. If it is not, `problem` says why."""
         if self.history == self._saved:
             return True
-        data = json.dumps({"format": FORMAT} | self._adapter.dump_python(self.history, mode="json")).encode()
+        data = self._encode()
         try:
             if self._saved is None:
                 self._sync_folder()  # if the last swap is not on disk, the spare is still the ledger there
@@ -82,6 +84,17 @@ class Ledger:
         for file in (self._file, self._spare):
             _reserve_room(file, len(data))
         return True
+
+    def _encode(self) -> bytes:
+        """Records are frozen, so only those that were replaced since the last save are encoded again."""
+        volumes, before = self.history.volumes, self._encoded
+        self._encoded = {key: before[key] for key in volumes if key in before and before[key][0] is volumes[key]}
+        changed = {key: record for key, record in volumes.items() if key not in self._encoded}
+        document = self._adapter.dump_python(replace(self.history, volumes=changed), mode="json")
+        for (key, record), fields in zip(changed.items(), document.pop("volumes").values(), strict=True):
+            self._encoded[key] = record, f"{json.dumps(key)}: {json.dumps(fields)}"
+        members = ", ".join(self._encoded[key][1] for key in volumes)
+        return f'{{"format": {FORMAT}, "volumes": {{{members}}}, {json.dumps(document).removeprefix("{")}'.encode()
 
     def _parse(self, data: bytes) -> tuple[int, History]:
         """The format that was found, and the contents. A field that this release does not know is left out."""

@@ -80,16 +80,18 @@ class Reconciler:
     def record_wipes(self) -> bool:
         """Also while standing by, since a wipe outlasts the Lease. True if one failed, perhaps on a missed change."""
         failed = False
+        finished: dict[str, Record] = {}
         for outcome in self.wipes.collect():
             self.counters.wipe_ended(outcome)
             self.reporter.wipe_ended(outcome)
             failed |= outcome.error is not None
-            history, identity = self.ledger.history, outcome.request.identity
-            if outcome.level and (record := history.volumes.get(identity)):
+            identity = outcome.request.identity
+            if outcome.level and (record := finished.get(identity) or self.ledger.history.volumes.get(identity)):
                 result = f"{outcome.level} at {self.api.clock.timestamp()}"
-                record = records.wipe_finished(record, outcome.request, result)
-                self.ledger.history = replace(history, volumes={**history.volumes, identity: record})
-                self._save_ledger()
+                finished[identity] = records.wipe_finished(record, outcome.request, result)
+        if finished:
+            self.ledger.history = replace(self.ledger.history, volumes={**self.ledger.history.volumes, **finished})
+            self._save_ledger()
         return failed
 
     def _save_ledger(self) -> bool:
@@ -145,7 +147,8 @@ class Reconciler:
         problems = [*scan.problems, *self.retries.problems(), *filter(None, [self.ledger.problem])]
         missing_classes = snapshot.config.classes.keys() - snapshot.classes
         problems += [f'there is no StorageClass "{name}"; create it' for name in missing_classes]
-        no_hostname = (step for step in steps if step.action == SkipEntry(SkipReason.NO_HOSTNAME))
+        unnamed = SkipEntry(SkipReason.NO_HOSTNAME)
+        no_hostname = (step for step in steps if step.action == unnamed)
         problems += {messages.skip(SkipReason.NO_HOSTNAME, step.facts).detail for step in no_hostname}
         notices = list(scan.notices)
         if lost := snapshot.lost_ledger:

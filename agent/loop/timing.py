@@ -21,6 +21,8 @@ log = structlog.get_logger()
 
 STUCK_AFTER = 600.0  # a pass has timeouts on everything but the state folder's disk
 CONFIRM_SCAN_AFTER = 1.0  # for a scan during which the mount table changed
+# A pass goes over every volume. So in a long burst of changes, it lets them gather for a time that grows with the node.
+FREE_PASSES, GAP_PER_VOLUME, LONGEST_GAP = 8, 0.002, 1.0
 STARTING = "the first pass is not finished"
 
 
@@ -95,7 +97,7 @@ class Loop:
         self._config_period = config_period
         self._clock = reconciler.api.clock
         self._next_config = self._next_scan = self._next_resync = self._next_pass = self._not_before = 0.0
-        self._next_regular_scan = 0.0
+        self._next_regular_scan = self._paced_until = 0.0
         self._failures = 0
         wakeups.on_mount_event = signals.mount_event
 
@@ -115,14 +117,21 @@ class Loop:
                     self._next_pass = self._not_before
                 elif woken or signals.host.is_set() or now >= self._next_pass:
                     self._pass(now)
+                    self._pace_passes()
                 next_look = min(self._next_pass, self._next_config, self._inventory.follow() or math.inf)
                 signals.busy_since = None
                 if not signals.stopping:
                     signals.any.wait(max(0, next_look - self._clock.monotonic()))
+                if not signals.stopping:  # a change on the host does not wait for others to gather
+                    signals.host.wait(max(0, self._paced_until - self._clock.monotonic()))
         finally:
             self._reconciler.jobs.switch(False)
             self._reconciler.wipes.stop()
             self._reconciler.record_wipes()
+
+    def _pace_passes(self) -> None:
+        now, gap = self._clock.monotonic(), min(GAP_PER_VOLUME * len(self._reconciler.steps), LONGEST_GAP)
+        self._paced_until = min(max(self._paced_until, now - FREE_PASSES * gap), now) + gap
 
     def _follow_config(self) -> None:
         config, now = self._config, self._clock.monotonic()
