@@ -13,8 +13,10 @@ from cleanup_controller.apply.backoff import WriteBackoff
 from cleanup_controller.apply.deleter import Deleter
 from cleanup_controller.apply.node_check import NodeCheck
 from cleanup_controller.apply.pods import StuckPods
+from cleanup_controller.apply.replacer import Replacer
 from cleanup_controller.apply.reporter import Reporter
 from cleanup_controller.observe.observer import ALL_VOLUMES, Observer
+from cleanup_controller.observe.replacements import ReplacementObserver
 from cleanup_controller.options import PROGRAM, parse
 from cleanup_controller.reconciler import Reconciler
 from cleanup_controller.workers import Workers
@@ -38,26 +40,48 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
     if options.dry_run:
         log.info("this is a dry run, so nothing will be deleted")
 
-    queue = WorkQueue(clock)
-    elector = Elector(daemon.api, daemon.lease, on_change=lambda: queue.add(ALL_VOLUMES))
+    queue, dead_queue = WorkQueue(clock), WorkQueue(clock)
+
+    def look_at_everything() -> None:
+        queue.add(ALL_VOLUMES)
+        dead_queue.add(ALL_VOLUMES)
+
+    elector = Elector(daemon.api, daemon.lease, on_change=look_at_everything)
     api = daemon.api.guarded(lambda: elector.leading)
     figures = metrics.Metrics(daemon.registry)
     recorder = Recorder(api, PROGRAM)
-    observer = Observer(api, options, elector, queue.add)
+    observer = Observer(api, options, elector, queue.add, dead_queue.add)
     pods = StuckPods(api, observer.claims, recorder, options.dry_run) if options.delete_stuck_pods else None
     reporter = Reporter(recorder, clock, options.dry_run)
-    backoff = WriteBackoff(clock)
+    backoff, deleter = WriteBackoff(clock), Deleter(api, figures)
     reconciler = Reconciler(
         options=options,
         queue=queue,
         observer=observer,
         node_check=NodeCheck(api, lambda count: observer.missing_aliases(queue.upcoming(count))),
-        deleter=Deleter(api, figures),
+        deleter=deleter,
         annotator=Annotator(api, observer, backoff, recorder),
         backoff=backoff,
         reporter=reporter,
         recorder=recorder,
         pods=pods,
+    )
+    replacer = Replacer(
+        api=api,
+        options=options,
+        queue=dead_queue,
+        observer=observer,
+        reader=ReplacementObserver(
+            api=api,
+            options=options,
+            observer=observer,
+            elector=elector,
+            nodes_braked=lambda: observer.braked() or reporter.any_paused(),
+        ),
+        deleter=deleter,
+        backoff=WriteBackoff(clock),
+        recorder=recorder,
+        metrics=figures,
     )
 
     daemon.export_leadership(lambda: elector.leading)
@@ -65,6 +89,8 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
     figures.missing_nodes.set_function(observer.missing_nodes)
     figures.stale_volumes.set_function(observer.stale_volumes)
     figures.duplicate_volumes.set_function(observer.duplicate_volumes)
+    figures.dead_volumes.set_function(lambda: len(observer.dead_drives))
+    figures.replacements_paused.set_function(lambda: len(replacer.paused) if elector.leading else 0)
     daemon.ready_checks += [observer.problems, elector.problems]
 
     # Loops that only read need no stop, so a stalled request of theirs cannot keep the Lease from being given up.
@@ -78,6 +104,8 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
     daemon.add_loop("events", recorder.run, recorder.stop)
     if pods:
         _add_workers(daemon, "pods", pods.queue, pods.sweep, 1)
+    if options.replace_dead_after:
+        daemon.add_loop("replacer", lambda: dead_queue.work(replacer.reconcile), dead_queue.close)
     _add_workers(daemon, "worker", queue, reconciler.reconcile, options.worker_threads)
     return daemon
 

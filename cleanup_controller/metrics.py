@@ -22,6 +22,9 @@ class Metrics:
         self.stale_volumes = gauge("stale_volumes", "PVs of opted-in classes whose Node is gone")
         self.duplicate_volumes = gauge("duplicate_volumes", "PVs of opted-in classes with another PV's node and path")
         self.crd_in_use = gauge("crd_in_use", "1 while objects of this optional kind are watched", "resource")
+        self.dead_volumes = gauge("dead_volumes", "Bound PVs of opted-in classes whose drive is dead")
+        self.replacements_paused = gauge("replacements_paused", "Dead PVs that are kept because many died at once")
+        self.replacements = counter("replacements_total", "Claims deleted because their drive was dead")
         for phase in ("Available", "Released", "Failed"):
             self.volumes_deleted.labels(phase)
             self.volumes_failed.labels(phase)

@@ -24,6 +24,7 @@ def parser() -> flags.Flags:
             f"--{name}", type=kind, action="extend", default=[], metavar="A,B", help=f"{purpose} (repeatable)"
         )
     known.add("pvc-deletion-delay", flags.duration, "60s", "how long a Node must be gone before anything is deleted")
+    known.add("replace-dead-after", flags.duration, "0s", "replace a claim whose drive is dead this long; 0s for never")
     known.add("max-missing-fraction", _fraction, "0.5", "pause when a larger share of nodes is missing; 1 never pauses")
     known.add("dry-run", flags.boolean, "false", "report what would be deleted, and change no PV, claim or pod")
     known.add("delete-stuck-pods", flags.boolean, "false", "delete unscheduled pods that refer to a deleted claim")

@@ -59,6 +59,13 @@ def _volume(text: str) -> str:
     return _name(name if _KINDS.get(kind) is Kind.VOLUME else text)
 
 
+def _claim_name(text: str) -> str:
+    kind, slash, name = text.rpartition("/")
+    if slash and _KINDS.get(kind.lower()) is not Kind.CLAIM:
+        raise argparse.ArgumentTypeError(f"{text!r} is not pvc/NAME; give the namespace with -n")
+    return _name(name)
+
+
 def _claim(text: str) -> ClaimRef:
     namespace, slash, name = text.partition("/")
     if not slash:
@@ -130,6 +137,10 @@ def _parser() -> argparse.ArgumentParser:
     approve = add("approve-cleanup", "let the paused cleanup controller delete the claims of Nodes that are gone")
     approve.add_argument("nodes", nargs="+", type=_name, metavar="NODE")
 
+    replace = add("replace", "give up a claim whose drive is dead, so that its pod starts afresh on a sound volume")
+    replace.add_argument("claim", type=_claim_name, metavar="pvc/NAME")
+    replace.add_argument("--force", action="store_true", help="even if the volume is sound or another replica is down")
+
     sets = add("statefulset", "change a StatefulSet's volumeClaimTemplates")
     actions = sets.add_subparsers(title="commands", dest="action", metavar="COMMAND", required=True)
     purpose = "apply a manifest even if its volumeClaimTemplates differ; run it again to finish an interrupted change"
@@ -139,13 +150,9 @@ def _parser() -> argparse.ArgumentParser:
         "--dry-run", nargs="?", const="server", default="none", choices=("server", "none"), help="check, change nothing"
     )
     change.add_argument("--force", action="store_true", help="go ahead although an operator manages the set")
-    change.add_argument(
-        "--timeout",
-        type=flags.duration,
-        default="10m",
-        metavar="DURATION",
-        help="the longest wait for one step or pod; 0s for no limit (default 10m)",
-    )
-    for parser in release, approve, change:
+    for parser, default, wait in (change, "10m", "for one step or pod"), (replace, "10m", "for the old claim and PV"):
+        purpose = f"the longest wait {wait}; 0s for no limit (default {default})"
+        parser.add_argument("--timeout", type=flags.duration, default=default, metavar="DURATION", help=purpose)
+    for parser in release, approve, replace, change:
         parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     return root

@@ -20,6 +20,7 @@ from kubectl_localpv.commands.approve_cleanup import approve_cleanup
 from kubectl_localpv.commands.capacity import show_capacity
 from kubectl_localpv.commands.explain import explain
 from kubectl_localpv.commands.list_volumes import show_volumes
+from kubectl_localpv.commands.replace import replace_claim
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset import command as statefulset
 from kubectl_localpv.terminal import Terminal
@@ -75,6 +76,8 @@ def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
             release.hand_over(_connect(options, terminal), options.volume, options.claim)
         case "approve-cleanup":
             approve_cleanup(_connect(options, terminal), options.nodes)
+        case "replace":
+            replace_claim(_connect(options, terminal), options.claim, options.force, options.timeout)
         case "statefulset":
             dry_run = options.dry_run != "none"
             request = statefulset.Options(

@@ -1,4 +1,4 @@
-"""The only code that deletes claims and PVs. It deletes an object only if that has not changed since it was cached."""
+"""Deletes a claim or PV, but only if it has not changed since it was read."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,8 +26,11 @@ class Deleter:
         current = self._api.get(VOLUMES, volume.name)
         if current is None or version_of(current) != volume.version:
             raise Conflict(f"PV {volume.name} has changed")
-        counters = self._metrics.claims_deleted, self._metrics.claims_failed
-        return self._delete(volume.claim_subject, claim.version, still_due, *counters)
+        return self.delete_checked_claim(volume.claim_subject, claim.version, still_due)
+
+    def delete_checked_claim(self, claim: Subject, version: int, still_due: Callable[[], bool]) -> bool:
+        """For a caller that has just made sure that the PV is unchanged."""
+        return self._delete(claim, version, still_due, self._metrics.claims_deleted, self._metrics.claims_failed)
 
     def delete_volume(self, volume: CachedVolume, still_due: Callable[[], bool]) -> bool:
         counters = self._metrics.volumes_deleted.labels(volume.phase), self._metrics.volumes_failed.labels(volume.phase)

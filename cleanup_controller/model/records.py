@@ -64,6 +64,12 @@ class CachedVolume:
     cleanup: str = ""  # This is the `cleanup` annotation, which operators write.
     absence: str = ""  # This is the `cleanup-absence` annotation, which the controller writes.
     status: Condition = NO_STATUS  # This is the `cleanup-status` annotation, which the controller writes.
+    dead_drive: str = ""  # While the agent reports it dead, this is the same for all the PVs on one drive.
+    replacement_noted: bool = False  # It has the annotation `replacement-status`.
+
+    @property
+    def concerns_replacement(self) -> bool:
+        return bool(self.dead_drive) or self.replacement_noted
 
     @property
     def bound(self) -> bool:

@@ -10,6 +10,7 @@ from common.contract import names
 from common.contract.affinity import NODE_NAME, Host, pinned_hosts
 from common.contract.conditions import Condition
 from common.contract.ownership import publishing_nodes
+from common.contract.replacement import DEAD, REPLACEMENT_STATUS, filesystem_of
 from common.kube.documents import Json, version_of
 
 
@@ -54,6 +55,8 @@ class Decoder:
             cleanup=annotations.get(names.CLEANUP, ""),
             absence=annotations.get(names.CLEANUP_ABSENCE, ""),
             status=Condition.parse(status) if status else NO_STATUS,
+            dead_drive=_dead_drive(meta, location) if names.HEALTH in annotations else "",
+            replacement_noted=REPLACEMENT_STATUS in annotations,
         )
 
     def claim(self, document: Json) -> CachedClaim | None:
@@ -68,6 +71,15 @@ class Decoder:
             deleting="deletionTimestamp" in meta,
             cleanup=meta.get("annotations", {}).get(names.CLEANUP, ""),
         )
+
+
+def _dead_drive(meta: Json, location: Location) -> str:
+    """The folders of one filesystem and the parts of one drive die together, and count once."""
+    annotations = meta["annotations"]
+    if Condition.parse(annotations[names.HEALTH]).code not in DEAD or names.SHARED_DISK in meta.get("labels", {}):
+        return ""
+    drive = annotations.get(names.SERIAL) or filesystem_of(annotations) or meta["name"]
+    return f"{location.recorded_nodes[:1]} {drive}"
 
 
 def _recorded_nodes(meta: Json) -> tuple[str, ...]:

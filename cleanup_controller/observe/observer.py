@@ -9,6 +9,7 @@ from datetime import timedelta
 from cleanup_controller.model.facts import Approval, Delay, Facts
 from cleanup_controller.model.records import CachedClaim, CachedNode, CachedVolume
 from cleanup_controller.observe.approvals import Approvals
+from cleanup_controller.observe.dead_drives import DeadDrives
 from cleanup_controller.observe.decoder import Decoder
 from cleanup_controller.observe.duplicates import Duplicates
 from cleanup_controller.observe.machines import KINDS, MachineKind
@@ -31,12 +32,21 @@ TOLERATED_GAP = 0.1
 class Observer:
     """Calls `wake` with each PV that may need work. Its lock is taken inside a cache's lock, never around one."""
 
-    def __init__(self, api: Api, options: argparse.Namespace, elector: Elector, wake: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        api: Api,
+        options: argparse.Namespace,
+        elector: Elector,
+        wake: Callable[[str], None],
+        wake_replacer: Callable[[str], None],
+    ) -> None:
         self._clock = api.clock
         self._options = options
         self._has_brake: bool = options.max_missing_fraction < 1
         self._elector = elector
         self._wake = wake
+        self._wake_replacer = wake_replacer
+        self.dead_drives = DeadDrives(wake_replacer)
         self._topology = Topology(options.max_missing_fraction)
         self._duplicates = Duplicates()
         self._duplicated: set[str] = set()  # These PVs of opted-in classes have a duplicate.
@@ -73,6 +83,10 @@ class Observer:
     def stale_volumes(self) -> int:
         with self._lock:
             return self._topology.stale_volumes if self.synced else 0
+
+    def braked(self) -> bool:
+        with self._lock:
+            return self._topology.braked
 
     def duplicate_volumes(self) -> int:
         return len(self._duplicated) if self.synced else 0
@@ -181,6 +195,8 @@ class Observer:
             self._wake_all(volumes)
 
     def _volume_changed(self, change: Change[CachedVolume]) -> None:
+        if self._options.replace_dead_after:
+            self.dead_drives.change(change.key, change.old, change.new)
         with self._lock:
             self._topology.change_volume(change.old, change.new)
             self._apply_brake()
@@ -222,6 +238,9 @@ class Observer:
         self._synced()
 
     def _synced(self) -> None:
+        if isinstance(self.volumes.error, Expired):  # A drive may have recovered and died again unseen.
+            self.dead_drives.restart_timers()
+        self._wake_replacer(ALL_VOLUMES)
         with self._lock:
             self._apply_brake()
         self._wake(ALL_VOLUMES)

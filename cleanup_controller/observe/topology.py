@@ -52,6 +52,10 @@ class Topology:
     def stale_volumes(self) -> int:
         return sum(len(group.volumes) for group in self._gone)
 
+    @property
+    def braked(self) -> bool:
+        return any(group.braked for group in self._gone)
+
     def group_of(self, volume: CachedVolume) -> NodeVolumes | None:
         return self._groups.get(volume.location) if volume.opted_in else None
 

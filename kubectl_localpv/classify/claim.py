@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from common.contract.objects import Claim, Node
+from common.contract.pod import Pod
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 from kubectl_localpv.classify import fit, remedies
 from kubectl_localpv.classify import volume as volumes
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
-from kubectl_localpv.model.pod import Pod
 from kubectl_localpv.model.storage import Storage
 from kubectl_localpv.text import listing
 

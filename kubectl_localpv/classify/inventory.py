@@ -1,13 +1,13 @@
 """What `list` shows of each volume, and which volumes its flags select."""
 
 import posixpath
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from common.contract import names
 from common.contract.conditions import Condition
 from common.contract.ownership import PROVISIONER
+from common.contract.replacement import REPLACEMENT_STATUS, filesystem_of
 from common.contract.volume import PersistentVolume, State
 from kubectl_localpv.classify import duplicates
 from kubectl_localpv.classify.volume import is_adopted
@@ -17,8 +17,6 @@ _NODE_GONE = Condition("NodeGone", "no Node can reach it")
 _NODE_RELABELLED = Condition("NodeRelabelled", "its Node's labels no longer match its affinity")
 _NOT_ADOPTED = Condition("NotAdopted", "upstream's agent published it, and none of ours has adopted it")
 _NOT_MANAGED = Condition("NotManaged", "no agent published it, so none checks or wipes it")
-# A mount's `disk` annotation is "<type>:<identifier>:<mounted folder>", and a loop device's is "loop:<file>".
-_MOUNT = re.compile(r"((?:weak:)?[^:]+:.+?):/")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,7 +41,8 @@ class Row:
     @property
     def detail(self) -> str:
         volume = self.volume
-        return volume.annotations.get(names.CLEANUP_STATUS) or volume.held or str(volume.status)
+        from_controller = volume.annotations.get(names.CLEANUP_STATUS) or volume.annotations.get(REPLACEMENT_STATUS)
+        return from_controller or volume.held or str(volume.status)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,8 +96,9 @@ def _shares(volumes: Iterable[PersistentVolume], nodes: NodeIndex) -> dict[str, 
     """Each folder of a filesystem is published with the size of all of it, so they get equal parts of that."""
     groups: dict[tuple[str, str], list[PersistentVolume]] = {}
     for volume in volumes:
-        mount = _MOUNT.match(volume.annotations.get(names.DISK, ""))
         node = nodes.node_of(volume) or volume.name
-        groups.setdefault((node, mount[1] if mount else posixpath.normpath(volume.path)), []).append(volume)
+        groups.setdefault((node, filesystem_of(volume.annotations) or posixpath.normpath(volume.path)), []).append(
+            volume
+        )
     # Adding the index spreads the remainder, so that the parts add up to the whole.
     return {v.name: (v.capacity + index) // len(group) for group in groups.values() for index, v in enumerate(group)}

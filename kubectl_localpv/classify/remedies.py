@@ -4,10 +4,10 @@ import json
 from collections.abc import Collection
 
 from common.contract.objects import LEGACY_CLASS, Claim
+from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
 from common.runtime.units import format_bytes
-from kubectl_localpv.model.pod import Pod
 from kubectl_localpv.text import Kubectl, size
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from common.contract import names
 from common.contract.cleanup import APPROVED
 from common.contract.conditions import CleanupStatus, Condition, Health, Status
+from common.contract.replacement import REPLACEMENT_STATUS, is_dead
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume, State
 from kubectl_localpv.classify import duplicates, rejections
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
@@ -115,10 +116,16 @@ def _health(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | 
     repair = _REPAIRS.get(health.code, "Repair or replace the disk")
     shell = kubectl("debug", f"node/{node}", "-it", "--profile=sysadmin", "--image=busybox") + " -- chroot /host"
     remedies = [(f"{repair}; the agent notices by itself. For a shell on {node}", shell)]
-    if volume.claim and volume.claim_uid and not volume.released:
-        delete = delete_claim(volume.claim, kubectl)
-        remedies.append(("Or give up its data with this, and then delete its pod, which starts afresh", delete))
-    return finding(f"Disk{health.code}", f"{volume.name} is {volume.path} on {node}: {health.message}", *remedies)
+    if (claim := volume.claim) and claim.uid and not volume.released:
+        force = [] if is_dead(volume) else ["--force"]
+        replace = kubectl("localpv", "replace", f"pvc/{claim.name}", "-n", claim.namespace, *force)
+        remedies.append(("Or give up its data, so that its pod starts afresh on another volume", replace))
+    elif volume.released and is_dead(volume) and not volume.deleting:
+        remedies.append(("Or, if the disk is gone for good", kubectl("delete", "pv", volume.name)))
+    message = f"{volume.name} is {volume.path} on {node}: {health.message}"
+    if status := Condition.parse(volume.annotations.get(REPLACEMENT_STATUS, "")):
+        message += f". The cleanup controller says: {status.message}"
+    return finding(f"Disk{health.code}", message, *remedies)
 
 
 def _state(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from common.contract.pod import Pod
+from common.contract.stateful_set import pod_names
 from common.kube.documents import Json
 from kubectl_localpv.classify import claim as claims
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
-from kubectl_localpv.model.pod import Pod
-from kubectl_localpv.model.stateful_set import pod_names
 from kubectl_localpv.model.storage import Storage
 
 

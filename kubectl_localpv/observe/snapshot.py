@@ -5,12 +5,12 @@ from datetime import datetime
 from functools import cached_property
 
 from common.contract.objects import Claim
+from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import Forbidden
 from common.kube.resources import CLAIMS, PODS, STATEFUL_SETS, VOLUMES
-from kubectl_localpv.model.pod import Pod
 from kubectl_localpv.model.rejection import Rejection
 from kubectl_localpv.model.storage import NodeIndex, Storage
 from kubectl_localpv.observe.agents import read_live_agents

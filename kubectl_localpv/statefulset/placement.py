@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from common.contract.objects import Claim, Node
+from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
 from kubectl_localpv.classify import fit
-from kubectl_localpv.model.pod import Pod
 from kubectl_localpv.model.storage import Storage
 from kubectl_localpv.statefulset.manifest import templates
 from kubectl_localpv.statefulset.replicas import claims_of

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
+from common.contract.pod import Pod, claimed_volumes
+from common.contract.stateful_set import pod_names
 from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.resources import PODS
-from kubectl_localpv.model.pod import Pod, claimed_volumes
-from kubectl_localpv.model.stateful_set import pod_names
 from kubectl_localpv.statefulset.manifest import is_pod_of, templates
 
 Replicas = Mapping[str, Pod | None]  # The pods are in the order of their ordinals.

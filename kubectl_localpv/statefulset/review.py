@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from common.contract.pod import Pod
+from common.contract.stateful_set import ordinals
 from common.kube.documents import Json
-from kubectl_localpv.model.pod import Pod
-from kubectl_localpv.model.stateful_set import ordinals
 from kubectl_localpv.statefulset import replicas
 from kubectl_localpv.statefulset.manifest import OWN_FINALIZERS, RETENTION, templates
 from kubectl_localpv.text import listing

@@ -6,11 +6,11 @@ volume, which it tries to patch for ever, so a higher pod that went first would 
 
 from dataclasses import replace
 
+from common.contract.pod import Pod
 from common.kube.documents import Json
 from common.kube.errors import NotFound, Unavailable
 from common.kube.resources import PODS
 from common.runtime.errors import UsageError
-from kubectl_localpv.model.pod import Pod
 from kubectl_localpv.observe.storage import read_storage
 from kubectl_localpv.statefulset import replicas
 from kubectl_localpv.statefulset.active_change import ActiveChange, unobserved

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from common.contract.stateful_set import ordinals
 from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import Conflict, Forbidden
 from common.kube.resources import ACCESS_REVIEWS, CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS, Resource
-from kubectl_localpv.model.stateful_set import ordinals
 from kubectl_localpv.statefulset.manifest import templates
 from kubectl_localpv.statefulset.placement import claim_manifest
 

@@ -22,6 +22,7 @@ MACHINE_RULES = [
     rule("machine.openshift.io", "machines", "list watch"),
 ]
 POD_RULES = [rule("", "pods", "list delete")]
+REPLACEMENT_RULES = [*POD_RULES, rule("apps", "statefulsets", "list"), rule("coordination.k8s.io", "leases", "list")]
 LEASE_RULES = [rule("coordination.k8s.io", "leases", "get create update")]
 
 

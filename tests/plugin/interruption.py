@@ -5,10 +5,10 @@ import subprocess
 import threading
 from contextlib import suppress
 
+from common.contract.pod import Pod
 from common.kube.api import watch_events
 from common.kube.errors import Unavailable
 from common.kube.resources import CLAIMS, PODS
-from kubectl_localpv.model.pod import Pod
 from lab.proxy import Proxy
 from lab.wait import until
 

@@ -3,8 +3,8 @@
 import copy
 import json
 
+from common.contract.pod import Pod
 from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS
-from kubectl_localpv.model.pod import Pod
 from lab.wait import until
 from tests.plugin.interruption import Witness
 from tests.plugin.sandbox import claim_spec

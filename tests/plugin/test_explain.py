@@ -141,9 +141,8 @@ def test_every_suggested_command_returns_and_succeeds_while_pods_use_the_claims(
     sandbox.api.patch(VOLUMES, finalized, {"metadata": {"finalizers": ["example.com/keep"]}})
     sandbox.cluster.delete(VOLUMES, finalized)
     for subject, cause in [
-        (f"pv/{dead}", "DiskFailing"),
-        ("pvc/dead", "Terminating"),
         (f"pv/{deleted}", "Terminating"),
+        ("pvc/deleted", "Terminating"),
         (f"pv/{stranded}", "NodeGone"),
         (f"pv/{opted_out}", "CleanupOptedOut"),
         ("pvc/vanished", "VolumeLost"),
@@ -151,8 +150,12 @@ def test_every_suggested_command_returns_and_succeeds_while_pods_use_the_claims(
         (f"pv/{finalized}", "Terminating"),
     ]:
         for remedy in sandbox.explain(subject)[cause]["remedies"]:
-            # No kubelet runs here, so the shell on the node is created and not attached to.
-            assert sandbox.shell(remedy["command"].replace(" -it ", " -it --attach=false ")).status == 0, remedy
+            assert sandbox.shell(remedy["command"]).status == 0, remedy
+    shell, replace = (remedy["command"] for remedy in sandbox.explain(f"pv/{dead}")["DiskFailing"]["remedies"])
+    # No kubelet runs here, so the shell on the node is created and not attached to.
+    assert sandbox.shell(shell.replace(" -it ", " -it --attach=false ")).status == 0
+    sandbox.start_pods()
+    assert f"Deleted the PV {dead}" in sandbox.shell(f"{replace} --yes").ok
 
 
 def test_a_claim_for_an_unknown_class_is_made_again_in_one_that_has_a_volume_for_it(sandbox):

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from common.contract import names
 from common.contract.objects import Claim, Node, StorageClass
+from common.contract.pod import Pod
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.runtime.units import parse_bytes
 from kubectl_localpv.classify import fit
-from kubectl_localpv.model.pod import Pod
 from kubectl_localpv.model.storage import NodeIndex, Storage
 from kubectl_localpv.statefulset import manifest, replicas, review
 from kubectl_localpv.statefulset.placement import place

@@ -1,4 +1,4 @@
-"""A pod as a frozen record, with only the fields that the plugin reads."""
+"""A pod as a frozen record, with only the fields that the plugin and the cleanup controller read."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,7 +13,9 @@ class Pod:
     uid: str = ""
     ready: bool = False
     deleting: bool = False
+    finished: bool = False
     revision: str = ""
+    controller: str = ""  # This is its kind and name, as in "StatefulSet db".
     stateful_set: str = ""
     problem: str = ""  # Its status gives this reason why it does not run.
 
@@ -25,14 +27,17 @@ class Pod:
         problems = [conditions.get("PodScheduled", {}).get("message")]
         problems += [container.get("state", {}).get("waiting", {}).get("reason") for container in containers]
         deleting = "deletionTimestamp" in meta
+        owners = meta.get("ownerReferences", ())
         return cls(
             name=meta["name"],
             spec=document["spec"],
             uid=meta["uid"],
             ready=conditions.get("Ready", {}).get("status") == "True" and not deleting,
             deleting=deleting,
+            finished=status.get("phase") in ("Succeeded", "Failed"),
+            controller=next((f"{o['kind']} {o['name']}" for o in owners if o.get("controller")), ""),
             revision=meta.get("labels", {}).get("controller-revision-hash", ""),
-            stateful_set=next((o["name"] for o in meta.get("ownerReferences", ()) if o["kind"] == "StatefulSet"), ""),
+            stateful_set=next((o["name"] for o in owners if o["kind"] == "StatefulSet"), ""),
             problem=next(filter(None, problems), ""),
         )
 
@@ -42,9 +47,12 @@ class Pod:
 
     @property
     def claims(self) -> list[str]:
-        """Its claims' names, with those that Kubernetes makes for its ephemeral volumes."""
-        ephemeral = [f"{self.name}-{v['name']}" for v in self.spec.get("volumes", ()) if "ephemeral" in v]
-        return [*claimed_volumes(self.spec).values(), *ephemeral]
+        return [*claimed_volumes(self.spec).values(), *self.ephemeral]
+
+    @property
+    def ephemeral(self) -> list[str]:
+        """The names of the claims that Kubernetes makes for its ephemeral volumes."""
+        return [f"{self.name}-{v['name']}" for v in self.spec.get("volumes", ()) if "ephemeral" in v]
 
 
 def claimed_volumes(pod_spec: Json) -> dict[str, str]:
