@@ -137,6 +137,22 @@ CASES = [
         ],
         [RELEASE, RELEASE | {"namespace": "down"}],
     ),
+    *[
+        (
+            alert,
+            5,
+            [
+                series(CONTROLLER + gauge, ON),
+                series(CONTROLLER + gauge, OFF, pod="standby"),
+                series(CONTROLLER + gauge, "1 1 0x60", namespace="passed"),
+            ],
+            [RELEASE],
+        )
+        for alert, gauge in (
+            ("LocalVolumeReplacementsPaused", "replacements_paused"),
+            ("LocalVolumeDuplicated", "duplicate_volumes"),
+        )
+    ],
 ]
 
 

@@ -245,11 +245,14 @@ def test_each_permission_comes_with_its_feature():
     assert gained({"removeNodeNotReadyTaint": True}) == {"patch nodes"}
     assert gained({"useJobForCleaning": True}) == set()
     assert {grant.split()[1] for grant in gained({"useJobForCleaning": True}, "Role")} == {"jobs"}
-    assert "delete persistentvolumeclaims" in gained({"cleanup": CLEANUP})
+    cleaning = render({"cleanup": CLEANUP | {"replaceDeadAfter": "0m0s"}})
+    assert "delete persistentvolumeclaims" in permissions(cleaning, "ClusterRole")
     stuck = CLEANUP | {"deleteStuckPods": True}
-    pods = gained({"cleanup": stuck}, over=render({"cleanup": CLEANUP}))
+    pods = gained({"cleanup": stuck}, over=cleaning)
     assert pods == {"list pods", "delete pods"}
-    assert not any("delete" in grant for grant in gained({"cleanup": stuck | {"dryRun": True}}))
+    dead = CLEANUP | {"replaceDeadAfter": "30m"}
+    assert gained({"cleanup": dead}, over=cleaning) == pods | {"list statefulsets", "list leases"}
+    assert not any("delete" in grant for grant in gained({"cleanup": stuck | dead | {"dryRun": True}}))
     assert not any("Role" in item["kind"] for item in render({"rbac": {"create": False}, "cleanup": CLEANUP}))
 
 

@@ -52,6 +52,7 @@ def test_both_programs_work_under_the_charts_permissions(plane, cluster, release
     cluster.add_node(kubelet.node, spec={"taints": [TAINT]})
     cluster.add_class(unique)
     cleanup = {"enabled": True, "storageClassNames": [unique], "pvcDeletionDelay": "1s", "deleteStuckPods": True}
+    cleanup |= {"replaceDeadAfter": "1s", "extraArgs": ["--stale-pv-discovery-interval=1s"]}
     values = {
         "classes": [{"name": unique, "hostDir": str(folder)}],
         "removeNodeNotReadyTaint": True,
@@ -59,7 +60,7 @@ def test_both_programs_work_under_the_charts_permissions(plane, cluster, release
         "cleanup": cleanup | {"maxMissingFraction": 1, "nodeIdentityLabels": ["example.com/machine"]},
     }
     kubelet.configure(values)
-    agent, controller = kubelet.start_agent(), kubelet.start_controller()
+    agent, controller = kubelet.start_agent("--leader-elect-retry-period=1s"), kubelet.start_controller()
     until(lambda: not api.get(NODES, kubelet.node)["spec"].get("taints"), "the taint to be lifted")
 
     for path in (mount, device):
@@ -72,12 +73,18 @@ def test_both_programs_work_under_the_charts_permissions(plane, cluster, release
     leases = {lease["metadata"]["name"] for lease in api.items(LEASES, unique)}
     assert leases == {f"{release.fullname}-agent-{kubelet.node}", f"{release.fullname}-cleanup"}
 
+    ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
+    api.request("patch", NODES, kubelet.node, subresource="status", body=ready)
+    dead = cluster.bind("dead", kubelet.volume_at(dying := disks.mount(disks.filesystem(), folder / "dying")))
+    disks.unmount(dying)
+
     kubelet.configure(values | {"useJobForCleaning": True})
     until(lambda: agent.metric("local_volume_provisioner_config_reloads_total", result="applied"), "the reload")
     cluster.bind("by-job", kubelet.volume_at(device))
     cluster.release("by-job")
     [job] = until(lambda: list(api.items(JOBS, unique)), "a wipe Job")
     assert job["spec"]["template"]["spec"]["serviceAccountName"] == release.fullname
+    until(lambda: not cluster.volume(dead.name), "the dead volume to be replaced")
 
     stale = cluster.bind("stranded", kubelet.volume_at(mount))
     owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "app", "uid": "1", "controller": True}
@@ -110,6 +117,8 @@ def test_an_agent_works_under_a_role_from_before_local_drives(cluster, release, 
     kubelet.volume_at(mount, other_than=used)
     agent.wait_ready()
     assert not cluster.drives(kubelet.node)
+    api.patch(CLUSTER_ROLES, role["metadata"]["name"], {"rules": role["rules"]})
+    until(lambda: cluster.drives(kubelet.node), "the drive to be listed")
 
 
 def test_the_unprivileged_capabilities_are_enough(cluster, release, kubelet, disks, unique):

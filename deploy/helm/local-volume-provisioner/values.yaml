@@ -94,6 +94,8 @@ cleanup:
   maxMissingFraction: 0.5
   nodeIdentityLabels: []
   deleteStuckPods: false
+  # Also delete a claim whose drive has been dead for this long, such as 30m.
+  replaceDeadAfter: ""
   dryRun: false
   extraArgs: []
   image: "{{ with .Values.registry }}{{ . }}/{{ end }}local-volume-node-cleanup:v{{ .Chart.AppVersion }}"

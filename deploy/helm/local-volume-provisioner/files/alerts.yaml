@@ -162,3 +162,26 @@ groups:
           description: >-
             No cleanup controller of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} leads, so pods
             whose Node was deleted stay Pending.
+
+      - alert: LocalVolumeReplacementsPaused
+        expr: max by (namespace, app_kubernetes_io_instance) (local_volume_node_cleanup_replacements_paused) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Too many drives died at once, so their claims are not replaced
+          description: >-
+            The cleanup controller of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} leaves claims on
+            dead drives ({{ $value }}), since something else may be at fault. See: kubectl localpv list --state unhealthy
+
+      - alert: LocalVolumeDuplicated
+        expr: max by (namespace, app_kubernetes_io_instance) (local_volume_node_cleanup_duplicate_volumes) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Two PVs stand for one disk
+          description: >-
+            The cleanup controller of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} sees PVs with the
+            same node and path, so two claims can get one disk.
+            See: kubectl get events -A --field-selector reason=DuplicateVolume

@@ -1,3 +1,8 @@
+{{/* A duration of zero, however it is written, is off. */}}
+{{- define "lvp.cleanup.replacesDead" -}}
+{{ if regexMatch "[1-9]" (.Values.cleanup.replaceDeadAfter | default "") }}true{{ end }}
+{{- end }}
+
 {{- define "lvp.cleanup.clusterRules" -}}
 {{- $delete := .Values.cleanup.dryRun | ternary "" ", delete" -}}
 - apiGroups: [""]
@@ -6,7 +11,15 @@
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [get, list, watch{{ $delete }}]
-{{- if .Values.cleanup.deleteStuckPods }}
+{{- if include "lvp.cleanup.replacesDead" . }}
+- apiGroups: [apps]
+  resources: [statefulsets]
+  verbs: [list]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [list]
+{{- end }}
+{{- if or .Values.cleanup.deleteStuckPods (include "lvp.cleanup.replacesDead" .) }}
 - apiGroups: [""]
   resources: [pods]
   verbs: [list{{ $delete }}]

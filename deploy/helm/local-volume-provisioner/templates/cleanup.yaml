@@ -50,6 +50,9 @@ spec:
             {{- if $values.deleteStuckPods }}
             - --delete-stuck-pods
             {{- end }}
+            {{- if include "lvp.cleanup.replacesDead" . }}
+            - --replace-dead-after={{ $values.replaceDeadAfter }}
+            {{- end }}
             {{- if $values.dryRun }}
             - --dry-run
             {{- end }}
