@@ -4,9 +4,16 @@ import json
 import re
 from contextlib import closing
 
+from common.contract import names
 from lab.proxy import Fault, Proxy
 
 _WRITE = re.compile(r"(POST|PUT|PATCH|DELETE) /api/v1/persistentvolumes/?([^/?]*)")
+
+
+def _only_tells_progress(request):
+    """How many of these a wipe makes depends on how slow the guest is, so they are no steps."""
+    patch = json.loads(request.body) if request.line.startswith("PATCH") else {}
+    return not patch.get("spec") and patch.get("metadata", {}).get("annotations", {}).keys() == {names.STATUS}
 
 
 class WriteLimits(Proxy):
@@ -20,7 +27,7 @@ class WriteLimits(Proxy):
         self.refused = {}  # By class, the last write that did not.
 
     def take_fault(self, request):
-        if not (write := _WRITE.match(request.line)) or "dryRun" in request.line:
+        if not (write := _WRITE.match(request.line)) or "dryRun" in request.line or _only_tells_progress(request):
             return super().take_fault(request)
         name = write[2]
         with self.changed:

@@ -24,7 +24,7 @@ _RECIPE = (
     "--variant=apt",
     "--architectures=amd64",
     "--include=linux-image-amd64,udev,kmod,mount,busybox-static,python3",
-    "--include=e2fsprogs,xfsprogs,btrfs-progs,fdisk,lvm2,mdadm,cryptsetup-bin,multipath-tools,nvme-cli",
+    "--include=e2fsprogs,xfsprogs,btrfs-progs,fdisk,lvm2,mdadm,cryptsetup-bin,multipath-tools,nvme-cli,smartmontools",
     "--dpkgopt=force-unsafe-io",
     "--dpkgopt=path-exclude=/usr/share/doc/*",
     "--dpkgopt=path-exclude=/usr/share/locale/*",
