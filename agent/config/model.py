@@ -161,6 +161,7 @@ class ClassSettings(FolderSettings):
     block_cleaner_command: Command | None = None
     filesystem_cleaner_command: Command | None = None
     wipe_timeout: Seconds = 0  # none: zeroing a large hard disk takes a day, and a limit would only restart it
+    wipe_rate: Bytes = 0  # a second; none
     unknown_data: Annotated[str, one_of("Publish", "Hold")] = "Publish"  # as upstream
     verify_disk_identity: bool = True
     min_volumes: NonNegativeInt = 0
@@ -174,6 +175,13 @@ class ClassSettings(FolderSettings):
         if len(set(places)) < len(places):
             raise _refuse("moreFolders", "repeats a hostDir; give each rule its own hostDir or namePattern")
         return self
+
+    @field_validator("wipe_rate")
+    @classmethod
+    def _rate_lets_a_wipe_end(cls, rate: int) -> int:
+        if 0 < rate < 10**6:
+            raise ValueError(f"is {rate} bytes a second, and no wipe would end; give it a unit, as in 200Mi")
+        return rate
 
     @field_validator("block_cleaner_command", "filesystem_cleaner_command")
     @classmethod

@@ -9,8 +9,11 @@ from agent.destroy import checks
 from agent.destroy.custom_cleaner import run_cleaner
 from agent.destroy.device import DeviceWiper
 from agent.destroy.filesystem import finish_filesystem, unprotect, wipe_filesystem
+from agent.destroy.priority import lower_io_priority
 from agent.destroy.stacks import deactivate_holders, forget_partitions
+from agent.destroy.sweep import SweepSettings
 from agent.destroy.top_folder import restore_top_folder
+from agent.ledger.checkpoint import CheckpointFile
 from agent.ledger.wipe_lock import Report, WipeLock
 from agent.model.cleaners import FSCLEAN, BuiltIn
 from agent.model.volume import BLOCK, Volume
@@ -23,10 +26,12 @@ from common.kube.errors import ApiError
 IDENTITY_INTERVAL = 1.0
 
 
-def wipe_volume(descriptor: int, volume: Volume, cleaner: BuiltIn | None, tick: Tick) -> str:
+def wipe_volume(
+    descriptor: int, volume: Volume, cleaner: BuiltIn | None, tick: Tick, settings: SweepSettings | None = None
+) -> str:
     """Destroys the data, with no check of its own. Returns the level that it has verified."""
     if volume.kind == BLOCK:
-        return DeviceWiper(descriptor, volume, tick).wipe(cleaner)
+        return DeviceWiper(descriptor, volume, tick, settings).wipe(cleaner)
     if cleaner and cleaner.name != FSCLEAN:
         raise WipeError(f"{cleaner.name} cleans devices, and this is a mount; change filesystemCleanerCommand")
     return wipe_filesystem(descriptor, tick)
@@ -44,6 +49,7 @@ class WipeAttempt:
         self.started = self._identity_checked = api.clock.monotonic()
         self.progress: float | None = None
         self._api = api
+        self._state_dir = state_dir
         self._others = others
         self._destroying = False
         self._stop_reason = ""
@@ -58,6 +64,7 @@ class WipeAttempt:
             self._check()
             if not may_begin():
                 raise Stopped("this process no longer leads")
+            lower_io_priority()
             cleaner = BuiltIn.parse(request.command) if request.command else None
             if request.command and cleaner is None:
                 level = self._run_custom(request.command, lock)
@@ -127,7 +134,14 @@ class WipeAttempt:
             return level
 
     def _wipe(self, descriptor: int, volume: Volume, cleaner: BuiltIn | None) -> str:
-        return wipe_volume(descriptor, volume, cleaner, self._tick)
+        request = self.request
+        settings = SweepSettings(
+            rate=request.rate,
+            checkpoints=None if request.shared else CheckpointFile(self._state_dir, request.identity),
+            wipe=f"{request.release} {cleaner}",
+            clock=self._api.clock,
+        )
+        return wipe_volume(descriptor, volume, cleaner, self._tick, settings)
 
     def _run_custom(self, command: tuple[str, ...], lock: int) -> str:
         """The device is closed meanwhile, or the cleaner could not have it exclusively."""

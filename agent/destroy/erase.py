@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from agent.cluster.lookups import live_claim
 from agent.destroy.device import DeviceWiper
 from agent.destroy.erase_nvme import erase_by_command
+from agent.destroy.priority import lower_io_priority
 from agent.destroy.stacks import forget_partitions
 from agent.host import stacks
 from agent.host.contents import DIRECT, reads_all_zero
@@ -38,6 +39,7 @@ def erase_drive(api: Api, request: EraseRequest, may_begin: Callable[[], bool], 
         if not may_begin():
             raise Refused("this agent does not lead")
         tick(0)
+        lower_io_priority()
         methods = [
             _erase(descriptor, volume, request.whole, _share(tick, index, len(opened)))
             for index, (descriptor, volume) in enumerate(opened)

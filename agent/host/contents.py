@@ -16,6 +16,7 @@ from agent.model.volume import BLOCK, GIB, KIB, MIB, Marks, NotAVolume, Volume
 from agent.model.wipe import Tick
 
 PAGE = 4 * KIB
+PIECE = 256 * KIB  # no small read or write takes more memory than this, since several wipes run at once
 SAMPLES = 256
 DIRECT = os.O_DIRECT  # the page cache may be older than what a tenant or another node wrote
 _ZEROES = bytes(MIB)
@@ -42,9 +43,11 @@ def read_at(descriptor: int, offset: int, length: int) -> bytes:
 
 
 def is_zero_at(descriptor: int, offset: int, length: int) -> bool:
-    """For up to a MiB."""
-    with _read(descriptor, offset, length) as data:
-        return _ZEROES.startswith(data)
+    for at in range(0, length, PIECE):
+        with _read(descriptor, offset + at, min(PIECE, length - at)) as data:
+            if not _ZEROES.startswith(data):
+                return False
+    return True
 
 
 def reads_all_zero(descriptor: int, size: int, tick: Tick) -> bool:
@@ -76,11 +79,11 @@ def ends(size: int) -> list[tuple[int, int]]:
     return [(0, length), (size - length, length)]
 
 
-def sample_places(size: int) -> list[tuple[int, int]]:
+def sample_places(size: int, seed: int) -> list[tuple[int, int]]:
     """Both ends, and then a page at random in each of SAMPLES equal stretches."""
     pages = size // PAGE
     bounds = sorted({pages * index // SAMPLES for index in range(SAMPLES + 1)})
-    chosen = (random.randrange(low, high) for low, high in itertools.pairwise(bounds))
+    chosen = itertools.starmap(random.Random(seed).randrange, itertools.pairwise(bounds))
     return ends(size) + [(page * PAGE, PAGE) for page in chosen]
 
 

@@ -47,6 +47,7 @@ class WipeRequest:
     command: tuple[str, ...] | None = None
     top_folder: TopFolder | None = None  # what a filesystem's is to be like afterwards
     timeout: float = 0
+    rate: int = 0  # bytes a second, or no limit
     pv_deleted: bool = False  # the PV's deletion with the policy Delete was seen, and is in the ledger
     shared: bool = False
     size: int = 0

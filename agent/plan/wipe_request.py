@@ -29,6 +29,7 @@ def wipe_request(step: Step) -> WipeRequest:
         command=settings.block_cleaner_command if is_device else settings.filesystem_cleaner_command,
         top_folder=None if is_device else top_folder,
         timeout=settings.wipe_timeout,
+        rate=settings.wipe_rate,
         pv_deleted=facts.pv is None,
         shared=settings.shared,
         size=facts.volume.size,

@@ -8,13 +8,13 @@ from common.contract.drive import DriveSpec, LocalDrive
 
 def take_in(record: DriveRecord, found: LocalDrive, attached: bool, new_token: str) -> DriveRecord:
     """The record after seeing that object. If their specs then differ, the object's is to be put right."""
-    edited = found.uid == record.uid and found.generation > record.generation
-    if edited:
+    answered = found.status.observed_generation == found.generation  # so it is the present, or from a backup
+    if found.uid == record.uid and found.generation > record.generation and not answered:
         record = _after_edit(record, found.spec, attached, new_token)
     elif not record.uid:
         # The ledger knows nothing, as after a reinstall. The token is new, so no earlier request to erase counts.
         record = replace(record, spec=found.spec, erasure=found.status.erasure if found.spec.retire else None)
-    elif found.status.observed_generation != found.generation:
+    elif not answered:
         record = replace(record, spec=_more_cautious(record, found.spec))
     return replace(record, uid=found.uid, generation=found.generation)
 
