@@ -182,16 +182,17 @@ def test_config_keeps_text_as_text():
     }
 
 
-def test_a_class_with_several_folders_and_a_top_folder():
+def test_a_class_with_several_folders_a_top_folder_and_a_wipe_rate():
     more = [
         {"hostDir": "/mnt/slow", "mountDir": "/slow", "labels": {"tier": 2}, "deviceSelector": {"rotational": True}}
     ]
     top = {"owner": 1000650000, "mode": "0770"}
     settings = FAST | {"moreFolders": more, "topFolder": top, "storageClass": {"allowVolumeExpansion": True}}
-    objects = render({"classes": [settings]})
+    objects = render({"classes": [settings | {"wipeRate": "200Mi"}]})
     assert {"/mnt/fast": "/mnt/fast", "/slow": "/mnt/slow"}.items() <= host_paths(objects).items()
     assert objects.one("StorageClass")["allowVolumeExpansion"] is True
     loaded = load({key: text.encode() for key, text in objects.one("ConfigMap")["data"].items()})
+    assert loaded.config.classes["fast"].wipe_rate == 200 << 20
     own, slow = loaded.config.classes["fast"].sources
     assert (own.top_folder.owner, own.top_folder.mode, slow.folder, slow.labels) == (
         1000650000,
@@ -383,6 +384,7 @@ def test_monitoring_objects():
         ({"classes": [FAST | {"storageClass": {"scaleUp": True, "provisioner": "a"}}]}, "names the provisioner itself"),
         ({"classes": [FAST | {"storageClass": {"scaleUpMaxSize": "1Ti"}}]}, "set storageClass.scaleUp"),
         ({"classes": [FAST | {"storageClass": True, "allowedTopologies": "- a: ["}]}, "allowedTopologies is not YAML"),
+        *[({"classes": [FAST | {"wipeRate": rate}]}, "wipeRate") for rate in (200, "200MB/s")],
         ({"classes": [FAST, FAST]}, "listed twice"),
         ({"classes": [FAST, {"name": "b", "hostDir": "/b", "mountDir": "/mnt/fast/"}]}, "its own mountDir"),
         ({"classes": [FAST], "stateDir": "/mnt/fast/state"}, "a wipe could reach it"),

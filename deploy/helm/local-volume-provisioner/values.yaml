@@ -36,7 +36,7 @@ mountDevVolume: true
 hostPID: false
 extraArgs: []
 kubeConfigEnv: ""
-# No limits: cleaners run in this container, and a wipe that is killed starts over.
+# No limits: cleaners run in this container, and a custom one that is killed starts over.
 resources:
   requests:
     cpu: 10m
