@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import structlog
@@ -38,7 +39,6 @@ class Ledger:
         self._file = folder / FILE
         self._spare = folder / "ledger.spare"
         self._clock = clock
-        self._adapter = TypeAdapter(History)
         self._saved: History | None = None
         self._encoded: dict[str, tuple[Record, str]] = {}  # by identity: a record, and its member of the JSON object
 
@@ -90,7 +90,7 @@ class Ledger:
         volumes, before = self.history.volumes, self._encoded
         self._encoded = {key: before[key] for key in volumes if key in before and before[key][0] is volumes[key]}
         changed = {key: record for key, record in volumes.items() if key not in self._encoded}
-        document = self._adapter.dump_python(replace(self.history, volumes=changed), mode="json")
+        document = _adapter().dump_python(replace(self.history, volumes=changed), mode="json")
         for (key, record), fields in zip(changed.items(), document.pop("volumes").values(), strict=True):
             self._encoded[key] = record, f"{json.dumps(key)}: {json.dumps(fields)}"
         members = ", ".join(self._encoded[key][1] for key in volumes)
@@ -111,7 +111,7 @@ class Ledger:
             raise ValueError(f"it is not a ledger of format {found}: {error!r}") from None
         if "volumes" not in document:
             raise ValueError("it has no volumes")
-        return found, self._adapter.validate_python(document)
+        return found, _adapter().validate_python(document)
 
     def _swap(self) -> None:
         """The second name keeps the old ledger's blocks, which become the next spare."""
@@ -155,6 +155,11 @@ class Ledger:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@cache
+def _adapter() -> TypeAdapter[History]:
+    return TypeAdapter(History)
 
 
 def _overwrite(path: Path, data: bytes) -> None:

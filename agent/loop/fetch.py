@@ -13,7 +13,6 @@ from agent.cluster.view import ClusterView
 from agent.host.scan import Scanner
 from agent.model.reasons import Skip, SkipReason
 from agent.plan.actions import Fetch, SkipEntry, Step
-from agent.plan.decide import plan
 from agent.plan.facts import Fact, Fetched, Peers, Snapshot, VolumeFacts
 from common.kube.api import Api
 from common.kube.errors import ApiError
@@ -53,7 +52,7 @@ class Fetcher:
             if kept.fetched.peers is None or kept.fetched != Fetched(peers=kept.fetched.peers)
         }
 
-    def plan_all(self, volumes: Sequence[VolumeFacts]) -> list[Step]:
+    def plan_all(self, volumes: Sequence[VolumeFacts], plan: Callable[[VolumeFacts], Step]) -> list[Step]:
         """A step for each volume. Its action is `Fetch` only if that fact is slow to come, or failed."""
         now = self._clock.monotonic()
         self._kept = {key: kept for key, kept in self._kept.items() if now < kept.until}
@@ -68,8 +67,9 @@ class Fetcher:
                 steps[index] = plan(replace(facts, fetched=replace(facts.fetched, **answer)))
             asking = answers.keys()
 
+        nothing = Fetched()
         for step in steps:
-            if step.facts.fetched != Fetched() or isinstance(step.action, Fetch):
+            if step.facts.fetched != nothing or isinstance(step.action, Fetch):
                 self._keep(step)
         return steps
 

@@ -16,6 +16,7 @@ from agent.config.model import Config
 from agent.host.scan import Scan, Scanner
 from agent.ledger.file import Ledger
 from agent.loop import taint
+from agent.loop.at_rest import AtRest
 from agent.loop.fetch import Fetcher
 from agent.model.lifecycle import History, Record, Wiping
 from agent.model.reasons import SkipReason
@@ -36,6 +37,7 @@ class Reconciler:
     ledger: Ledger
     view: ClusterView
     scanner: Scanner
+    at_rest: AtRest
     fetcher: Fetcher
     applier: Applier
     writer: Writer
@@ -55,8 +57,9 @@ class Reconciler:
         if not self._first_search_is_done(snapshot):
             return None
 
-        known = catch_up(snapshot)
-        steps = self.fetcher.plan_all(pair(snapshot, known))
+        self.at_rest.begin_pass(snapshot)
+        known = catch_up(snapshot, self.at_rest.has_followed)
+        steps = self.fetcher.plan_all(pair(snapshot, known), self.at_rest.plan)
         if self.view.discoveries != discoveries:  # a PV has turned up that may overlap any of these volumes
             self.wake()
             return None
@@ -133,7 +136,7 @@ class Reconciler:
 
     def _apply(self, snapshot: Snapshot, steps: Sequence[Step], began: float) -> None:
         self.wipes.prepare(set(self.ledger.history.volumes))
-        writes = self.applier.writes_for(steps, began, self.ledger.problem)
+        writes = self.applier.writes_for(self.at_rest.leave_out(steps), began, self.ledger.problem)
         # A volume that is undecided for now keeps what is known of its wipe, such as that it keeps failing.
         wiping = {
             s.facts.volume.identity for s in steps if s.facts.volume and isinstance(s.action, Wipe | Fetch | Idle)

@@ -16,6 +16,7 @@ from agent.apply.writer import Writer
 from agent.cluster.view import ClusterView
 from agent.host.scan import Scanner
 from agent.ledger.file import Ledger
+from agent.loop.at_rest import AtRest
 from agent.loop.fetch import Fetcher
 from agent.loop.reconcile import Reconciler
 from common.kube.api import Api
@@ -45,6 +46,7 @@ def build_reconciler(
         ledger=ledger,
         view=view,
         scanner=scanner,
+        at_rest=AtRest(),
         fetcher=Fetcher(api, view, scanner, new_tasks(api.clock, wake, (ApiError,), good_for=5), retries),
         applier=Applier(writer, PvWrites(api, view, reporter, counters), retries, wipes, reporter),
         writer=writer,

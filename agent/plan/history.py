@@ -1,15 +1,19 @@
 """Brings the ledger's records up to date with every state of the node's PVs that was seen since the last pass."""
 
 import posixpath
+from collections.abc import Callable
 
 from agent.model.lifecycle import Clean, Offered, Record, Used
 from agent.plan import records
 from agent.plan.evidence import is_tracked
 from agent.plan.facts import Snapshot
 from agent.plan.pairing import ownership
+from common.contract.volume import PersistentVolume
 
 
-def catch_up(snapshot: Snapshot) -> dict[str, Record]:
+def catch_up(
+    snapshot: Snapshot, has_followed: Callable[[Record | None, PersistentVolume], bool] = lambda *_: False
+) -> dict[str, Record]:
     """Every record, by identity. A PV that disagrees with its volume's record changes nothing here."""
     known = dict(snapshot.history.volumes)
     is_ours = ownership(snapshot)
@@ -23,11 +27,12 @@ def catch_up(snapshot: Snapshot) -> dict[str, Record]:
                 known[identity] = records.pv_deleted(record, pv, (pv.path, identity) in places) if deleted else record
 
     for pv in snapshot.pvs:
-        if is_ours(pv) and (identity := snapshot.identity_of(pv)):
-            record = known.get(identity)
-            # With no record, a PV whose volume is elsewhere is all that tells who used that volume.
-            if is_tracked(record, pv) if record else (pv.path, identity) not in places:
-                known[identity] = records.follow(record, pv)
+        record = known.get(identity := snapshot.identity_of(pv))
+        if not identity or has_followed(record, pv) or not is_ours(pv):
+            continue
+        # With no record, a PV whose volume is elsewhere is all that tells who used that volume.
+        if is_tracked(record, pv) if record else (pv.path, identity) not in places:
+            known[identity] = records.follow(record, pv)
 
     _forget_absent(snapshot, known)
     return known

@@ -20,11 +20,15 @@ from agent.cluster.view import ClusterView
 from agent.destroy.attempt import WipeAttempt
 from agent.host.scan import Scan
 from agent.ledger.file import Ledger
+from agent.loop.at_rest import AtRest
 from agent.loop.wiring import build_reconciler
 from agent.model.reasons import Skip, SkipReason
 from agent.model.volume import Entry, Volume
 from agent.model.wipe import Refused, WipeError
+from agent.plan import manifest, records
+from agent.plan.decide import plan
 from common.contract import names
+from common.contract.conditions import Condition
 from common.kube.errors import ApiError, Unavailable
 from common.kube.resources import CLAIMS
 from common.runtime.clock import Clock
@@ -306,6 +310,28 @@ class InAgent(Wipes):
         return super().ensure(request, None)
 
 
+class CheckedAtRest(AtRest):
+    """Whenever it spares the pass some work, this does that work anyway, and compares."""
+
+    def __init__(self, world):
+        super().__init__()
+        self.world = world
+
+    def has_followed(self, record, pv):
+        known = super().has_followed(record, pv)
+        assert not known or records.follow(record, pv) == record
+        return known
+
+    def plan(self, facts):
+        step = super().plan(facts)
+        if self._unchanged(facts):
+            self.world.tally["volumes at rest"] += 1
+            anew = plan(facts)
+            assert (type(step.situation), step.action, step.record) == (type(anew.situation), anew.action, anew.record)
+            assert not manifest.patch(step, step.action, Condition())
+        return step
+
+
 class Agent:
     def __init__(self, world):
         self.world, self.api, self.paused = world, Client(world), []
@@ -328,6 +354,7 @@ class Agent:
             wake=ignore,
             new_tasks=lambda *_, **__: SeededTasks(world, self.paused),
         )
+        self.reconciler.at_rest = CheckedAtRest(world)
         meta = {"resourceVersion": "1", "uid": str(UUID(int=1)), "creationTimestamp": "2020-01-01T00:00:00Z"}
         view.nodes.remember({"metadata": meta | {"name": NODE, "labels": {names.HOSTNAME: NODE}}})
         storage_class = {"metadata": meta | {"name": CLASS}, "provisioner": "none", "reclaimPolicy": world.class_policy}

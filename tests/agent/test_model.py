@@ -63,6 +63,7 @@ def test_nothing_leaks_is_lost_or_stalls(run_model, first_seed):
     tally = json.loads(run.stdout)
     assert min(tally[what] for what in ("bind", "finished wipes", "holds", "hand on", "force away", "crashes")) > 30
     assert min(tally[what] for what in ("restore", "apply the old manifest", "deny", "alter", "hung writes")) > 30
+    assert tally["volumes at rest"] > 1000
 
 
 @pytest.mark.parametrize(
