@@ -36,6 +36,10 @@ def _about_cleaners(settings: ClassSettings, volumes: Collection[Volume]) -> Ite
             f"filesystemCleanerCommand does not apply to the devices in {settings.host_dir}, which get the default "
             "wipe; set blockCleanerCommand"
         )
+    if settings.wipe_rate and FILESYSTEM in kinds:
+        yield f"wipeRate does not slow the wipes of the mounts in {settings.host_dir}; link the devices instead"
+    if settings.wipe_rate and for_devices and not BuiltIn.parse(for_devices):
+        yield "wipeRate does not slow your own blockCleanerCommand; have that limit itself, or use a built-in cleaner"
     if for_devices and BuiltIn.parse(for_devices) == BuiltIn(FSCLEAN):
         yield f"{FSCLEAN} cannot clean a device, so those wipes would fail; move it to filesystemCleanerCommand"
     if for_mounts and (cleaner := BuiltIn.parse(for_mounts)) and cleaner.name != FSCLEAN:

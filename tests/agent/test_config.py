@@ -264,10 +264,12 @@ def test_check_under_an_ascii_locale_and_with_a_cleaner_that_cannot_apply(disks,
     for name in ("data", "données"):
         disks.tmpfs(tmp_path / "disks" / name)
     (config := tmp_path / "config").mkdir()
-    settings = f"{{hostDir: {tmp_path}/disks, blockCleanerCommand: [/scripts/shred.sh], café: 1}}"
+    settings = f"{{hostDir: {tmp_path}/disks, blockCleanerCommand: [my-cleaner], wipeRate: 9Mi, café: 1}}"
     (config / "storageClassMap").write_text(f"fast: {settings}\n")
     command = ["local-volume-provisioner", "--check", f"--config-dir={config}", f"--state-dir={tmp_path}/state"]
     for locale in ({"PYTHONIOENCODING": "ascii"}, {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}):
         output = subprocess.run(command, env=os.environ | locale, capture_output=True, text=True, check=True).stdout
         assert '"caf\\xe9" is not a setting' in output
         assert "blockCleanerCommand does not apply to the mounts" in output
+        assert "wipeRate does not slow the wipes of the mounts" in output
+        assert "wipeRate does not slow your own blockCleanerCommand" in output

@@ -8,6 +8,7 @@ from common.contract.drive import DRIVES
 from lab.guest.drives import Drive
 from lab.guest.medium import Medium
 from tests.drives.case import MIB, MIDDLE, SECRET, is_zero, on_offer
+from tests.drives.layers import appears
 
 
 @dataclass(eq=False)
@@ -16,7 +17,8 @@ class Sata(Drive):
 
     @property
     def path(self):
-        return "/dev/disk/by-path/pci-0000:00:01.1-ata-1"
+        """The controller's, since a boot does not load the driver that finds the drive."""
+        return "/sys/bus/pci/devices/0000:00:01.1"
 
     def devices(self):
         return [self._device("ide-hd", bus="ide.0", drive=f"{self.name}-medium")]
@@ -48,7 +50,8 @@ def retire_and_erase(case, drive):
 
 
 def warn(case, drive, bits):
-    case.machine.monitor.execute("qom-set", {"path": drive.name, "property": "smart_critical_warning", "value": bits})
+    setting = {"path": f"/machine/peripheral/{drive.name}", "property": "smart_critical_warning", "value": bits}
+    case.machine.monitor.execute("qom-set", setting)
 
 
 def test_a_critical_warning_withdraws_free_volumes_and_warns_claims_and_wear_does_not(case):
@@ -83,7 +86,9 @@ def test_a_sata_drive_is_asked_through_smartctl(case):
     case.machine.plug(sata := Sata(Medium(case.size), 1, case.serial()))
     without_smart = case.plug("virtio")
     case.boot()
-    case.link(sata.path, "a")
+    node = f"/dev/disk/by-id/ata-QEMU_HARDDISK_{sata.serial}"
+    case.run(f"modprobe ata_piix; until [ -e {node} ]; do sleep 0.5; done")
+    case.link(node, "a")
     case.link(without_smart.path, "b")
     start(case)
     listed(case, sata, lambda status: status.health.code == "Healthy")
@@ -113,9 +118,9 @@ def test_an_nvme_namespace_is_formatted_and_its_neighbour_is_kept(case):
 def test_only_the_agents_own_partitions_are_erased(case, served):
     drive = case.plug("scsi")
     case.boot()
-    case.run(f"printf 'label: gpt\\n2048,4096\\n6144,8192\\n' | sfdisk -q --lock {drive.path}; udevadm settle")
+    case.run(f"printf 'label: gpt\\n2048,4096\\n6144,8192\\n' | sfdisk -q --lock {drive.path}")
     for number in (1, 2):
-        case.write(f"{drive.path}-part{number}", at=MIB)
+        case.write(appears(case, f"{drive.path}-part{number}"), at=MIB)
     paths = [case.link(f"{drive.path}-part{number}", f"p{number}") for number in served]
     start(case)
     for path in paths:
