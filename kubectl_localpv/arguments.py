@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
+from common.contract.drive import DRIVES
 from common.contract.volume import ClaimRef, State
 from common.runtime import flags
 from common.runtime.errors import UsageError
@@ -15,20 +16,36 @@ _KINDS = {
     **dict.fromkeys(("po", "pod", "pods"), Kind.POD),
     **dict.fromkeys(("sts", "statefulset", "statefulsets", "statefulset.apps", "statefulsets.apps"), Kind.SET),
     **dict.fromkeys(("no", "node", "nodes"), Kind.NODE),
+    **dict.fromkeys(("drive", "drives", "localdrive", "localdrives"), Kind.DRIVE),
+    DRIVES.kind.lower() + "." + DRIVES.group: Kind.DRIVE,  # `kubectl get -o name` prints this.
 }
+_TARGETS = (Kind.DRIVE, Kind.VOLUME, Kind.NODE)
 
 
 def subjects(words: Sequence[str]) -> list[Subject]:
     """As in kubectl, each word is KIND/NAME, or the first is the kind of all the others. A bare name works too."""
-    if len(words) > 1 and words[0].lower() in _KINDS:
-        words = [f"{words[0]}/{word}" for word in words[1:]]
     found = []
-    for word in words:
+    for word in _with_kinds(words):
         kind, slash, name = word.rpartition("/")
         if (slash and kind.lower() not in _KINDS) or not flags.is_object_name(name):
             raise UsageError(f"cannot explain {word!r}; give a name, or {'|'.join(Kind)}/NAME")
         found.append(Subject(_KINDS.get(kind.lower()), name))
     return found
+
+
+def targets(words: Sequence[str]) -> list[Subject]:
+    """The kind is required, so that a name is never taken for that of a whole node."""
+    found = []
+    for word in _with_kinds(words):
+        kind, _, name = word.partition("/")
+        if _KINDS.get(kind.lower()) not in _TARGETS or not flags.is_object_name(name):
+            raise UsageError(f"{word!r} is not drive/NAME, pv/NAME or node/NAME; see kubectl localpv drives")
+        found.append(Subject(_KINDS[kind.lower()], name))
+    return found
+
+
+def _with_kinds(words: Sequence[str]) -> Sequence[str]:
+    return [f"{words[0]}/{word}" for word in words[1:]] if len(words) > 1 and words[0].lower() in _KINDS else words
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -107,7 +124,8 @@ def _parser() -> argparse.ArgumentParser:
 
     listing = add("list", "show each volume with its node, class, size, state, claim and health")
     capacity = add("capacity", "show free and used space by class and node")
-    for parser in listing, capacity:
+    drives = add("drives", "show each drive with its node, size, state and health, or why it is not used")
+    for parser in listing, capacity, drives:
         for flag, into in ("--node", "nodes"), ("--class", "classes"):
             parser.add_argument(
                 flag,
@@ -122,9 +140,9 @@ def _parser() -> argparse.ArgumentParser:
     listing.add_argument("--state", type=_states, action="extend", default=[], help=f"only these: {','.join(State)}")
     listing.add_argument("-A", "--all-namespaces", action="store_true", help="ignore -n; this is the default")
 
-    explain = add("explain", "say why a volume, claim, pod, StatefulSet or node is stuck, and what to do about it")
+    explain = add("explain", "say why a volume, claim, pod, StatefulSet, node or drive is stuck, and how to free it")
     explain.add_argument("subject", nargs="+", metavar="[KIND/]NAME", help=f"the kinds are {', '.join(Kind)}")
-    for parser in listing, capacity, explain:
+    for parser in listing, capacity, drives, explain:
         parser.add_argument("-o", "--output", choices=("wide", "json", "yaml"), default="", help="the output's form")
 
     release = add("release", "free a held or retained volume")
@@ -141,6 +159,15 @@ def _parser() -> argparse.ArgumentParser:
     replace.add_argument("claim", type=_claim_name, metavar="pvc/NAME")
     replace.add_argument("--force", action="store_true", help="even if the volume is sound or another replica is down")
 
+    cordon = add("cordon", "stop offering the volumes of drives; those that are bound stay")
+    uncordon = add("uncordon", "put cordoned or retired drives back in service")
+    retire = add("retire", "cordon drives, which are retired once no claim or kept data is left on them")
+    retire.add_argument("--erase", action="store_true", help="then erase all of each, and read it back")
+    retire.add_argument("--wait", action="store_true", help="return only when all that is done")
+    forget = add("forget", "drop missing or retired drives from the inventory")
+    for parser in cordon, uncordon, retire, forget:
+        parser.add_argument("targets", nargs="+", metavar="TARGET", help="drive/NAME, pv/NAME or node/NAME")
+
     sets = add("statefulset", "change a StatefulSet's volumeClaimTemplates")
     actions = sets.add_subparsers(title="commands", dest="action", metavar="COMMAND", required=True)
     purpose = "apply a manifest even if its volumeClaimTemplates differ; run it again to finish an interrupted change"
@@ -150,9 +177,13 @@ def _parser() -> argparse.ArgumentParser:
         "--dry-run", nargs="?", const="server", default="none", choices=("server", "none"), help="check, change nothing"
     )
     change.add_argument("--force", action="store_true", help="go ahead although an operator manages the set")
-    for parser, default, wait in (change, "10m", "for one step or pod"), (replace, "10m", "for the old claim and PV"):
+    for parser, default, wait in (
+        (change, "10m", "for one step or pod"),
+        (replace, "10m", "for the old claim and PV"),
+        (retire, "0s", "with --wait"),
+    ):
         purpose = f"the longest wait {wait}; 0s for no limit (default {default})"
         parser.add_argument("--timeout", type=flags.duration, default=default, metavar="DURATION", help=purpose)
-    for parser in release, approve, replace, change:
+    for parser in release, approve, replace, change, cordon, uncordon, retire, forget:
         parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     return root

@@ -13,12 +13,13 @@ from common.kube.transport import Transport
 from common.runtime import flags
 from common.runtime.clock import Clock
 from common.runtime.errors import UsageError
-from kubectl_localpv.arguments import parse, subjects
+from kubectl_localpv.arguments import parse, subjects, targets
 from kubectl_localpv.classify.inventory import Filter
-from kubectl_localpv.commands import release
+from kubectl_localpv.commands import drive_requests, release
 from kubectl_localpv.commands.approve_cleanup import approve_cleanup
 from kubectl_localpv.commands.capacity import show_capacity
 from kubectl_localpv.commands.explain import explain
+from kubectl_localpv.commands.list_drives import show_drives
 from kubectl_localpv.commands.list_volumes import show_volumes
 from kubectl_localpv.commands.replace import replace_claim
 from kubectl_localpv.session import Session
@@ -53,6 +54,20 @@ def _connect(options: argparse.Namespace, terminal: Terminal) -> Session:
     )
 
 
+def _ask_of_drives(options: argparse.Namespace, terminal: Terminal) -> None:
+    chosen = targets(options.targets)
+    session = _connect(options, terminal)
+    match options.command:
+        case "cordon":
+            drive_requests.cordon(session, chosen)
+        case "uncordon":
+            drive_requests.uncordon(session, chosen)
+        case "retire":
+            drive_requests.retire(session, chosen, options.erase, options.wait, options.timeout)
+        case "forget":
+            drive_requests.forget(session, chosen)
+
+
 def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
     options = parse(arguments)
     match options.command:
@@ -65,6 +80,11 @@ def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
         case "capacity":
             wanted = Filter(nodes=options.nodes, classes=options.classes)
             show_capacity(_connect(options, terminal), wanted, options.output, not options.no_headers)
+        case "drives":
+            session = _connect(options, terminal)
+            show_drives(session, options.nodes, options.classes, options.output, not options.no_headers)
+        case "cordon" | "uncordon" | "retire" | "forget":
+            _ask_of_drives(options, terminal)
         case "explain":
             asked = subjects(options.subject)
             explain(_connect(options, terminal), asked, options.output)

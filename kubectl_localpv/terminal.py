@@ -33,9 +33,9 @@ class Terminal:
         text = json.dumps(content, indent=4) + "\n" if form == "json" else yaml.safe_dump(content, sort_keys=False)
         self.output.write(text)
 
-    def volume_table(self, header: Sequence[str], rows: Sequence[Sequence[str]], with_header: bool) -> None:
+    def table(self, what: str, header: Sequence[str], rows: Sequence[Sequence[str]], with_header: bool) -> None:
         if not rows:
-            self.warn("No local volumes found.")
+            self.warn(f"No {what} found.")
             return
         lines = [[printable(cell) or NOTHING for cell in row] for row in ([header, *rows] if with_header else rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

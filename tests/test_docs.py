@@ -24,7 +24,7 @@ from common.kube.resources import CLAIMS, PODS
 from common.runtime.clock import Clock
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
 
 
 def page(name):
@@ -32,7 +32,7 @@ def page(name):
 
 
 def examples(language, text=None):
-    return re.findall(rf"^```{language}\n(.*?)^```", text or "\n".join(PAGES.values()), re.MULTILINE | re.DOTALL)
+    return re.findall(rf"^ *```{language}\n(.*?)^ *```", text or "\n".join(PAGES.values()), re.MULTILINE | re.DOTALL)
 
 
 def first_cells(text):

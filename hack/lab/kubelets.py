@@ -40,10 +40,13 @@ class KubeletLab:
         until(lambda: all(map(self._takes_pods, self.nodes)), "the nodes to be ready", timeout=180, pause=0.2)
         return list(self.nodes)
 
-    def remove_node(self, node: Machine) -> None:
-        """As a cloud does: the machine goes with its disks, and then its Node."""
+    def power_off(self, node: Machine) -> None:
         self.nodes.remove(node)
         node.power_off()
+
+    def remove_node(self, node: Machine) -> None:
+        """As a cloud does: the machine goes with its disks, and then its Node."""
+        self.power_off(node)
         self.api.request("delete", NODES, node.name)
 
     def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:

@@ -122,11 +122,12 @@ class Machine:
         self.check_running()
         return run(*self._enter, *command)
 
-    def add_filesystem(self, path: str, size: int = 32 * MIB) -> None:
-        """Mounts a new ext4 disk there."""
+    def add_filesystem(self, path: str, size: int = 32 * MIB) -> Path:
+        """Mounts a new ext4 disk there. Gives its device's name."""
         device = self._plug_in(self._disks.filesystem(size))
         self.run("mkdir", "-p", path)
         self.run("mount", device, path)
+        return device
 
     def add_device(self, path: str, size: int = 32 * MIB) -> Path:
         """Links a new, blank device there. Gives its name, which opens both on the node and here."""

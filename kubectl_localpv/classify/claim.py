@@ -1,12 +1,13 @@
 """What keeps a claim from binding or being used. Nothing here has effects."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from common.contract.objects import Claim, Node
 from common.contract.pod import Pod
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
+from kubectl_localpv.classify import drive as drives
 from kubectl_localpv.classify import fit, remedies
 from kubectl_localpv.classify import volume as volumes
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
@@ -202,11 +203,19 @@ def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Persis
         show = case.cluster.kubectl("localpv", "list", "--class", claim.storage_class)
         remedy = ("Mount or link another disk in the class's folder there, or delete a claim that this lists", show)
         found.insert(0, finding("NoneFree", message, remedy))
+    found += _withdrawn(case, {node.name for node in nodes})
     found += volumes.refused_creates((node.name for node in nodes), case.cluster)
     # In a large cluster most nodes have no agent on purpose.
     if len(nodes) <= _MOST_SHOWN:
         found += filter(None, (volumes.missing_agent(node.name, case.cluster) for node in nodes))
     return list(dict.fromkeys(found))
+
+
+def _withdrawn(case: Case, nodes: Collection[str]) -> list[Finding]:
+    """The drives that would have a free volume of the claim's class on those nodes, were they in service."""
+    near = (d for d in case.cluster.drives if d.status.node in nodes and case.claim.storage_class in d.status.classes)
+    idle = [drive for drive in near if drives.offers_nothing(drive) and drive.status.withdrawn_volumes]
+    return [entry for drive in idle[:_MOST_SHOWN] for entry in drives.diagnose(drive, case.cluster.kubectl)]
 
 
 def _mismatch(case: Case, volume: PersistentVolume, problems: Mapping[str, str]) -> Finding:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from common.contract.drive import LocalDrive
 from common.contract.volume import PersistentVolume
 from kubectl_localpv.model.rejection import Rejection
 from kubectl_localpv.model.storage import NodeIndex
@@ -31,6 +32,8 @@ def finding(cause: str, message: str, *remedies: tuple[str, str]) -> Finding:
 class ClusterView:
     nodes: NodeIndex
     volumes: Mapping[str, PersistentVolume]
+    drives: Sequence[LocalDrive]  # There are none without the CRD, or the right to list them.
+    drives_under: Mapping[str, Sequence[LocalDrive]]  # The key is the name of a PV that exists.
     duplicates: Mapping[str, Sequence[PersistentVolume]]  # These are the other PVs at each PV's node and path.
     live_agents: Mapping[str, bool] | None  # The key is a Lease's node label. None means that Leases are forbidden.
     rejections: Sequence[Rejection]  # The newest comes first.

@@ -1,5 +1,6 @@
-"""What is wrong with one node's agent and volumes."""
+"""What is wrong with one node's agent, volumes and drives."""
 
+from kubectl_localpv.classify import drive as drives
 from kubectl_localpv.classify import volume as volumes
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 
@@ -10,7 +11,10 @@ def diagnose(node: str, cluster: ClusterView) -> list[Finding]:
     found = [agent] if agent else []
     found += volumes.refused_creates([node], cluster)
     found += [entry for volume in own for entry in volumes.diagnose(volume, cluster)]
+    on_node = [drive for drive in cluster.drives if drive.status.node == node]
+    found += [entry for d in on_node if drives.offers_nothing(d) for entry in drives.diagnose(d, cluster.kubectl)]
     if not own and not found:
         look = ("See what its agent reports", cluster.kubectl("describe", "node", node))
-        return [finding("NoVolumes", f"Node {node} has no local volumes.", look)]
+        why = ("See why its drives are not used", cluster.kubectl("localpv", "drives", "--node", node))
+        return [finding("NoVolumes", f"Node {node} has no local volumes.", *([why] if on_node else []), look)]
     return list(dict.fromkeys(found))

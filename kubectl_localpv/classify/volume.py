@@ -7,7 +7,7 @@ from common.contract.cleanup import APPROVED
 from common.contract.conditions import CleanupStatus, Condition, Health, Status
 from common.contract.replacement import REPLACEMENT_STATUS, is_dead
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume, State
-from kubectl_localpv.classify import duplicates, rejections
+from kubectl_localpv.classify import drive, duplicates, rejections
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 from kubectl_localpv.text import Kubectl
 
@@ -43,6 +43,7 @@ def diagnose(volume: PersistentVolume, cluster: ClusterView) -> list[Finding]:
         found.append(finding("NotAdopted", message, look))
     if volume.published and (not volume.claim_uid or volume.released or volume.health):
         found.append(missing_agent(node, cluster))
+    found += drive.out_of_service(cluster.drives_under.get(volume.name, ()), kubectl)
     return [entry for entry in found if entry]
 
 

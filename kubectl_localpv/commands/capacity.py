@@ -6,6 +6,7 @@ from itertools import groupby
 from common.kube.documents import Json
 from kubectl_localpv.classify.capacity import Totals, add_up
 from kubectl_localpv.classify.inventory import Filter, Row, select
+from kubectl_localpv.commands.list_drives import mention_withdrawn
 from kubectl_localpv.observe.storage import read_nodes, read_volumes
 from kubectl_localpv.session import Session
 from kubectl_localpv.terminal import DOCUMENT_FORMS
@@ -31,7 +32,8 @@ def show_capacity(session: Session, wanted: Filter, form: str, with_header: bool
         sizes = [totals.total, totals.used, totals.free, totals.unavailable, *[totals.largest_free] * wide]
         bar = [terminal.bar(totals.total - totals.free, totals.total)] if bars else []
         lines.append([name, node, str(totals.volumes), str(totals.free_volumes), *map(size, sizes), *bar])
-    terminal.volume_table(header, lines, with_header)
+    terminal.table("local volumes", header, lines, with_header)
+    mention_withdrawn(session, wanted.nodes, wanted.classes)
 
 
 def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, str, Totals]]:

@@ -1,14 +1,17 @@
-"""`explain`: says why volumes, claims, pods, StatefulSets or nodes are stuck, and what to do about it."""
+"""`explain`: says why volumes, claims, pods, StatefulSets, nodes or drives are stuck, and what to do about it."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
+from common.contract.drive import LocalDrive
 from common.kube.documents import Json
 from common.kube.errors import Forbidden
 from common.runtime.errors import UsageError
-from kubectl_localpv.classify import claim, duplicates, node, volume, workload
+from kubectl_localpv.classify import claim, drive, duplicates, node, volume, workload
+from kubectl_localpv.classify.drive_requests import reached_by
 from kubectl_localpv.classify.finding import ClusterView, Finding
 from kubectl_localpv.model.subject import Kind, Subject
+from kubectl_localpv.observe.drives import read_drives
 from kubectl_localpv.observe.snapshot import Snapshot
 from kubectl_localpv.session import Session
 from kubectl_localpv.terminal import DOCUMENT_FORMS, Terminal
@@ -18,7 +21,8 @@ _NOUNS = {Kind.CLAIM: "claim", Kind.POD: "pod", Kind.SET: "StatefulSet", Kind.VO
 
 def explain(session: Session, subjects: Sequence[Subject], form: str) -> None:
     """As kubectl does, this shows the subjects that exist before it fails for those that do not."""
-    explainer = _Explainer(session, about_pods=any(s.kind not in (Kind.VOLUME, Kind.NODE) for s in subjects))
+    about_pods = any(subject.kind not in (Kind.VOLUME, Kind.NODE, Kind.DRIVE) for subject in subjects)
+    explainer = _Explainer(session, about_pods)
     answers: dict[Subject, list[Finding]] = {}
     errors = []
     for subject in subjects:
@@ -43,6 +47,10 @@ class _Explainer:
         if subject.kind:
             if name in self._names(subject.kind):
                 return [subject]
+            if subject.kind is Kind.DRIVE:
+                with self._session.needing_drives():
+                    read_drives(self._session.api, name=name)  # This fails if the CRD or a permission is missing.
+                raise UsageError(f"there is no drive {name}; see kubectl localpv drives")
             if subject.kind in (Kind.VOLUME, Kind.NODE):
                 raise UsageError(f"there is no {_NOUNS[subject.kind]} {name}; see kubectl localpv list")
             raise UsageError(
@@ -62,6 +70,14 @@ class _Explainer:
     def diagnose(self, subject: Subject) -> list[Finding]:
         seen, name, namespace = self._seen, subject.name, self._session.namespace
         match subject.kind:
+            case Kind.DRIVE:
+                (asked,) = reached_by(subject, seen.drives)
+                found = drive.diagnose(asked, self._session.kubectl)
+                fine = f"Nothing is wrong with the drive {drive.describe(asked)}."
+            case Kind.VOLUME if name not in seen.volumes:
+                idle = filter(drive.offers_nothing, reached_by(subject, seen.drives))
+                found = [entry for each in idle for entry in drive.diagnose(each, self._session.kubectl)]
+                fine = f"{name} has just been published again."
             case Kind.VOLUME:
                 if not (pv := seen.volumes[name]).path:
                     raise UsageError(f"{name} is not a local volume; see kubectl describe pv {name}")
@@ -93,7 +109,11 @@ class _Explainer:
             case Kind.SET:
                 return seen.stateful_sets
             case Kind.VOLUME:
-                return seen.volumes
+                # A PV that was withdrawn can be explained by its drive.
+                idle = filter(drive.offers_nothing, seen.drives)
+                return {*seen.volumes, *(name for each in idle for name in each.status.withdrawn_volumes)}
+            case Kind.DRIVE:
+                return {each.name for each in seen.drives}
             case Kind.NODE:
                 # A Node that is gone can still be explained while it has volumes.
                 return {*seen.nodes.by_name, *(seen.nodes.node_of(pv) for pv in seen.volumes.values() if pv.path)}
@@ -101,7 +121,13 @@ class _Explainer:
     @cached_property
     def _cluster(self) -> ClusterView:
         seen = self._seen
+        drives_under: dict[str, list[LocalDrive]] = {}
+        for each in seen.drives:
+            for name in each.status.volumes:
+                drives_under.setdefault(name, []).append(each)
         return ClusterView(
+            drives=seen.drives,
+            drives_under=drives_under,
             nodes=seen.nodes,
             volumes=seen.volumes,
             duplicates=duplicates.find(seen.volumes.values(), seen.nodes),

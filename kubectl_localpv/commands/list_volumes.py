@@ -3,6 +3,7 @@
 from common.contract import names
 from common.kube.documents import Json
 from kubectl_localpv.classify.inventory import Filter, Row, select
+from kubectl_localpv.commands.list_drives import mention_withdrawn
 from kubectl_localpv.observe.storage import read_nodes, read_volumes
 from kubectl_localpv.session import Session
 from kubectl_localpv.terminal import DOCUMENT_FORMS
@@ -19,7 +20,9 @@ def show_volumes(session: Session, wanted: Filter, form: str, with_header: bool)
         session.terminal.document({"items": [_item(row) for row in rows]}, form)
     else:
         header = _WIDE_COLUMNS if form == "wide" else _COLUMNS
-        session.terminal.volume_table(header, [_cells(row)[: len(header)] for row in rows], with_header)
+        session.terminal.table("local volumes", header, [_cells(row)[: len(header)] for row in rows], with_header)
+        if not (wanted.states or wanted.claim_namespace):
+            mention_withdrawn(session, wanted.nodes, wanted.classes)
 
 
 def _item(row: Row) -> Json:

@@ -1,4 +1,4 @@
-"""What `explain` is asked about."""
+"""What a command is asked about."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -10,6 +10,7 @@ class Kind(StrEnum):
     SET = "sts"
     VOLUME = "pv"
     NODE = "node"
+    DRIVE = "drive"
 
 
 class Subject(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property
 
+from common.contract.drive import LocalDrive
 from common.contract.objects import Claim
 from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
@@ -14,6 +15,7 @@ from common.kube.resources import CLAIMS, PODS, STATEFUL_SETS, VOLUMES
 from kubectl_localpv.model.rejection import Rejection
 from kubectl_localpv.model.storage import NodeIndex, Storage
 from kubectl_localpv.observe.agents import read_live_agents
+from kubectl_localpv.observe.drives import read_drives_if_possible
 from kubectl_localpv.observe.rejections import last_agent_write, read_rejections
 from kubectl_localpv.observe.storage import read_classes, read_nodes
 
@@ -45,6 +47,10 @@ class Snapshot:
             volume = PersistentVolume.decode(document)
             volumes[volume.name], self.agent_writes[volume.name] = volume, last_agent_write(document)
         return volumes
+
+    @cached_property
+    def drives(self) -> list[LocalDrive]:
+        return read_drives_if_possible(self._api)
 
     @cached_property
     def nodes(self) -> NodeIndex:

@@ -73,4 +73,4 @@ class Installation:
 
     def close(self):
         if self._installed:
-            self.lab.helm("uninstall", self.name, f"--namespace={self.name}")
+            self.lab.helm("uninstall", self.name, f"--namespace={self.name}", "--ignore-not-found")
