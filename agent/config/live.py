@@ -4,7 +4,7 @@ from pathlib import Path
 
 import structlog
 
-from agent.config.load import load, read_folder
+from agent.config.load import BadClasses, load, read_folder
 from common.runtime.errors import UsageError
 
 log = structlog.get_logger()
@@ -36,6 +36,10 @@ class LiveConfig:
                 self.error = str(error)
                 self.rejected += 1
                 log.error("the new config is rejected, and the last good one stays in force", error=self.error)
+            # The last good config may make weaker volumes than the operator has just asked for.
+            if isinstance(error, BadClasses) and not error.preparing <= self.current.paused:
+                self.current = self.current.pausing(self.current.paused | error.preparing)
+                return True
             return False
         changed = loaded.config != self.current
         self.current, self.warnings, self.error = loaded.config, loaded.warnings, ""

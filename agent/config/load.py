@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from agent.config.document import Document, Where, parse
-from agent.config.model import Config
+from agent.config.model import Config, speaks_of_prepare
 from common.runtime.errors import UsageError
 
 MAX_BYTES = 1 << 20  # a ConfigMap's own limit
@@ -25,6 +25,14 @@ _PROBLEMS = {
     "dict_type": "must be a mapping of name: value lines; check the indentation",
     "model_type": "must be a mapping of setting: value lines; check the indentation",
 }
+
+
+class BadClasses(UsageError):
+    """`preparing` are those of the classes with a mistake that have `prepare`, or something like it."""
+
+    def __init__(self, message: str, preparing: frozenset[str]) -> None:
+        super().__init__(message)
+        self.preparing = preparing
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +77,17 @@ def load(files: Mapping[str, bytes]) -> Loaded:
     try:
         config = Config.model_validate(values, context=unknown)
     except ValidationError as error:
-        raise UsageError(_explain(error.errors()[0], by_name)) from None
+        message = _explain(error.errors()[0], by_name)
+        if preparing := _preparing(error.errors(), by_name.get("storageClassMap")):
+            raise BadClasses(message, preparing) from None
+        raise UsageError(message) from None
     return Loaded(config, tuple(f'"{key}" is not a setting, and is ignored' for key in dict.fromkeys(unknown)))
+
+
+def _preparing(errors: list[ErrorDetails], document: Document | None) -> frozenset[str]:
+    written = document.value if document and isinstance(document.value, dict) else {}
+    broken = {error["loc"][1] for error in errors if error["loc"][:1] == ("storageClassMap",) and error["loc"][1:]}
+    return frozenset(name for name in written if name in broken and speaks_of_prepare(written[name]))
 
 
 def _explain(error: ErrorDetails, documents: Mapping[str, Document]) -> str:

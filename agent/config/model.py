@@ -31,6 +31,8 @@ from agent.model.cleaners import BuiltIn
 from common.kube.documents import Json
 
 NEAR_MISS = 0.75  # difflib's ratio; catches `blockCleaner` and `cleanerCommand` for `blockCleanerCommand`
+MOST_SLICES = 256  # LVM's metadata for this many fits in the first MiB of a drive
+SMALLEST_SLICE = 4 << 20
 
 
 def _refuse(key: str, problem: str) -> PydanticCustomError:
@@ -65,6 +67,8 @@ class Section(BaseModel):
                 raise _refuse(key, f"is not a setting; use {', '.join(known.values())}")
             elif key.lower() in ClassSettings.keys() | DeviceSelector.keys():
                 raise _refuse(key, "is in the wrong place; indent it under its class or deviceSelector")
+            elif speaks_of_prepare({key: value}):
+                raise _refuse(key, f"is not a setting; indent {', '.join(Prepare.keys().values())} under prepare")
             elif isinstance(info.context, list):
                 info.context.append(key)
         return {key: value for key, value in matched.items() if value not in (None, "") or key == "deviceSelector"}
@@ -120,6 +124,48 @@ class DeviceSelector(Section):
         return self
 
 
+class Prepare(Section):
+    stripe: bool = False
+    min_drives: int = 1
+    slices: int = 1
+    slice_size: Bytes | None = None
+    encrypt: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_is_empty(cls, written: object) -> object:
+        """Elsewhere an empty key is the same as none, but an `encrypt:` that lost its value must not mean false."""
+        for key, value in written.items() if isinstance(written, dict) else ():
+            if key.lower() == "encrypt" and value in (None, ""):
+                raise _refuse(key, "has no value; give true or false")
+        return written
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.min_drives < 1:
+            raise _refuse("minDrives", "must be 1 or more")
+        if self.min_drives > 1 and not self.stripe:
+            raise _refuse("minDrives", "applies only to a stripe; set stripe: true, or remove it")
+        if not 1 <= self.slices <= MOST_SLICES:
+            raise _refuse("slices", f"must be from 1 to {MOST_SLICES}")
+        if self.slice_size is not None and "slices" in self.model_fields_set:
+            raise _refuse("sliceSize", "cannot be given together with slices; remove one")
+        if self.slice_size is not None and self.slice_size < SMALLEST_SLICE:
+            raise _refuse("sliceSize", "is below 4Mi; give it a unit, as in 500Gi")
+        return self
+
+
+def speaks_of_prepare(written: object) -> bool:
+    """Whether any key in it, at any depth, is `prepare` or one of its settings, or is close to one."""
+    if not isinstance(written, dict):
+        return isinstance(written, list) and any(map(speaks_of_prepare, written))
+    words = ["prepare", *Prepare.keys()]
+    return any(
+        difflib.get_close_matches(key.lower(), words, 1, NEAR_MISS) or speaks_of_prepare(value)
+        for key, value in written.items()
+    )
+
+
 class TopFolderSettings(Section):
     owner: UserId | None = None
     group: UserId | None = None
@@ -167,6 +213,22 @@ class ClassSettings(FolderSettings):
     min_volumes: NonNegativeInt = 0
     top_folder: TopFolderSettings = Field(default_factory=TopFolderSettings)
     more_folders: tuple[FolderSettings, ...] = ()
+    prepare: Prepare | None = None  # for the drives of each of the class's rules
+
+    @model_validator(mode="after")
+    def _has_drives_to_prepare(self) -> Self:
+        if not self.prepare:
+            return self
+        folders: list[FolderSettings] = [self, *self.more_folders]
+        if not (rules := [each.device_selector for each in folders if each.device_selector]):
+            raise _refuse("prepare", "builds only on drives that a deviceSelector takes; add one")
+        if self.shared:
+            raise _refuse("prepare", "cannot build on drives that other nodes share; remove it, or the selector")
+        if not self.verify_disk_identity:
+            raise _refuse("prepare", "needs verifyDiskIdentity; remove verifyDiskIdentity: false")
+        if any(rule.max_count and rule.max_count < self.prepare.min_drives for rule in rules):
+            raise _refuse("prepare", "has a minDrives above the deviceSelector's maxCount; lower it")
+        return self
 
     @model_validator(mode="after")
     def _folders_differ(self) -> Self:
@@ -219,6 +281,17 @@ class Config(Section):
     taint_key: LabelKey = Field("", alias="provisionerNotReadyNodeTaintKey")
     min_resync_period: Seconds = 300
     use_alpha_api: bool = Field(False, alias="useAlphaAPI")
+    _paused: frozenset[str] = frozenset()
+
+    @property
+    def paused(self) -> frozenset[str]:
+        """The classes that publish nothing new, because a newer config that was rejected would prepare their drives."""
+        return self._paused
+
+    def pausing(self, classes: frozenset[str]) -> Self:
+        config = self.model_copy()
+        config._paused = classes
+        return config
 
     def serves(self, host_path: str) -> bool:
         """Whether that path would be an entry of any class."""

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agent.config.live import LiveConfig
 from agent.config.load import load, read_folder
 from agent.config.patterns import matches
 from common.runtime.errors import UsageError
@@ -126,6 +127,18 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(f"{n}: &{n} [{f'*{p},' * 9}]\n" f
         ("  moreFolders: [{hostDir: /b, volumeMode: Block}]\n", "moreFolders.volumeMode is not a setting; use hostDir"),
         ("  moreFolders: [{hostDir: /mnt/fast/}]\n", "moreFolders repeats a hostDir"),
         ("  selector: [{matchExpressions: [{key: a, operator: In}]}]\n", "In needs values"),
+        ("  prepare: {}\n", "prepare builds only on drives that a deviceSelector takes"),
+        ("  prepare: {encrpyt: true}\n", "prepare.encrpyt is not a setting; did you mean encrypt?"),
+        ("  prepare: {cipher: aes}\n", "prepare.cipher is not a setting; use stripe, "),
+        ("  prepare: {encrypt: }\n", "prepare.encrypt has no value"),
+        ("  prepair: {encrypt: true}\n", "did you mean prepare?"),
+        ("  prep: {encrypt: true}\n", "prep is not a setting; indent stripe, "),
+        ("  prepare:\n  encrypt: true\n", 'line 8: class "fast": encrypt is not a setting; indent'),
+        ("  prepare: {slices: 0}\n", "prepare.slices must be from 1 to 256"),
+        ("  prepare: {slices: 1, sliceSize: 1Gi}\n", "sliceSize cannot be given together with slices"),
+        ("  prepare: {sliceSize: 500}\n", "sliceSize is below 4Mi"),
+        ("  prepare: {minDrives: 2}\n", "minDrives applies only to a stripe"),
+        ("  deviceSelector: {maxCount: 1}\n  prepare: {stripe: on, minDrives: 2}\n", "minDrives above the"),
     ],
     ids=lambda text: text[:30],
 )
@@ -161,6 +174,20 @@ def test_other_unknown_keys_only_warn():
     loaded = parse(CLEAN | {"README": "{{ not YAML", "storageClassMap": CLASSES + "  owner: dba\n"})
     assert loaded.config == parse(CLEAN).config
     assert [warning.split('"')[1] for warning in loaded.warnings] == ["README", "owner"]
+
+
+def test_a_mistake_in_prepare_pauses_that_class_until_it_is_mended(tmp_path):
+    file, good = tmp_path / "storageClassMap", "slow: {hostDir: /b}\n" + CLASSES + "  deviceSelector: {types: [disk]}\n"
+    file.write_text(good)
+    live = LiveConfig(tmp_path)
+    for added, changed, paused in [
+        ("  fsTyp: xfs\n", False, set()),
+        ("  prepar: {encrypt: true}\n", True, {"fast"}),
+        ("  prepare: {encrypt: true, slice: 2}\n", False, {"fast"}),
+        ("", True, set()),
+    ]:
+        file.write_text(good + added)
+        assert (live.reload(), live.current.paused, bool(live.error)) == (changed, paused, bool(added))
 
 
 def test_the_size_limit(tmp_path):
