@@ -3,9 +3,11 @@
 import argparse
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from agent.apply.counters import PREFIX
 from agent.apply.jobs import Jobs
@@ -37,6 +39,9 @@ from common.kube.transport import Transport
 from common.runtime import flags, logs
 from common.runtime.clock import Clock
 from common.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from agent.prepare.preparer import Preparer
 
 PROGRAM = "local-volume-provisioner"
 
@@ -74,6 +79,12 @@ def _run() -> int:
     return _wire(options, config, node_name, state_dir, clock).run()
 
 
+def _preparer(ledger: Ledger, state_dir: Path, node_name: str, clock: Clock, wake: Callable[[], None]) -> "Preparer":
+    from agent.prepare.preparer import Preparer  # only a node that prepares drives pays for this in memory
+
+    return Preparer(ledger, state_dir, node_name, clock, wake)
+
+
 def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state_dir: Path, clock: Clock) -> Daemon:
     daemon = Daemon(PROGRAM, PREFIX, options, clock)
     signals = Signals(clock)
@@ -88,7 +99,11 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     api = daemon.api.guarded(lambda: elector.leading and not signals.stopping)
     events = Recorder(daemon.api, PROGRAM, node_name)
     jobs = Jobs(api, flags.own_namespace(api.transport.namespace), node_name, state_dir, os.environ, signals.wake)
-    wipes = Wipes(api, jobs, state_dir, options.max_concurrent_wipes, signals.wake)
+
+    def wipe_ended() -> None:
+        (signals.host_changed if ledger.history.groups else signals.wake)()  # it may have given a slice a new key
+
+    wipes = Wipes(api, jobs, state_dir, options.max_concurrent_wipes, wipe_ended)
     hints = SchedulerHints(api)
 
     def pv_changed(change: Change[PersistentVolume]) -> None:
@@ -98,7 +113,8 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     view = ClusterView(api, node_name, signals.wake, pv_changed, elector.poke)
     ledger = Ledger(state_dir, clock)
     scanner = Scanner(clock, options.health_check_period, signals.read_answered)
-    discovery = Discovery(scanner, Selector(clock, signals.host_changed), view, ledger)
+    new_preparer = partial(_preparer, ledger, state_dir, node_name, clock, signals.host_changed)
+    discovery = Discovery(scanner, Selector(clock, signals.host_changed), view, ledger, new_preparer)
     reconciler = build_reconciler(
         api=api,
         ledger=ledger,

@@ -6,10 +6,9 @@ set -euo pipefail
 source "$(dirname "$0")/env.sh"
 
 ((EUID == 0)) || die "the guest's image is built in a chroot, so run this as root"
-need qemu-system-x86_64:qemu-system-x86 mmdebstrap:mmdebstrap socat:socat cpio:cpio \
-  mkfs.ext4:e2fsprogs openssl:openssl setpriv:util-linux
+need_guest
+need openssl:openssl setpriv:util-linux
 need_tools etcd kube-apiserver kube-controller-manager
-python -m lab.guest.image
 
 # The tests of one file run together, within the time of the first.
 exec pytest -o testpaths=tests/drives --timeout=1800 "$@"

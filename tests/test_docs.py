@@ -15,7 +15,7 @@ import yaml
 
 from agent import main as agent
 from agent.config.load import load
-from agent.config.model import ClassSettings, Config, DeviceSelector
+from agent.config.model import ClassSettings, Config, DeviceSelector, Prepare
 from agent.ledger.file import Ledger
 from agent.plan.situations import Situation
 from cleanup_controller import options as cleanup
@@ -56,6 +56,7 @@ def test_every_key_label_and_variable_is_in_the_reference():
     wanted = {*Config.keys().values(), *ClassSettings.keys().values(), *labels, *variables} - {""}
     assert wanted - first_cells(page("configuration.md")) == set()
     assert set(DeviceSelector.keys().values()) - first_cells(page("disks.md")) == set()
+    assert set(Prepare.keys().values()) - first_cells(page("prepare.md")) == set()
 
 
 def test_the_config_examples_load_with_no_warning():
@@ -71,8 +72,8 @@ def test_the_config_examples_load_with_no_warning():
         assert not loaded.warnings
 
 
-def test_the_server_accepts_the_getting_started_example(cluster):
-    (text,) = examples("yaml", page("getting-started.md"))
+def test_the_server_accepts_the_first_pod(cluster):
+    text = (ROOT / "deploy/first-pod.yaml").read_text()
     for resource, document in zip((CLAIMS, PODS), yaml.safe_load_all(text), strict=True):
         strict = {"dryRun": "All", "fieldValidation": "Strict"}
         assert cluster.api.create(resource, document, cluster.namespace, strict)["kind"] == resource.kind

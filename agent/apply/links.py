@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import structlog
 
 from agent.host.selection.selector import Link
+from agent.model.group import MAPPER, MAPPING_PREFIX
 
 log = structlog.get_logger()
 
@@ -26,8 +27,12 @@ def make_links(links: Mapping[str, Link]) -> tuple[bool, list[str]]:
             problems.append(f"cannot link {host_path}: {error.strerror}; a deviceSelector needs to write its folder")
             continue
         changed = True
-        if not link.target:
-            log.warning("a selected disk is gone, so its link is removed", link=host_path, disk=link.identity)
+        if (link.target or current).startswith(f"{MAPPER}/{MAPPING_PREFIX}"):
+            log.info("linked a slice" if link.target else "removed the link to a slice", link=host_path)
+        elif not link.target:
+            log.warning(
+                "a selected disk is gone or given up, so its link is removed", link=host_path, disk=link.identity
+            )
         elif "/by-id/" in link.target:
             log.info("linked a disk", link=host_path, target=link.target)
         else:

@@ -1,11 +1,12 @@
 """One try at a wipe, from its lock to its verification. The agent and a Job both run this."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from agent.destroy import checks
+from agent.destroy import checks, keys
 from agent.destroy.custom_cleaner import run_cleaner
 from agent.destroy.device import DeviceWiper
 from agent.destroy.filesystem import finish_filesystem, unprotect, wipe_filesystem
@@ -51,6 +52,7 @@ class WipeAttempt:
         self._api = api
         self._state_dir = state_dir
         self._others = others
+        self._encrypted = request.slice if request.slice and request.slice.encrypted else None
         self._destroying = False
         self._stop_reason = ""
         self._stopped = threading.Event()
@@ -65,11 +67,14 @@ class WipeAttempt:
             if not may_begin():
                 raise Stopped("this process no longer leads")
             lower_io_priority()
-            cleaner = BuiltIn.parse(request.command) if request.command else None
-            if request.command and cleaner is None:
-                level = self._run_custom(request.command, lock)
+            if self._encrypted:
+                self._tick(None)
+                self._destroying = True
+                keys.replace_key(self._state_dir, self._encrypted)
+                # The class's own cleaner then works through the new key, so that what it leaves can be read.
+                level = f"{keys.LEVEL}, then {self._run_cleaner(lock)}" if request.command else keys.LEVEL
             else:
-                level = self._run_built_in(cleaner)
+                level = self._run_cleaner(lock)
             self._tick(None)
             self.lock.write_report(Report(request.release, level=level))
             return level
@@ -109,9 +114,14 @@ class WipeAttempt:
             if isinstance(error, OSError):
                 where = f' at "{error.filename}"' if error.filename else ""
                 told = f"{error.strerror}{where}; check the disk, and the kernel's log on the node"
-            raise (WipeError if self._destroying else Refused)(told) from None
+            refusal = type(error) if isinstance(error, Refused) else Refused
+            raise (WipeError if self._destroying else refusal)(told) from None
 
     def _check(self) -> None:
+        if self._encrypted and keys.is_closed(self._encrypted):  # it has no key, or an earlier try was cut short
+            with keys.the_logical_volume(self._encrypted, os.O_RDONLY):
+                checks.ask_server(self._api, self.request)
+            return
         self._free_the_device()
         with self._open():
             checks.ask_server(self._api, self.request)
@@ -123,6 +133,11 @@ class WipeAttempt:
 
     def _open(self, exclusive: bool = True, write: bool = False) -> AbstractContextManager[tuple[int, Volume]]:
         return checks.the_recorded_volume(self.request, exclusive, write)
+
+    def _run_cleaner(self, lock: int) -> str:
+        command = self.request.command
+        cleaner = BuiltIn.parse(command) if command else None
+        return self._run_custom(command, lock) if command and cleaner is None else self._run_built_in(cleaner)
 
     def _run_built_in(self, cleaner: BuiltIn | None) -> str:
         with self._open(write=True) as (descriptor, volume):
@@ -151,7 +166,13 @@ class WipeAttempt:
                 unprotect(descriptor)
         self._destroying = True
         variable = "LOCAL_PV_BLKDEVICE" if self.request.kind == BLOCK else "LOCAL_PV_FILESYSTEM"
-        run_cleaner(command, {variable: self.request.path}, lock, self._tick_and_identify)
+        run_cleaner(
+            command,
+            {variable: self.request.path},
+            lock,
+            self._tick_and_identify,
+            shares_drives=bool(self.request.slice),
+        )
         with self._open(exclusive=False) as (descriptor, volume):
             if volume.kind == BLOCK:
                 zero = DeviceWiper(descriptor, volume, self._tick).reads_as_zero()

@@ -12,7 +12,7 @@ from agent.host.contents import DIRECT
 from agent.host.identify import open_volume
 from agent.host.sysfs import Sysfs
 from agent.model.volume import BLOCK, NotAVolume, Volume
-from agent.model.wipe import Refused, WipeRequest
+from agent.model.wipe import InUse, Refused, WipeRequest
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.resources import VOLUMES
@@ -69,7 +69,7 @@ def the_recorded_volume(
             raise Refused(f"{request.host_path}: {error}") from None
         except OSError as error:
             if error.errno == errno.EBUSY:
-                raise Refused(f"{request.host_path} is {_what_keeps_it_busy(request)}") from None
+                raise InUse(f"{request.host_path} is {_what_keeps_it_busy(request)}") from None
             raise Refused(f"{request.host_path} cannot be opened: {error.strerror}; check the disk") from None
         if not request.is_for(volume):
             raise Refused(f"{request.host_path} is now {' '.join(volume.marks)}, not {request.identity}")
@@ -93,7 +93,7 @@ def no_loop_is_stacked(request: WipeRequest, volume: Volume) -> None:
     device = sysfs.by_number(volume.device)
     if device and (loops := sysfs.loops_on(device)):
         way_out = f"if no pod uses it, run losetup -d /dev/{loops[0]} on the node"
-        raise Refused(f"{request.host_path} is in use by {loops[0]}; {way_out}")
+        raise InUse(f"{request.host_path} is in use by {loops[0]}; {way_out}")
 
 
 def nothing_is_mounted_inside(request: WipeRequest, descriptor: int) -> None:
@@ -103,7 +103,7 @@ def nothing_is_mounted_inside(request: WipeRequest, descriptor: int) -> None:
     for mount in table.values():
         if mount.parent == own.id:
             inside = request.host_path + mount.point.removeprefix(own.point)
-            raise Refused(f"{inside} is another mount inside the volume; unmount it on the node")
+            raise InUse(f"{inside} is another mount inside the volume; unmount it on the node")
 
 
 def path_still_leads_to_it(request: WipeRequest) -> None:

@@ -12,14 +12,18 @@ from agent.model.wipe import Tick, WipeError
 # Leads the cleaner's process group and holds the volume's lock. Its input is a pipe that only the agent has open, so
 # however the agent ends, the group is killed before the lock is let go.
 _WATCHDOG = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0")
+# With this capability, the kernel passes a command such as `nvme format` from a slice on to the whole drive under it.
+_NO_DRIVE_COMMANDS = ("setpriv", "--bounding-set=-sys_rawio", "--inh-caps=-sys_rawio", "--")
 
 
-def run_cleaner(command: Sequence[str], variables: Mapping[str, str], lock: int, tick: Tick) -> None:
+def run_cleaner(
+    command: Sequence[str], variables: Mapping[str, str], lock: int, tick: Tick, shares_drives: bool = False
+) -> None:
     quiet = subprocess.DEVNULL
     with subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, stdout=quiet, process_group=0, pass_fds=[lock]) as watchdog:
         try:
             cleaner = subprocess.Popen(
-                command,
+                (*_NO_DRIVE_COMMANDS, *command) if shares_drives else command,
                 env={**os.environ, **variables},
                 stdin=quiet,
                 stdout=subprocess.PIPE,

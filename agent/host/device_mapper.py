@@ -1,24 +1,37 @@
-"""The device mapper's control calls, for the two things that sysfs does not tell. They need no dmsetup and no udev."""
+"""The device mapper's control calls, for what sysfs does not tell. They need no dmsetup and no udev."""
 
+import errno
 import fcntl
 import os
 import struct
 
-REMOVE, _STATUS, _TABLE_STATUS = 4, 7, 12
-_HEADER = struct.Struct("=3IIIIiIIIQ264x")  # struct dm_ioctl
+REMOVE, _STATUS, _TABLE_STATUS, _TARGET_VERSION = 4, 7, 12, 17
+_HEADER = struct.Struct("=3IIIIiIIIQ128s136x")  # struct dm_ioctl
 _TARGET = struct.Struct("=QQiI16s")  # struct dm_target_spec, which its parameters follow
 _WANT_TABLE = 1 << 4
 
 
-def call(command: int, device: int, flags: int = 0, dev: str = "/dev") -> bytearray:
+def call(command: int, device: int, flags: int = 0, dev: str = "/dev", name: str = "") -> bytearray:
+    """It is about a device number or a name, and not both."""
     buffer = bytearray(4096)
-    _HEADER.pack_into(buffer, 0, 4, 0, 0, len(buffer), _HEADER.size, 0, 0, flags, 0, 0, device)
+    _HEADER.pack_into(buffer, 0, 4, 0, 0, len(buffer), _HEADER.size, 0, 0, flags, 0, 0, device, name.encode())
     control = os.open(f"{dev}/mapper/control", os.O_RDONLY)
     try:
         fcntl.ioctl(control, 0xC138FD00 + command, buffer)
     finally:
         os.close(control)
     return buffer
+
+
+def has_target(name: str) -> bool:
+    """Asking makes the kernel load the target's module. One before 5.4 cannot be asked, and is taken to have it."""
+    try:
+        call(_TARGET_VERSION, 0, name=name)
+    except PermissionError:
+        raise
+    except OSError as error:
+        return error.errno == errno.ENOTTY
+    return True
 
 
 def open_count(device: int) -> int:

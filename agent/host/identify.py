@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from agent.host import mounts
 from agent.host.mounts import Mount
-from agent.host.sysfs import Sysfs, block_number
+from agent.host.sysfs import BlockDevice, Sysfs, block_number
 from agent.host.top_folder import read_top_folder
 from agent.model.drive import Drive
 from agent.model.marks import as_mark, token
@@ -63,6 +63,10 @@ def _device(descriptor: int, sysfs: Sysfs) -> Volume:
     device = sysfs.by_number(status.st_rdev) if stat.S_ISBLK(status.st_mode) else None
     if not device or not device.size:
         raise NotAVolume(SkipReason.NO_MEDIUM, "the device is detached or has no size", "attach its disk")
+    return as_volume(device)
+
+
+def as_volume(device: BlockDevice) -> Volume:
     return Volume(
         identity=device.identity,
         marks=device.marks,

@@ -40,8 +40,21 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
     )
     volumes = sorted(pair(snapshot, history.volumes), key=lambda facts: facts.path)
     selection = Selector(clock, lambda: None, patient=False).select(
-        config.classes, Taken.of(history, scan.entries, (), config.classes)
+        config.classes, Taken.of(history, scan.entries, (), config)
     )
+    layouts: list[tuple[str, str]] = []
+    if selection.pools or history.groups:
+        from agent.prepare.preview import preview  # the agent loads this module, and may have no need for that one
+
+        layouts += preview(
+            config=config,
+            history=history,
+            entries=scan.entries,
+            selection=selection,
+            state_dir=state_dir,
+            node_name=node_name,
+            clock=clock,
+        )
 
     lines = [f"warning: {warning}" for warning in loaded.warnings]
     for name, settings in sorted(config.classes.items()):
@@ -50,6 +63,7 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
         own = [facts for facts in volumes if facts.entry and facts.entry.storage_class == name]
         lines += [f"  {_describe(facts, blank.get(facts.path))}" for facts in own] or ["  no entries"]
         lines += [f"  device   {v.device}: {v.code}: {v.detail}" for v in selection.verdicts if v.storage_class == name]
+        lines += [f"  prepare  {line}" for storage_class, line in layouts if storage_class == name]
     lines += [] if config.classes else ["no class is configured"]
     lines += [f"warning: {notice}" for notice in scan.notices] + [f"error: {problem}" for problem in scan.problems]
     report = "\n".join(map(printable, lines))

@@ -1,21 +1,32 @@
-"""Keeps the scan of the host current, and with it the links of the drives that a deviceSelector takes."""
+"""Keeps the scan of the host current, and with it the links of the drives that a deviceSelector takes or prepares."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from agent.apply.links import make_links
 from agent.cluster.view import ClusterView
 from agent.config.model import Config, sources
 from agent.host.scan import Scan, Scanner
-from agent.host.selection.selector import Selection, Selector, Taken, Verdict
+from agent.host.selection.selector import Link, Selection, Selector, Taken, Verdict
 from agent.ledger.file import Ledger
 from agent.model.marks import KnownVolumes
 from common.contract.volume import PersistentVolume
 
+if TYPE_CHECKING:
+    from agent.prepare.preparer import Preparer
+
 
 class Discovery:
-    def __init__(self, scanner: Scanner, selector: Selector, view: ClusterView, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        scanner: Scanner,
+        selector: Selector,
+        view: ClusterView,
+        ledger: Ledger,
+        new_preparer: Callable[[], "Preparer"],
+    ) -> None:
         self.scan = Scan()
         self.verdicts: Sequence[Verdict] = ()
         self.settles_in: float | None = None  # when a selected drive will have been left alone for long enough
@@ -23,21 +34,34 @@ class Discovery:
         self._selector = selector
         self._view = view
         self._ledger = ledger
+        self._new_preparer = new_preparer
+        self._preparer: Preparer | None = None
 
     def rescan(self, config: Config, afresh: bool = True) -> None:
         """A small pass of its own, which comes first so that no plan is made from a stale link.
 
         Unless `afresh`, it only takes in the late answers to the last scan.
         """
+        if self._preparer:
+            self._preparer.record_results()
         pvs, _ = self._view.snapshot()
         scan = self._observe_folders(config, pvs, afresh)
-        taken = Taken.of(self._ledger.history, scan.entries, pvs, config.classes)
-        selection = self._selector.select(config.classes, taken)
+        selection = self._selector.select(config.classes, Taken.of(self._ledger.history, scan.entries, pvs, config))
+        self.verdicts, self.settles_in = selection.verdicts, selection.settles_in
+        links, preparation = self._record_links(config, selection), None
+        if selection.pools or self._ledger.history.groups:
+            self._preparer = self._preparer or self._new_preparer()
+            preparation = self._preparer.prepare(config, pvs, scan.entries, selection)
+            links |= preparation.links
+            self.verdicts = [
+                preparation.verdicts.get((each.storage_class, each.device), each) for each in self.verdicts
+            ]
 
-        changed, link_problems = self._apply_links(config, selection)
+        changed, link_problems = make_links(links)
         if changed:
             scan = self._observe_folders(config, pvs, afresh=True)
-        self.verdicts, self.settles_in = selection.verdicts, selection.settles_in
+        if preparation:
+            scan = preparation.amend(scan)
         self.scan = replace(
             scan,
             problems=(*scan.problems, *link_problems),
@@ -54,7 +78,7 @@ class Discovery:
             return replace(scan, duplicated_marks=self._selector.read_devices().duplicated)
         return scan
 
-    def _apply_links(self, config: Config, selection: Selection) -> tuple[bool, list[str]]:
+    def _record_links(self, config: Config, selection: Selection) -> dict[str, Link]:
         """A link goes into the ledger before it is made, because one that is not there would never be corrected."""
         before = self._ledger.history
         folders = {settings.host_dir for _, _, settings in sources(config.classes)}
@@ -63,4 +87,4 @@ class Discovery:
         self._ledger.history = replace(before, links=links)
         if links != before.links and not self._ledger.save():
             self._ledger.history = before
-        return make_links({path: link for path, link in selection.links.items() if path in self._ledger.history.links})
+        return {path: link for path, link in selection.links.items() if path in self._ledger.history.links}

@@ -3,14 +3,16 @@
 These classes are the ledger's stored format. To change them, add a migration in agent/ledger/migrations.py.
 """
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
-from pydantic import Discriminator
+from pydantic import Discriminator, Field
 
 from agent.model.drive import DriveRecord
+from agent.model.group import Group
 from agent.model.top_folder import TopFolder
 from agent.model.volume import Marks
 from common.contract.volume import ClaimRef
@@ -159,4 +161,5 @@ class History:
     pv_names: tuple[str, ...] = ()  # all of this node's, because no watch brings one that lacks the agent's label
     links: Mapping[str, str] = field(default_factory=dict)  # those that a deviceSelector made: host path to identity
     drives: Mapping[str, DriveRecord] = field(default_factory=dict)  # by the name of its LocalDrive
+    groups: Annotated[Mapping[str, Group], Field(exclude_if=operator.not_)] = field(default_factory=dict)  # by name
     searched: bool = False  # the first search of all PVs for this node's is done, or was not needed

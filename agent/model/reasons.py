@@ -13,9 +13,11 @@ class Reason(Enum):
     PV_DELETED_WITH_DATA = auto()
     MOVED_WITH_DATA = auto()
     HANDED_ON_BUT_RETIRING = auto()
+    KEY_MISSING = auto()
     MAY_BE_MISSING_VOLUME = auto()
     UNKNOWN_DATA_CLASS_HOLDS = auto()
     UNKNOWN_DATA_SHARED = auto()
+    UNKNOWN_DATA_PREPARED = auto()
     UNKNOWN_DATA_LEDGER_LOST = auto()
     UNKNOWN_DATA_PATH_REUSED = auto()
 
@@ -55,6 +57,7 @@ class SkipReason(StrEnum):
 
     BAD_NAME = "bad-name"
     CLASS_FOLDER = "class-folder"
+    CONFIG_REJECTED = "config-rejected"
     CORDONED = "cordoned"
     DANGLING_LINK = "dangling-link"
     FOREIGN_PV = "foreign-pv"
@@ -64,10 +67,13 @@ class SkipReason(StrEnum):
     NO_MEDIUM = "no-medium"
     NO_STORAGE_CLASS = "no-storage-class"
     NOT_A_DISK = "not-a-disk"
+    NOT_ENCRYPTED = "not-encrypted"
     NOT_MOUNTED = "not-mounted"
     OVERLAP = "overlap"
     PATTERN = "pattern"
+    PREPARING = "preparing"
     READING = "reading"
+    REBUILDING = "rebuilding"
     SHARED = "shared"
     UNHEALTHY = "unhealthy"
     UNREADABLE = "unreadable"

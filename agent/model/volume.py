@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from agent.model.drive import Drive, Withheld
+from agent.model.group import Prepared
 from agent.model.reasons import Skip, SkipReason
 from agent.model.top_folder import TopFolder
 from common.contract.conditions import Condition
@@ -59,6 +60,7 @@ class Entry:
     fault: Condition | None = None  # set if the volume is read-only, fails its reads or hangs
     withheld: Withheld | None = None  # set if a drive that it lies on is out of service or failing
     drive_warning: Condition | None = None  # set if such a drive expects to fail, though it still works
+    prepared: Prepared | None = None
     pending: bool = False  # it is slow to answer, so nothing should be concluded yet
     looks_blank: bool | None = None  # of a bound volume, when it was last looked at
     stranded_files: bool = False  # the mount point's own folder has files, which are not on the volume

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from agent.model.group import Slice
 from agent.model.marks import agree, as_mark
 from agent.model.top_folder import TopFolder
 from agent.model.volume import Marks, Volume
@@ -20,6 +21,10 @@ class WipeError(Exception):
 
 class Refused(WipeError):
     """A check said no, and nothing was touched."""
+
+
+class InUse(Refused):
+    """The volume is mounted elsewhere, has a mount inside it, or has something built on it."""
 
 
 class Stopped(WipeError):
@@ -51,6 +56,7 @@ class WipeRequest:
     pv_deleted: bool = False  # the PV's deletion with the policy Delete was seen, and is in the ledger
     shared: bool = False
     size: int = 0
+    slice: Slice | None = None  # if the agent built the volume
 
     @property
     def release(self) -> str:

@@ -103,6 +103,8 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
     match record.state if record and record.path == facts.path else None:
         case WipeDue(claim=claim) | Wiping(claim=claim, pv_deleted=True):
             return s.WipeNeedsPv(name, claim) if _wipe_needs_pv(facts) else s.DeletedWithDelete(claim)
+    if eligibility.key_problem(facts):
+        return _hold(facts, name, Reason.KEY_MISSING)
     if not isinstance(blank := _never_written(facts), bool):
         return blank
     if not blank:
@@ -171,16 +173,8 @@ def _last_claim_needs(facts: VolumeFacts, pv: PersistentVolume) -> bool:
 def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
     if pv.deleting:
         return _terminating(facts)
-    if facts.entry is None or facts.misplaced:
-        return s.Unfit(Reason.ABSENT)
-    if eligibility.obstacle(facts):
-        return s.Unfit(Reason.INELIGIBLE)
-    if not facts.same_volume:
-        return s.Unfit(Reason.OTHER_VOLUME)
-    if facts.bound_sibling:
-        return s.Unfit(Reason.IN_USE_UNDER_OTHER_PV)
-    if eligibility.withheld(facts):
-        return s.Unfit(Reason.WITHHELD)
+    if reason := _why_unfit(facts):
+        return s.Unfit(reason)
     if not eligibility.missing_in_cluster(facts) and outdated_field(facts, pv):
         return s.Obsolete(Reason.CONFIG_CHANGED)
     if pv.claim is None:
@@ -199,6 +193,20 @@ def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
     if blank is not True and facts.fetched.searched is None:  # someone may have made a PV by hand in the meantime
         return s.Needs(Fact.SEARCHED)
     return s.ReadyToOffer(unknown_data=blank is not True)
+
+
+def _why_unfit(facts: VolumeFacts) -> Reason | None:
+    if facts.entry is None or facts.misplaced:
+        return Reason.ABSENT
+    if eligibility.obstacle(facts):
+        return Reason.INELIGIBLE
+    if not facts.same_volume:
+        return Reason.OTHER_VOLUME
+    if facts.bound_sibling:
+        return Reason.IN_USE_UNDER_OTHER_PV
+    if eligibility.withheld(facts):
+        return Reason.WITHHELD
+    return Reason.KEY_MISSING if eligibility.key_problem(facts) else None
 
 
 def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
@@ -271,6 +279,8 @@ def _blank(facts: VolumeFacts) -> bool | s.Situation:
     """Whether the volume is blank. If that is not known, it is the situation that the caller should return."""
     if facts.volume and facts.volume.kind == BLOCK and facts.record and facts.record.claims:
         return False  # a tenant may have written anywhere between its ends
+    if eligibility.key_problem(facts):
+        return False
     return _read(facts, Fact.BLANK, facts.fetched.blank)
 
 
@@ -279,7 +289,8 @@ def _never_written(facts: VolumeFacts) -> bool | s.Situation:
     if (blank := _blank(facts)) is not True or not (facts.volume and facts.volume.kind == BLOCK):
         return blank
     may_have_had_a_tenant = facts.record and not isinstance(facts.record.state, Clean | Wiped)
-    if may_have_had_a_tenant or not all(record.had_signature for record in missing_lookalikes(facts)):
+    lookalikes = () if eligibility.is_a_slice(facts) else missing_lookalikes(facts)
+    if may_have_had_a_tenant or not all(record.had_signature for record in lookalikes):
         return _read(facts, Fact.ALL_ZERO, facts.fetched.all_zero)
     return True
 

@@ -2,6 +2,7 @@
 
 from agent.model.drive import Withheld
 from agent.model.reasons import Reason, SkipReason
+from agent.plan import rebuilding
 from agent.plan.facts import VolumeFacts
 from agent.plan.lookalikes import missing_lookalikes
 from common.contract import names
@@ -19,9 +20,20 @@ def obstacle(facts: VolumeFacts) -> SkipReason | None:
 
 def withheld(facts: VolumeFacts) -> SkipReason | None:
     """What keeps a sound volume from being offered. It is still wiped, or held."""
-    if not (facts.entry and facts.entry.withheld):
-        return None
-    return SkipReason.UNHEALTHY if facts.entry.withheld is Withheld.FAILING else SkipReason.CORDONED
+    if facts.entry and facts.entry.withheld:
+        return SkipReason.UNHEALTHY if facts.entry.withheld is Withheld.FAILING else SkipReason.CORDONED
+    if facts.entry and facts.pv is None and facts.entry.storage_class in facts.snapshot.config.paused:
+        return SkipReason.CONFIG_REJECTED
+    return rebuilding.withheld(facts)
+
+
+def key_problem(facts: VolumeFacts) -> str:
+    return facts.entry.prepared.key_problem if facts.entry and facts.entry.prepared else ""
+
+
+def is_a_slice(facts: VolumeFacts) -> bool:
+    """The agent built it, so it keeps its marks, and any data on it is a tenant's."""
+    return bool(facts.entry and facts.entry.prepared and facts.entry.prepared.slice)
 
 
 def missing_in_cluster(facts: VolumeFacts) -> SkipReason | None:
@@ -42,6 +54,8 @@ def class_removed(facts: VolumeFacts) -> bool:
 def reason_to_hold_unknown_data(facts: VolumeFacts) -> Reason | None:
     """For a volume that has data and no record. With no reason, it is offered with that data."""
     settings, snapshot = facts.settings, facts.snapshot
+    if is_a_slice(facts):
+        return Reason.UNKNOWN_DATA_PREPARED
     if missing_lookalikes(facts):
         return Reason.MAY_BE_MISSING_VOLUME
     if settings.shared:

@@ -19,9 +19,11 @@ _SENTENCES = {
     Reason.PV_DELETED_WITH_DATA: "its PV was deleted while {path} had {data}",
     Reason.MOVED_WITH_DATA: "{path} was {record.path}, and has {data}",
     Reason.HANDED_ON_BUT_RETIRING: "{path} was on offer with its data, and its drive is being retired",
+    Reason.KEY_MISSING: "{path} is encrypted, and {key_problem}; restore that file to get at its data",
     Reason.MAY_BE_MISSING_VOLUME: "{path} has data, and may be the missing disk of {lookalike}, with a new ID",
     Reason.UNKNOWN_DATA_CLASS_HOLDS: "{unknown_data}, and its class has unknownData: Hold",
     Reason.UNKNOWN_DATA_SHARED: "{unknown_data}, and its class is shared between nodes",
+    Reason.UNKNOWN_DATA_PREPARED: "{unknown_data}, though it was blank when the agent built it",
     Reason.UNKNOWN_DATA_LEDGER_LOST: "{unknown_data}, and its ledger was unreadable (set aside as {lost_ledger})",
     Reason.UNKNOWN_DATA_PATH_REUSED: "{unknown_data}, and that path was a volume before",
     Reason.PV_FROM_THE_PAST: "this PV seems to come from a backup or an old manifest, and {path} may have newer {data}",
@@ -83,6 +85,7 @@ def sentence(reason: Reason, facts: VolumeFacts) -> str:
         data=f"data of {last_claim}" if last_claim and last_claim.namespace != PROVISIONER else "data",
         unknown_data=f"{facts.path} has data that the agent knows nothing of",
         lost_ledger=facts.snapshot.lost_ledger,
+        key_problem=eligibility.key_problem(facts),
         bound=bound,
         retaining=facts.retaining_sibling,
         overlap=facts.overlaps or (bound and bound.path),
@@ -110,6 +113,12 @@ def skip(reason: SkipReason, facts: VolumeFacts) -> Skip:
             return Skip(reason, str(entry.fault or entry.drive_warning))
         case SkipReason.CORDONED:
             return Skip(reason, "its drive is out of service", "see kubectl localpv drives")
+        case SkipReason.CONFIG_REJECTED:
+            return Skip(reason, "its class has a mistake in the new config", "see the Node's ConfigRejected Event")
+        case SkipReason.NOT_ENCRYPTED:
+            return Skip(reason, "its class has encrypt: true, and it is not encrypted")
+        case SkipReason.REBUILDING:
+            return Skip(reason, "its class's prepare has changed, and its drives are about to be built anew")
         case SkipReason.OVERLAP if facts.overlaps == facts.path:
             return Skip(reason, "it already belongs to another class or PV", "give each class its own namePattern")
         case SkipReason.OVERLAP:
@@ -143,6 +152,8 @@ def health(step: Step) -> Condition:
         return Condition(
             code, f"{facts.path} was {facts.snapshot.identity_of(pv)}, and is now {facts.volume.identity}{hint}"
         )
+    if problem := eligibility.key_problem(facts):
+        return Condition(Health.MISSING, f"{facts.path} is encrypted, and {problem}; restore that file from a backup")
     if facts.overlaps:
         return Condition(Health.OVERLAPPING, f"{facts.path} shares its disk with the volume at {facts.overlaps}")
     warning = (entry and entry.drive_warning) or Condition()

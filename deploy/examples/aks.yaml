@@ -1,4 +1,4 @@
-# AKS: each local NVMe disk, as the L series has, becomes a volume, which the kubelet formats on first use.
+# AKS: a node's local NVMe disks, as the L series has, are striped into one volume, which the kubelet formats.
 # Managed disks have another model name.
 classes:
   - name: local-nvme
@@ -6,6 +6,8 @@ classes:
     fsType: ext4
     deviceSelector:
       models: [Microsoft NVMe Direct Disk, Microsoft NVMe Direct Disk v2]
+    prepare:  # Remove this for one volume on each drive, or add slices or encrypt; see docs/prepare.md.
+      stripe: true
     storageClass: true
 priorityClassName: system-node-critical
 nodeRestriction:

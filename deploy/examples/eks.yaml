@@ -1,4 +1,4 @@
-# EKS: each NVMe instance store becomes a volume, which the kubelet formats on first use. EBS has another model name.
+# EKS: a node's NVMe instance stores are striped into one volume, which the kubelet formats. EBS has another model name.
 # The node must leave them alone: no instanceStorePolicy in Karpenter, and no localStorage strategy in nodeadm.
 classes:
   - name: local-nvme
@@ -6,6 +6,8 @@ classes:
     fsType: ext4
     deviceSelector:
       models: [Amazon EC2 NVMe Instance Storage]
+    prepare:  # Remove this for one volume on each drive, or add slices or encrypt; see docs/prepare.md.
+      stripe: true
     storageClass: true
 priorityClassName: system-node-critical
 nodeRestriction:

@@ -1,4 +1,4 @@
-# GKE Standard: node pools made with --local-nvme-ssd-block. Each Local SSD becomes a volume, formatted on first use.
+# GKE Standard: node pools made with --local-nvme-ssd-block. A node's Local SSDs are striped into one volume.
 # No priority class is set, since GKE admits the system ones only in a namespace that has a quota for them.
 classes:
   - name: local-nvme
@@ -6,6 +6,8 @@ classes:
     fsType: ext4
     deviceSelector:
       paths: [/dev/disk/by-id/google-local-nvme-ssd-*]
+    prepare:  # Remove this for one volume on each drive, or add slices or encrypt; see docs/prepare.md.
+      stripe: true
     storageClass: true
 nodeSelector:
   cloud.google.com/gke-local-nvme-ssd: "true"

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from bench import busy, cost, drives, report, speed
+from bench import busy, cost, drives, encrypted, report, speed
 from bench.arena import Figure, Pair, make_mount_points
 from common.runtime.flags import count
 from lab.confine import confine
@@ -31,7 +31,7 @@ def main() -> None:
     )
     parser.add_argument(
         "--only",
-        help="some of: publish,volumes,nodes,device,files,idle,cluster,busy,recycle,shred,overwrite; "
+        help="some of: publish,volumes,nodes,device,files,idle,cluster,busy,recycle,shred,overwrite,encrypted; "
         "or start or controller, which are the quick and the large end of cluster; or none",
     )
     parser.add_argument("--scale", type=count, nargs="+", default=[1], help="multiply each size by each of these")
@@ -52,6 +52,7 @@ def main() -> None:
         "recycle": busy.released_at_once,
         "shred": partial(drives.shred, python=python),
         "overwrite": drives.overwrite_and_read,
+        "encrypted": encrypted.recycle_encrypted,
     }
     chosen = options.only.split(",") if options.only else list(scenarios)
     scenarios |= {

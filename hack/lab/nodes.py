@@ -1,62 +1,18 @@
 """A node with a real kubelet and containerd, as seen from outside it."""
 
-import json
 import os
-import resource
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from common.kube.documents import Json
-from lab import images
 from lab.binaries import find
 from lab.commands import CommandFailed, run
 from lab.disks import MIB, Disks
-from lab.node_boot import HOME
-from lab.node_plane import BRIDGE, GATEWAY, NETWORK, NodePlane
+from lab.node_files import address_of, write_node_files
+from lab.node_plane import BRIDGE, NodePlane
 from lab.wait import until
-
-_CONTAINERD = f"""
-version = 2
-disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{images.BASE}"
-restrict_oom_score_adj = true  # lowering a score takes a capability that a CI machine may lack
-disable_apparmor = true  # a profile would be loaded for the whole machine
-cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{HOME}/cni" }}
-"""
-
-
-def _kubelet_settings(address: str) -> Json:
-    return {
-        "apiVersion": "kubelet.config.k8s.io/v1beta1",
-        "kind": "KubeletConfiguration",
-        "address": address,
-        "healthzPort": 0,
-        "authentication": {"x509": {"clientCAFile": f"{HOME}/ca.crt"}},
-        "cgroupDriver": "cgroupfs",
-        "failCgroupV1": False,
-        "failSwapOn": False,
-        "oomScoreAdj": 0,
-        "maxOpenFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
-        "makeIPTablesUtilChains": False,
-        "resolvConf": "",
-        "clusterDNS": [GATEWAY],  # nothing answers there, but without one every pod gets a warning
-        "volumePluginDir": f"{HOME}/plugins",
-        # The disk is the whole machine's, and no image can be pulled again.
-        "imageGCHighThresholdPercent": 100,
-        "evictionHard": {"nodefs.available": "0%"},
-        "syncFrequency": "3s",  # by default, a ConfigMap edit takes over a minute to reach a pod
-    }
-
-
-def _pod_network(prefix: str) -> Json:
-    addresses = {"subnet": NETWORK, "rangeStart": f"{prefix}.2", "rangeEnd": f"{prefix}.254", "gateway": GATEWAY}
-    bridge = {"type": "bridge", "bridge": BRIDGE, "ipam": {"type": "host-local", "ranges": [[addresses]]}}
-    return {"cniVersion": "1.0.0", "name": "lab", "plugins": [bridge]}
 
 
 class Machine:
@@ -65,18 +21,8 @@ class Machine:
     def __init__(self, folder: Path, number: int, plane: NodePlane) -> None:
         self.name = f"node{number}"
         self.folder = folder / self.name
-        prefix = f"{GATEWAY.rsplit('.', 2)[0]}.{number}"
-        address = f"{prefix}.1"
-        run("ip", "address", "replace", f"{address}/32", "dev", BRIDGE)
-
-        shutil.copytree(Path(__file__).with_name("node"), self.folder)
-        shutil.copy(plane.authority, self.folder / "ca.crt")
-        plane.write_kubeconfig(self.folder / "kubelet.conf", f"/O=system:nodes/CN=system:node:{self.name}")
-        (self.folder / "address").write_text(address)
-        (self.folder / "containerd.toml").write_text(_CONTAINERD)
-        (self.folder / "kubelet.json").write_text(json.dumps(_kubelet_settings(address)))
-        (self.folder / "cni").mkdir()
-        (self.folder / "cni/lab.conflist").write_text(json.dumps(_pod_network(prefix)))
+        run("ip", "address", "replace", f"{address_of(number)}/32", "dev", BRIDGE)
+        write_node_files(self.folder, self.name, number, plane)
 
         self._disks = Disks(self.folder / "disks")
         with (self.folder / "boot.log").open("w") as log:

@@ -14,6 +14,7 @@ from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, WI
 
 FAST = {"name": "fast", "hostDir": "/mnt/fast"}
 RESTRICTED = {"nodeRestriction": {"enabled": True}}
+SELECTED = FAST | {"deviceSelector": {"models": ["NVMe"]}}
 
 
 def host_paths(objects):
@@ -180,6 +181,21 @@ def test_config_keeps_text_as_text():
         "provisionerNotReadyNodeTaintKey": "c",
         "minResyncPeriod": "1h",
     }
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ({}, {}),
+        ({"stripe": True, "minDrives": 2, "slices": 4}, {"stripe": True, "min_drives": 2, "slices": 4}),
+        ({"sliceSize": "500Gi", "encrypt": True}, {"slice_size": 500 << 30, "encrypt": True}),
+        ({"sliceSize": 500 << 30}, {"slice_size": 500 << 30}),
+    ],
+)
+def test_prepare_reaches_the_agent(written, expected):
+    data = render({"classes": [SELECTED | {"prepare": written}]}).one("ConfigMap")["data"]
+    loaded = load({key: text.encode() for key, text in data.items()})
+    assert loaded.config.classes["fast"].prepare.model_dump(exclude_defaults=True) == expected
 
 
 def test_a_class_with_several_folders_a_top_folder_and_a_wipe_rate():
@@ -385,6 +401,14 @@ def test_monitoring_objects():
         ({"classes": [FAST | {"storageClass": {"scaleUpMaxSize": "1Ti"}}]}, "set storageClass.scaleUp"),
         ({"classes": [FAST | {"storageClass": True, "allowedTopologies": "- a: ["}]}, "allowedTopologies is not YAML"),
         *[({"classes": [FAST | {"wipeRate": rate}]}, "wipeRate") for rate in (200, "200MB/s")],
+        ({"classes": [SELECTED | {"prepar": {"encrypt": True}}]}, "prepar"),
+        ({"classes": [SELECTED | {"prepare": {"encrpyt": True}}]}, "encrpyt"),
+        ({"classes": [SELECTED | {"prepare": {"encrypt": None}}]}, "encrypt"),
+        ({"classes": [SELECTED | {"prepare": {"sliceSize": 500}}]}, "sliceSize"),
+        ({"classes": [SELECTED | {"prepare": {"slices": 2, "sliceSize": "1Gi"}}]}, "both slices and sliceSize"),
+        ({"classes": [SELECTED | {"prepare": {"minDrives": 2}}]}, "only to a stripe"),
+        ({"classes": [SELECTED | {"prepare": {}}], "mountDevVolume": False}, "set mountDevVolume to true"),
+        ({"classes": [FAST | {"prepare": {}}]}, "that a deviceSelector takes"),
         ({"classes": [FAST, FAST]}, "listed twice"),
         ({"classes": [FAST, {"name": "b", "hostDir": "/b", "mountDir": "/mnt/fast/"}]}, "its own mountDir"),
         ({"classes": [FAST], "stateDir": "/mnt/fast/state"}, "a wipe could reach it"),

@@ -29,6 +29,7 @@ class GuestNode:
         self.machine = Machine(folder, image, agent_disk, self.proxy.server_port)
         self.agent = GuestAgent(self.machine, plane, name)
         self.classes = {}
+        self.keys = {}  # The rest of the config.
         self.history = []  # Every state that each of the node's PVs has had.
         self.targets = itertools.count()
         self._slots = list(FREE_SLOTS)
@@ -72,7 +73,7 @@ class GuestNode:
         self.machine.run("mkdir -p " + " ".join(settings["hostDir"] for settings in self.classes.values()))
 
     def start_agent(self):
-        self.agent.start(self.classes)
+        self.agent.start(self.classes, self.keys)
         self.settle()
 
     def power_off(self):

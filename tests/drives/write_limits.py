@@ -25,8 +25,11 @@ class WriteLimits(Proxy):
         self._classes = {}  # By the name of a PV.
         self.allowed = {}  # By class, how many more writes pass.
         self.refused = {}  # By class, the last write that did not.
+        self.before_node_patch = []  # Functions to call while such a write waits.
 
     def take_fault(self, request):
+        for call in self.before_node_patch if request.line.startswith("PATCH /api/v1/nodes/") else ():
+            call()
         if not (write := _WRITE.match(request.line)) or "dryRun" in request.line or _only_tells_progress(request):
             return super().take_fault(request)
         name = write[2]

@@ -18,7 +18,7 @@ from agent.host.sysfs import BlockDevice, Sysfs, attribute, block_number
 from agent.model.volume import NotAVolume
 from common.runtime.units import format_bytes
 
-NOT_BLANK = "not-blank"
+HELD, NOT_BLANK = "held", "not-blank"
 
 
 def mismatch(rule: DeviceSelector, device: BlockDevice, paths: Collection[str]) -> str:
@@ -78,7 +78,7 @@ class Inspection:
             "boot-partition": self._boot_partition,
             "mounted": lambda d: "it is mounted" if d.number in self._mounted else "",
             "swap": lambda d: "it is swap" if d.number in self._swaps else "",
-            "held": self._held,
+            HELD: self._held,
             NOT_BLANK: self._not_blank,
             "busy": self._busy,
         }

@@ -183,7 +183,7 @@ spec:
       priorityClassName: system-node-critical
       containers:
         - name: provisioner
-          image: "local-volume-provisioner:v0.1.0"
+          image: "local-volume-provisioner:v0.2.0"
           args:
             - --leader-elect-resource-name=local-volumes-agent
           env:
@@ -196,7 +196,7 @@ spec:
                 fieldRef:
                   fieldPath: metadata.namespace
             - name: JOB_CONTAINER_IMAGE
-              value: "local-volume-provisioner:v0.1.0"
+              value: "local-volume-provisioner:v0.2.0"
             - name: JOB_SERVICE_ACCOUNT
               value: "local-volumes"
             - name: JOB_STATE_HOST_DIR

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import threading
 from collections.abc import Mapping
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -31,19 +32,31 @@ class GuestAgent:
         self._machine = machine
         self._plane = plane
         self._node = node
+        self._configuring = threading.Lock()
 
-    def start(self, classes: Mapping[str, object]) -> None:
-        """Returns once it serves /healthz. `classes` is the storageClassMap."""
+    def start(self, classes: Mapping[str, object], keys: Mapping[str, str] | None = None) -> None:
+        """Returns once it serves /healthz. `classes` is the storageClassMap, and `keys` are the config's others."""
+        self.configure(classes, keys)
         self._machine.run(f"""
-            mkdir -p {_SETTINGS}/config {STATE_DIR}
+            mkdir -p {STATE_DIR}
             cd {_SETTINGS}
-            printf %s {shlex.quote(json.dumps(classes))} >config/storageClassMap
             printf %s {shlex.quote(self._plane.certificate.read_text())} >server.crt
             printf %s {shlex.quote(self._kubeconfig())} >kubeconfig
-            MY_NODE_NAME={self._node} {_COMMAND} {shlex.join(_FLAGS)} >/dev/virtio-ports/log 2>&1 &
+            export MY_NODE_NAME={self._node} JOB_CONTAINER_IMAGE=none
+            {_COMMAND} {shlex.join(_FLAGS)} >/dev/virtio-ports/log 2>&1 &
             echo $! >pid
         """)
         until(self._is_up, "the agent to start", TIMEOUT, 0.5)
+
+    def configure(self, classes: Mapping[str, object], keys: Mapping[str, str] | None = None) -> None:
+        with self._configuring:
+            files = {"storageClassMap": json.dumps(classes), **(keys or {})}
+            writes = (f"printf %s {shlex.quote(text)} >.new; mv .new {key}" for key, text in files.items())
+            self._machine.run(f"mkdir -p {_SETTINGS}/config; cd {_SETTINGS}/config; {'; '.join(writes)}")
+
+    def command(self, *arguments: str) -> str:
+        """Runs the program once with the agent's config and credentials, as for `--check` or a wipe Job."""
+        return self._machine.run(f"MY_NODE_NAME={self._node} {_COMMAND} {shlex.join((*_FLAGS, *arguments))}")
 
     def kill(self) -> None:
         self._machine.run(f"pid=$(cat {_SETTINGS}/pid); kill -KILL $pid; while [ -d /proc/$pid ]; do sleep 0.1; done")

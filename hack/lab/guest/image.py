@@ -55,6 +55,17 @@ def agent_disk(folder: Path) -> Path:
     return folder / "agent.img"
 
 
+def container_runtime() -> Path:
+    """A folder with Debian's containerd, runc and network plugins, unpacked."""
+    recipe = ("--variant=extract", "--architectures=amd64", "--include=containerd,runc,containernetworking-plugins")
+
+    def unpack(folder: Path) -> None:
+        run("unshare", "--mount", "mmdebstrap", *recipe, "bookworm", folder, timeout=1800)
+        shutil.rmtree(folder / "dev", ignore_errors=True)
+
+    return _cached("runtime", repr(recipe).encode(), unpack)
+
+
 def _cached(name: str, inputs: bytes, build: Callable[[Path], None]) -> Path:
     folder = cache_folder() / "guest" / f"{name}-{hashlib.sha256(inputs).hexdigest()[:12]}"
     folder.parent.mkdir(parents=True, exist_ok=True)

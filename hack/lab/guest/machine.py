@@ -32,11 +32,12 @@ _KERNEL_FLAGS = (
 class Machine:
     """Power it on from the main thread. `api_port` is the port on our loopback that API_ADDRESS leads to."""
 
-    def __init__(self, folder: Path, image: Image, agent_disk: Path, api_port: int) -> None:
+    def __init__(self, folder: Path, image: Image, agent_disk: Path, api_port: int, memory: str = "1G") -> None:
         self.folder = folder
         self.drives: list[Drive] = []
         self._image = image
         self._api_port = api_port
+        self._memory = memory
         self._own = [Virtio(_copy_of(image.system), 2, "system"), Virtio(_copy_of(agent_disk), 3, "agent")]
         self._sockets = Path(tempfile.mkdtemp(prefix="guest-"))  # A socket's path has to be short.
         self._media = MediaServer(self._sockets / "media")
@@ -139,8 +140,8 @@ class Machine:
         # With `restrict`, the guest has no way out but the one that is forwarded.
         forward = f"guestfwd=tcp:{API_ADDRESS}-cmd:socat - TCP:127.0.0.1:{self._api_port},,nodelay"
         command = [
-            *("qemu-system-x86_64", "-machine", "pc", "-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "1G"),
-            *("-nodefaults", "-display", "none", "-no-reboot"),
+            *("qemu-system-x86_64", "-machine", "pc", "-accel", "tcg", "-cpu", "Nehalem", "-smp", "2"),
+            *("-m", self._memory, "-nodefaults", "-display", "none", "-no-reboot"),
             *("-kernel", str(self._image.kernel), "-initrd", str(self._image.initrd), "-append", _KERNEL_FLAGS),
             *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forward}"),
             *("-device", "virtio-net-pci,addr=4,netdev=net,romfile="),

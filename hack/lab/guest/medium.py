@@ -22,6 +22,7 @@ class Medium:
         self.failing = False  # While this is set, each of the guest's requests ends in an I/O error.
         self.hangs_in: Literal["write", "flush", ""] = ""  # Such a request never ends, until the power is cut.
         self.hung = False
+        self.flushes_to_pass = 0  # Before one hangs. Those with nothing to flush do not count.
         self._base = base
         self._lock = threading.RLock()
         self._durable: dict[int, bytes] = {}
@@ -50,10 +51,17 @@ class Medium:
 
     def flush(self) -> None:
         with self._lock:
-            if self._cached:
+            if self._cached and self.flushes_to_pass:
+                self.flushes_to_pass -= 1
+            elif self._cached:
                 self._hang_if("flush")
             self._durable |= self._cached
             self._cached = {}
+
+    def finish_flush(self) -> None:
+        """The flush that hangs takes effect, though the guest never hears of it."""
+        with self._lock:
+            self._durable |= self._cached
 
     def check(self) -> None:
         if self.failing:
@@ -63,7 +71,7 @@ class Medium:
         """Forgets every write since the last flush."""
         with self._lock:
             self._cached = {}
-            self.hangs_in, self.hung = "", False
+            self.hangs_in, self.hung, self.flushes_to_pass = "", False, 0
 
     def _hang_if(self, request: str) -> None:
         if self.hangs_in == request:

@@ -20,7 +20,7 @@
 {{- $_ := set $settings $key $folders }}
 {{- else if and $value (eq $key "topFolder") }}
 {{- $_ := set $settings $key (include "lvp.textMap" $value | fromYaml) }}
-{{- else if or $value (kindIs "bool" $value) (and (eq $key "deviceSelector") (kindIs "map" $value)) }}
+{{- else if or $value (kindIs "bool" $value) (and (has $key (list "deviceSelector" "prepare")) (kindIs "map" $value)) }}
 {{- $_ := set $settings $key $value }}
 {{- end }}
 {{- end }}

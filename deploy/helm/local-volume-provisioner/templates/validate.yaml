@@ -38,6 +38,24 @@
 {{- fail (printf "classes: %q is listed twice; give each class its own name, and list a class's further folders in its moreFolders" .name) }}
 {{- end }}
 {{- $seen = append $seen .name }}
+{{- if kindIs "map" .prepare }}
+{{- $rules := list }}
+{{- range prepend (.moreFolders | default list) . }}
+{{- $rules = append $rules .deviceSelector }}
+{{- end }}
+{{- if not (compact $rules) }}
+{{- fail (printf "class %q: prepare builds only on drives that a deviceSelector takes; add one" .name) }}
+{{- end }}
+{{- if and .prepare.slices .prepare.sliceSize }}
+{{- fail (printf "class %q: prepare has both slices and sliceSize; remove one" .name) }}
+{{- end }}
+{{- if and (gt (int .prepare.minDrives) 1) (not .prepare.stripe) }}
+{{- fail (printf "class %q: prepare.minDrives applies only to a stripe; set stripe: true, or remove it" .name) }}
+{{- end }}
+{{- if not $.Values.mountDevVolume }}
+{{- fail (printf "class %q: prepare makes devices in the node's /dev; set mountDevVolume to true" .name) }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- range include "lvp.classFolders" . | fromYamlArray }}
 {{- if and (not $privileged) (or (eq (.volumeMode | default "") "Block") (kindIs "map" .deviceSelector)) }}

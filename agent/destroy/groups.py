@@ -1,0 +1,98 @@
+"""What building and taking down a group destroy. Whether either is due is decided in agent/prepare/plan.py."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from agent.destroy import keys
+from agent.destroy.device import DeviceWiper
+from agent.destroy.places import zero_places
+from agent.host import device_mapper, lvm, mappings
+from agent.host.contents import DIRECT, PAGE, device_is_blank, signature_places
+from agent.host.identify import open_volume
+from agent.host.sysfs import Sysfs
+from agent.model.group import Group, Member, Slice, Stage
+from agent.model.marks import agree
+from agent.model.volume import MIB, NotAVolume, Volume
+from agent.model.wipe import Refused, Tick
+
+Drives = Mapping[Member, str]  # the nodes of those members that are attached
+
+
+def label_drive(member: Member, node: str) -> None:
+    """The first write to a drive, which has to be as blank as when it was selected."""
+    with _exclusively(node, os.O_RDONLY) as (descriptor, drive):
+        if not agree(member.marks, drive.marks) or not device_is_blank(descriptor, drive.size):
+            raise Refused(f"{node} is no longer the blank drive that was selected")
+    lvm.lvm("pvcreate", [node], "--norestorefile", f"--uuid={member.label}", node)
+
+
+def clear_new_slice(state_dir: Path, group: Group, volume: Slice, tick: Tick) -> None:
+    """A drive with blank ends can have anything between them, which no tenant may read."""
+    assert group.stage is Stage.BUILDING
+    if volume.encrypted:
+        keys.replace_key(state_dir, volume)
+        return
+    with keys.mapping_of(volume.name, volume.uuid, os.O_RDWR | os.O_EXCL) as (descriptor, found):
+        DeviceWiper(descriptor, found, tick).wipe(None)
+
+
+def check_unused(group: Group, drives: Drives, wiped: Collection[str]) -> None:
+    """Before a group is given up. A cleaner may have left something, such as a filesystem, on those in `wiped`."""
+    _check_only_ours(group, drives)
+    found, sysfs = mappings.read_mappings(), Sysfs()
+    for volume in group.slices:
+        if not (mapping := found.get(volume.name)) or mapping.uuid != volume.uuid:
+            continue
+        path = group.host_path(volume.number)
+        if len(drives) == len(group.members):
+            with keys.mapping_of(volume.name, volume.uuid, os.O_RDONLY | os.O_EXCL) as (descriptor, opened):
+                if volume.identity not in wiped and not device_is_blank(descriptor, opened.size):
+                    raise Refused(f"{path} has data of no known claim; if nobody needs it, run blkdiscard -z on it")
+                if (device := sysfs.by_number(opened.device)) and sysfs.loops_on(device):
+                    raise Refused(f"{path} is in use by a loop device; see losetup on the node")
+        elif device_mapper.open_count(mapping.number):
+            raise Refused(f"{path} is still open; see lsblk on the node")
+
+
+def remove_group(state_dir: Path, group: Group, drives: Drives) -> None:
+    """Leaves its drives blank. It can start again from wherever a crash left it."""
+    assert group.stage is not Stage.READY
+    _check_only_ours(group, drives)
+    found = mappings.read_mappings()
+    own = [mapping for name, mapping in found.items() if name.startswith(f"{group.name.replace('-', '--')}-slice")]
+    for mapping in sorted(own, key=lambda mapping: mapping.name, reverse=True):  # each LUKS mapping before its volume
+        mappings.remove(mapping)
+    lvm.remove_links(group.name)
+    keys.destroy_key_files(state_dir, group.name)
+    for member, node in drives.items():
+        _unlabel(member, node, group.unwiped)
+
+
+def _check_only_ours(group: Group, drives: Drives) -> None:
+    labelled = [node for member, node in drives.items() if lvm.contents_of(node, member.size).label == member.label]
+    if labelled and ((found := lvm.report(labelled)).name not in ("", group.name) or found.slice_uuids is None):
+        raise Refused(f"{found.name} has a volume that the agent did not make; remove that with lvremove")
+
+
+def _unlabel(member: Member, node: str, whole: bool) -> None:
+    """The label goes last, since it is the proof that the rest is the agent's to destroy."""
+    with _exclusively(node, os.O_RDWR) as (descriptor, drive):
+        found = lvm.contents(descriptor, drive.size)
+        if found.label != member.label and not (found.torn and agree(member.marks, drive.marks)):
+            raise Refused(f"{node} no longer has the agent's label")
+        if whole:
+            zero_places(descriptor, ((at, min(MIB, drive.size - at)) for at in range(MIB, drive.size, MIB)))
+        _, *past_the_first_mib = signature_places(drive.size)
+        zero_places(descriptor, [*past_the_first_mib, (PAGE, MIB - PAGE)])
+        zero_places(descriptor, [(0, PAGE)])
+
+
+@contextmanager
+def _exclusively(node: str, mode: int) -> Iterator[tuple[int, Volume]]:
+    try:
+        with open_volume(node, mode | os.O_EXCL | DIRECT) as opened:
+            yield opened
+    except NotAVolume as error:
+        raise Refused(f"{node}: {error}") from None

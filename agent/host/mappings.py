@@ -1,0 +1,75 @@
+"""The device mapper's devices that bear the agent's names, and their nodes under /dev/mapper."""
+
+import os
+import stat
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from agent.host import device_mapper
+from agent.host.mounts import device_number
+from agent.host.sysfs import attribute, block_number
+from agent.model.group import MAPPER, MAPPING_PREFIX
+
+_BLOCK = "/sys/block"
+REMOVE_TRIES = 25
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Mapping:
+    """A name proves nothing, since a tenant can give it to a volume group of its own. Compare the UUID."""
+
+    name: str
+    uuid: str
+    number: int
+    lower: frozenset[int]  # the devices right below it, with 0 for one that has gone
+
+    @property
+    def node(self) -> str:
+        return f"{MAPPER}/{self.name}"
+
+
+def read_mappings() -> dict[str, Mapping]:
+    """By name. Unlike `Sysfs`, this also describes one whose drive was pulled."""
+    found = {}
+    for folder in (f"{_BLOCK}/{name}" for name in os.listdir(_BLOCK) if name.startswith("dm-")):
+        with suppress(OSError, ValueError):  # it is just going away
+            if (name := attribute(folder, "dm/name")).startswith(MAPPING_PREFIX):
+                lower = (
+                    attribute(f"{folder}/slaves/{each}", "dev") or "0:0" for each in os.listdir(f"{folder}/slaves")
+                )
+                found[name] = Mapping(
+                    name=name,
+                    uuid=attribute(folder, "dm/uuid"),
+                    number=device_number(attribute(folder, "dev")),
+                    lower=frozenset(map(device_number, lower)),
+                )
+    return found
+
+
+def node_number(name: str) -> int:
+    return block_number(f"{MAPPER}/{name}")
+
+
+def mend_node(name: str, mapping: Mapping | None) -> None:
+    """A node that outlives its mapping would lead to whichever volume gets that number next."""
+    if mapping and node_number(name) == mapping.number:
+        return
+    with suppress(FileNotFoundError):
+        os.unlink(f"{MAPPER}/{name}")
+    if mapping:
+        os.mknod(mapping.node, stat.S_IFBLK | 0o600, mapping.number)
+
+
+def remove(mapping: Mapping) -> None:
+    """The kernel refuses while it is open, as it is for a moment when udev or the agent looks at it."""
+    mend_node(mapping.name, None)
+    for tries_left in reversed(range(REMOVE_TRIES)):
+        try:
+            device_mapper.call(device_mapper.REMOVE, 0, name=mapping.name)
+            return
+        except OSError as error:
+            if not tries_left:
+                mend_node(mapping.name, mapping)
+                raise OSError(error.errno, error.strerror, mapping.node) from None
+        time.sleep(0.2)

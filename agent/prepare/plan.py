@@ -1,0 +1,259 @@
+"""Decides what happens to each group, and which new ones are built. Nothing here has effects."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from agent.model.drive import DriveRecord
+from agent.model.group import GROUP_PREFIX, Group, Member, Slice, Stage, stem_for
+from agent.model.lifecycle import Offered, Record, Wiping
+from agent.model.marks import agree, marks_of_drive, merged
+from agent.model.volume import MIB
+from agent.plan.rebuilding import is_free
+from agent.prepare.facts import Device, GroupFacts, NodeFacts, Pool, Presence, SliceState, source_of
+from agent.prepare.layout import Cut, cut, fits, layout_of
+from common.contract import names
+from common.contract.drive import DriveHealth
+
+
+class Action(Enum):
+    SERVE = auto()
+    WAIT = auto()  # a drive is slow to answer
+    LEAVE = auto()  # it lacks a member
+    ACTIVATE = auto()
+    RECOVER = auto()  # its building was cut short, and is finished or undone
+    GIVE_UP = auto()  # the last checks, after which its stage is REMOVING
+    REMOVE = auto()
+    FORGET = auto()  # nothing is left of it. Its keys stay, in case that is wrong
+
+
+def plan_group(node: NodeFacts, facts: GroupFacts) -> Action:
+    """For a group that no task is working on. The first test that applies wins."""
+    stage, presences = facts.group.stage, {each.presence for each in facts.members}
+    if Presence.SLOW in presences and not (stage is Stage.READY and facts.active):
+        return Action.WAIT
+    if stage is not Stage.READY:
+        if not presences.isdisjoint((Presence.CLONED, Presence.UNREADABLE)):
+            return Action.LEAVE
+        return Action.RECOVER if stage is Stage.BUILDING else Action.REMOVE
+    if not facts.active and _nothing_is_left(node, facts):
+        return Action.FORGET
+    if not (facts.complete or facts.active):
+        given_up = is_to_be_erased(node, facts.group) and (
+            is_withdrawn(node, facts.group) or is_beyond_repair(node, facts)
+        )
+        return Action.GIVE_UP if given_up and facts.drives else Action.LEAVE
+    if to_activate(node, facts):
+        return Action.ACTIVATE
+    return Action.GIVE_UP if is_due_to_go(node, facts) else Action.SERVE
+
+
+def is_due_to_go(node: NodeFacts, facts: GroupFacts) -> bool:
+    """For a group that is active."""
+    group = facts.group
+    unknown = any(  # a volume that can be neither read nor vouched for
+        state is not SliceState.OPEN and volume.identity not in node.history.volumes
+        for volume, state in zip(group.slices, facts.slices, strict=True)
+    )
+    wanted = is_to_be_erased(node, group) or is_outdated(node, group)
+    return wanted and facts.complete and not unknown and is_withdrawn(node, group)
+
+
+def to_activate(node: NodeFacts, facts: GroupFacts) -> list[int]:
+    """The slices that need work. One that is being wiped is opened by that wipe, with its new key."""
+    return [
+        volume.number
+        for volume, state in zip(facts.group.slices, facts.slices, strict=True)
+        for can_be_opened in [state is SliceState.CLOSED and volume.number not in facts.keyless]
+        if state is SliceState.INACTIVE
+        or ((can_be_opened or volume.number in facts.misleading) and not is_being_rekeyed(node, volume))
+    ]
+
+
+def is_being_rekeyed(node: NodeFacts, volume: Slice) -> bool:
+    record = node.history.volumes.get(volume.identity)
+    return volume.encrypted and record is not None and isinstance(record.state, Wiping)
+
+
+def is_outdated(node: NodeFacts, group: Group) -> bool:
+    """Whether its class now asks for something else. Drives that cannot be built on again are left as they are."""
+    source = source_of(node.config, group)
+    if not source or not source[2].device_selector or source[0] in node.config.paused:
+        return False
+    if any(
+        each.out_of_service or each.health.code == DriveHealth.FAILING for each in _drive_records(node, group.members)
+    ):
+        return False
+    prepare = source[2].prepare
+    return not prepare or layout_of(prepare) != group.layout or len(group.members) < prepare.min_drives
+
+
+def is_unwanted(node: NodeFacts, group: Group) -> bool:
+    """For a group that is being built."""
+    return is_outdated(node, group) or any(each.out_of_service for each in _drive_records(node, group.members))
+
+
+def is_to_be_erased(node: NodeFacts, group: Group) -> bool:
+    """The erase may also be done already, if it found the group inactive."""
+    return any(each.erase_requested or each.erasure for each in _drive_records(node, group.members))
+
+
+def is_withdrawn(node: NodeFacts, group: Group) -> bool:
+    """No volume has a PV, or anything that a claim may have written."""
+    records = (node.history.volumes.get(volume.identity) for volume in group.slices)
+    return not _has_pvs(node, group) and all(is_free(record, None) for record in records)
+
+
+def is_beyond_repair(node: NodeFacts, facts: GroupFacts) -> bool:
+    """The operator has deleted all its PVs, and has had the drive that it lacks forgotten."""
+    absent = [each.member for each in facts.members if each.presence is Presence.ABSENT]
+    return bool(absent) and not _drive_records(node, absent) and not _has_pvs(node, facts.group)
+
+
+def _nothing_is_left(node: NodeFacts, facts: GroupFacts) -> bool:
+    presences = {each.presence for each in facts.members}
+    if presences == {Presence.ABSENT}:
+        return is_beyond_repair(node, facts)
+    return presences <= {Presence.BLANK, Presence.ABSENT}
+
+
+def _has_pvs(node: NodeFacts, group: Group) -> bool:
+    paths = {group.host_path(volume.number) for volume in group.slices}
+    identities = {volume.identity for volume in group.slices}
+    return any(pv.path in paths or pv.annotations.get(names.DISK) in identities for pv in node.pvs)
+
+
+def _drive_records(node: NodeFacts, members: Sequence[Member]) -> list[DriveRecord]:
+    records = node.history.drives.values()
+    return [each for each in records if any(agree(each.marks, marks_of_drive(member.marks)) for member in members)]
+
+
+def with_present_marks(facts: GroupFacts) -> Group:
+    """A member is the drive that has its label, under whatever marks and in whatever slot."""
+    members = []
+    for each in facts.members:
+        marks = each.member.marks
+        if each.device and each.presence is Presence.LABELLED:
+            marks = merged(marks, each.device.marks) if agree(marks, each.device.marks) else each.device.marks
+        members.append(replace(each.member, marks=marks))
+    return replace(facts.group, members=tuple(members))
+
+
+def adopted(node: NodeFacts, group: Group) -> tuple[Group, dict[str, Record]]:
+    """The records for a group that was found on its drives. A volume that has no PV may have had any tenant."""
+    if group.stem not in _free_stems(node, group.host_dir, [group.stem]):
+        numbered = (stem_for(group.stem.rpartition("-")[0], number) for number in itertools.count())
+        group = replace(group, stem=next(_free_stems(node, group.host_dir, numbered)))
+    known = {*node.history.volumes, *(pv.annotations.get(names.DISK) for pv in node.pvs)}
+    volumes = group.slices if group.stage is Stage.READY else ()
+    return group, {volume.identity: Record(state=Offered()) for volume in volumes if volume.identity not in known}
+
+
+class Obstacle(Enum):
+    """Why blank drives are not built on."""
+
+    NO_SUPPORT = auto()
+    SETTLING = auto()
+    TOO_FEW = auto()
+    DOES_NOT_FIT = auto()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Proposal:
+    """The drives of one new group."""
+
+    pool: Pool
+    drives: Sequence[Device]
+    cut: Cut
+    obstacle: Obstacle | None
+
+
+def proposals(node: NodeFacts) -> Iterator[Proposal]:
+    for pool in node.pools:
+        prepare = pool.settings.prepare
+        assert prepare
+        for drives in filter(None, [pool.blank] if prepare.stripe else [[drive] for drive in pool.blank]):
+            found = cut(layout_of(prepare), [drive.size for drive in drives])
+            obstacles = {
+                Obstacle.NO_SUPPORT: bool(pool.missing_support),
+                # A group that is still to be found on its drives has the first right to its links' names.
+                Obstacle.SETTLING: node.reading or bool(node.unrecorded) or (prepare.stripe and pool.settling),
+                Obstacle.TOO_FEW: len(drives) < prepare.min_drives,
+                Obstacle.DOES_NOT_FIT: not fits(found),
+            }
+            obstacle = next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+            yield Proposal(pool=pool, drives=drives, cut=found, obstacle=obstacle)
+
+
+def superseded(node: NodeFacts, proposal: Proposal) -> Group | None:
+    """A cloud machine that was stopped comes back with as many drives of the same size, but with other serials."""
+    sizes = sorted(drive.size // MIB * MIB for drive in proposal.drives)
+    for facts in node.groups.values():
+        group = facts.group
+        gone = group.name in node.history.groups and all(each.presence is Presence.ABSENT for each in facts.members)
+        if (
+            gone
+            and group.host_dir == proposal.pool.settings.host_dir
+            and sorted(m.size for m in group.members) == sizes
+        ):
+            return group
+    return None
+
+
+def new_group(node: NodeFacts, proposal: Proposal, token: str) -> Group:
+    """`token` is random. It takes over the links that PVs are waiting at, so that those PVs say `Replaced`."""
+    pool, host_dir = proposal.pool, proposal.pool.settings.host_dir
+    assert pool.settings.prepare
+    numbered = (stem_for(pool.storage_class, number) for number in itertools.count())
+    with_pvs = {
+        pv.path.removeprefix(f"{host_dir}/").rpartition("-")[0]
+        for pv in node.pvs
+        if pv.path.startswith(f"{host_dir}/") and pv.annotations.get(names.DISK, "").startswith("dm:")
+    }
+    orphaned = sorted(stem for stem in with_pvs if stem.rpartition("-")[0] == stem_for(pool.storage_class, 0)[:-2])
+    return Group(
+        name=f"{GROUP_PREFIX}{names.digest(token)[:16]}",
+        stage=Stage.BUILDING,
+        host_dir=host_dir,
+        stem=next(_free_stems(node, host_dir, itertools.chain(orphaned, numbered))),
+        layout=layout_of(pool.settings.prepare),
+        members=tuple(
+            Member(label=names.digest(token, drive.node), size=drive.size // MIB * MIB, marks=drive.marks)
+            for drive in proposal.drives
+        ),
+        slice_size=proposal.cut.size,
+    )
+
+
+def _free_stems(node: NodeFacts, host_dir: str, stems: Iterable[str]) -> Iterator[str]:
+    taken = {f"{group.host_dir}/{group.stem}" for group in node.history.groups.values()}
+    taken |= {path.rpartition("-")[0] for path in node.others_paths}
+    return (stem for stem in stems if f"{host_dir}/{stem}" not in taken)
+
+
+def old_links(node: NodeFacts) -> dict[str, str]:
+    """The links to whole drives that a class made before it had `prepare`, each with that class."""
+    cordoned = {
+        identity for drive in node.history.drives.values() if drive.out_of_service for identity in drive.volumes
+    }
+    return {
+        path: pool.storage_class
+        for path, identity in node.history.links.items()
+        for folder, _, name in [path.rpartition("/")]
+        for pool in node.pools
+        if folder == pool.settings.host_dir and pool.settings.includes(name)
+        if identity not in cordoned and pool.storage_class not in node.config.paused and not pool.missing_support
+    }
+
+
+def is_link_withdrawn(node: NodeFacts, path: str) -> bool:
+    identity = node.history.links[path]
+    published = any(pv.path == path or pv.annotations.get(names.DISK) == identity for pv in node.pvs)
+    return not published and is_free(node.history.volumes.get(identity), None)
+
+
+def in_use(node: NodeFacts, identities: Mapping[str, str]) -> list[str]:
+    """Of these host paths, each with its volume's identity, those that are not free."""
+    pvs = {pv.path: pv for pv in node.pvs}
+    return [path for path, each in identities.items() if not is_free(node.history.volumes.get(each), pvs.get(path))]

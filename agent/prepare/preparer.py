@@ -1,0 +1,255 @@
+"""One pass over the node's groups. It saves each intent in the ledger, and leaves the slow work to threads."""
+
+import os
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from agent.config.model import Config
+from agent.host import luks
+from agent.host.scan import Scan
+from agent.host.selection.selector import SELECTED, WAITING, Link, Selection, Verdict
+from agent.ledger.file import Ledger
+from agent.model.group import MAPPER, Group, Stage
+from agent.model.reasons import Skip, SkipReason
+from agent.model.volume import Entry
+from agent.prepare import messages, plan, work
+from agent.prepare.entries import Standing, prepared_entries
+from agent.prepare.facts import GroupFacts, NodeFacts, SliceState, source_of
+from agent.prepare.observe import Observer, leads_to_a_slice
+from agent.prepare.plan import Action, Obstacle, Proposal
+from agent.prepare.tasks import GroupTasks
+from common.contract.volume import PersistentVolume
+from common.runtime.clock import Clock
+
+log = structlog.get_logger()
+
+LONGEST_WAIT = 30.0  # between tries of a step that a tenant may be waiting for
+LONGEST_BUILD_WAIT = 600.0  # a build may get through most of a drive before it fails
+
+
+@dataclass(slots=True, kw_only=True)
+class Preparation:
+    """What a pass leaves for the rest of the agent."""
+
+    node: NodeFacts
+    standings: list[Standing] = field(default_factory=list)
+    links: dict[str, Link] = field(default_factory=dict)
+    old_links: Collection[str] = ()  # to whole drives, in a class that now has `prepare`
+    verdicts: dict[tuple[str, str], Verdict] = field(default_factory=dict)  # by class and device
+    notices: list[str] = field(default_factory=list)
+    steps: set[Hashable] = field(default_factory=set)  # those that are wanted
+    busy: bool = False  # volumes may be about to appear
+
+    def amend(self, scan: Scan) -> Scan:
+        slice_links = {entry.host_path for entry in scan.entries if leads_to_a_slice(entry.path)}
+        return replace(
+            scan,
+            entries=prepared_entries(scan.entries, self.node, self.standings, self.old_links, slice_links),
+            notices=(*scan.notices, *self.notices),
+            more_to_come=scan.more_to_come or self.busy,
+        )
+
+    def tell(self, storage_class: str, nodes: Collection[str], code: str, detail: str) -> None:
+        for node in nodes:
+            self.verdicts[storage_class, node] = Verdict(
+                storage_class=storage_class, device=node, code=code, detail=detail
+            )
+
+    def warn(self, storage_class: str, notice: str) -> None:
+        self.notices.append(f'class "{storage_class}": {notice}' if storage_class else notice)
+
+
+class Preparer:
+    def __init__(self, ledger: Ledger, state_dir: Path, node_name: str, clock: Clock, wake: Callable[[], None]) -> None:
+        self._ledger = ledger
+        self._state_dir = state_dir
+        self._node_name = node_name
+        self._wake = wake
+        self._observer = Observer(clock, wake, state_dir, node_name)
+        self._tasks = GroupTasks(clock, wake)
+        self._wrong_keys: dict[str, dict[int, str]] = {}  # by the group's name
+
+    def record_results(self) -> None:
+        for name, result in self._tasks.collect():
+            self._observer.drives_were_written()
+            if not result:
+                continue
+            before, self._wrong_keys[name] = self._ledger.history.groups[name], dict(result.wrong_keys)
+            if result.group is None:
+                log.info("removed a volume group", group=name)
+                self._forget(before, volumes_too=True)
+            elif result.group.stage is not before.stage:
+                log.info("a volume group has moved on", group=name, stage=result.group.stage.value)
+                self._store(result.group)
+
+    def prepare(
+        self, config: Config, pvs: Sequence[PersistentVolume], entries: Sequence[Entry], selection: Selection
+    ) -> Preparation:
+        node = self._observer.observe(config, self._ledger.history, pvs, entries, selection)
+        done = Preparation(node=node, busy=node.reading or bool(node.unrecorded))
+        for facts in node.groups.values():
+            self._follow_group(done, facts)
+        self._give_up_old_links(done, selection)
+        for group in node.unrecorded:
+            group, records = plan.adopted(self._now(node), group)
+            log.info("found a volume group of this node's that the ledger lacks", group=group.name)
+            self._ledger.history = replace(self._ledger.history, volumes={**self._ledger.history.volumes, **records})
+            self._store(group)
+            self._wake()
+        for pool in node.pools:
+            if pool.missing_support:
+                done.warn(pool.storage_class, messages.cannot_prepare(pool.missing_support))
+        for proposal in plan.proposals(node):
+            self._follow_proposal(done, proposal)
+        self._tasks.keep_only(done.steps)
+        done.busy |= any(not task.step.tries for task in self._tasks.running.values())
+        return done
+
+    def _follow_group(self, done: Preparation, facts: GroupFacts) -> None:
+        node, group = done.node, facts.group
+        source = source_of(node.config, group)
+        storage_class, task = source[0] if source else "", self._tasks.running.get(group.name)
+        action = plan.plan_group(node, facts)
+        problem = None
+        if task:
+            task.called_off |= group.stage is Stage.BUILDING and plan.is_unwanted(node, group)
+        elif action is Action.FORGET:
+            log.warning("the drives of a volume group are blank or gone for good", group=group.name)
+            self._set_links(done, facts, wanted=False)
+            self._forget(group)
+            done.busy = True
+            self._wake()
+            return
+        else:
+            self._store(plan.with_present_marks(facts))
+        if action is Action.LEAVE and not task:
+            problem = Skip(SkipReason.NO_MEDIUM, messages.lacks_a_member(facts), "see Lost drives in docs/prepare.md")
+        elif action not in (Action.SERVE, Action.WAIT) and (why := self._take(done, action, facts)):
+            problem = Skip(SkipReason.PREPARING, f"the volume group {group.name} {messages.CANNOT[action]}: {why}")
+        if problem:
+            done.warn(storage_class, problem.detail)
+        elif group.stage is Stage.READY and plan.is_outdated(node, group):
+            paths = {group.host_path(volume.number): volume.identity for volume in group.slices}
+            self._warn_of_outdated(done, storage_class, paths, facts.drives.values())
+
+        self._set_links(done, facts, wanted=group.stage is Stage.READY)
+        task = self._tasks.running.get(group.name)
+        closing = task is not None and task.key == (Action.GIVE_UP, group.name)
+        done.standings.append(
+            Standing(facts=facts, problem=problem, closing=closing, key_problems=self._keys(node, facts))
+        )
+        detail = problem.detail if problem else messages.membership(group, task.share_done if task else None)
+        done.tell(storage_class, [each.device.node for each in facts.members if each.device], SELECTED, detail)
+
+    def _take(self, done: Preparation, action: Action, facts: GroupFacts) -> str:
+        """Starts the step if it is due. Returns what keeps it from being done."""
+        node, group, drives, key = done.node, facts.group, facts.drives, (action, facts.group.name)
+        done.steps.add(key)
+        if missing := self._observer.missing_support(group.layout.encrypt):
+            return missing
+        if group.name in self._tasks.running or not self._tasks.is_due(key):
+            return self._tasks.problem(key)
+        if not self._ledger.save() and action is not Action.ACTIVATE:
+            return self._ledger.problem
+        wiped = {identity for identity, record in node.history.volumes.items() if record.last_wipe}
+        call = {
+            Action.ACTIVATE: partial(work.activate, self._state_dir, group, drives, plan.to_activate(node, facts)),
+            Action.RECOVER: partial(work.recover, self._state_dir, group, drives),
+            Action.GIVE_UP: partial(work.give_up, group, drives, wiped, not plan.is_withdrawn(node, group)),
+            Action.REMOVE: partial(work.remove, self._state_dir, group, drives),
+        }[action]
+        self._tasks.start(group.name, key, LONGEST_WAIT, lambda _: call())
+        return self._tasks.problem(key)
+
+    def _follow_proposal(self, done: Preparation, proposal: Proposal) -> None:
+        storage_class, nodes = proposal.pool.storage_class, [drive.node for drive in proposal.drives]
+        key = (Stage.BUILDING, frozenset(drive.marks for drive in proposal.drives))
+        done.steps.add(key)
+        if proposal.obstacle:
+            done.tell(storage_class, nodes, WAITING, why := messages.waiting(proposal))
+            done.busy |= proposal.obstacle is Obstacle.SETTLING
+            if proposal.obstacle in (Obstacle.TOO_FEW, Obstacle.DOES_NOT_FIT):
+                done.warn(storage_class, why)
+            return
+        if problem := self._tasks.problem(key):
+            done.tell(storage_class, nodes, WAITING, why := f"{', '.join(nodes)} could not be prepared: {problem}")
+            done.warn(storage_class, why)
+        if not self._tasks.is_due(key):
+            return
+        before = self._ledger.history
+        if old := plan.superseded(self._now(done.node), proposal):
+            self._forget(old)
+        self._store(group := plan.new_group(self._now(done.node), proposal, os.urandom(16).hex()))
+        if not self._ledger.save():
+            self._ledger.history = before
+            return
+        log.info(
+            "preparing drives", group=group.name, drives=nodes, volumes=messages.volumes(group, proposal.cut.count)
+        )
+        drives = dict(zip(group.members, nodes, strict=True))
+        build = partial(work.build, self._state_dir, self._node_name, group, drives, proposal.cut)
+        self._tasks.start(group.name, key, LONGEST_BUILD_WAIT, build)
+        done.tell(storage_class, nodes, SELECTED, messages.membership(group, None))
+
+    def _give_up_old_links(self, done: Preparation, selection: Selection) -> None:
+        """Once its link is gone, the selector forgets a free drive, and then finds it blank."""
+        old = plan.old_links(done.node)
+        done.old_links = old.keys()
+        for path, storage_class in old.items():
+            if not (link := selection.links.get(path)) or not link.target:
+                continue
+            if plan.is_link_withdrawn(done.node, path):
+                done.links[path] = replace(link, target="")
+            self._warn_of_outdated(done, storage_class, {path: link.identity}, [link.target])
+
+    def _warn_of_outdated(self, done: Preparation, name: str, paths: dict[str, str], drives: Collection[str]) -> None:
+        if in_use := plan.in_use(done.node, paths):
+            done.warn(name, messages.outdated(drives, in_use))
+        else:
+            done.busy = True
+
+    def _set_links(self, done: Preparation, facts: GroupFacts, wanted: bool) -> None:
+        """A link stays while its volume is inactive, and then leads nowhere."""
+        group = facts.group
+        if not (source := source_of(done.node.config, group)):
+            return
+        for volume in group.slices:
+            safe = volume.number not in facts.misleading or plan.is_being_rekeyed(done.node, volume)
+            if (host_path := group.host_path(volume.number)) not in done.node.others_paths:
+                path = f"{source[2].folder}/{group.link_name(volume.number)}"
+                done.links[host_path] = Link(
+                    volume.identity, path, f"{MAPPER}/{volume.name}" if wanted and safe else ""
+                )
+
+    def _keys(self, node: NodeFacts, facts: GroupFacts) -> dict[int, str]:
+        """What is wrong with the key of each slice that stays closed for it."""
+        wrong = self._wrong_keys.get(facts.group.name, {})
+        problems = {}
+        for volume, state in zip(facts.group.slices, facts.slices, strict=True):
+            if state is SliceState.OPEN or plan.is_being_rekeyed(node, volume):
+                wrong.pop(volume.number, None)
+            elif volume.number in facts.keyless or volume.number in wrong:
+                refusal = "" if volume.number in facts.keyless else wrong[volume.number]
+                problems[volume.number] = messages.key_problem(luks.key_file(self._state_dir, volume), refusal)
+        return problems
+
+    def _now(self, node: NodeFacts) -> NodeFacts:
+        return replace(node, history=self._ledger.history)
+
+    def _store(self, group: Group) -> None:
+        history = self._ledger.history
+        if history.groups.get(group.name) != group:
+            self._ledger.history = replace(history, groups={**history.groups, group.name: group})
+
+    def _forget(self, group: Group, volumes_too: bool = False) -> None:
+        history, identities = self._ledger.history, {volume.identity for volume in group.slices if volumes_too}
+        self._wrong_keys.pop(group.name, None)
+        self._ledger.history = replace(
+            history,
+            groups={name: each for name, each in history.groups.items() if name != group.name},
+            volumes={identity: record for identity, record in history.volumes.items() if identity not in identities},
+        )

@@ -1,0 +1,417 @@
+"""Stripes, slices and encryption, through a power cut, a kill and a reinstall.
+
+Each test takes the first so many of these steps: `start`, `cut_power`, `restart`, `reinstall` and `start` again.
+With PREPARE_CUTS=all, the power is cut at every flush of each piece of work, and not only at a few.
+"""
+
+import base64
+import json
+import os
+import re
+
+import pytest
+
+from common.contract import names
+from common.contract.drive import DRIVES
+from common.kube.resources import EVENTS, JOBS, NODES, VOLUMES
+from lab.commands import CommandFailed
+from lab.guest.agent import STATE_DIR
+from lab.guest.medium import Medium
+from tests.drives.case import MIB, SECRET, is_zero, on_offer
+
+TAINT = "not-prepared"
+OTHER = "a-neighbours-secret"
+
+
+def drives(case, count, kind="scsi", **prepare):
+    """Gives the test that many drives, and a class that prepares them."""
+    case.size += 32 * MIB
+    case.select_by_rule()
+    case.settings |= {"volumeMode": "Block", "prepare": prepare}
+    return [case.plug(kind) for _ in range(count)]
+
+
+def path(case, number=0, group=0):
+    return f"{case.folder}/{case.name}-{group}-{number}"
+
+
+def reconfigure(case, **settings):
+    case.settings |= settings
+    case.node.agent.configure(case.node.classes)
+
+
+def start(case):
+    case.together(_start)
+
+
+def _start(node):
+    node.cluster.install_drives_crd()
+    node.start_agent()
+
+
+def restart(case):
+    """Boots a tainted Node, and kills the agent in the midst of its work before it starts it for good."""
+    case.boot()
+    case.together(_start_twice)
+
+
+def _start_twice(node):
+    node.agent.start(node.classes)
+    node.machine.run("for try in $(seq 100); do busybox pidof cryptsetup && break; sleep 0.2; done")
+    node.agent.kill()
+    node.cluster.api.patch(NODES, node.name, {"spec": {"taints": [{"key": TAINT, "effect": "NoSchedule"}]}})
+    node.keys |= {"removeNodeNotReadyTaint": "true", "provisionerNotReadyNodeTaintKey": TAINT}
+    node.start_agent()
+
+
+def reinstall(case):
+    """From here on, devices are wiped in Jobs."""
+    case.power_off()
+    case.reinstall()
+    case.node.keys["useJobForCleaning"] = "true"
+    case.boot()
+
+
+def notice(case, *words):
+    def told():
+        events = case.cluster.api.items(EVENTS, query={"fieldSelector": "reason=ProvisionerNotice"})
+        messages = (event["message"] for event in events if f'class "{case.name}"' in event["message"])
+        return next((message for message in messages if all(word in message for word in words)), None)
+
+    return case.wait(told, f"a notice with {words}")
+
+
+def raw(*some):
+    return b"".join(drive.medium.read(0, drive.medium.size) for drive in some)
+
+
+def key_file(case, pv):
+    group, number = re.search(r"localpv--(\w+)-slice(\d+)", case.run(f"readlink {pv.path}")).groups()
+    return f"{STATE_DIR}/keys/localpv-{group}-slice{number}"
+
+
+def key_of(case, pv):
+    return base64.b64decode(case.run(f"base64 {key_file(case, pv)}"))
+
+
+def level(pv):
+    return pv.annotations[names.WIPED].partition(" at ")[0]
+
+
+def recycled(case, pv):
+    """As `Case.recycled`, for a volume that may read as noise."""
+    case.release(pv)
+    fresh = case.offered(pv.path)
+    assert SECRET not in case.read(fresh.path)
+    return fresh
+
+
+def has_blank_ends(case, pv):
+    last = int(case.run(f"busybox blockdev --getsize64 {pv.path}")) // MIB - 1
+    ends = "; ".join(f"dd if={pv.path} bs=1M skip={at} count=1 iflag=direct status=none" for at in (0, last))
+    return case.run(f"({ends}) | tr -d '\\000' | wc -c").strip() == "0"
+
+
+def run_job(case, pv):
+    job = case.wait(lambda: case.cluster.api.get(JOBS, f"cleanup-{pv.name}", "default"), "a Job")
+    case.node.agent.command(*job["spec"]["template"]["spec"]["containers"][0]["args"])
+    body = {"status": {"succeeded": 1}}
+    case.cluster.api.request("patch", JOBS, job["metadata"]["name"], "default", subresource="status", body=body)
+    return job
+
+
+def when_the_taint_lifts(case, look):
+    seen = []
+    case.node.proxy.before_node_patch.append(lambda: seen.append(look()))
+    return lambda: case.wait(lambda: seen, "the start-up taint to be lifted")[0]
+
+
+def test_a_sliced_stripe(case):
+    first, second, with_data = drives(case, 3, stripe=True, minDrives=2, sliceSize="24Mi")
+    with_data.medium.write(0, b"an-operators-data")
+    for drive in (first, second):
+        drive.medium.write(2 * MIB, b"an-earlier-owners" * MIB)
+    untouched = raw(with_data)
+    case.boot()
+    start(case)
+    pvs = [case.offered(path(case, number)) for number in range(3)]
+    assert [pv.capacity for pv in case.volumes()] == [24 * MIB] * 3
+    assert b"an-earlier-owners" not in raw(first, second)
+    assert re.search(r" striped 2 512 ", case.run(f"dmsetup table $(readlink {pvs[0].path})"))
+    with pytest.raises(CommandFailed):
+        case.write(pvs[0].path, at=24 * MIB)
+
+    # One tenant copies the group's own label and metadata into its volume.
+    used, neighbour = case.use(pvs[0].path), case.use(pvs[1].path, OTHER)
+    for pv in (used, neighbour):
+        case.run(f"dd if={first.path} of={pv.path} bs=1M count=1 iflag=direct conv=fsync status=none")
+    assert level(case.recycled(used)) == "zeroed"
+    assert case.read(neighbour.path) == OTHER
+    abandoned = case.use(pvs[0].path)
+
+    case.cut_power()
+    first.target, second.target = second.target, first.target
+    was_there = when_the_taint_lifts(case, lambda: case.read(neighbour.path))
+    restart(case)
+    assert was_there() == OTHER
+    assert case.now(pvs[2])
+    assert not any(pv.health for pv in case.history())
+
+    case.power_off()
+    case.abandon(abandoned)
+    case.reinstall()
+    case.boot()
+    # An operator activates the group before the agent is back, so the host's udev names its devices.
+    case.run(f"vgchange -ay -K --devices $(realpath {first.path} {second.path} | paste -sd,)")
+    start(case)
+    case.held_and_never_offered(abandoned)
+    assert case.read(neighbour.path) == OTHER
+    case.health(neighbour, "")
+    assert case.offered(pvs[2].path).annotations[names.DISK] == pvs[2].annotations[names.DISK]
+    assert raw(with_data) == untouched
+
+
+def test_an_encrypted_stripe(case):
+    members = drives(case, 2, stripe=True, minDrives=2, slices=3, encrypt=True)
+    case.boot()
+    case.node.agent.configure(case.node.classes)
+    case.run("echo install dm_crypt /bin/false >/etc/modprobe.d/lab.conf")
+    told = case.node.agent.command("--check").partition(f"class {case.name}:")[2].partition("\nclass ")[0]
+    case.run("rm /etc/modprobe.d/lab.conf")
+    assert "the kernel module dm_crypt is missing" in told
+    size = 2 * ((case.size - MIB) // (3 * MIB)) - 1
+    assert f"would make 3 encrypted volumes of {size}Mi, striped over 2 drives, at {path(case)} to " in told
+    assert all(is_zero(drive.medium) for drive in members)
+
+    start(case)
+    used, neighbour = case.use(path(case, 0)), case.use(path(case, 1), OTHER)
+    free = case.offered(path(case, 2))
+    assert (used.capacity, has_blank_ends(case, free)) == (size * MIB, True)
+    assert SECRET.encode() not in raw(*members)
+    keys = [key_of(case, pv) for pv in (used, neighbour, free)]
+    case.run(f"blkdiscard --offset 8M --length 1M {used.path}")
+    fresh = recycled(case, used)
+    assert (level(fresh), fresh.annotations[names.DISK]) == ("key-destroyed", used.annotations[names.DISK])
+    assert has_blank_ends(case, fresh)
+    assert len({*keys, key_of(case, fresh)}) == 4
+    lower = case.run(f"readlink {fresh.path}").strip().removesuffix("-crypt")
+    old_key = f"echo {base64.b64encode(keys[0]).decode()} | base64 -d"
+    with pytest.raises(CommandFailed, match="No key available"):
+        case.run(f"{old_key} | cryptsetup open --test-passphrase --key-file=- {lower}")
+    assert case.run(f"stat -c %a {key_file(case, fresh)} {STATE_DIR}/keys").split() == ["600", "700"]
+
+    case.cut_power()
+    was_there = when_the_taint_lifts(case, lambda: case.read(neighbour.path))
+    restart(case)
+    assert was_there() == OTHER
+    assert case.now(fresh)
+    assert not any(pv.health for pv in case.history() if pv.claim_uid == neighbour.claim_uid)
+    file = key_file(case, neighbour)
+
+    reinstall(case)
+    before = raw(*members)
+    start(case)
+    assert f"its key {file} is missing" in case.health(neighbour, "Missing").message
+    held = case.find(lambda pv: pv.path == free.path and "is missing" in pv.held and pv.released, "a hold")
+    assert raw(*members) == before
+    case.run(f"mkdir -p {STATE_DIR}/keys; {old_key} >{file}")
+    case.find(lambda pv: pv.uid == neighbour.uid and "does not open it" in pv.health.message, "the key's refusal")
+    case.run(f"echo {base64.b64encode(keys[1]).decode()} | base64 -d >{file}")
+    case.set_policy(held, "Delete")
+    job = run_job(case, held)
+    assert level(case.offered(held.path)) == "key-destroyed"
+    case.health(neighbour, "")
+    assert case.read(neighbour.path) == OTHER
+
+    objects = [job, *(item for kind in (VOLUMES, EVENTS, DRIVES) for item in case.cluster.api.items(kind))]
+    public = json.dumps(objects).encode() + (case.machine.folder / "agent.log").read_bytes()
+    assert not any(form in public for key in keys for form in (key, key.hex().encode(), base64.b64encode(key)))
+
+
+def cuts(flushes, *usual):
+    every = [(number, fate) for number in range(flushes) for fate in ("lost", "lands")]
+    return pytest.mark.parametrize(("flushes", "fate"), every if os.environ.get("PREPARE_CUTS") == "all" else usual)
+
+
+def hang(case, drive, flushes):
+    case.run(f"echo 3600 >/sys/block/{case.machine.kernel_name(drive)}/device/timeout")
+    drive.medium.flushes_to_pass, drive.medium.hangs_in = flushes, "flush"
+
+
+def cut_power_in_the_flush(case, drive, fate):
+    case.wait(lambda: drive.medium.hung, "the flush")
+    if fate == "lands":
+        drive.medium.finish_flush()
+    case.cut_power()
+
+
+@cuts(7, (0, "lost"), (3, "lands"), (6, "lost"))
+def test_a_power_cut_while_building(case, flushes, fate):
+    _, second = drives(case, 2, stripe=True, minDrives=2, encrypt=True)
+    case.boot()
+    hang(case, second, flushes)
+    start(case)
+    cut_power_in_the_flush(case, second, fate)
+    assert not case.history()
+    was_offered = when_the_taint_lifts(case, lambda: any(map(on_offer, case.volumes())))
+    restart(case)
+    assert was_offered()
+    assert has_blank_ends(case, case.offered(path(case)))
+    assert not any(pv.held for pv in case.history())
+
+
+@cuts(5, (0, "lost"), (1, "lost"))
+def test_a_power_cut_while_replacing_a_key(case, flushes, fate):
+    (drive,) = drives(case, 1, encrypt=True)
+    case.boot()
+    start(case)
+    used = case.use(path(case))
+    hang(case, drive, flushes)
+    case.release(used)
+    cut_power_in_the_flush(case, drive, fate)
+    assert not case.offers_since(used)
+    restart(case)
+    fresh = case.offered(used.path)
+    assert (level(fresh), has_blank_ends(case, fresh)) == ("key-destroyed", True)
+    assert SECRET not in case.read(fresh.path)
+
+
+@cuts(2, (0, "lands"))
+def test_a_power_cut_while_taking_down(case, flushes, fate):
+    _, second = drives(case, 2, stripe=True, minDrives=2)
+    case.boot()
+    start(case)
+    case.offered(path(case))
+    hang(case, second, flushes)
+    reconfigure(case, prepare=None)
+    cut_power_in_the_flush(case, second, fate)
+    restart(case)
+    case.wait(lambda: [pv.capacity for pv in case.volumes() if on_offer(pv)] == [case.size] * 2, "two whole drives")
+    assert is_zero(second.medium)
+
+
+def test_a_stripe_that_lacks_a_member_is_left_alone_until_that_is_back(case):
+    first, second = drives(case, 2, stripe=True, minDrives=2, slices=2)
+    case.boot()
+    start(case)
+    used, free = case.use(path(case, 0)), case.offered(path(case, 1))
+    case.machine.pull(second)
+    case.health(used, "Missing", "Failing")
+    case.machine.plug(second)
+    case.health(used, "")
+    assert case.read(used.path) == SECRET
+
+    case.cut_power()
+    case.machine.pull(second)
+    before = raw(first)
+    restart(case)
+    assert "is not attached" in case.health(used, "Missing").message
+    notice(case, "is left alone", second.serial)
+    case.wait(lambda: not any(map(on_offer, case.volumes())), "the free PV to be withdrawn")
+    assert raw(first) == before
+    case.machine.plug(second)
+    case.health(used, "")
+    assert case.read(used.path) == SECRET
+    case.offered(free.path)
+
+
+@pytest.mark.parametrize("serials", ["the same", "new"])
+def test_a_stripe_that_comes_back_blank_is_rebuilt(case, serials):
+    members = drives(case, 2, stripe=True, minDrives=2, encrypt=serials == "new")
+    case.boot()
+    start(case)
+    used = case.use(path(case))
+    case.cut_power()
+    for drive in members:
+        drive.medium = Medium(case.size)
+        if serials == "new":
+            drive.serial, drive.wwn = case.serial(), case.world_wide_name()
+    restart(case)
+    case.health(used, "Replaced")
+    case.write(used.path, OTHER)
+    assert case.read(used.path) == OTHER
+    assert [pv.uid for pv in case.volumes()] == [used.uid]
+
+
+def test_a_change_applies_to_each_drive_once_its_volumes_are_free(case):
+    drives(case, 2)
+    del case.settings["prepare"]
+    case.boot()
+    start(case)
+    whole = case.use()
+    reconfigure(case, prepare={"slices": 2})
+    used, free = case.use(path(case, 0), OTHER), case.offered(path(case, 1))
+    notice(case, "prepare has changed", whole.path)
+
+    reconfigure(case, prepare={"slices": 3})
+    notice(case, "prepare has changed", used.path)
+    assert case.now(free)
+    reconfigure(case, prepare={"encrypt": True})
+    case.wait(lambda: not case.now(free), "the volume that is not encrypted to be withdrawn")
+    assert (case.read(whole.path), case.read(used.path)) == (SECRET, OTHER)
+    for pv in (whole, used):
+        case.release(pv)
+    case.wait(lambda: sum(on_offer(pv) and "CRYPT" in pv.annotations[names.DISK] for pv in case.volumes()) == 2, "PVs")
+    assert not any(names.WIPED in pv.annotations for pv in case.history()), "a volume was offered with the old layout"
+
+
+def test_a_cleaner_runs_after_the_new_key_and_cannot_reach_the_whole_drive(case):
+    drives(case, 1, "nvme", slices=2, encrypt=True)
+    script = "nvme format --force $LOCAL_PV_BLKDEVICE; echo made-by-the-cleaner | dd of=$LOCAL_PV_BLKDEVICE conv=fsync"
+    case.settings["blockCleanerCommand"] = ["sh", "-c", script]
+    case.boot()
+    start(case)
+    used, neighbour = case.use(path(case, 0)), case.use(path(case, 1), OTHER)
+    assert level(recycled(case, used)) == "key-destroyed, then custom (does not read as zero)"
+    assert case.run(f"head -n 1 {used.path}") == "made-by-the-cleaner\n"
+    assert case.read(neighbour.path) == OTHER
+
+
+def test_the_inventory_of_a_stripe(case):
+    def listed(drive, condition=lambda status: status.served):
+        def found():
+            each = next((d for d in case.cluster.drives(case.node.name) if d.status.serial == drive.serial), None)
+            return (
+                each if each and each.status.observed_generation == each.generation and condition(each.status) else None
+            )
+
+        return case.wait(found, f"the LocalDrive of {drive.serial}")
+
+    def ask(drive, **spec):
+        case.cluster.api.patch(DRIVES, listed(drive).name, {"spec": spec})
+
+    def warn(bits):
+        setting = {"path": f"/machine/peripheral/{second.name}", "property": "smart_critical_warning", "value": bits}
+        case.machine.monitor.execute("qom-set", setting)
+
+    def nothing_is_offered():
+        case.wait(lambda: not any(map(on_offer, case.volumes())), "the free PV to be withdrawn")
+
+    first, second = drives(case, 2, "nvme", stripe=True, slices=2, encrypt=True)
+    case.boot()
+    start(case)
+    used, free = case.use(path(case, 0)), case.offered(path(case, 1))
+    for drive in (first, second):
+        listed(drive, lambda status: status.state == "Serving" and set(status.volumes) == {used.name, free.name})
+
+    warn(0x10)
+    assert listed(second).name in case.health(used, "Failing").message
+    nothing_is_offered()
+    warn(0)
+    case.offered(free.path)
+    ask(first, cordoned=True)
+    nothing_is_offered()
+
+    key = key_file(case, used)
+    ask(second, retire=True, erase=listed(second).status.token)
+    listed(second, lambda status: status.state == "Retiring" and used.claim.name in status.reason)
+    assert case.read(used.path) == SECRET
+    case.release(used)
+    assert listed(second, lambda status: status.state == "Retired").status.erasure.bytes_verified == case.size
+    assert is_zero(second.medium)
+    case.wait(lambda: not first.medium.read(0, MIB).strip(b"\0"), "the other drive to lose its label")
+    assert not case.run(f"ls {case.folder}; ls {key} 2>/dev/null || true")
+    case.settle()
+    assert not first.medium.read(0, MIB).strip(b"\0"), "a cordoned drive was built on"
+    ask(first, cordoned=False)
+    assert case.offered(path(case, 1)).capacity < free.capacity
