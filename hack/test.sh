@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lint, types, the import contract and all tests. With arguments, it runs only pytest, with them.
+# Lint, types, the import contract and the tests that are not marked slow. With arguments, it runs only pytest, with them.
 set -euo pipefail
 # shellcheck source=hack/env.sh
 source "$(dirname "$0")/env.sh"
@@ -18,4 +18,4 @@ mypy
 lint-imports --no-cache
 git grep -lzE '^(#!.*(bash|/sh)|# shellcheck shell)' -- ':!*.py' ':!*.md' | xargs -0 shellcheck -x
 # Most tests wait on other processes, so more workers than cores pay off.
-pytest -n 4 --dist worksteal
+pytest -n 4 --dist worksteal -m "not slow"

@@ -6,10 +6,14 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from common.kube.api import Api
 from common.kube.resources import VOLUMES
 from common.kube.transport import Transport
 from common.runtime.clock import Clock
+
+pytestmark = pytest.mark.slow
 
 HACK = Path(__file__).parent.parent / "hack"
 

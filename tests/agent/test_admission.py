@@ -9,6 +9,8 @@ from lab.admission import Webhook, of_class, policy
 from lab.wait import stays, until
 from tests.agent.rig import CLUSTER_RULES, NAMESPACE_RULES, has_canary, is_empty, write_canary
 
+pytestmark = pytest.mark.slow
+
 FEW = 12  # writes in a second or two; without a back-off there would be hundreds
 
 

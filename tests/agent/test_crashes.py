@@ -11,6 +11,8 @@ import pytest
 from lab.wait import until
 from tests.agent.rig import has_canary, is_empty, write_canary
 
+pytestmark = pytest.mark.slow
+
 
 def start_dying(rig, step):
     """An agent that counts its steps from when the file that this returns exists."""

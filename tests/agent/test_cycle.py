@@ -103,15 +103,20 @@ def test_wipes_run_at_once_up_to_the_limit(rig):
 
 
 def test_other_nodes_pvs_cost_nothing_and_an_idle_agent_writes_nothing(rig, make_rig, proxy, unique):
+    def requests():
+        """Without those that ask whether the CRD has come. test_drives.py has an idle agent with the CRD."""
+        return len(proxy.requests) - len(proxy.seen("^GET .*/localdrives"))
+
+    rig.cluster.remove_drives_crd()
     rig.behind(proxy)
     path = rig.mount()
     rig.start("--discovery-period=100ms")
     rig.settled(path)
     other = make_rig(f"{unique}-b", unique).upstream_pv(f"{unique}-other", "/mnt/x")
-    requests, received = len(proxy.requests), proxy.bytes_received
+    before, received = requests(), proxy.bytes_received
     for index in range(30):
         rig.api.patch(VOLUMES, other.name, {"metadata": {"labels": {"n": str(index)}}})
-    stays(lambda: len(proxy.requests) == requests)
+    stays(lambda: requests() == before)
     assert proxy.bytes_received - received < 3000  # a bookmark or our own PV's phase, against 30 KB of updates
 
 

@@ -12,6 +12,8 @@ from lab.control_plane import ControlPlane
 from lab.wait import stays, until
 from tests.agent.rig import CLUSTER_RULES, NAMESPACE_RULES, Rig, alive, has_canary, is_empty
 
+pytestmark = pytest.mark.slow
+
 QUICK_LEASE = ("--leader-elect-lease-duration=6s", "--leader-elect-renew-deadline=4s", "--leader-elect-retry-period=1s")
 
 

@@ -11,6 +11,8 @@ from common.kube.resources import JOBS, VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import has_canary, is_empty, relink
 
+pytestmark = pytest.mark.slow
+
 ENV = {"JOB_CONTAINER_IMAGE": "agent:test", "JOB_SERVICE_ACCOUNT": "agent", "JOB_STATE_HOST_DIR": "/var/lib/state"}
 ON = {"useJobForCleaning": "yes", "jobTolerations": [{"key": "disks", "operator": "Exists"}]}
 

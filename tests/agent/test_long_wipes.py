@@ -17,6 +17,8 @@ from common.runtime.clock import Clock
 from lab.wait import until
 from tests.agent.rig import MIB, is_empty, write_canary
 
+pytestmark = pytest.mark.slow
+
 SIZE = 24 * MIB
 CLEANERS = [None, BuiltIn("blkdiscard.sh"), BuiltIn("dd_zero.sh", 1), BuiltIn("dd_zero.sh", 2), BuiltIn("shred.sh", 1)]
 

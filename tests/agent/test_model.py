@@ -41,6 +41,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HISTORIES = 100
 
 

@@ -13,6 +13,8 @@ from common.kube.resources import NODES
 from lab.wait import stays, until
 from tests.agent.rig import MIB, has_canary, is_empty
 
+pytestmark = pytest.mark.slow
+
 
 def start_slow(rig, function, *flags):
     """An agent in which that function waits for as long as the file that this returns exists."""

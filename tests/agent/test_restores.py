@@ -9,6 +9,8 @@ from lab.control_plane import ControlPlane
 from lab.wait import stays, until
 from tests.agent.rig import Rig, has_canary, is_empty, write_canary
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def restorable(disks, tmp_path):

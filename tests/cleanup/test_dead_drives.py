@@ -12,6 +12,8 @@ from lab.wait import until
 from tests.cleanup.dead_drives import Agents
 from tests.cleanup.harness import BRAKE, CORE_RULES, MACHINE_RULES, REPLACEMENT_RULES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def agents(scene):

@@ -11,6 +11,8 @@ from lab.cluster import rule
 from lab.wait import until
 from tests.cleanup.harness import CORE_RULES, PROGRAM
 
+pytestmark = pytest.mark.slow
+
 
 def test_errors_on_every_request_are_waited_out(scene, proxy):
     scene.node("a")

@@ -7,6 +7,8 @@ from lab.control_plane import STORAGE_CONTROLLERS, ControlPlane
 from lab.wait import stays, until
 from tests.cleanup.harness import BRAKE, CORE_RULES, POD_RULES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory):

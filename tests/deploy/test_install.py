@@ -11,6 +11,8 @@ from common.kube.resources import NAMESPACES, PODS, Resource
 from lab.wait import until
 from tests.deploy.chart import CLEANUP, DAEMON_SETS, DEPLOYMENTS, EXAMPLES, ROOT, render, run
 
+pytestmark = pytest.mark.slow
+
 CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition")
 MONITORS = Resource("monitoring.coreos.com", "v1", "servicemonitors", "ServiceMonitor")
 PROMETHEUS_RULES = Resource("monitoring.coreos.com", "v1", "prometheusrules", "PrometheusRule")

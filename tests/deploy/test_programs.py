@@ -16,6 +16,8 @@ from lab.wait import until
 from tests.deploy.chart import ALERTS, CHART, DAEMON_SETS, EXAMPLES, ROOT, TAINT, render
 from tests.deploy.scraper import Prometheus
 
+pytestmark = pytest.mark.slow
+
 CLUSTER_ROLES = Resource("rbac.authorization.k8s.io", "v1", "clusterroles", "ClusterRole")
 METRIC = r"local_volume_(?:provisioner|node_cleanup)_\w+"
 # A loop device has no health log, and its erase ends before a scrape. So these are declared, but have no series here.

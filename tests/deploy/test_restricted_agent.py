@@ -13,6 +13,8 @@ from tests.deploy.chart import TAINT
 from tests.deploy.kubelet import Kubelet
 from tests.deploy.manifests import term, upstream_name, upstream_volume
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("naming", ["hostname-is-name", "long-name-and-other-hostname"])
 def test_nothing_that_the_agent_does_is_refused(plane, cluster, release, disks, unique, tmp_path, naming):

@@ -2,9 +2,13 @@
 
 from contextlib import closing
 
+import pytest
+
 from common.kube.resources import NODES
 from lab.cluster import Cluster
 from lab.control_plane import ControlPlane
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_restore_brings_back_the_past_with_lower_or_higher_versions(tmp_path):

@@ -3,6 +3,8 @@
 import json
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from common.contract import names
 from common.contract.objects import LEGACY_CLASS, Claim
 from common.contract.ownership import PROVISIONER
@@ -12,6 +14,8 @@ from lab.cluster import rule
 from lab.wait import until
 from tests.plugin.sandbox import claim_spec
 from tests.plugin.sets import Web
+
+pytestmark = pytest.mark.slow
 
 
 def run_remedy(sandbox, finding, extra=""):

@@ -16,6 +16,8 @@ from tests.plugin.interruption import Guillotine
 from tests.plugin.sandbox import Keyboard
 from tests.plugin.sets import DELETE_CLAIMS, Web
 
+pytestmark = pytest.mark.slow
+
 BUDGETS = Resource("policy", "v1", "poddisruptionbudgets", "PodDisruptionBudget")
 RETENTION = "persistentVolumeClaimRetentionPolicy"
 
@@ -71,7 +73,7 @@ def test_killed_after_every_write_it_resumes_and_deletes_no_claim(sandbox):
         command = ["kubectl-localpv", "statefulset", "apply", "-yf", path, f"--kubeconfig={kubeconfig}"]
         while (outcome := guillotine.run(command))[0] == -signal.SIGKILL:
             assert len(guillotine.writes) < 40, guillotine.writes
-            if not web.live or "deletionTimestamp" in web.live["metadata"]:
+            if not (live := web.live) or "deletionTimestamp" in live["metadata"]:
                 assert not any(web.owners(name) for name in before)
     assert outcome[0] == 0, outcome[1]
 

@@ -12,6 +12,8 @@ from lab.registry import Registry
 from lab.wait import until
 from tests.release.clone import AGENT, CHART, CLEANUP
 
+pytestmark = pytest.mark.slow
+
 ONE = {"LINUX_ARCH": "amd64"}
 
 

@@ -9,6 +9,8 @@ from lab.disks import MIB
 from lab.wait import stays, until
 from tests.upgrade.server import has_secret, write_secret
 
+pytestmark = pytest.mark.slow
+
 USED = ("bound", "retained", "held", "handed-on", "wiping", "deleted-and-wiping", "released-meanwhile")
 STATES = ("free", "wiped", "unknown", "bound-meanwhile", *USED)
 

@@ -10,6 +10,8 @@ from common.kube.resources import VOLUMES
 from lab.wait import stays, until
 from tests.upgrade.server import has_secret
 
+pytestmark = pytest.mark.slow
+
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

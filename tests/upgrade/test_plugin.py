@@ -11,6 +11,8 @@ from tests.plugin.interruption import Guillotine
 from tests.plugin.sandbox import Sandbox
 from tests.plugin.sets import DELETE_CLAIMS, Web
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def sandbox(plane, cluster, tmp_path):
