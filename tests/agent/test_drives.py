@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -236,3 +237,29 @@ def test_a_drive_that_has_gone_is_missing_until_it_is_forgotten(rig, tmp_path):
     rig.ask(spare, forget=True)
     until(lambda: not rig.api.get(DRIVES, drive.name), "the drive to be forgotten")
     assert drive.name not in json.loads((rig.host.state_dir / "ledger.json").read_text())["drives"]
+
+
+def test_an_idle_agent_writes_nothing_and_hears_nothing_of_other_nodes_drives(rig, make_rig, proxy, unique):
+    other = make_rig(f"{unique}-b", unique)
+    theirs = other.add("device").resolve()
+    other.start()
+    name = other.drive(theirs, "Serving").name
+    other.agent.stop()
+
+    rig.behind(proxy)
+    path = rig.add("device")
+    rig.start("--discovery-period=100ms")
+    rig.settled(path)
+    until(lambda: rig.drive(path.resolve(), "Serving").status.volumes)
+
+    def quiet():
+        before = len(proxy.requests)
+        time.sleep(1)
+        return len(proxy.requests) == before
+
+    until(quiet, "the agent to come to rest")
+    before, received = len(proxy.requests), proxy.bytes_received
+    for index in range(30):
+        rig.api.patch(DRIVES, name, {"metadata": {"labels": {"n": str(index)}}})
+    stays(lambda: len(proxy.requests) == before)
+    assert proxy.bytes_received - received < 3000  # This allows for a bookmark, against 30 KB of updates.

@@ -49,7 +49,7 @@ def test_plain_manifests_are_in_step():
 
 def test_every_value_is_documented():
     """The chart's page leaves a class's settings to the agent's."""
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("chart", "configuration", "disks"))
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("chart", "configuration", "disks", "prepare"))
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
 
     def keys(schema):

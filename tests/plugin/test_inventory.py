@@ -174,7 +174,7 @@ def test_bad_arguments_get_one_line(sandbox):
         ("lst", "invalid choice"),
         ("list --state=full", "is not among available, bound"),
         ("list -o xml", "invalid choice"),
-        ("explain job/x", "give a name, or pvc|pod|sts|pv|node/NAME"),
+        ("explain job/x", "give a name, or pvc|pod|sts|pv|node|drive/NAME"),
         ("explain absent", "no PV or Node is named absent"),
         ("explain sts absent", "there is no StatefulSet absent in the namespace"),
         ("explain pv/../nodes", "give a name, or"),
