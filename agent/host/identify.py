@@ -20,7 +20,7 @@ from agent.model.volume import BLOCK, FILESYSTEM, WEAK, NotAVolume, Usage, Volum
 # identity does not change with the kernel.
 _UUID_CALLS = {"xfs": (0x80705864, 112, 64), "btrfs": (0x8400941F, 1024, 16)}
 _GENERIC_UUID_CALL = (0x80111500, 17, 1)
-_READ_ONLY = {"ro", "emergency_ro", "shutdown"}
+_ABORTED = {"emergency_ro", "shutdown"}  # Newer kernels show these mount options on an ext4 that has given up.
 
 
 @contextmanager
@@ -112,7 +112,8 @@ def _mounted(descriptor: int, path: str, table: Mapping[int, Mount], sysfs: Sysf
         below=device.below if device else frozenset(),
         filesystem=filesystem,
         root=mount.root,
-        read_only=bool(mount.options & _READ_ONLY or space.f_flag & os.ST_RDONLY),
+        read_only=bool(mount.options & {"ro", *_ABORTED} or space.f_flag & os.ST_RDONLY),
+        aborted=bool(mount.options & _ABORTED),
         usage=usage,
         top_folder=read_top_folder(descriptor),
     )

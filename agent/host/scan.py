@@ -26,6 +26,7 @@ from common.runtime.tasks import HUNG_AFTER, Late, Tasks
 
 _HANGS = Condition(Health.FAILING, f"it has not answered a read for {HUNG_AFTER:g} s")
 _READ_ONLY = Condition(Health.READ_ONLY, "it cannot be written")
+_ABORTED = Condition(Health.FAILING, "its filesystem has aborted or was shut down")
 READ_ERRORS = (OSError, NotAVolume)
 
 
@@ -171,7 +172,8 @@ class Scanner:
             if result.kind == FILESYSTEM and settings.volume_mode == BLOCK and not entry.skip:
                 problem = "it is a mount, and the class has volumeMode Block"
                 entry = replace(entry, skip=Skip(SkipReason.WRONG_MODE, problem, "link a device, or use Filesystem"))
-            return replace(entry, volume=result, fault=_READ_ONLY if result.read_only else None)
+            fault = _ABORTED if result.aborted else _READ_ONLY if result.read_only else None
+            return replace(entry, volume=result, fault=fault)
         if isinstance(result, NotAVolume):
             return replace(entry, skip=entry.skip or result.skip)
         last = self._last_volume.get(entry.path)  # it still stands in the way of entries that overlap it

@@ -42,6 +42,7 @@ class Volume:
     filesystem: str = ""  # for a mount: the identity of the whole filesystem
     root: str = ""  # for a mount: the folder of that filesystem that is mounted
     read_only: bool = False
+    aborted: bool = False  # for a mount: the kernel says that it is read-only because its filesystem gave up
     usage: Usage | None = None
     top_folder: TopFolder | None = None
 

@@ -223,8 +223,9 @@ def test_a_volume_that_goes_read_only(rig):
     assert rig.wait(taken, lambda pv: names.HEALTH not in pv.annotations).uid == used.uid
 
 
-def test_a_filesystem_that_fails_its_reads(rig):
-    path = rig.disks.mount(rig.disks.filesystem(300 * MIB, "xfs"), rig.folder / "a", "xfs")
+@pytest.mark.parametrize("filesystem", ["xfs", "ext4"])
+def test_a_filesystem_that_was_shut_down_is_failing(rig, filesystem):
+    path = rig.disks.mount(rig.disks.filesystem(300 * MIB, filesystem), rig.folder / "a", filesystem)
     rig.start("--discovery-period=200ms", "--health-check-period=200ms")
     used = rig.use(path)
     subprocess.run(["xfs_io", "-x", "-c", "shutdown", path], check=True)

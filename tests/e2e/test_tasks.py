@@ -91,7 +91,7 @@ def test_reinstall_a_node(lab, cluster, chart, tenants, follow):
     page = follow("reinstall-a-node", NODE=node.name, BACKUP="/mnt/state.tgz")
 
     page.step(1)
-    chart.available(0)
+    until(lambda: not cluster.volume(free.name), "the free PV to be withdrawn", PATIENCE, pause=0.2)
     page.step(2)
     assert cluster.volume(used.name).annotations[f"{names.PREFIX}cleanup"] == "never"
     page.step(3, node)
