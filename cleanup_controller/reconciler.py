@@ -43,6 +43,7 @@ class Reconciler:
         """Returns the seconds until the PV needs another look, if it does."""
         if name == ALL_VOLUMES:
             return self._queue_all()
+        self.observer.read_claim(name)
         facts = self.observer.observe(name)
         if facts is None:
             if not ((volume := self.observer.volumes.get(name)) and volume.opted_in):

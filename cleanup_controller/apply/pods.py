@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from cleanup_controller.model.records import CachedClaim, CachedVolume
 from common.kube.api import Api
-from common.kube.cache import WatchCache
 from common.kube.documents import Json, version_of
 from common.kube.errors import NotFound, NotLeading
 from common.kube.events import Recorder, Subject
 from common.kube.resources import CLAIMS, PODS
+from common.kube.sparse_cache import SparseCache
 from common.kube.workqueue import WorkQueue
 
 # A workload's controller gets this many seconds to finish making a pod, or to make the claim again by itself.
@@ -27,7 +27,7 @@ class _Sweep:
 class StuckPods:
     """Each claim is swept once. A Deployment's next pod waits for the same claim, so a repeat would never end."""
 
-    def __init__(self, api: Api, claims: WatchCache[CachedClaim], recorder: Recorder, dry_run: bool) -> None:
+    def __init__(self, api: Api, claims: SparseCache[CachedClaim], recorder: Recorder, dry_run: bool) -> None:
         self.queue = WorkQueue(api.clock)
         self._api = replace(api, attempts=1)
         self._claims = claims
@@ -52,8 +52,10 @@ class StuckPods:
             return None
         claim = sweep.claim
         if not self._dry_run and not sweep.seen_gone:
-            cached = self._claims.get(f"{claim.namespace}/{claim.name}")
-            sweep.seen_gone = not cached or cached.uid != uid
+            cached = self._claims.read(key := f"{claim.namespace}/{claim.name}")
+            if not cached or cached.uid != uid:
+                sweep.seen_gone = True
+                self._claims.forget(key)  # Its PV may be gone already, and then nothing else would drop it.
             return SETTLE
         pods = {pod["metadata"]["uid"]: pod for pod in self._waiting_for(claim)}
         if sweep.pods is None:

@@ -108,10 +108,12 @@ class DeadDrives:
     def apply_brake(self, counts: Callable[[CachedVolume], bool]) -> None:
         """A PV stays paused until it recovers, or the recovery of some drives would cost the rest their claims."""
         with self._lock:
-            drives: set[str] = set()
-            for entry in self._dead.values() if self._unpaused else ():
-                drives.update([entry.volume.dead_drive] if counts(entry.volume) else [])
-                if len(drives) >= BRAKE_MINIMUM:
+            volumes = [entry.volume for entry in self._dead.values()] if self._unpaused else []
+        drives: set[str] = set()
+        for volume in filter(counts, volumes):  # `counts` may ask the server, so the lock is not held.
+            drives.add(volume.dead_drive)
+            if len(drives) >= BRAKE_MINIMUM:
+                with self._lock:
                     while self._unpaused:
                         self._dead[self._unpaused.pop()].paused = True
-                    return
+                return

@@ -60,7 +60,7 @@ class Decoder:
         )
 
     def claim(self, document: Json) -> CachedClaim | None:
-        """Claims of every class are kept, because a pre-bound claim's class may differ from its PV's."""
+        """Its class does not matter, because a pre-bound claim's class may differ from its PV's."""
         meta = document["metadata"]
         if not (volume := document["spec"].get("volumeName")):
             return None

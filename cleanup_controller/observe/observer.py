@@ -22,6 +22,7 @@ from common.kube.cache import Change, WatchCache
 from common.kube.election import Elector
 from common.kube.errors import Expired
 from common.kube.resources import CLAIMS, NODES, VOLUMES
+from common.kube.sparse_cache import SparseCache
 
 ALL_VOLUMES = "*"  # This work item asks for a look at every PV. No PV can have this name.
 # The delays start anew when the watch of Nodes is down for more than this share of a delay. If they did so at every
@@ -59,7 +60,8 @@ class Observer:
             api, NODES, decoder.node, metadata_only=True, on_change=self._node_changed, on_sync=self._nodes_synced
         )
         self.volumes = WatchCache(api, VOLUMES, decoder.volume, on_change=self._volume_changed, on_sync=self._synced)
-        self.claims = WatchCache(api, CLAIMS, decoder.claim, on_change=self._claim_changed, on_sync=self._synced)
+        # A claim matters only when its PV needs work, so it is not read until then.
+        self.claims = SparseCache(api, CLAIMS, decoder.claim, on_change=self._claim_changed, on_sync=self._synced)
         self.machines = [
             MachineKind(api, kind, options.crd_check_interval, self._machine_changed, self._synced) for kind in KINDS
         ]
@@ -96,6 +98,11 @@ class Observer:
         with self._lock:
             return [volume.name for volume in volumes if self._needs_work(volume)]
 
+    def read_claim(self, name: str) -> None:
+        """Call this before `observe`, which makes no request."""
+        if self.active and (volume := self.volumes.get(name)) and volume.claim_uid:
+            self.claims.read(volume.claim)
+
     def observe(self, name: str) -> Facts | None:
         """Returns None if there is no such PV or this process may not act. A newly stale PV starts its delay."""
         with self._lock:
@@ -103,8 +110,13 @@ class Observer:
             group = self._topology.group_of(volume) if volume else None
             if not (self.active and volume and group):
                 return None
+            try:
+                claim = self.claims[volume.claim] if volume.claim_uid else None
+            except KeyError:  # The PV has changed since `read_claim`, or the watch of claims has started again.
+                self._wake(name)
+                return None
             self._apply_brake()
-            facts = self._facts(volume, group)
+            facts = self._facts(volume, claim, group)
             if not (delay := self._delay(facts)):
                 return facts
             return replace(
@@ -126,7 +138,7 @@ class Observer:
         with self._lock:
             self._delays.pop(name, None)
 
-    def _facts(self, volume: CachedVolume, group: NodeVolumes) -> Facts:
+    def _facts(self, volume: CachedVolume, claim: CachedClaim | None, group: NodeVolumes) -> Facts:
         location = group.location
         # The annotations carry the brake from one leader to the next.
         was_paused = self._has_brake and (volume.status.code == CleanupStatus.PAUSED or bool(volume.absence))
@@ -136,7 +148,7 @@ class Observer:
         problems += self._machine_problems()
         return Facts(
             volume=volume,
-            claim=self.claims.get(volume.claim),
+            claim=claim,
             node=next(iter(location.recorded_nodes), "") or group.last_node or ", ".join(location.machines)[:253],
             aliases=frozenset(group.aliases),
             unrecorded_node=group.last_node if len(location.hosts) == 1 and not location.recorded_nodes else "",
@@ -195,6 +207,8 @@ class Observer:
             self._wake_all(volumes)
 
     def _volume_changed(self, change: Change[CachedVolume]) -> None:
+        if change.old and not (change.new and change.new.claim == change.old.claim):
+            self.claims.forget(change.old.claim)
         if self._options.replace_dead_after:
             self.dead_drives.change(change.key, change.old, change.new)
         with self._lock:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cleanup_controller.model.dead_drive import ReplacementFacts
-from cleanup_controller.model.records import CachedVolume
+from cleanup_controller.model.records import CachedClaim, CachedVolume
 from cleanup_controller.observe.dead_drives import DeadVolume, read_agent
 from cleanup_controller.observe.observer import Observer
 from common.contract import names
@@ -42,6 +42,8 @@ class ReplacementObserver:
             claim = None
         annotations = volume.annotations, claim["metadata"].get("annotations", {}) if claim else {}
         status = Condition.parse(volume.annotations.get(REPLACEMENT_STATUS, ""))
+        # The status carries the brake from one leader to the next.
+        was_paused = status.code == ReplacementStatus.PAUSED
         return ReplacementFacts(
             volume=volume,
             node=volume.annotations.get(names.NODE_NAME) or next(iter(publishing_nodes(volume.annotations)), ""),
@@ -49,8 +51,7 @@ class ReplacementObserver:
             claim_deleted=bool(reference) and (not claim or "deletionTimestamp" in claim["metadata"]),
             begun=status.code == ReplacementStatus.REPLACING,
             opted_out=any(opts_out(each.get(names.CLEANUP, "")) for each in annotations),
-            # The status carries the brake from one leader to the next.
-            many_dead=self._has_brake and (status.code == ReplacementStatus.PAUSED or self._many_dead(name)),
+            many_dead=self._has_brake and (was_paused or self._many_dead(name, self.observer.claims.read)),
             nodes_braked=self.nodes_braked(),
         )
 
@@ -76,19 +77,25 @@ class ReplacementObserver:
         return replace(facts, workload=read_workload(self.api, facts.volume.claim))
 
     def is_braked(self, name: str) -> bool:
-        """This makes no request."""
-        return self._has_brake and (self._many_dead(name) or self.nodes_braked())
+        """This makes no request, so a drive that has only just died counts even if its claim opts out."""
+        return self._has_brake and (self._many_dead(name, self._claim_if_read) or self.nodes_braked())
 
     @property
     def _has_brake(self) -> bool:
         return bool(self.options.max_missing_fraction < 1)
 
-    def _many_dead(self, name: str) -> bool:
-        self.observer.dead_drives.apply_brake(self._counts)
+    def _many_dead(self, name: str, claim_named: Callable[[str], CachedClaim | None]) -> bool:
+        def counts(volume: CachedVolume) -> bool:
+            """A dead drive that someone has chosen to live with must not brake every later replacement."""
+            claim = claim_named(volume.claim)
+            return not (opts_out(volume.cleanup) or (claim and opts_out(claim.cleanup)))
+
+        self.observer.dead_drives.apply_brake(counts)
         dead = self.observer.dead_drives.get(name)
         return bool(dead and dead.paused)
 
-    def _counts(self, volume: CachedVolume) -> bool:
-        """A dead drive that someone has chosen to live with must not brake every later replacement."""
-        claim = self.observer.claims.get(volume.claim)
-        return not (opts_out(volume.cleanup) or (claim and opts_out(claim.cleanup)))
+    def _claim_if_read(self, key: str) -> CachedClaim | None:
+        try:
+            return self.observer.claims[key]
+        except KeyError:
+            return None

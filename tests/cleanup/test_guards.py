@@ -68,8 +68,9 @@ def test_odd_text_in_a_recorded_name_stays_out_of_requests(scene, proxy):
 @pytest.mark.parametrize("resource", [VOLUMES, CLAIMS], ids=str)
 def test_an_opt_out_that_the_cache_has_not_seen_keeps_the_claim(scene, proxy, resource):
     scene.node("a")
-    name = scene.pair("pv", "a")
+    name = scene.pair("pv", "a", annotations={names.CLEANUP_STATUS: "Waiting: left over"})
     controller = scene.start(proxy=proxy, delay="0s")
+    until(lambda: scene.status(name) == "")  # so the controller has read the claim
     proxy.stall(rf"/{resource}\?.*watch=true")
     scene.annotate(resource, name, "never")
     scene.lose("a")
@@ -78,6 +79,45 @@ def test_an_opt_out_that_the_cache_has_not_seen_keeps_the_claim(scene, proxy, re
     proxy.heal()
     scene.wait_status(name, "OptedOut: ")
     assert controller.figure("persistentvolumeclaim_delete_failed_total") == 0
+
+
+def test_only_the_claims_of_stale_volumes_are_read_and_each_once(scene, proxy):
+    scene.node("alive")
+    sound, stale = scene.pair("sound", "alive"), scene.pair("stale", "lost")
+    scene.start(proxy=proxy, delay="1h")
+    scene.wait_status(stale, "Waiting: ")
+    scene.annotate(CLAIMS, stale, "never")
+    scene.wait_status(stale, "OptedOut: ")
+    assert len(proxy.seen(f"/persistentvolumeclaims.*{stale}")) == 1
+    assert not proxy.seen(f"/persistentvolumeclaims.*{sound}")
+    assert (
+        len(proxy.seen(r"/v1/persistentvolumeclaims\?(?!.*watch=true)")) == len(proxy.seen(r"claims\?limit=1\b")) == 1
+    )
+
+
+def test_an_opt_out_is_seen_across_a_gap_in_the_watch_of_claims(scene, proxy):
+    name = scene.pair("pv", "lost")
+    scene.start(proxy=proxy, delay="1h")
+    scene.wait_status(name, "Waiting: ")
+    proxy.fail(r"/persistentvolumeclaims\?.*watch=true", 410)
+    proxy.cut_watches()
+    scene.annotate(CLAIMS, name, "never")
+    lists = len(proxy.seen(listing := r"claims\?limit=1\b"))
+    until(lambda: len(proxy.seen(listing)) > lists + 1)  # The next watch then begins after the opt-out.
+    proxy.heal()
+    scene.wait_status(name, "OptedOut: ")
+
+
+def test_a_claim_that_changes_while_it_is_being_read_is_seen(scene, proxy):
+    name = scene.pair("pv", "lost")
+    proxy.stall(read := f"/persistentvolumeclaims.*{name}")
+    scene.start(proxy=proxy, delay="0s")
+    until(lambda: proxy.seen(read))
+    scene.canary()
+    assert scene.untouched(name)
+    scene.annotate(CLAIMS, name, "never")
+    proxy.heal()
+    scene.wait_status(name, "OptedOut: ")
 
 
 def test_a_volume_that_changed_unseen_is_not_deleted(scene, proxy):

@@ -6,6 +6,7 @@ import pytest
 
 from common.kube import api as api_module
 from common.kube import cache as cache_module
+from common.kube import watch as watch_module
 from common.kube.api import Api
 from common.kube.cache import WatchCache
 from common.kube.documents import version_of
@@ -139,7 +140,7 @@ def test_a_write_answer_shows_before_the_watch_brings_it(watched, cluster, proxy
 
 def test_a_watch_that_the_server_ends_is_renewed_with_no_gap(watched, cluster, proxy, monkeypatch):
     cache, _, start = watched
-    monkeypatch.setattr(cache_module, "LIFETIME", (2, 2))
+    monkeypatch.setattr(watch_module, "LIFETIME", (2, 2))
     start()
     until(lambda: cache.synced)
 
