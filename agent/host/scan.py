@@ -4,7 +4,7 @@ import errno
 import math
 import os
 import posixpath
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from agent.model.reasons import Skip, SkipReason
 from agent.model.volume import BLOCK, FILESYSTEM, Entry, NotAVolume, Volume
 from common.contract.conditions import Condition, Health
 from common.runtime.clock import Clock
-from common.runtime.tasks import HUNG_AFTER, Late, Tasks
+from common.runtime.tasks import HUNG_AFTER, OUTLASTS_A_PASS, Late, Tasks
 
 _HANGS = Condition(Health.FAILING, f"it has not answered a read for {HUNG_AFTER:g} s")
 _READ_ONLY = Condition(Health.READ_ONLY, "it cannot be written")
@@ -59,7 +59,7 @@ class Scanner:
         self._health_period = health_period
         self._listings: Tasks[str, _Listing] = Tasks(clock, on_late_result, lasting=True)
         self._volumes: Tasks[str, Volume] = Tasks(clock, on_late_result, READ_ERRORS, lasting=True)
-        self._contents: Tasks[str, bool] = Tasks(clock, on_late_result, READ_ERRORS)
+        self._contents: Tasks[Hashable, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=OUTLASTS_A_PASS)
         self._whole_reads: Tasks[str, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=math.inf)
         self._under_mounts = Sysfs()  # a mounted device stays what it is, and describing it is most of a scan's cost
         self._last_listing: dict[str, _Listing] = {}
@@ -142,10 +142,13 @@ class Scanner:
             boot_id=self._boot_id,
         )
 
-    def blank(self, entries: Collection[Entry]) -> dict[str, bool | Skip]:
-        """By host path: whether each is blank right now, or why that cannot be told."""
+    def blank(self, entries: Mapping[Hashable, Entry]) -> dict[str, bool | Skip]:
+        """By host path: whether each is blank, or why that cannot be told.
+
+        A late answer counts only under the same key, so a key has to change whenever a tenant may have written.
+        """
         table = mounts.read() if entries else {}
-        keyed = {f"{e.path}\0{e.volume.identity}": (e, e.volume.marks) for e in entries if e.volume}
+        keyed = {key: (entry, entry.volume.marks) for key, entry in entries.items() if entry.volume}
         found = self._contents.run({k: partial(contents.is_blank, e.path, i, table) for k, (e, i) in keyed.items()})
         return {keyed[k][0].host_path: r if isinstance(r, bool) else _unreadable(r) for k, r in found.items()}
 

@@ -10,7 +10,7 @@ from agent.host.mounts import MountTable
 from agent.model.reasons import SkipReason
 from agent.model.volume import FILESYSTEM, Entry, NotAVolume
 from common.runtime.clock import Clock
-from common.runtime.tasks import Tasks
+from common.runtime.tasks import OUTLASTS_A_PASS, Tasks
 
 _Key = tuple[str, str, str]  # what is asked, the entry's path, and its volume's identity
 
@@ -28,7 +28,7 @@ class SpotChecks:
     def __init__(self, clock: Clock, period: float, on_late_result: Callable[[], None]) -> None:
         self._clock = clock
         self._period = period
-        self._tasks: Tasks[_Key, bool] = Tasks(clock, on_late_result, (OSError, NotAVolume))
+        self._tasks: Tasks[_Key, bool] = Tasks(clock, on_late_result, (OSError, NotAVolume), good_for=OUTLASTS_A_PASS)
         self._answers: dict[_Key, _Answer] = {}
 
     def annotate(

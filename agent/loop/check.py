@@ -31,7 +31,7 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
         history = History()
     scanner = Scanner(clock, 0, lambda: None)
     scan = _settled_scan(scanner, config, clock)
-    blank = scanner.blank(scan.entries)
+    blank = scanner.blank(dict(enumerate(scan.entries)))
     snapshot = Snapshot(
         node=Node(name=node_name, labels={}),
         config=config,

@@ -97,7 +97,7 @@ class Fetcher:
     def _fetch(self, asking: dict[int, Step]) -> dict[int, dict[str, Any]]:
         """The new field of `Fetched` for each step that got its answer."""
         wanted = {i: (step.facts, step.action.fact) for i, step in asking.items() if isinstance(step.action, Fetch)}
-        blank = self._scanner.blank([f.entry for f, fact in wanted.values() if fact is Fact.BLANK and f.entry])
+        blank = self._scanner.blank({_key(f): f.entry for f, fact in wanted.values() if fact is Fact.BLANK and f.entry})
         answers: dict[int, Any] = {}
         task_of: dict[int, Hashable] = {}
         calls: dict[Hashable, Callable[[], Any]] = {}

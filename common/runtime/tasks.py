@@ -21,6 +21,9 @@ T = TypeVar("T")
 
 PATIENCE = 0.25  # after this long on one call, the others go on without it
 HUNG_AFTER = 30.0  # long enough for a hard disk to spin up, and the kernel's own timeout for a command
+# How long a late read of a drive's contents has to stay good. If it expired before the next pass came for it, then on a
+# node with many slow drives, where passes are long, it would be made again for ever.
+OUTLASTS_A_PASS = 30.0
 
 
 @dataclass(frozen=True, slots=True)

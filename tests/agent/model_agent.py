@@ -245,7 +245,7 @@ class Scanner:
     def blank(self, entries):
         if entries:
             self.world.meanwhile()
-        return {entry.host_path: self._blank(entry) for entry in entries if entry.volume}
+        return {entry.host_path: self._blank(entry) for entry in entries.values() if entry.volume}
 
     def all_zero(self, entry, version):
         answer = self._blank(entry)

@@ -14,13 +14,13 @@ from lab.wait import stays, until
 from tests.agent.rig import MIB, has_canary, is_empty
 
 pytestmark = pytest.mark.slow
+SLOW_AGENT = [sys.executable, Path(__file__).with_name("slow_agent.py")]
 
 
 def start_slow(rig, function, *flags):
     """An agent in which that function waits for as long as the file that this returns exists."""
     (stall := rig.host.folder / "stall").touch()
-    command = [sys.executable, Path(__file__).with_name("slow_agent.py"), function, stall]
-    rig.start(*flags, command=command, ready=False)
+    rig.start(*flags, command=[*SLOW_AGENT, f"{function}={stall}"], ready=False)
     until(lambda: stall.read_text(), f"{function} to be called")
     return stall
 
@@ -90,6 +90,18 @@ def test_the_start_up_taint_waits_for_a_slow_blank_check(rig, function):
     stall.unlink()
     until(lambda: not taints())
     assert [pv.claim for pv in rig.volumes()] == [None]
+
+
+def test_the_answers_of_a_slow_drive_outlast_a_slow_pass(rig):
+    """The drive is read to select it, to publish it, and to see its tenant's data."""
+    rig.configure(deviceSelector={"types": ["loop"], "paths": [rig.disks.device()], "settleTime": "0s"})
+    reads = ("agent.host.contents.is_blank", "agent.host.selection.checks.device_is_blank")
+    slow = [*(f"{read}=0.4" for read in reads), "agent.loop.reconcile._next_history=1.3"]
+    rig.start("--discovery-period=1s", "--health-check-period=1s", command=[*SLOW_AGENT, *slow], ready=False)
+    (pv,) = until(rig.volumes, "a PV", timeout=60)
+    rig.use(path := Path(pv.path))
+    path.write_bytes(b"a superblock")
+    rig.wait(path, lambda pv: names.DATA_SEEN in pv.annotations)
 
 
 def test_the_wipe_of_a_shared_disk_does_not_keep_listing_pvs(rig, proxy):

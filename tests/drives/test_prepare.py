@@ -120,6 +120,18 @@ def run_job(case, pv):
     return job
 
 
+def listed(case, drive, condition=lambda status: status.served):
+    def found():
+        each = next((d for d in case.cluster.drives(case.node.name) if d.status.serial == drive.serial), None)
+        return each if each and each.status.observed_generation == each.generation and condition(each.status) else None
+
+    return case.wait(found, f"the LocalDrive of {drive.serial}")
+
+
+def ask(case, drive, **spec):
+    case.cluster.api.patch(DRIVES, listed(case, drive, lambda status: True).name, {"spec": spec})
+
+
 def when_the_taint_lifts(case, look):
     seen = []
     case.node.proxy.before_node_patch.append(lambda: seen.append(look()))
@@ -129,6 +141,7 @@ def when_the_taint_lifts(case, look):
 def test_a_sliced_stripe(case):
     first, second, with_data = drives(case, 3, stripe=True, minDrives=2, sliceSize="24Mi")
     with_data.medium.write(0, b"an-operators-data")
+    with_data.medium.flush()
     for drive in (first, second):
         drive.medium.write(2 * MIB, b"an-earlier-owners" * MIB)
     untouched = raw(with_data)
@@ -315,6 +328,32 @@ def test_a_stripe_that_lacks_a_member_is_left_alone_until_that_is_back(case):
     case.offered(free.path)
 
 
+@pytest.mark.parametrize("rebooted", [False, True], ids=["still active", "after a reboot"])
+def test_a_stripe_that_lost_a_drive_for_good_is_rebuilt_as_the_manual_says(case, rebooted):
+    first, second = drives(case, 2, stripe=True, minDrives=2)
+    case.boot()
+    start(case)
+    used = case.use(path(case))
+    lost = listed(case, second)
+    case.machine.pull(second)
+    if rebooted:
+        case.cut_power()
+        restart(case)
+    case.health(used, "Missing", "Failing")
+
+    case.release(used)
+    case.cluster.delete(VOLUMES, used.name)
+    ask(case, second, forget=listed(case, second, lambda status: status.state == "Missing").status.token)
+    case.wait(lambda: not case.cluster.api.get(DRIVES, lost.name), "the lost drive to be forgotten")
+    ask(case, first, retire=True, erase=listed(case, first).status.token)
+    listed(case, first, lambda status: status.state == "Retired")
+    assert is_zero(first.medium)
+    case.plug("scsi")
+    ask(case, first, cordoned=None, retire=None, erase=None)
+    fresh = case.offered()
+    assert (fresh.capacity, case.read(fresh.path)) == (used.capacity, "")
+
+
 @pytest.mark.parametrize("serials", ["the same", "new"])
 def test_a_stripe_that_comes_back_blank_is_rebuilt(case, serials):
     members = drives(case, 2, stripe=True, minDrives=2, encrypt=serials == "new")
@@ -368,18 +407,6 @@ def test_a_cleaner_runs_after_the_new_key_and_cannot_reach_the_whole_drive(case)
 
 
 def test_the_inventory_of_a_stripe(case):
-    def listed(drive, condition=lambda status: status.served):
-        def found():
-            each = next((d for d in case.cluster.drives(case.node.name) if d.status.serial == drive.serial), None)
-            return (
-                each if each and each.status.observed_generation == each.generation and condition(each.status) else None
-            )
-
-        return case.wait(found, f"the LocalDrive of {drive.serial}")
-
-    def ask(drive, **spec):
-        case.cluster.api.patch(DRIVES, listed(drive).name, {"spec": spec})
-
     def warn(bits):
         setting = {"path": f"/machine/peripheral/{second.name}", "property": "smart_critical_warning", "value": bits}
         case.machine.monitor.execute("qom-set", setting)
@@ -392,26 +419,26 @@ def test_the_inventory_of_a_stripe(case):
     start(case)
     used, free = case.use(path(case, 0)), case.offered(path(case, 1))
     for drive in (first, second):
-        listed(drive, lambda status: status.state == "Serving" and set(status.volumes) == {used.name, free.name})
+        listed(case, drive, lambda status: status.state == "Serving" and set(status.volumes) == {used.name, free.name})
 
     warn(0x10)
-    assert listed(second).name in case.health(used, "Failing").message
+    assert listed(case, second).name in case.health(used, "Failing").message
     nothing_is_offered()
     warn(0)
     case.offered(free.path)
-    ask(first, cordoned=True)
+    ask(case, first, cordoned=True)
     nothing_is_offered()
 
     key = key_file(case, used)
-    ask(second, retire=True, erase=listed(second).status.token)
-    listed(second, lambda status: status.state == "Retiring" and used.claim.name in status.reason)
+    ask(case, second, retire=True, erase=listed(case, second).status.token)
+    listed(case, second, lambda status: status.state == "Retiring" and used.claim.name in status.reason)
     assert case.read(used.path) == SECRET
     case.release(used)
-    assert listed(second, lambda status: status.state == "Retired").status.erasure.bytes_verified == case.size
+    assert listed(case, second, lambda status: status.state == "Retired").status.erasure.bytes_verified == case.size
     assert is_zero(second.medium)
     case.wait(lambda: not first.medium.read(0, MIB).strip(b"\0"), "the other drive to lose its label")
     assert not case.run(f"ls {case.folder}; ls {key} 2>/dev/null || true")
     case.settle()
     assert not first.medium.read(0, MIB).strip(b"\0"), "a cordoned drive was built on"
-    ask(first, cordoned=False)
+    ask(case, first, cordoned=False)
     assert case.offered(path(case, 1)).capacity < free.capacity

@@ -18,7 +18,7 @@ from agent.model.volume import BLOCK, WEAK, Entry, Marks, Volume
 from common.contract import names
 from common.contract.volume import PersistentVolume
 from common.runtime.clock import Clock
-from common.runtime.tasks import Late, Tasks
+from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 SELECTED, WAITING = "selected", "waiting"
 
@@ -127,7 +127,7 @@ class Selector:
         self._patient = patient
         self._sysfs = sysfs
         self._proc = proc
-        self._inspections: Tasks[str, Ruling | None] = Tasks(clock, wake)
+        self._inspections: Tasks[tuple[str, Marks], Ruling | None] = Tasks(clock, wake, good_for=OUTLASTS_A_PASS)
         self._readings: Tasks[str, BlockDevice] = Tasks(clock, wake)
         self._quiet_since: dict[str, tuple[object, float]] = {}  # by kernel name: its activity, and since when
         self._not_blank: dict[str, object] = {}
@@ -224,7 +224,8 @@ class Selector:
     ) -> Ruling | None:
         assert selection.host
         state = activity(device)
-        found = self._inspections.run({device.name: partial(inspection.refusal, device)})[device.name]
+        key = device.name, device.marks
+        found = self._inspections.run({key: partial(inspection.refusal, device)})[key]
         if found is None:
             self._quiet_since.setdefault(device.name, (state, self._clock.monotonic()))
             return None
