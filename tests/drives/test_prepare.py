@@ -224,7 +224,10 @@ def test_an_encrypted_stripe(case):
     reinstall(case)
     before = raw(*members)
     start(case)
-    assert f"its key {file} is missing" in case.health(neighbour, "Missing").message
+    keyless = case.find(
+        lambda pv: pv.uid == neighbour.uid and f"key {file} is missing" in pv.health.message, "a warning"
+    )
+    assert keyless.health.code == "Missing"
     held = case.find(lambda pv: pv.path == free.path and "is missing" in pv.held and pv.released, "a hold")
     assert raw(*members) == before
     case.run(f"mkdir -p {STATE_DIR}/keys; {old_key} >{file}")
