@@ -19,14 +19,12 @@ from agent.host.scan import Scanner
 from agent.host.selection.selector import Selector
 from agent.host.wakeups import Wakeups
 from agent.ledger.file import Ledger
-from agent.loop.check import check
 from agent.loop.discovery import Discovery
 from agent.loop.drive_metrics import DriveGauges
 from agent.loop.inventory import Inventory
 from agent.loop.metrics import Gauges
 from agent.loop.state_folder import DEFAULT_STATE_DIR, StateFolder
 from agent.loop.timing import Loop, Signals
-from agent.loop.wipe_job import run_job
 from agent.loop.wiring import build_reconciler
 from common.contract import names
 from common.contract.volume import PersistentVolume
@@ -68,9 +66,13 @@ def main() -> None:
 def _run() -> int:
     options, clock = parser().parse(sys.argv[1:]), Clock()
     node_name, state_dir = os.environ.get("MY_NODE_NAME", ""), options.state_dir.absolute()
-    if options.check:
+    if options.check:  # The daemon needs neither of these two modules.
+        from agent.loop.check import check
+
         return check(options.config_dir, state_dir, node_name, clock)
     if options.wipe_job:
+        from agent.loop.wipe_job import run_job
+
         logs.configure(options.v)
         return run_job(options.wipe_job, Api(Transport(PROGRAM, clock, options.kubeconfig), clock), state_dir)
     config = LiveConfig(options.config_dir)

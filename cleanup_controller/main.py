@@ -1,4 +1,4 @@
-"""The entry point, and all the wiring."""
+"""All the controller's wiring."""
 
 import argparse
 import sys

@@ -1,5 +1,7 @@
 """Keeps the node's wipes going, each on a thread or in a Job, and tells how they stand."""
 
+from __future__ import annotations
+
 import math
 import queue
 import threading
@@ -7,12 +9,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import structlog
 
 from agent.apply.jobs import Job, Jobs
 from agent.config.model import Config, Toleration
-from agent.destroy.attempt import WipeAttempt
 from agent.ledger.wipe_lock import Report, WipeLock
 from agent.model.volume import BLOCK, Volume
 from agent.model.wipe import Outcome, Refused, Stopped, WipeError, WipeRequest
@@ -23,6 +25,9 @@ from common.kube.api import Api
 from common.kube.cache import Change
 from common.kube.errors import ApiError
 from common.runtime.pacing import backoff
+
+if TYPE_CHECKING:
+    from agent.destroy.attempt import WipeAttempt
 
 log = structlog.get_logger()
 
@@ -63,6 +68,12 @@ class WipeProgress:
         return Condition(code, str(self.error)) if self.error else Condition()
 
 
+def _new_attempt(*arguments: Any) -> WipeAttempt:
+    from agent.destroy.attempt import WipeAttempt  # many nodes go for months without a wipe
+
+    return WipeAttempt(*arguments)
+
+
 class Wipes:
     """`notice` and `all` may be called from any thread. The rest belongs to the agent's loop."""
 
@@ -73,7 +84,7 @@ class Wipes:
         state_dir: Path,
         limit: int,
         wake: Callable[[], None],
-        new_attempt: Callable[..., WipeAttempt] = WipeAttempt,
+        new_attempt: Callable[..., WipeAttempt] = _new_attempt,
         new_thread: Callable[..., threading.Thread] = threading.Thread,
     ) -> None:
         self._api = api

@@ -49,7 +49,7 @@ class Replacer:
         if not self.observer.active:
             return None
         if name == ALL_VOLUMES:
-            concerned = (volume.name for volume in self.observer.volumes.values() if volume.concerns_replacement)
+            concerned = (each.name for each in self.observer.volumes.one_by_one() if each.concerns_replacement)
             for each in {*concerned, *self._under_way, *self.paused}:
                 self.queue.add(each)
             return None

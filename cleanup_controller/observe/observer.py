@@ -13,6 +13,7 @@ from cleanup_controller.observe.dead_drives import DeadDrives
 from cleanup_controller.observe.decoder import Decoder
 from cleanup_controller.observe.duplicates import Duplicates
 from cleanup_controller.observe.machines import KINDS, MachineKind
+from cleanup_controller.observe.packed_volumes import PackedVolumes
 from cleanup_controller.observe.topology import NodeVolumes, Topology
 from common.contract.affinity import Host
 from common.contract.cleanup import APPROVED
@@ -59,7 +60,9 @@ class Observer:
         self.nodes = WatchCache(
             api, NODES, decoder.node, metadata_only=True, on_change=self._node_changed, on_sync=self._nodes_synced
         )
-        self.volumes = WatchCache(api, VOLUMES, decoder.volume, on_change=self._volume_changed, on_sync=self._synced)
+        self.volumes = WatchCache(
+            api, VOLUMES, decoder.volume, new_store=PackedVolumes, on_change=self._volume_changed, on_sync=self._synced
+        )
         # A claim matters only when its PV needs work, so it is not read until then.
         self.claims = SparseCache(api, CLAIMS, decoder.claim, on_change=self._claim_changed, on_sync=self._synced)
         self.machines = [
@@ -94,7 +97,7 @@ class Observer:
         return len(self._duplicated) if self.synced else 0
 
     def needing_work(self) -> list[str]:
-        volumes = self.volumes.values()
+        volumes = self.volumes.one_by_one()
         with self._lock:
             return [volume.name for volume in volumes if self._needs_work(volume)]
 

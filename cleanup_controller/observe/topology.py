@@ -18,7 +18,7 @@ class NodeVolumes:
 
     location: Location
     aliases: set[Host] = field(default_factory=set)
-    volumes: set[str] = field(default_factory=set)
+    volumes: dict[str, None] = field(default_factory=dict)  # A set of a few names takes three times the memory.
     bound: int = 0
     last_node: str = ""  # This Node was seen with one of the aliases as a label, and the PVs do not record its name.
     gone: bool = False
@@ -85,11 +85,11 @@ class Topology:
         touched = set()
         if old and old.opted_in:
             touched.add(group := self._groups[old.location])
-            group.volumes.remove(old.name)
+            del group.volumes[old.name]
             group.bound -= old.bound
         if new and new.opted_in:
             touched.add(group := self._groups.get(new.location) or self._add_group(new.location))
-            group.volumes.add(new.name)
+            group.volumes[new.name] = None
             group.bound += new.bound
         for group in touched:
             self._update(group)

@@ -1,6 +1,6 @@
 """A local copy of some objects, kept current by list-and-watch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -38,7 +38,7 @@ class WatchCache(Watch, Generic[T]):
     """`decode` may return None to leave an object out. The callbacks must be quick, and not call the API.
 
     `any_replica` lists from the server's own cache, which spares etcd a scan of every object of that kind, but
-    comes as one page and can start a little behind.
+    comes as one page and can start a little behind. `new_store` makes the mapping that the records are kept in.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class WatchCache(Watch, Generic[T]):
         any_replica: bool = False,
         relist_after_failure: bool = False,
         optional_retry: float = 0,
+        new_store: Callable[[], MutableMapping[str, T]] = dict,
         on_change: Callable[[Change[T]], None] = lambda change: None,
         on_sync: Callable[[], None] = lambda: None,
     ) -> None:
@@ -69,7 +70,8 @@ class WatchCache(Watch, Generic[T]):
         self._decode = decode
         self._any_replica = any_replica
         self._on_change = on_change
-        self._items: dict[str, T] = {}
+        self._new_store = new_store
+        self._items = new_store()
 
     def get(self, key: str) -> T | None:
         return self._items.get(key)
@@ -77,6 +79,12 @@ class WatchCache(Watch, Generic[T]):
     def values(self) -> list[T]:
         with self.lock:
             return list(self._items.values())
+
+    def one_by_one(self) -> Iterator[T]:
+        """Unlike `values`, this never has them all in hand, so they need not be of one instant."""
+        with self.lock:
+            keys = list(self._items)
+        return (item for key in keys if (item := self.get(key)) is not None)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -93,14 +101,14 @@ class WatchCache(Watch, Generic[T]):
             items, version = self._read({})
         with self.lock:
             before, self._items, self._version = self._items, items, version
-            for key in before.keys() - items.keys():
+            for key in [key for key in before if key not in items]:
                 self._on_change(Change(key, before[key], None))
             for key, item in items.items():
-                if before.get(key) != item:
-                    self._on_change(Change(key, before.get(key), item))
+                if (old := before.get(key)) != item:
+                    self._on_change(Change(key, old, item))
 
-    def _read(self, options: Query) -> tuple[dict[str, T], int]:
-        items: dict[str, T] = {}
+    def _read(self, options: Query) -> tuple[MutableMapping[str, T], int]:
+        items = self._new_store()
         version = 0
         query = {**self._query, **options}
         for page in self._api.pages(self.resource, self._namespace, query, self._metadata_only, most_pages=MOST_PAGES):

@@ -249,10 +249,11 @@ def test_the_ledger_keeps_a_group(tmp_path):
     assert Ledger(tmp_path, Clock()).read() == ledger.history
 
 
-def test_an_agent_that_prepares_nothing_does_not_load_the_package():
+def test_an_idle_agent_loads_no_code_that_prepares_or_destroys():
     loaded = subprocess.check_output([sys.executable, "-c", "import sys, agent.main; print(*sys.modules)"], text=True)
     assert "agent.loop.discovery" in loaded
     assert "agent.prepare" not in loaded
+    assert "agent.destroy" not in loaded
 
 
 def test_a_typo_or_a_missing_device_mapper_stops_only_that_class(rig):
