@@ -64,7 +64,8 @@ def the_recorded_volume(
     with ExitStack() as closing:
         try:
             flags = DIRECT | (os.O_RDWR if write else os.O_RDONLY) | (os.O_EXCL if exclusive else 0)
-            descriptor, volume = closing.enter_context(open_volume(request.path, flags))
+            table = None if request.kind == BLOCK else mounts.read()
+            descriptor, volume = closing.enter_context(open_volume(request.path, flags, table))
         except NotAVolume as error:
             raise Refused(f"{request.host_path}: {error}") from None
         except OSError as error:
@@ -76,7 +77,7 @@ def the_recorded_volume(
         if exclusive and volume.kind == BLOCK:
             no_loop_is_stacked(request, volume)
         elif exclusive:
-            nothing_is_mounted_inside(request, descriptor)
+            nothing_is_mounted_inside(request, descriptor, table or mounts.read())
         yield descriptor, volume
 
 
@@ -96,14 +97,12 @@ def no_loop_is_stacked(request: WipeRequest, volume: Volume) -> None:
         raise InUse(f"{request.host_path} is in use by {loops[0]}; {way_out}")
 
 
-def nothing_is_mounted_inside(request: WipeRequest, descriptor: int) -> None:
-    table = mounts.read()
+def nothing_is_mounted_inside(request: WipeRequest, descriptor: int, table: mounts.MountTable) -> None:
     if not (own := table.get(mounts.mount_id(descriptor))):
         raise Refused(f"{request.host_path} has just been unmounted; mount it again")
-    for mount in table.values():
-        if mount.parent == own.id:
-            inside = request.host_path + mount.point.removeprefix(own.point)
-            raise InUse(f"{inside} is another mount inside the volume; unmount it on the node")
+    if children := table.children(own):
+        inside = request.host_path + children[0].point.removeprefix(own.point)
+        raise InUse(f"{inside} is another mount inside the volume; unmount it on the node")
 
 
 def path_still_leads_to_it(request: WipeRequest) -> None:

@@ -5,12 +5,12 @@ import mmap
 import os
 import random
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from agent.host.identify import open_volume
-from agent.host.mounts import Mount
+from agent.host.mounts import MountTable
 from agent.model.reasons import SkipReason
 from agent.model.volume import BLOCK, GIB, KIB, MIB, Marks, NotAVolume, Volume
 from agent.model.wipe import Tick
@@ -116,7 +116,7 @@ def folder_is_blank(descriptor: int) -> bool:
 
 
 @contextmanager
-def _reading(path: str, marks: Marks, table: Mapping[int, Mount] | None = None) -> Iterator[tuple[int, Volume]]:
+def _reading(path: str, marks: Marks, table: MountTable | None = None) -> Iterator[tuple[int, Volume]]:
     with open_volume(path, os.O_RDONLY | DIRECT, table) as (descriptor, volume):
         if volume.marks != marks:
             raise NotAVolume(SkipReason.UNREADABLE, "it changed while it was being read")
@@ -128,6 +128,6 @@ def is_all_zero(path: str, marks: Marks) -> bool:
         return reads_all_zero(descriptor, volume.size, lambda share_done: None)
 
 
-def is_blank(path: str, marks: Marks, table: Mapping[int, Mount] | None = None) -> bool:
+def is_blank(path: str, marks: Marks, table: MountTable | None = None) -> bool:
     with _reading(path, marks, table) as (descriptor, volume):
         return device_is_blank(descriptor, volume.size) if volume.kind == BLOCK else folder_is_blank(descriptor)

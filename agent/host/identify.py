@@ -4,11 +4,11 @@ import fcntl
 import os
 import stat
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from agent.host import mounts
-from agent.host.mounts import Mount
+from agent.host.mounts import Mount, MountTable
 from agent.host.sysfs import BlockDevice, Sysfs, block_number
 from agent.host.top_folder import read_top_folder
 from agent.model.drive import Drive
@@ -34,7 +34,7 @@ def opened(path: str, flags: int, folder: int | None = None) -> Iterator[int]:
 
 @contextmanager
 def open_volume(
-    path: str, device_flags: int = os.O_RDONLY, table: Mapping[int, Mount] | None = None, sysfs: Sysfs | None = None
+    path: str, device_flags: int = os.O_RDONLY, table: MountTable | None = None, sysfs: Sysfs | None = None
 ) -> Iterator[tuple[int, Volume]]:
     """Opens an entry of a discovery folder, and never anything but a mount point or a block device."""
     sysfs = sysfs or Sysfs()
@@ -79,7 +79,7 @@ def as_volume(device: BlockDevice) -> Volume:
     )
 
 
-def _mounted(descriptor: int, path: str, table: Mapping[int, Mount], sysfs: Sysfs) -> Volume:
+def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Volume:
     number = mounts.mount_id(descriptor)
     mount = table.get(number) or mounts.read().get(number)
     if not mount or mount.point != os.readlink(f"/proc/self/fd/{descriptor}"):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 MOUNTINFO = "/proc/self/mountinfo"
@@ -41,25 +41,18 @@ def parse(text: str) -> Iterator[Mount]:
             )
 
 
-class MountTable(Mapping[int, Mount]):
-    """The mounts by ID. A busy node has thousands and few of them matter, so a line is parsed only when asked for."""
+class MountTable:
+    """The mounts by ID. A busy node has thousands and few of them matter, so a line is parsed only when asked for.
+
+    Each question is one search of the text. There is no way to go through every mount, which would cost one each.
+    """
 
     def __init__(self, text: bytes) -> None:
         self._text = b"\n" + text  # so that every line lies between two line breaks
 
-    def __getitem__(self, identifier: int) -> Mount:
-        if (found := self._text.find(b"\n%d " % identifier)) < 0:
-            raise KeyError(identifier)
-        return self._line_at(found + 1)
-
-    def __iter__(self) -> Iterator[int]:
-        return map(int, re.findall(rb"\n(\d+) ", self._text))
-
-    def __len__(self) -> int:
-        return self._text.count(b"\n") - 1
-
-    def __bool__(self) -> bool:
-        return len(self._text) > 1
+    def get(self, identifier: int) -> Mount | None:
+        found = self._text.find(b"\n%d " % identifier)
+        return self._line_at(found + 1) if found >= 0 else None
 
     def children(self, parent: Mount) -> list[Mount]:
         return [mount for mount in self._mentioning(b" %d " % parent.id) if mount.parent == parent.id]

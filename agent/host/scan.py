@@ -14,7 +14,7 @@ from agent.host import contents, mounts
 from agent.host.health import check_health
 from agent.host.identify import open_volume, opened
 from agent.host.mount_events import MountEvents
-from agent.host.mounts import Mount
+from agent.host.mounts import Mount, MountTable
 from agent.host.notices import notices_for
 from agent.host.spot_checks import SpotChecks
 from agent.host.sysfs import Sysfs
@@ -48,7 +48,7 @@ class _Listing:
     mount_id: int  # of the mount that the folder is on
     real_path: str
 
-    def mounted_on_it(self, table: Mapping[int, Mount]) -> Mount | None:
+    def mounted_on_it(self, table: MountTable) -> Mount | None:
         return mount if (mount := table.get(self.mount_id)) and mount.point == self.real_path else None
 
 
@@ -147,7 +147,7 @@ class Scanner:
 
         A late answer counts only under the same key, so a key has to change whenever a tenant may have written.
         """
-        table = mounts.read() if entries else {}
+        table = mounts.read() if entries else None
         keyed = {key: (entry, entry.volume.marks) for key, entry in entries.items() if entry.volume}
         found = self._contents.run({k: partial(contents.is_blank, e.path, i, table) for k, (e, i) in keyed.items()})
         return {keyed[k][0].host_path: r if isinstance(r, bool) else _unreadable(r) for k, r in found.items()}
@@ -161,7 +161,7 @@ class Scanner:
             return Skip(SkipReason.READING, "it may have had a tenant, so all of it is being read")
         return result if isinstance(result, bool) else _unreadable(result)
 
-    def _probe(self, path: str, table: Mapping[int, Mount], sysfs: Sysfs) -> Volume:
+    def _probe(self, path: str, table: MountTable, sysfs: Sysfs) -> Volume:
         with open_volume(path, os.O_RDONLY | contents.DIRECT, table, sysfs) as (descriptor, volume):
             now = self._clock.monotonic()
             if volume.identity not in self._last_read or now - self._last_read[volume.identity] >= self._health_period:

@@ -23,7 +23,8 @@ from common.contract.conditions import Condition
 from common.contract.drive import DriveHealth, DriveState, DriveStatus, LocalDrive
 from common.kube.api import Api
 
-PACE = 0.5  # `follow` works at most this often, however many passes there are
+# `follow` goes over every drive. However many passes there are, it waits this long, or that long for each drive.
+PACE, PACE_PER_DRIVE = 0.5, 0.02
 _WITH_HEALTH_LOG = ("nvme", "scsi")
 
 
@@ -65,7 +66,7 @@ class Inventory:
         self._observed: _Observed | None = None
         self._observed_from: object = None
         self._planned: tuple[Sequence[Step], Sequence[Verdict]] | None = None
-        self._followed_at = -PACE
+        self._follow_after = 0.0
 
     def withhold(self, scan: Scan) -> Scan:
         """Takes in the drives and the requests about them, and marks the entries whose volumes may not be offered."""
@@ -91,10 +92,10 @@ class Inventory:
         """Describes the drives, and starts the erases that are due. If it is too soon, it returns the time for it."""
         if not (self._planned and self._observed and (node := self._view.node)):
             return None
-        if (now := self._clock.monotonic()) < self._followed_at + PACE:
-            return self._followed_at + PACE
+        if (now := self._clock.monotonic()) < self._follow_after:
+            return self._follow_after
         plans = self._plan(self._observed, *self._planned)
-        self._planned, self._followed_at = None, now
+        self._planned, self._follow_after = None, now + max(PACE, PACE_PER_DRIVE * len(plans))
         if not self._ledger.save():
             return None
         self._erases.ensure({name: plan.erase for name, plan in plans.items() if plan.erase})

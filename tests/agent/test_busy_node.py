@@ -126,7 +126,7 @@ def test_the_table_is_searched_by_field_and_not_by_text():
         b"44 2 0:32 / /data/run rw - tmpfs 8:1 rw\n"
         b"5 1 8:1 /var /mnt rw - ext4 /dev/sda1 rw\n"
     )
-    assert (list(table), len(table), table.get(4), table[5].root) == ([1, 2, 3, 44, 5], 5, None, "/var")
-    assert [mount.id for mount in table.children(table[1])] == [2, 5]
+    assert (table.get(4), table.get(5).root) == (None, "/var")
+    assert [mount.id for mount in table.children(table.get(1))] == [2, 5]
     assert [mount.id for mount in table.of_device(os.makedev(8, 1))] == [1, 5]
     assert [mount.source for mount in table.of_block_devices()] == ["/dev/sda1", "/dev/sdb"]

@@ -139,7 +139,7 @@ class Inspection:
 
     @cached_property
     def _mounted(self) -> set[int]:
-        found = [mount for table in self._mount_tables() for mount in table.values()]
+        found = [mount for table in self._mount_tables() for mount in table.of_block_devices()]
         return {mount.device if os.major(mount.device) else block_number(mount.source) for mount in found}
 
     def _mount_tables(self) -> Iterator[mounts.MountTable]:
