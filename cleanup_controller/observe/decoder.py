@@ -21,8 +21,8 @@ class Decoder:
         self._locations: WeakValueDictionary[object, Location] = WeakValueDictionary()
 
     def node(self, document: Json) -> CachedNode:
-        name, labels = document["metadata"]["name"], document["metadata"].get("labels", {})
-        aliases = [Host(NODE_NAME, name), *(Host(key, labels[key]) for key in self._keys if key in labels)]
+        name, labels = sys.intern(document["metadata"]["name"]), document["metadata"].get("labels", {})
+        aliases = [Host(NODE_NAME, name), *(Host(key, sys.intern(labels[key])) for key in self._keys if key in labels)]
         return CachedNode(name, version_of(document), tuple(aliases))
 
     def volume(self, document: Json) -> CachedVolume | None:
@@ -30,8 +30,7 @@ class Decoder:
         if "local" not in spec:
             return None
         terms = spec.get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", ())
-        where = pinned_hosts(terms, self._keys), _recorded_nodes(meta)
-        location = self._locations.setdefault(where, Location(*where))
+        location = self._location(pinned_hosts(terms, self._keys), _recorded_nodes(meta))
         phase = sys.intern(document.get("status", {}).get("phase", "Pending"))
         unusable = "deletionTimestamp" in meta and phase != "Bound"
         path = "" if unusable else sys.intern(posixpath.normpath(spec["local"]["path"]))
@@ -71,6 +70,14 @@ class Decoder:
             deleting="deletionTimestamp" in meta,
             cleanup=meta.get("annotations", {}).get(names.CLEANUP, ""),
         )
+
+    def _location(self, hosts: tuple[Host, ...], nodes: tuple[str, ...]) -> Location:
+        """The PVs of one node share a record, and its names are the same objects as the Node's."""
+        if not (location := self._locations.get((hosts, nodes))):
+            hosts = tuple(Host(sys.intern(key), sys.intern(value)) for key, value in hosts)
+            nodes = tuple(map(sys.intern, nodes))
+            location = self._locations[hosts, nodes] = Location(hosts, nodes)
+        return location
 
 
 def _dead_drive(meta: Json, location: Location) -> str:
