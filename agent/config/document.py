@@ -46,6 +46,8 @@ def parse(key: str, data: bytes) -> Document:
             problem = 'a value that starts with * needs quotes, as in "*"'
         elif "\t" in lines[number]:
             problem = "YAML does not allow a tab here; indent with spaces"
+        elif (pasted := text.find("\xa0")) >= 0:
+            number, problem = text.count("\n", 0, pasted), "it has a no-break space; type a plain space in its place"
         else:
             problem = f"{error.problem}; check the indentation, quotes and brackets"
         raise UsageError(f"{key} line {number + 1}: {problem}") from None

@@ -110,6 +110,7 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(f"{n}: &{n} [{f'*{p},' * 9}]\n" f
         ("b:\n", 'line 7: class "b": hostDir is required'),
         ("fsType: xfs\n", 'line 7: class "fsType" is not a StorageClass name'),
         ("\tfsType: xfs\n", "line 7: YAML does not allow a tab here"),
+        ("b:\n  hostDir:\xa0/b\n  fsType: xfs\n", "line 8: it has a no-break space"),
         ("---\nb: {hostDir: /b}\n", "line 8: a second YAML document"),
         ("  fsType: \x07\n", "line 7: it holds a control character"),
         ("  x: " + "[" * 30 + "]" * 30, "line 7: it is nested more than 20 deep"),
