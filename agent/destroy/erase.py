@@ -15,7 +15,7 @@ from agent.host import stacks
 from agent.host.contents import DIRECT, reads_all_zero
 from agent.host.identify import open_volume
 from agent.host.nvme import Nvme
-from agent.host.sysfs import BlockDevice, Sysfs, attribute
+from agent.host.sysfs import BlockDevice, Sysfs, required
 from agent.model.erase import EraseRequest
 from agent.model.volume import NotAVolume, Volume
 from agent.model.wipe import Refused, Tick, WipeError
@@ -60,7 +60,7 @@ def _find(sysfs: Sysfs, request: EraseRequest) -> tuple[BlockDevice, list[BlockD
     drive = sysfs.by_number(status.st_rdev) if stat.S_ISBLK(status.st_mode) else None
     if not drive or (drive.marks, drive.size) != (request.marks, request.size):
         raise Refused(f"{request.device} is now another drive")
-    partitions = {int(attribute(part.folder, "start")): part for part in sysfs.partitions(drive)}
+    partitions = {int(required(part.folder, "start")): part for part in sysfs.partitions(drive)}
     if request.whole and (others := sorted(partitions.keys() - request.partitions)):
         node = sysfs.node(partitions[others[0]])
         raise Refused(f"it has the partition {node}, which the agent never served; delete that if nothing needs it")

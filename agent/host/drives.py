@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from agent.host.devices import HostDevices
-from agent.host.sysfs import BlockDevice, Sysfs, attribute
+from agent.host.sysfs import BlockDevice, Sysfs, attribute, required
 from agent.model.drive import WHOLE, AttachedDrive, Placement
 from common.runtime.clock import Clock
 from common.runtime.tasks import Tasks
@@ -91,7 +91,7 @@ def _placements(sysfs: Sysfs, device: BlockDevice) -> list[Placement]:
     if device.type == "part":
         whole = sysfs.whole(device)
         if (below := _placements(sysfs, whole)) == [Placement(whole.number, WHOLE, alone=True)]:
-            return [Placement(whole.number, int(attribute(device.folder, "start")), alone=True)]
+            return [Placement(whole.number, int(required(device.folder, "start")), alone=True)]
         return [replace(each, alone=False) for each in below]
     if device.type == "mpath" or not (lower := sysfs.slaves(device.folder)):
         return [Placement(device.number, WHOLE, alone=True)]

@@ -38,6 +38,13 @@ def attribute(folder: str, name: str) -> str:
         os.close(descriptor)
 
 
+def required(folder: str, name: str) -> str:
+    """An attribute that the device has for as long as it exists. It can go at any moment, which is an OSError."""
+    if text := attribute(folder, name):
+        return text
+    raise FileNotFoundError(errno.ENOENT, "the device has just gone", f"{folder}/{name}")
+
+
 def block_number(path: str, dev: str = "/dev") -> int:
     """The number of the block device at a path under /dev, or 0."""
     try:
@@ -176,7 +183,7 @@ class Sysfs:
         marks = by_kind(map(as_mark, reversed(found)))
         identity = as_mark(found[0]) if found[0].startswith(WEAK) else found[0]
         if family == "dm" and (lower := self.slaves(folder)):
-            number, of_drive = device_number(attribute(folder, "dev")), by_kind(lower[0].marks)
+            number, of_drive = device_number(required(folder, "dev")), by_kind(lower[0].marks)
             if uuid.startswith("mpath-"):  # it is the drive that its paths lead to, and is in no one slot
                 marks |= {kind: mark for kind, mark in of_drive.items() if kind != WEAK}
             if uuid.startswith("part") and (start := linear_start(number, self.dev)) is not None:  # made by kpartx
@@ -185,7 +192,7 @@ class Sysfs:
 
     def _identify_partition(self, folder: str, whole: BlockDevice) -> tuple[str, Marks]:
         """Its place on its drive. Its UUID is second best: clones share it, and on most kernels only udev tells it."""
-        start = f"{START}{attribute(folder, 'start')}"
+        start = f"{START}{required(folder, 'start')}"
         marks = tuple(mark + start for mark in whole.marks)
         if whole.identity.startswith(WEAK):
             told = re.search(r"^PARTUUID=(.+)$", attribute(folder, "uevent"), re.MULTILINE)

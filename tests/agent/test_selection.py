@@ -8,6 +8,7 @@ import pytest
 
 from agent.apply.links import make_links
 from agent.config.model import ClassSettings
+from agent.host.drives import DriveReader
 from agent.host.selection.selector import Selector, Taken
 from agent.host.sysfs import Sysfs, attribute
 from agent.host.wakeups import Wakeups
@@ -286,7 +287,7 @@ def test_udev_removes_a_folder_of_names_during_a_scan(node, monkeypatch):
 
 def test_a_loop_device_on_a_partition_keeps_the_whole_disk_in_use(node):
     node.add("sda", SATA)
-    partition = node.add("sda1", f"{SATA}/sda", {"partition": 1})
+    partition = node.add("sda1", f"{SATA}/sda", {"partition": 1, "start": 2048})
     loop = node.disks.attach(partition)
     (node.sys / "block" / loop.name / "loop").mkdir(parents=True)
     (node.sys / "block" / loop.name / "loop/backing_file").write_text("/somewhere")
@@ -343,3 +344,15 @@ def test_the_agent_takes_a_hot_plugged_disk_through_a_whole_cycle(rig, tmp_path)
     assert is_empty(device)
     assert not is_empty(formatted)
     assert sorted(rig.folder.iterdir()) == [by_hand, path]
+
+
+@pytest.mark.parametrize("described", [False, True])
+def test_a_partition_that_goes_while_it_is_read_is_left_out(node, described):
+    node.add("sda", SATA, {"device/wwid": "naa.50014ee2"})
+    node.add("sda1", f"{SATA}/sda", {"partition": 1, "start": 2048})
+    sysfs = node.sysfs()
+    if described:
+        sysfs.by_name("sda1")
+    (node.sys / "class/block/sda1/start").unlink()
+    (drive,) = DriveReader(Clock(), lambda: None, lambda: sysfs).read().drives
+    assert (drive.node, drive.partitions) == (str(node.dev / "sda"), frozenset())

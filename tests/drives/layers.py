@@ -41,6 +41,8 @@ def multipath(case, disk):
 
 def partition(case, device, size=0):
     case.run(f"echo start=2048,size={(size or case.size) // 512} | sfdisk --quiet --lock --label=gpt {device}")
+    # udev reads the table again once the device is closed, and the partition is gone for that moment.
+    case.run(f"udevadm control --ping --timeout=300; udevadm trigger --settle --parent-match=$(realpath {device})")
     return appears(case, f"{device}-part1")
 
 

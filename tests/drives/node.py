@@ -30,6 +30,7 @@ class GuestNode:
         self.agent = GuestAgent(self.machine, plane, name)
         self.classes = {}
         self.keys = {}  # The rest of the config.
+        self.has_smartctl = False  # Running it for every drive in every period would keep the emulated CPUs busy.
         self.history = []  # Every state that each of the node's PVs has had.
         self.targets = itertools.count()
         self._slots = list(FREE_SLOTS)
@@ -71,6 +72,8 @@ class GuestNode:
     def boot(self):
         self.machine.power_on()
         self.machine.run("mkdir -p " + " ".join(settings["hostDir"] for settings in self.classes.values()))
+        if not self.has_smartctl:
+            self.machine.run("busybox mount --bind /dev/null $(command -v smartctl)")
 
     def start_agent(self):
         self.agent.start(self.classes, self.keys)

@@ -85,6 +85,7 @@ def test_a_critical_warning_withdraws_free_volumes_and_warns_claims_and_wear_doe
 def test_a_sata_drive_is_asked_through_smartctl(case):
     case.machine.plug(sata := Sata(Medium(case.size), 1, case.serial()))
     without_smart = case.plug("virtio")
+    case.node.has_smartctl = True
     case.boot()
     node = f"/dev/disk/by-id/ata-QEMU_HARDDISK_{sata.serial}"
     case.run(f"modprobe ata_piix; until [ -e {node} ]; do sleep 0.5; done")

@@ -14,7 +14,7 @@ from agent.host import mounts
 from agent.host.contents import DIRECT, device_is_blank
 from agent.host.identify import opened
 from agent.host.selection.partitions import special_purpose
-from agent.host.sysfs import BlockDevice, Sysfs, attribute, block_number
+from agent.host.sysfs import BlockDevice, Sysfs, attribute, block_number, required
 from agent.model.volume import NotAVolume
 from common.runtime.units import format_bytes
 
@@ -110,8 +110,8 @@ class Inspection:
         if device.type != "part":
             return ""
         whole = self._sysfs.node(self._sysfs.whole(device))
-        sector = int(attribute(device.queue, "logical_block_size"))
-        purpose = special_purpose(whole, int(attribute(device.folder, "partition")), sector)
+        sector = int(required(device.queue, "logical_block_size"))
+        purpose = special_purpose(whole, int(required(device.folder, "partition")), sector)
         return f"it is {purpose}" if purpose else ""
 
     def _held(self, device: BlockDevice) -> str:
