@@ -40,9 +40,12 @@ def multipath(case, disk):
 
 
 def partition(case, device, size=0):
-    case.run(f"echo start=2048,size={(size or case.size) // 512} | sfdisk --quiet --lock --label=gpt {device}")
-    # udev reads the table again once the device is closed, and the partition is gone for that moment.
-    case.run(f"udevadm control --ping --timeout=300; udevadm trigger --settle --parent-match=$(realpath {device})")
+    """It writes through a node of its own. udev watches the usual one, and would remove and add the partition again."""
+    case.run(f"""
+        cp -a $(realpath {device}) /dev/{case.word}-unwatched
+        echo start=2048,size={(size or case.size) // 512} | sfdisk --quiet --label=gpt /dev/{case.word}-unwatched
+        rm /dev/{case.word}-unwatched
+    """)
     return appears(case, f"{device}-part1")
 
 
