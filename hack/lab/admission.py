@@ -167,7 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
     def handle(self) -> None:
         try:
             super().handle()
-        except OSError:
+        except (OSError, json.JSONDecodeError):
             return  # The API server hangs up when it gives up on a request, or is killed.
 
     def do_POST(self) -> None:
