@@ -34,8 +34,9 @@ class MountEvents:
     """A scan calls `begin`, then `note` for each path before it reads anything about that path, and then `end`."""
 
     def __init__(self, clock: Clock) -> None:
-        # If the table changed during the scan, that may have seen a state that was gone again before the next look.
-        self.changed_during_scan = False
+        self._changed_during_scan = False
+        self._findings: object = None
+        self._findings_before: object = None
         self._noted: _Looks = {}
         self._noted_before: _Looks = {}
         self._looks: Tasks[str, Destination | int] = Tasks(clock, lambda: None, good_for=0)
@@ -44,13 +45,24 @@ class MountEvents:
 
     def begin(self) -> None:
         self._changes.poll(0)  # each poll reports the changes since the last
-        self.changed_during_scan, self._noted_before, self._noted = False, self._noted, {}
+        self._changed_during_scan, self._findings_before = False, self._findings
+        self._noted_before, self._noted = self._noted, {}
 
     def note(self, paths: Iterable[str]) -> None:
         self._noted |= self._look(path for path in paths if path not in self._noted)
 
-    def end(self) -> None:
-        self.changed_during_scan |= bool(self._changes.poll(0))
+    def end(self, findings: object) -> None:
+        """`findings` is all that the scan concluded from the mounts."""
+        self._findings = findings
+        self._changed_during_scan |= bool(self._changes.poll(0))
+
+    @property
+    def needs_confirming(self) -> bool:
+        """Whether the scan may have seen a state that was gone again before the next look.
+
+        On a busy node the table changes during most scans. One that found what the last one found saw no such state.
+        """
+        return self._changed_during_scan and (self.moved or self._findings != self._findings_before)
 
     @property
     def moved(self) -> bool:
@@ -58,9 +70,11 @@ class MountEvents:
         return self._noted != self._noted_before
 
     def concern_volumes(self) -> bool:
-        """Whether any path leads elsewhere now. One that is slow to tell may, but one that hangs is beyond any scan."""
-        found = self._look(self._noted)
-        return found != self._noted or Late(hung=False) in found.values()
+        return self.lead_elsewhere(self._noted)
+
+    def lead_elsewhere(self, paths: Iterable[str]) -> bool:
+        """Whether any does since the scan. One that is slow to tell may, but one that hangs is beyond any scan."""
+        return any(now != self._noted.get(path) or now == Late(hung=False) for path, now in self._look(paths).items())
 
     def _look(self, paths: Iterable[str]) -> _Looks:
         found = self._looks.run({path: partial(_destination, path) for path in paths})

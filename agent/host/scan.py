@@ -28,6 +28,7 @@ _HANGS = Condition(Health.FAILING, f"it has not answered a read for {HUNG_AFTER:
 _READ_ONLY = Condition(Health.READ_ONLY, "it cannot be written")
 _ABORTED = Condition(Health.FAILING, "its filesystem has aborted or was shut down")
 READ_ERRORS = (OSError, NotAVolume)
+TABLE_GOOD_FOR = 1.0  # Some changes to the mount table raise no event, such as the deletion of a bound folder.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +63,8 @@ class Scanner:
         self._contents: Tasks[Hashable, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=OUTLASTS_A_PASS)
         self._whole_reads: Tasks[str, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=math.inf)
         self._under_mounts = Sysfs()  # a mounted device stays what it is, and describing it is most of a scan's cost
+        self._table: MountTable | None = None  # as the last scan read it
+        self._table_read_at = 0.0
         self._last_listing: dict[str, _Listing] = {}
         self._last_volume: dict[str, Volume] = {}
         self._spot_checks = SpotChecks(clock, health_period, on_late_result)
@@ -111,7 +114,9 @@ class Scanner:
             e.path for e in entries if not e.skip or (e.skip.reason is SkipReason.PATTERN and e.host_path in published)
         }
         self.mount_events.note(wanted)
-        table, fresh = mounts.read(), Sysfs()
+        self._table, self._table_read_at = None, self._clock.monotonic()  # so that two are never in memory at once
+        table = self._table = mounts.read()
+        fresh = Sysfs()
         if self.mount_events.moved:
             self._under_mounts = Sysfs()
         sysfs = {path: self._under_mounts for path, volume in self._last_volume.items() if volume.kind == FILESYSTEM}
@@ -132,7 +137,7 @@ class Scanner:
             for own in [[e.volume for e in entries if e.volume and (e.storage_class, e.source) == (name, source)]]
             for notice in notices_for(name, settings, listing.mounted_on_it(table), own)
         ]
-        self.mount_events.end()
+        self.mount_events.end((notices, [_without_usage(entry) for entry in entries]))
         return Scan(
             entries=tuple(entries),
             problems=tuple(problems),
@@ -147,7 +152,7 @@ class Scanner:
 
         A late answer counts only under the same key, so a key has to change whenever a tenant may have written.
         """
-        table = mounts.read() if entries else None
+        table = self._table_for([e.path for e in entries.values() if e.volume and e.volume.kind == FILESYSTEM])
         keyed = {key: (entry, entry.volume.marks) for key, entry in entries.items() if entry.volume}
         found = self._contents.run({k: partial(contents.is_blank, e.path, i, table) for k, (e, i) in keyed.items()})
         return {keyed[k][0].host_path: r if isinstance(r, bool) else _unreadable(r) for k, r in found.items()}
@@ -160,6 +165,15 @@ class Scanner:
         if isinstance(result, Late):
             return Skip(SkipReason.READING, "it may have had a tenant, so all of it is being read")
         return result if isinstance(result, bool) else _unreadable(result)
+
+    def _table_for(self, mount_points: Collection[str]) -> MountTable | None:
+        """The last scan's if that still holds for these, since reading the table is most of a busy node's delay."""
+        if not mount_points:
+            return None
+        recent = self._clock.monotonic() - self._table_read_at < TABLE_GOOD_FOR
+        if recent and not self.mount_events.needs_confirming and not self.mount_events.lead_elsewhere(mount_points):
+            return self._table
+        return mounts.read()
 
     def _probe(self, path: str, table: MountTable, sysfs: Sysfs) -> Volume:
         with open_volume(path, os.O_RDONLY | contents.DIRECT, table, sysfs) as (descriptor, volume):
@@ -206,6 +220,11 @@ def _entry(
         skip = Skip(SkipReason.BAD_NAME, "its name is not UTF-8, which a PV cannot hold", "rename it")
     host_path = posixpath.join(settings.host_dir, name)
     return Entry(storage_class=storage_class, source=source, name=name, host_path=host_path, path=path, skip=skip)
+
+
+def _without_usage(entry: Entry) -> object:
+    """What a mount can change about an entry. Its usage changes all the time."""
+    return entry.path, entry.skip, entry.fault, entry.stranded_files, entry.volume and entry.volume.marks
 
 
 def _unreadable(result: Exception | Late) -> Skip:

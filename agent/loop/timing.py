@@ -201,7 +201,7 @@ class Loop:
         now = self._clock.monotonic()
         if regular:  # the scans in between look at the host alone, and ask the server nothing
             self._next_regular_scan = now + self._discovery_period
-        confirm_in = CONFIRM_SCAN_AFTER if reconciler.scanner.mount_events.changed_during_scan else None
+        confirm_in = CONFIRM_SCAN_AFTER if reconciler.scanner.mount_events.needs_confirming else None
         sooner = [now + wait for wait in (self._discovery.settles_in, confirm_in) if wait]
         self._next_scan = min([self._next_regular_scan, *sooner])
 

@@ -105,17 +105,56 @@ def test_which_mount_events_concern_the_volumes(disks, tmp_path, concerns, chang
     change(node)
     until(lambda: scanner.mount_events.concern_volumes() == concerns)
     scanner.scan(node.classes)
-    assert not scanner.mount_events.changed_during_scan
+    assert not scanner.mount_events.needs_confirming
     until(lambda: not scanner.mount_events.concern_volumes())
 
 
-def test_a_change_that_is_undone_during_a_scan_is_still_noticed(disks, tmp_path):
-    events = Scanner(Clock(), 300, lambda: None).mount_events
-    events.begin()
-    events.note([str(tmp_path)])
-    disks.unmount(disks.tmpfs(tmp_path))
-    events.end()
-    assert events.changed_during_scan
+def scan_while(monkeypatch, scanner, node, before_the_table, after_it):
+    read = mounts.read
+
+    def disturbed():
+        before_the_table()
+        table = read()
+        after_it()
+        return table
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mounts, "read", disturbed)
+        return scanner.scan(node.classes)
+
+
+def test_a_change_that_is_undone_during_a_scan_is_still_noticed(disks, tmp_path, monkeypatch):
+    node, scanner = Node(disks, tmp_path), Scanner(Clock(), 300, lambda: None)
+    scanner.scan(node.classes)
+
+    def remount(read_only):
+        return lambda: disks.remount(node.volume, read_only=read_only)
+
+    scan = scan_while(monkeypatch, scanner, node, remount(True), remount(False))
+    assert any(entry.fault for entry in scan.entries)
+    assert scanner.mount_events.needs_confirming
+
+
+def test_a_pod_that_starts_during_a_scan_causes_no_other(disks, tmp_path, monkeypatch):
+    node, scanner = Node(disks, tmp_path), Scanner(Clock(), 300, lambda: None)
+
+    def confirmed():
+        with (node.volume / "growing").open("ab") as file:
+            file.write(bytes(8192))
+        scan_while(monkeypatch, scanner, node, lambda: disks.tmpfs(tmp_path / "pod"), lambda: None)
+        return not scanner.mount_events.needs_confirming
+
+    assert not confirmed()
+    until(confirmed)
+
+
+def test_a_blank_folder_that_is_swapped_in_after_the_scan_does_not_speak_for_the_volume(disks, tmp_path):
+    node, scanner = Node(disks, tmp_path), Scanner(Clock(), 300, lambda: None)
+    write_canary(node.volume)
+    entry = until(lambda: next((entry for entry in scanner.scan(node.classes).entries if entry.volume), None))
+    until(lambda: scanner.blank({"before": entry}) == {entry.host_path: False})
+    node.swap()
+    assert scanner.blank({"after": entry})[entry.host_path] is not True
 
 
 def test_the_table_is_searched_by_field_and_not_by_text():
