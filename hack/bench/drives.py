@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from lab.wait import until
 
 SAMPLES = 5
 _SECTOR = 512
+_WIPE_TIME = "local_volume_provisioner_persistentvolume_delete_duration_seconds"
 
 
 def shred(pairs: Sequence[Pair], scale: int, python: str) -> Iterator[Figure]:
@@ -55,12 +57,14 @@ def _mib_of_cleaners(pid: int) -> float:
 def overwrite_and_read(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
     gib = 4 * scale
     writing, reading = f"Overwriting {gib} GiB that cannot zero itself", f"Reading {gib} GiB back"
+    alone = f"{writing}: the wipe alone, as the agent times it"
     for pair in pairs:
         with arena() as on:
             device = _plain_device(on, gib * 1024 * MIB)
             _fio(device, "write")  # the first write also allocates the memory
             if pair is pairs[0]:
-                yield from _measure(writing, "floor", device, lambda _: _fio(device, "write", "--zero_buffers"))  # noqa: B023
+                floor, cache = _measure(writing, "floor", device, lambda _: _fio(device, "write", "--zero_buffers"))  # noqa: B023
+                yield from (floor, cache, replace(floor, row=alone))
                 yield from _measure(reading, "floor", device, lambda _: _fio(device, "read"))  # noqa: B023
             _fio(device, "write", "--zero_buffers")
             on.new_node(blockCleanerCommand=[pair.dd_zero])
@@ -69,6 +73,7 @@ def overwrite_and_read(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
             agent = on.start(pair.agent, QUICK_POLL)
             fill = partial(_fio, device, "write")
             yield from _measure(writing, pair.name, device, partial(time_recycle, on, fill=fill))
+            yield Figure(alone, "s", pair.name, agent.metric(f"{_WIPE_TIME}_sum") / agent.metric(f"{_WIPE_TIME}_count"))
             with device.open("rb", buffering=0) as file:
                 if any(any(os.pread(file.fileno(), 4096, at)) for at in range(0, gib * 1024 * MIB, 7 * MIB)):
                     raise RuntimeError(f"{pair.name} did not wipe {device}")
