@@ -30,6 +30,7 @@ from lab.wait import until
 
 NODE = CLASS = ACCOUNT = "soak"
 GROWTH = {"MiB": 8, "threads": 4, "descriptors": 32}  # the most that one agent process may gain; the pool has 32
+PROGRESS_EVERY = 1000  # cycles
 FAULTS = {
     "kill": (30, "kills of the agent; 0 also watches it for growth"),
     "restart": (300, "API server restarts"),
@@ -150,25 +151,31 @@ class Soak:
         faults |= {"refuse": self.meddler.refuse, "alter": self.meddler.alter, "hang": self.meddler.hang}
         due = {fault: self.next_due(fault) for fault in faults}
         tenths: dict[int, list[dict[str, float]]] = {}
+        cycles, began, told = self.options.cycles, time.monotonic(), 0
+        unbroken = min(self.options.unbroken, cycles) if self.options.kill_every else cycles
         while any(thread.is_alive() for thread in threads) and not self.failures:
             time.sleep(self.chance.uniform(0, 0.2))
             if not self.agent.running:
                 self.failures.append(f"the agent exited:\n{self.agent.log()[-2000:]}")
                 return
+            done = self.tally["cycles"]
+            spared_for = done - (cycles - unbroken)
             for fault, cause in faults.items():
-                if self.tally["cycles"] >= due[fault]:
+                if done >= due[fault] and (fault != "kill" or spared_for < 0):
                     cause()
                     due[fault] = self.next_due(fault)
-            tenth = min(9, 10 * self.tally["cycles"] // self.options.cycles)
-            if tenth and not self.options.kill_every:  # the first is left to starting up
+            if unbroken and (tenth := min(9, 10 * spared_for // unbroken)) > 0:  # the first is left to starting up
                 tenths.setdefault(tenth, []).append(self.footprint())
+            if done >= told + PROGRESS_EVERY:
+                told += PROGRESS_EVERY
+                print(f"{told} cycles after {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
         if tenths:
             self.compare(list(tenths.values()))
 
     def compare(self, tenths: list[list[dict[str, float]]]) -> None:
         for measure, allowed in GROWTH.items():
             least = [min(sample[measure] for sample in tenth) for tenth in tenths]
-            print(f"agent {measure}, the least in each tenth of the cycles after the first:", *least)
+            print(f"agent {measure}, the least in each tenth of its cycles after the first:", *least)
             if least[-1] - least[0] > allowed:
                 self.failures.append(f"the agent's {measure} grew from {least[0]:g} to {least[-1]:g}")
 
@@ -180,6 +187,9 @@ def main() -> None:
     parser.add_argument("--time-limit", type=parse_duration, default="30m", help="start no cycle after this long")
     for fault, (mean, what) in FAULTS.items():
         parser.add_argument(f"--{fault}-every", type=int, default=mean, help=f"mean cycles (0: never) between {what}")
+    parser.add_argument(
+        "--unbroken", type=int, default=0, help="kill no agent in this many last cycles, and watch it for growth"
+    )
     parser.add_argument("--log", type=Path, help="keep the agent's whole log in this file")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
