@@ -224,7 +224,9 @@ def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef
     # A claim that has not taken the PV yet can still be kept from the wrong volume.
     if not claim.uid and not pv.deleting and facts.volume and (facts.overlaps or not facts.same_volume):
         reason = Reason.RESERVED_BUT_OVERLAPPING if facts.overlaps else Reason.RESERVED_BUT_OTHER_VOLUME
-        return s.OtherVolumeAtPath(reason, _placeholder(facts, claim), take_over=False)
+        # Where any volume passes for a held PV's own, the ledger must know of the hold before a webhook can alter it.
+        take_over = not (facts.overlaps or facts.settings.verify_disk_identity)
+        return s.OtherVolumeAtPath(reason, _placeholder(facts, claim), take_over)
     return _terminating(facts) if pv.deleting and pv.phase != "Bound" else s.Bound()
 
 

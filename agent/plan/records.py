@@ -15,6 +15,8 @@ from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 def follow(record: Record | None, pv: PersistentVolume) -> Record:
     """The record after believing that this PV, in this state, stands for its volume."""
     before = record or Record(state=Clean())
+    if record is None and pv.claim_uid and stamp_on(pv) == stamp_for(pv.claim_uid, "Retain"):
+        pv = replace(pv, policy="Retain")  # so that whoever has lifted that is weighed, as if the ledger had known it
     after = _claimed(before, pv, pv.claim) if pv.claim and pv.claim_uid else _not_claimed(before, pv)
     after = replace(after, path=pv.path, pv_name=pv.name, pv_uid=pv.uid, size=after.size or pv.capacity)
     return replace(after, version=pv.version) if after != before or pv.version < before.version else before

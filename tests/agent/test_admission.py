@@ -7,7 +7,7 @@ from common.contract.volume import NOT_OFFERED
 from common.kube.resources import NODES, VOLUMES
 from lab.admission import Webhook, of_class, policy
 from lab.wait import stays, until
-from tests.agent.rig import CLUSTER_RULES, NAMESPACE_RULES, has_canary, is_empty, write_canary
+from tests.agent.rig import CLUSTER_RULES, NAMESPACE_RULES, has_canary, is_empty, relink, write_canary
 
 pytestmark = pytest.mark.slow
 
@@ -153,6 +153,46 @@ def test_a_webhook_that_sets_delete_on_anyones_edit_ends_no_hold(rig, plane):
         rig.says(path, "persistentVolumeReclaimPolicy to Delete")
     rig.held(path)
     assert has_canary(path)
+
+
+@pytest.mark.parametrize("verify", [True, False], ids=["identity verified", "any disk accepted"])
+def test_a_webhook_that_sets_delete_costs_no_disk_that_turns_up_under_a_reserved_pv(rig, webhook, verify):
+    rig.configure(verifyDiskIdentity=verify)
+    path, other = rig.link(), rig.disks.filesystem()
+    write_canary(other)
+    rig.start()
+    rig.patch(rig.settled(path), claimRef={"namespace": "default", "name": "not-there-yet"})
+    rig.wait(path, lambda pv: pv.claim and pv.claim.name == "not-there-yet")
+    webhook.mutate(force_delete)
+    relink(path, other)
+    rig.wait(path, lambda pv: pv.released)
+    stays(lambda: has_canary(other), "the other disk keeps its data", seconds=2)
+    webhook.release()
+    rig.held(path)
+    assert has_canary(other)
+
+
+@pytest.mark.parametrize("by", ["a webhook", "an operator"])
+def test_with_no_ledger_a_hold_is_still_ended_only_by_an_operator(rig, plane, by):
+    path = rig.mount()
+    rig.start()
+    rig.delete(retain_and_delete(rig, path))
+    held = rig.held(path)
+    rig.agent.kill()
+    (rig.host.state_dir / "ledger.json").unlink()
+    if by == "an operator":
+        rig.set_policy(held, "Delete")
+        rig.start()
+        rig.offered(path, after=held)
+        assert is_empty(path)
+        return
+    with Webhook(plane, of_class(rig.storage_class)) as webhook:
+        webhook.mutate(force_delete)
+        rig.api.patch(VOLUMES, held.name, {"metadata": {"labels": {"any": "label"}}})
+        rig.start(ready=False)
+        until(lambda: not has_canary(path) or "Policy to Delete" in rig.pv(path).status.message)
+    assert has_canary(path)
+    rig.held(path)
 
 
 def test_a_held_pv_is_not_created_if_it_would_lose_its_claim_ref(rig, webhook):
