@@ -25,6 +25,7 @@ from agent.plan.actions import Fetch, Hold, Idle, Keep, SkipEntry, Step, Wipe
 from agent.plan.facts import Snapshot
 from agent.plan.history import catch_up
 from agent.plan.pairing import identified, pair
+from agent.plan.situations import RetainLiftedWhileAway
 from common.kube.api import Api
 from common.kube.errors import Conflict
 
@@ -173,10 +174,11 @@ def _wipes_to_begin(steps: Sequence[Step]) -> Iterator[str]:
 
 def _next_history(snapshot: Snapshot, known: dict[str, Record], steps: Sequence[Step]) -> History:
     volumes, pvs = dict(known), {}
-    for step in steps:
+    # A volume that has moved can have a step at each of its paths, and the one where it is now has the last word.
+    for step in sorted(steps, key=lambda step: not isinstance(step.situation, RetainLiftedWhileAway)):
         facts, action = step.facts, step.action
-        if step.record and facts.volume:
-            volumes[facts.volume.identity] = step.record
+        if step.record and step.recorded_identity:
+            volumes[step.recorded_identity] = step.record
         if facts.volume and not facts.overlaps and (record := volumes.get(facts.volume.identity)):
             volumes[facts.volume.identity] = records.seen(record, facts)
         if facts.pv and facts.ours:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from agent.model.lifecycle import Record
 from agent.model.reasons import Reason, SkipReason
 from agent.plan.facts import Fact, VolumeFacts
-from agent.plan.situations import Situation
+from agent.plan.situations import RetainLiftedWhileAway, Situation
 from common.contract.volume import ClaimRef
 
 
@@ -82,4 +82,11 @@ class Step:
     facts: VolumeFacts
     situation: Situation
     action: Action
-    record: Record | None = None  # the new record of the volume that is at the path, if it changes
+    record: Record | None = None  # the volume's new record, if it changes
+
+    @property
+    def recorded_identity(self) -> str:
+        """That of the volume that `record` is for. In all situations but one, this is the volume at the path."""
+        if isinstance(self.situation, RetainLiftedWhileAway) and self.facts.pv:
+            return self.facts.snapshot.identity_of(self.facts.pv)
+        return self.facts.volume.identity if self.facts.volume else ""

@@ -43,7 +43,8 @@ def classify(facts: VolumeFacts) -> s.Situation:
             return s.Needs(Fact.SERVER_VERSION)
         if facts.fetched.server_version != pv.version:
             return s.Unsettled()
-    if facts.same_volume and not (facts.overlaps or facts.misplaced) and (found := _against_ledger(facts, pv)):
+    in_place = facts.same_volume and not (facts.overlaps or facts.misplaced)
+    if found := _against_ledger(facts, pv) if in_place else _against_ledger_while_away(facts, pv):
         return found
     if not labelled_for(snapshot.node, pv) and pv.name not in snapshot.rejected:
         return s.Unlabelled()
@@ -146,6 +147,20 @@ def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | N
                 return s.Needs(Fact.LIVE_CLAIMS)
             handed_on = not _last_claim_needs(facts, pv) or pv.claim_uid in fetched.live_claims
             return s.Untracked() if handed_on else _contradicted(facts, pv, Reason.CLAIM_DISPLACED)
+
+
+def _against_ledger_while_away(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
+    """Only a lifted Retain cannot wait for the volume, since the webhook that forced it may be gone by then."""
+    record, fetched = facts.pv_record, facts.fetched
+    if not (record and record.pv_uid == pv.uid and pv.claim):
+        return None
+    if (evidence := weigh(record, pv)) not in (Evidence.RETAIN_LIFTED, Evidence.RETAIN_UNDONE):
+        return None
+    if pv.version < record.version and fetched.server_version != pv.version:
+        return s.Needs(Fact.SERVER_VERSION) if fetched.server_version is None else s.Unsettled()
+    if evidence is Evidence.RETAIN_LIFTED and fetched.retain_sticks is None:
+        return s.Needs(Fact.RETAIN_STICKS)
+    return s.RetainLiftedWhileAway(pv.claim, evidence is Evidence.RETAIN_LIFTED and fetched.retain_sticks is True)
 
 
 def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:

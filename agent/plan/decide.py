@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import assert_never
 
 from agent.model.lifecycle import Record, Used
+from agent.model.reasons import Reason
 from agent.model.volume import BLOCK
 from agent.plan import records
 from agent.plan import situations as s
@@ -48,6 +49,8 @@ def decide(situation: s.Situation, facts: VolumeFacts) -> tuple[Action, Record |
             return Keep(identify=True), records.follow(record, facts.pv)
         case s.Contradicted(reason, claim):
             return Hold(reason, claim), _held_under_this_pv(facts, claim)
+        case s.RetainLiftedWhileAway(claim, by_operator):
+            return _weigh_in_absence(facts, claim, by_operator)
         case s.OtherVolumeAtPath(reason, claim, take_over):
             return Hold(reason, claim, identify=take_over), _held_under_this_pv(facts, claim) if take_over else None
         case s.ReadyToOffer(unknown_data):
@@ -75,6 +78,14 @@ def _publish_blank(facts: VolumeFacts, name: str) -> tuple[Action, Record | None
         worth_recording = facts.record or facts.fetched.all_zero
         return Publish(name, NOT_OFFERED), records.cleaned(records.publishing(facts, name)) if worth_recording else None
     return Publish(name), records.offered(records.publishing(facts, name))
+
+
+def _weigh_in_absence(facts: VolumeFacts, claim: ClaimRef, by_operator: bool) -> tuple[Action, Record]:
+    assert facts.pv and facts.pv_record
+    if by_operator:
+        return Keep(), records.follow(facts.pv_record, facts.pv)
+    record = records.held(replace(facts.pv_record, version=facts.pv.version), claim)
+    return Hold(Reason.RETAIN_UNDONE, claim, identify=False), record
 
 
 def _held_under_this_pv(facts: VolumeFacts, claim: ClaimRef) -> Record:

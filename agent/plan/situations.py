@@ -100,6 +100,14 @@ class Contradicted:
     claim: ClaimRef
 
 
+@dataclass(frozen=True)
+class RetainLiftedWhileAway:
+    """The policy went to Delete while the PV's volume is not in place. Later, nothing would tell who had set it."""
+
+    claim: ClaimRef
+    by_operator: bool
+
+
 # The PV has no claim.
 
 
@@ -192,6 +200,7 @@ Situation = (
     | Untracked
     | Unlabelled
     | Contradicted
+    | RetainLiftedWhileAway
     | Available
     | ReadyToOffer
     | Unfit

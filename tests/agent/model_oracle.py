@@ -64,6 +64,7 @@ class Oracle:
         self.policy = {}
         self.disks = defaultdict(set)  # those that go with that claim
         self.known = set()  # (disk, claim UID)
+        self.replacements = set()  # (disk, claim UID): it was blank when it came under that claim's PV, with Delete
         self.strayed = set()  # (disk, PV UID): it left that PV's path, and the agent has not been at rest since
 
     def moved(self):
@@ -105,6 +106,7 @@ class Oracle:
 
     def policy_set(self, pv, policy):
         self.policy[pv.path, pv.claim_uid] = policy
+        self.replacements = {(drive, uid) for drive, uid in self.replacements if uid != pv.claim_uid}
         if policy == "Delete" and pv.claim_uid and (drive := self.world.drive_of(pv)):
             self.disks[pv.path, pv.claim_uid].add(drive)
 
@@ -120,13 +122,18 @@ class Oracle:
             drive, key = self.world.drive_of(pv), (pv.path, pv.claim_uid)
             if pv.policy == "Retain" or not (drive and drive.secrets()):
                 self.policy[key] = pv.policy
+            if drive and not pv.ref and drive not in self.world.paths.values():
+                for data in drive.data:  # nothing is left to tell of a claim that the agent never saw
+                    data.free |= not data.known and self.world.unknown_data == "Publish"
             for claim in self.cluster.claims.values():  # a claim that lost its PV cannot start a pod again
                 in_place = self.world.paths.get(pv.path) is drive
                 claim.stopped |= claim.volume == pv.name and claim.uid != pv.claim_uid and not in_place
 
     def agent_wrote(self, before, pv):
-        if pv.policy == "Retain" or (names.HELD in pv.notes and not pv.deleting):
+        if pv.policy == "Retain" or (self.cluster.alteration and names.HELD in pv.notes and not pv.deleting):
             self.policy[pv.path, pv.claim_uid] = "Retain"
+        elif before and before.disk != pv.disk and not self.world.drive_of(pv).data and not self.cluster.alteration:
+            self.replacements.add((self.world.drive_of(pv), pv.claim_uid))  # an earlier Retain was for another disk
         in_use = not self.cluster.alteration and before and self.cluster.claim_of(before) and before.phase == "Bound"
         retained = before and before.document["spec"] | {"persistentVolumeReclaimPolicy": "Retain"}
         if in_use and (pv.deleting > before.deleting or not _same_spec(pv, before.document["spec"], retained)):
@@ -146,7 +153,11 @@ class Oracle:
         for claim in self.cluster.claims.values():
             if claim.uid in owners and claim.path == path and not claim.stopped:
                 raise Broken(f"loss: {drive} is wiped for {claim_uid}, while the live claim {claim.uid} has data on it")
-        others = [data for data in drive.data if data.owner != claim_uid and data.noticeable]
+        living = {claim.uid for claim in self.cluster.claims.values()}
+        due = {
+            uid for (at, uid), disks in self.disks.items() if drive in disks and self.policy.get((at, uid)) == "Delete"
+        }
+        others = [data for data in drive.data if data.owner not in {claim_uid, *(due - living)} and data.noticeable]
         if others and drive not in self.disks[path, claim_uid] and self.world.verify_identity:
             raise Broken(f"loss: {drive} is not the disk that {claim_uid} released at {path}")
         if drive.data and any(claim.uid == claim_uid and claim.path == path for claim in self.cluster.claims.values()):
@@ -156,7 +167,11 @@ class Oracle:
             data.known = True
 
     def still_wiping(self, drive, path, claim_uid):
-        if drive.data and self.policy.get((path, claim_uid)) != "Delete":
+        if (
+            drive.data
+            and self.policy.get((path, claim_uid)) != "Delete"
+            and (drive, claim_uid) not in self.replacements
+        ):
             raise Broken(f"loss: {drive} is wiped, though the policy for {claim_uid} at {path} is not Delete")
 
     def at_rest(self):

@@ -195,6 +195,27 @@ def test_with_no_ledger_a_hold_is_still_ended_only_by_an_operator(rig, plane, by
     rig.held(path)
 
 
+@pytest.mark.parametrize("by", ["a webhook", "an operator"])
+def test_a_hold_on_a_missing_disk_is_ended_only_by_an_operator(rig, plane, by):
+    path = rig.link("a", device := rig.disks.device())
+    rig.start()
+    rig.delete(retain_and_delete(rig, path))
+    held = rig.held(path)
+    path.unlink()
+    rig.says(path, "Missing", names.HEALTH)
+    with Webhook(plane, of_class(rig.storage_class)) as webhook:
+        if by == "a webhook":
+            webhook.mutate(force_delete)
+            rig.api.patch(VOLUMES, held.name, {"metadata": {"labels": {"any": "label"}}})
+            rig.says(path, "persistentVolumeReclaimPolicy to Delete")
+        else:
+            rig.set_policy(held, "Delete")
+            rig.wait(path, lambda pv: pv.annotations[names.LAST_CLAIM] == held.claim_uid)
+    path.symlink_to(device)
+    rig.wait(path, lambda pv: pv.uid != held.uid or (pv.policy == "Retain" and not pv.health))
+    assert has_canary(device) == (by == "a webhook")
+
+
 def test_a_held_pv_is_not_created_if_it_would_lose_its_claim_ref(rig, webhook):
     path = rig.mount()
     rig.start()

@@ -27,7 +27,8 @@ The exceptions, which are limits in docs/safety.md:
 7. The label of a PV that is already being deleted is never removed here: that looks the same as its end.
 
 8. Backups are taken, and restored or applied, while the agent is at rest. Until it is again, no claim binds. A manifest
-   with the PV's present stamp, or one that is applied and has none, is an operator's edit.
+   with the PV's present stamp, or one that is applied and has none, is an operator's edit. A restore erases all trace
+   of a claim that the agent never saw, if its disk is away. A blank replacement has the policy that its PV shows.
 9. A webhook that denies, alters or holds up the agent's writes stays until the agent has had a few passes.
 
 Not modelled: shared disks, upstream's PVs, Jobs' pods, and config changes.

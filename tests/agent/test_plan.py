@@ -103,7 +103,7 @@ def planned(disks, volumes=(), deleted=(), records=None, classes=True, fetched=N
     usual = Fetched(blank=blank, all_zero=blank, free_name=NAME, live_claims={}, searched=True, retain_sticks=True)
     records = catch_up(snapshot)
     steps = [plan(replace(facts, fetched=replace(usual, **fetched or {}))) for facts in pair(snapshot, records)]
-    records |= {step.facts.volume.identity: step.record for step in steps if step.record}
+    records |= {step.recorded_identity: step.record for step in steps if step.record}
     return records, {step.facts.path: step for step in steps}
 
 
@@ -162,6 +162,22 @@ ROWS = {
     "retained, Delete that a webhook forces": (
         case(pv=stamped(RELEASED, RETAIN_STAMP), records=CONFIRMED, fetched={"retain_sticks": False}),
         "hold",
+    ),
+    "retained and away, Delete that a webhook forces": (
+        case(None, stamped(RELEASED, RETAIN_STAMP), records=CONFIRMED, fetched={"retain_sticks": False}),
+        "hold, Missing",
+    ),
+    "retained and away, Delete with an older stamp": (
+        case(None, stamped(RELEASED, CLAIM.uid), records=CONFIRMED),
+        "hold, Missing",
+    ),
+    "retained, another disk at the path, Delete with an older stamp": (
+        case(OTHER, stamped(RELEASED, CLAIM.uid), records=CONFIRMED),
+        "hold, Different",
+    ),
+    "retained and away, an operator's Delete": (
+        case(None, stamped(RELEASED, RETAIN_STAMP), records=CONFIRMED),
+        "keep, Missing",
     ),
     "a hold that never stood, Delete": (case(pv=stamped(RELEASED, RETAIN_STAMP), records=REQUESTED), "hold"),
     "handed on, then an old manifest with Delete": (case(pv=stamped(RELEASED, CLAIM.uid), records=HANDED_ON), "hold"),
