@@ -68,7 +68,8 @@ def _weigh_policy(record: Record, pv: PersistentVolume) -> Evidence:
         return Evidence.CONSISTENT
     if record.retention is Retention.REQUESTED:
         return Evidence.RETAIN_UNDONE
-    if stamp_on(pv) == record.stamp and says_retain(record.stamp):
+    # If another PV has stood for the volume meanwhile, nobody looked at who changed this one.
+    if stamp_on(pv) == record.stamp and says_retain(record.stamp) and record.pv_uid in ("", pv.uid):
         return Evidence.RETAIN_LIFTED
     return Evidence.RETAIN_UNDONE if record.retention is Retention.CONFIRMED else Evidence.CONSISTENT
 

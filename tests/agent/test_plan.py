@@ -179,6 +179,10 @@ ROWS = {
         case(None, stamped(RELEASED, RETAIN_STAMP), records=CONFIRMED),
         "keep, Missing",
     ),
+    "held under another PV, back under one with Delete": (
+        case(pv=stamped(replace(RELEASED, uid="earlier"), RETAIN_STAMP), records=CONFIRMED),
+        "hold",
+    ),
     "a hold that never stood, Delete": (case(pv=stamped(RELEASED, RETAIN_STAMP), records=REQUESTED), "hold"),
     "handed on, then an old manifest with Delete": (case(pv=stamped(RELEASED, CLAIM.uid), records=HANDED_ON), "hold"),
     "wiped, then bound again": (case(pv=stamped(BOUND, CLAIM.uid), records=WIPED, blank=True), "keep, Replaced"),
