@@ -110,7 +110,7 @@ class Cluster:
         """The token of a new service account that may do only that."""
         self.api.create(SERVICE_ACCOUNTS, {"metadata": {"name": name}}, self.namespace)
         self.grant(name, cluster_rules, namespace_rules)
-        body: Json = {"spec": {}}
+        body: Json = {"spec": {"expirationSeconds": 30 * 24 * 3600}}  # The default hour would end a long soak.
         reply = self.api.request("create", SERVICE_ACCOUNTS, name, self.namespace, subresource="token", body=body)
         return str(reply["status"]["token"])
 
