@@ -169,8 +169,9 @@ def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
         return s.Needs(Fact.LIVE_CLAIMS)
     if _last_claim_needs(facts, pv):
         return _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
-    if pv.held:
-        return s.Untracked()
+    if pv.held:  # its stamp must not become the latest again, or a hand-over from its time would pass for a new one
+        has_data = facts.record and facts.record.has_data
+        return _contradicted(facts, pv, Reason.PV_FROM_THE_PAST) if has_data else s.Untracked()
     # A free PV over a volume that was on offer anyway risks nothing new. Any other needs a device read whole.
     risks_nothing = not pv.claim_uid and not (facts.record and facts.record.has_data)
     if isinstance(blank := _blank(facts) if risks_nothing else _never_written(facts), s.Needs):

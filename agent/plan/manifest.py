@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from agent.model.marks import merged
 from agent.model.naming import shared_disk_label
+from agent.model.reasons import Reason
 from agent.model.volume import capacity
 from agent.plan import class_defaults, messages
 from agent.plan.actions import Hold, Keep, Offer, Publish, Step
@@ -79,7 +80,8 @@ def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_sav
     owned = any(owner["kind"] == "Node" for owner in pv.owners)
     if isinstance(action, Hold):
         held_already = pv.annotations.get(names.HELD_FOR) == action.claim.uid and pv.annotations.get(names.HELD)
-        annotations[names.HELD] = held_already or messages.held(action.reason, facts, pv.name)
+        old_hold = action.reason is Reason.PV_FROM_THE_PAST and pv.held
+        annotations[names.HELD] = held_already or old_hold or messages.held(action.reason, facts, pv.name)
         annotations |= {names.HELD_FOR: action.claim.uid, names.LAST_CLAIM: stamp_for(action.claim.uid, "Retain")}
         spec = {"persistentVolumeReclaimPolicy": "Retain", "claimRef": action.claim.encode()}
     elif pv.unclaimed and facts.volume and facts.same_volume and not pv.deleting:

@@ -32,6 +32,9 @@ The exceptions, which are limits in docs/safety.md:
 9. A webhook that denies, alters or holds up the agent's writes stays until the agent has had a few passes.
 
 Not modelled: shared disks, upstream's PVs, Jobs' pods, and config changes.
+
+Beyond the seeds that run here, about one history in a thousand meets a limit that the oracle does not know: a hand-over
+that a second restore brings back, a restored claim whose PV is forced away, or an unlabelled PV that is found late.
 """
 
 import json

@@ -285,3 +285,25 @@ def test_a_restored_etcd_neither_erases_a_drive_that_serves_again_nor_lifts_a_co
     until(lambda: not rig.pv(cordoned), "the restored PV to be withdrawn")
     assert not rig.drive(reused.resolve(), "Retiring").spec.erase
     assert has_canary(reused)
+
+
+def test_a_hand_over_that_follows_a_restored_hold_gives_no_later_data_away(restorable):
+    rig = restorable
+    path = rig.mount()
+    rig.start()
+    retain(rig, first := rig.use(path))
+    rig.release(first)
+    rig.delete(rig.wait(path, lambda pv: pv.released))
+    held = rig.held(path)
+    while_held = rig.plane.backup()
+    rig.patch(held, claimRef=None)
+    rig.wait(path, lambda pv: pv.claim is None and names.HELD not in pv.annotations)
+    handed_on = rig.plane.backup()
+    rig.use(path)
+
+    rig.plane.restore(while_held, bump_revision=True)
+    again = rig.wait(path, lambda pv: pv.held and pv.claim_uid != held.claim_uid)
+    assert again.held == held.held
+    rig.plane.restore(handed_on, bump_revision=True)
+    rig.wait(path, lambda pv: pv.held and pv.claim_uid != again.claim_uid)
+    assert has_canary(path)
