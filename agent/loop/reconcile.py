@@ -18,7 +18,7 @@ from agent.ledger.file import Ledger
 from agent.loop import taint
 from agent.loop.at_rest import AtRest
 from agent.loop.fetch import Fetcher
-from agent.model.lifecycle import History, Record, Wiping
+from agent.model.lifecycle import History, Offered, Record, Wiping
 from agent.model.reasons import SkipReason
 from agent.plan import messages, records
 from agent.plan.actions import Fetch, Hold, Idle, Keep, SkipEntry, Step, Wipe
@@ -79,7 +79,12 @@ class Reconciler:
 
     def resync(self) -> None:
         """Has the next pass read each PV that the ledger knows and the watch does not bring."""
-        self.view.reread([name for name in self.ledger.history.pv_names if not self.view.pvs.get(name)])
+        history = self.ledger.history
+        # The agent may have stopped between creating one of these on offer and first seeing it.
+        unseen = [r.pv_name for r in history.volumes.values() if isinstance(r.state, Offered) and not r.pv_uid]
+        self.view.reread(
+            [name for name in sorted({*history.pv_names, *unseen}) if name and not self.view.pvs.get(name)]
+        )
 
     def record_wipes(self) -> bool:
         """Also while standing by, since a wipe outlasts the Lease. True if one failed, perhaps on a missed change."""

@@ -34,7 +34,7 @@ The exceptions, which are limits in docs/safety.md:
 Not modelled: shared disks, upstream's PVs, Jobs' pods, and config changes.
 
 Beyond the seeds that run here, about one history in a thousand meets a limit that the oracle does not know: a hand-over
-that a second restore brings back, a restored claim whose PV is forced away, or an unlabelled PV that is found late.
+that a second restore brings back, or a restored claim whose PV is forced away.
 """
 
 import json
@@ -70,6 +70,12 @@ def test_nothing_leaks_is_lost_or_stalls(run_model, first_seed):
     assert min(tally[what] for what in ("bind", "finished wipes", "holds", "hand on", "force away", "crashes")) > 30
     assert min(tally[what] for what in ("restore", "apply the old manifest", "deny", "alter", "hung writes")) > 30
     assert tally["volumes at rest"] > 1000
+
+
+@pytest.mark.parametrize("seed", [4407, 7536])
+def test_a_pv_that_is_unlabelled_before_the_agent_saw_it_is_withdrawn_with_its_disk(run_model, seed):
+    run = run_model(seed, 1)
+    assert run.returncode == 0, run.stderr
 
 
 @pytest.mark.parametrize(
