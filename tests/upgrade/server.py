@@ -3,8 +3,10 @@
 import os
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+from common.kube.errors import Conflict, NotFound
 from common.kube.resources import JOBS, VOLUMES
 from lab.disks import MIB
 from lab.host import AGENT, Host
@@ -121,7 +123,9 @@ class Server:
         def replaced():
             job = self.job(pv)
             if job and "deletionTimestamp" in job["metadata"]:
-                self.api.patch(JOBS, job["metadata"]["name"], {"metadata": {"finalizers": None}}, self.name)
+                with suppress(NotFound, Conflict):  # The agent may delete it again, without waiting for its pod.
+                    metadata = {"finalizers": None, "resourceVersion": job["metadata"]["resourceVersion"]}
+                    self.api.patch(JOBS, job["metadata"]["name"], {"metadata": metadata}, self.name)
             return job and job["metadata"]["uid"] != after["metadata"]["uid"] and job
 
         return until(replaced, f"a new Job for {pv.name}")
@@ -140,9 +144,10 @@ class Server:
             reason = {"status": "True", "reason": "BackoffLimitExceeded"}
             conditions = [reason | {"type": "FailureTarget"}, reason | {"type": "Failed"}]
             status = {"failed": 1, "conditions": conditions, "startTime": job["metadata"]["creationTimestamp"]}
-        self.api.request(
-            "patch", JOBS, job["metadata"]["name"], self.name, subresource="status", body={"status": status}
-        )
+        with suppress(NotFound):  # The agent may have acted on the pod's own report already.
+            self.api.request(
+                "patch", JOBS, job["metadata"]["name"], self.name, subresource="status", body={"status": status}
+            )
         return pod.child.returncode
 
     def close(self):
