@@ -10,7 +10,7 @@ import uuid
 from dataclasses import replace
 
 from agent.model.drive import Withheld
-from agent.model.lifecycle import Clean, Retention, Wiped, WipeDue, Wiping
+from agent.model.lifecycle import Clean, Record, Retention, Wiped, WipeDue, Wiping
 from agent.model.naming import upstream_name
 from agent.model.ownership import labelled_for
 from agent.model.reasons import Reason, Skip, SkipReason
@@ -38,11 +38,8 @@ def classify(facts: VolumeFacts) -> s.Situation:
         if facts.overlaps or not facts.volume:
             return s.Ineligible(SkipReason.FOREIGN_PV)
         return s.PublishedByOthers(SkipReason.FOREIGN_PV, pv.claim if pv.claim_uid else None)
-    if facts.record and pv.version < facts.record.version:  # either this view is stale, or etcd was restored
-        if facts.fetched.server_version is None:
-            return s.Needs(Fact.SERVER_VERSION)
-        if facts.fetched.server_version != pv.version:
-            return s.Unsettled()
+    if stale := _stale_view(facts, pv, facts.record):
+        return stale
     in_place = facts.same_volume and not (facts.overlaps or facts.misplaced)
     if found := _against_ledger(facts, pv) if in_place else _against_ledger_while_away(facts, pv):
         return found
@@ -124,6 +121,13 @@ def _with_data(facts: VolumeFacts, name: str) -> s.Situation:
     )
 
 
+def _stale_view(facts: VolumeFacts, pv: PersistentVolume, record: Record | None) -> s.Situation | None:
+    """A PV that is older than its record comes from a stale view or a restored etcd, and the server tells which."""
+    if record is None or pv.version >= record.version or facts.fetched.server_version == pv.version:
+        return None
+    return s.Needs(Fact.SERVER_VERSION) if facts.fetched.server_version is None else s.Unsettled()
+
+
 def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
     """Returns None once the PV, the volume at its path and that volume's record all agree."""
     record, fetched = facts.record, facts.fetched
@@ -156,8 +160,8 @@ def _against_ledger_while_away(facts: VolumeFacts, pv: PersistentVolume) -> s.Si
         return None
     if (evidence := weigh(record, pv)) not in (Evidence.RETAIN_LIFTED, Evidence.RETAIN_UNDONE):
         return None
-    if pv.version < record.version and fetched.server_version != pv.version:
-        return s.Needs(Fact.SERVER_VERSION) if fetched.server_version is None else s.Unsettled()
+    if stale := _stale_view(facts, pv, record):
+        return stale
     if evidence is Evidence.RETAIN_LIFTED and fetched.retain_sticks is None:
         return s.Needs(Fact.RETAIN_STICKS)
     return s.RetainLiftedWhileAway(pv.claim, evidence is Evidence.RETAIN_LIFTED and fetched.retain_sticks is True)
