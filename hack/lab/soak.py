@@ -56,9 +56,9 @@ class Soak:
         on.cluster.add_class(CLASS)
         # With an account of its own, the webhook can tell the agent's writes from the tenants' and the binder's.
         token = on.cluster.account(ACCOUNT, [rule("*", "*", "*")])
-        webhook = Webhook(on.plane, of_class(CLASS), f"system:serviceaccount:{on.cluster.namespace}:{ACCOUNT}")
-        on.cleanup.callback(webhook.release)
-        self.meddler = Meddler(webhook, self.chance, self.count)
+        self.webhook = Webhook(on.plane, of_class(CLASS), f"system:serviceaccount:{on.cluster.namespace}:{ACCOUNT}")
+        on.cleanup.callback(self.webhook.release)
+        self.meddler = Meddler(self.webhook, self.chance, self.count)
         self.host = Host(on.folder / NODE, NODE, on.plane.write_kubeconfig(on.folder / "agent.conf", {"token": token}))
         on.cleanup.callback(self.host.close)
         folder = self.host.discovery_folder(CLASS)
@@ -78,6 +78,10 @@ class Soak:
         with self.lock:
             self.tally[what] += 1
             return self.tally[what]
+
+    def counts(self) -> str:
+        with self.lock:
+            return ", ".join(f"{count} {what}" for what, count in self.tally.items() if what != "begun")
 
     def keep_cycling(self, tenant: Tenant) -> None:
         every = self.options.replay_every
@@ -158,6 +162,7 @@ class Soak:
             if not self.agent.running:
                 self.failures.append(f"the agent exited:\n{self.agent.log()[-2000:]}")
                 return
+            self.webhook.requests.clear()  # Nothing here reads them, and they would take 100 KB for each cycle.
             done = self.tally["cycles"]
             spared_for = done - (cycles - unbroken)
             for fault, cause in faults.items():
@@ -168,16 +173,21 @@ class Soak:
                 tenths.setdefault(tenth, []).append(self.footprint())
             if done >= told + PROGRESS_EVERY:
                 told += PROGRESS_EVERY
-                print(f"{told} cycles after {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
+                size = ", ".join(f"{amount} {measure}" for measure, amount in self.footprint().items())
+                print(f"{self.counts()} in {time.monotonic() - began:.0f} s; agent: {size}", file=sys.stderr)
         if tenths:
-            self.compare(list(tenths.values()))
+            self.failures += growth(list(tenths.values()))
 
-    def compare(self, tenths: list[list[dict[str, float]]]) -> None:
-        for measure, allowed in GROWTH.items():
-            least = [min(sample[measure] for sample in tenth) for tenth in tenths]
-            print(f"agent {measure}, the least in each tenth of its cycles after the first:", *least)
-            if least[-1] - least[0] > allowed:
-                self.failures.append(f"the agent's {measure} grew from {least[0]:g} to {least[-1]:g}")
+
+def growth(tenths: list[list[dict[str, float]]]) -> list[str]:
+    """Prints how the agent's footprint went, and returns what grew too much. A passing peak does not count."""
+    failures = []
+    for measure, allowed in GROWTH.items():
+        least = [min(sample[measure] for sample in tenth) for tenth in tenths]
+        print(f"agent {measure}, the least in each tenth of its cycles after the first:", *least)
+        if least[-1] - least[0] > allowed:
+            failures.append(f"the agent's {measure} grew from {least[0]:g} to {least[-1]:g}")
+    return failures
 
 
 def main() -> None:
@@ -201,8 +211,7 @@ def main() -> None:
         log, failures = soak.agent.log(), list(soak.failures)
     if options.log:
         options.log.write_text(log)
-    del soak.tally["begun"]
-    print(", ".join(f"{count} {what}" for what, count in soak.tally.items()), f"in {time.monotonic() - began:.0f} s")
+    print(f"{soak.counts()} in {time.monotonic() - began:.0f} s")
     if "Traceback" in log:
         failures.append("the agent logged a traceback")
     if soak.tally["cycles"] < options.cycles and not failures:
