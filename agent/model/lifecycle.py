@@ -120,6 +120,7 @@ class Record:
     had_signature: bool = False  # it was not blank when last looked at, so its ends would give it away
     top_folder: TopFolder | None = None  # of a filesystem, as it was when first seen blank
     stamp: str = ""  # what the agent last put, or is about to put, in the PV's `last-claim` annotation
+    serial: int = 0  # for its next stamp, so that none repeats
 
     @property
     def claim(self) -> ClaimRef | None:

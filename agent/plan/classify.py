@@ -151,6 +151,11 @@ def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | N
                 return s.Needs(Fact.LIVE_CLAIMS)
             handed_on = not _last_claim_needs(facts, pv) or pv.claim_uid in fetched.live_claims
             return s.Untracked() if handed_on else _contradicted(facts, pv, Reason.CLAIM_DISPLACED)
+        case Evidence.CLAIM_IN_DOUBT:
+            if fetched.live_claims is None:
+                return s.Needs(Fact.LIVE_CLAIMS)
+            in_use = fetched.live_claims.get(pv.claim_uid) in ("", pv.name)
+            return s.Untracked() if in_use else _from_the_past(facts, pv)
 
 
 def _against_ledger_while_away(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:

@@ -84,11 +84,11 @@ def _weigh_in_absence(facts: VolumeFacts, claim: ClaimRef, by_operator: bool) ->
     assert facts.pv and facts.pv_record
     if by_operator:
         return Keep(), records.follow(facts.pv_record, facts.pv)
-    record = records.held(replace(facts.pv_record, version=facts.pv.version), claim)
+    record = records.held_against_its_pv(replace(facts.pv_record, version=facts.pv.version), claim)
     return Hold(Reason.RETAIN_UNDONE, claim, identify=False), record
 
 
 def _held_under_this_pv(facts: VolumeFacts, claim: ClaimRef) -> Record:
     assert facts.pv
     record = replace(records.publishing(facts, facts.pv.name), pv_uid=facts.pv.uid, version=facts.pv.version)
-    return records.held(record, claim)
+    return records.held_against_its_pv(record, claim)

@@ -8,10 +8,9 @@ stamp, or none. So a change that gives data away counts only if the PV carries t
 from enum import Enum, auto
 
 from agent.model.lifecycle import Record, Retention, Wiped, Wiping
+from agent.plan.stamps import claim_in, says_retain, stamp_on, without_policy
 from common.contract import names
 from common.contract.volume import NOT_OFFERED, PersistentVolume
-
-_RETAIN = "/Retain"
 
 
 class Evidence(Enum):
@@ -24,18 +23,8 @@ class Evidence(Enum):
     RETAIN_LIFTED = auto()
     # The claimRef went straight from one claim to another. That is a hand-over, unless the first still needs the PV.
     CLAIM_SWITCHED = auto()
-
-
-def stamp_for(claim_uid: str, policy: str) -> str:
-    return claim_uid + _RETAIN if policy == "Retain" else claim_uid
-
-
-def stamp_on(pv: PersistentVolume) -> str:
-    return pv.annotations.get(names.LAST_CLAIM, "")
-
-
-def says_retain(stamp: str) -> bool:
-    return stamp.endswith(_RETAIN)
+    # The PV has a claim, and looks like a manifest from an earlier use. It is one unless that claim exists.
+    CLAIM_IN_DOUBT = auto()
 
 
 def weigh(record: Record, pv: PersistentVolume) -> Evidence:
@@ -49,17 +38,29 @@ def weigh(record: Record, pv: PersistentVolume) -> Evidence:
         return Evidence.CONSISTENT  # there is nothing left to give away
     if not _has_latest_stamp(record, pv) or record.retention is Retention.REQUESTED:
         return Evidence.FROM_THE_PAST
-    if pv.released and record.last_wipe not in ("", pv.annotations.get(names.WIPED)):
-        return Evidence.FROM_THE_PAST  # it was saved before it had a stamp, but names an earlier wipe
+    if _recalls_an_earlier_use(record, pv):
+        return Evidence.CLAIM_IN_DOUBT
     if record.has_data and pv.claim == NOT_OFFERED:
         return Evidence.FROM_THE_PAST  # only the agent sets this claimRef, and never over a claim's data
     return Evidence.CLAIM_SWITCHED if record.has_data and pv.claim_uid else Evidence.CONSISTENT
 
 
+def _recalls_an_earlier_use(record: Record, pv: PersistentVolume) -> bool:
+    """Whether a claimed PV names an earlier wipe or an earlier claim of a volume that has been on offer since.
+
+    Its phase tells nothing, because an old manifest leaves that as it was until Kubernetes has looked at the PV.
+    """
+    if record.has_data or not pv.claim_uid:
+        return False
+    if stamp := stamp_on(pv):  # It is the latest, so this PV was freed by hand and names no newer wipe.
+        return claim_in(stamp) == pv.claim_uid
+    return pv.claim in record.claims or record.last_wipe not in ("", pv.annotations.get(names.WIPED))
+
+
 def _has_latest_stamp(record: Record, pv: PersistentVolume) -> bool:
     """An operator may set Retain and hand the volume on before the agent has stamped that change of policy."""
     if record.has_data and record.retention is not Retention.CONFIRMED:
-        return stamp_on(pv).removesuffix(_RETAIN) == record.stamp.removesuffix(_RETAIN)
+        return without_policy(stamp_on(pv)) == without_policy(record.stamp)
     return stamp_on(pv) == record.stamp
 
 

@@ -9,9 +9,9 @@ from agent.model.reasons import Reason
 from agent.model.volume import capacity
 from agent.plan import class_defaults, messages
 from agent.plan.actions import Hold, Keep, Offer, Publish, Step
-from agent.plan.evidence import stamp_for, stamp_on
 from agent.plan.facts import VolumeFacts
 from agent.plan.spec import immutable_fields, spec_hash
+from agent.plan.stamps import stamp_for, stamped_as_retained
 from common.contract import names
 from common.contract.conditions import Condition
 from common.contract.ownership import provisioned_by
@@ -41,7 +41,8 @@ def new_pv(step: Step, publish: Publish) -> Json:
     }
     if claim and publish.held:
         annotations[names.HELD] = messages.held(publish.held, facts, publish.name)
-        annotations |= {names.HELD_FOR: claim.uid, names.LAST_CLAIM: stamp_for(claim.uid, policy)}
+        assert step.record
+        annotations |= {names.HELD_FOR: claim.uid, names.LAST_CLAIM: step.record.stamp}
     owned = snapshot.config.set_owner and policy == "Delete"
     return {
         "apiVersion": "v1",
@@ -72,7 +73,9 @@ def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_sav
     assert pv
     labels, annotations = _bookkeeping(step, pv, identify=not isinstance(action, Offer) and action.identify)
     annotations[names.STATUS] = str(status) or None
-    record, stamp = step.record or facts.pv_record, stamp_for(pv.claim_uid, pv.policy)
+    record = step.record or facts.pv_record
+    serial = record.serial if record else 0
+    stamp = stamp_for(pv.claim_uid, pv.policy, serial)
     if ledger_saved and pv.claim_uid and record and (record.pv_uid, record.stamp) == (pv.uid, stamp):
         annotations[names.LAST_CLAIM] = stamp
 
@@ -82,7 +85,8 @@ def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_sav
         held_already = pv.annotations.get(names.HELD_FOR) == action.claim.uid and pv.annotations.get(names.HELD)
         old_hold = action.reason is Reason.PV_FROM_THE_PAST and pv.held
         annotations[names.HELD] = held_already or old_hold or messages.held(action.reason, facts, pv.name)
-        annotations |= {names.HELD_FOR: action.claim.uid, names.LAST_CLAIM: stamp_for(action.claim.uid, "Retain")}
+        annotations[names.HELD_FOR] = action.claim.uid
+        annotations[names.LAST_CLAIM] = stamp_for(action.claim.uid, "Retain", serial)
         spec = {"persistentVolumeReclaimPolicy": "Retain", "claimRef": action.claim.encode()}
     elif pv.unclaimed and facts.volume and facts.same_volume and not pv.deleting:
         spec = _follow_config(facts, pv, labels, annotations) | (
@@ -108,9 +112,7 @@ def _bookkeeping(step: Step, pv: PersistentVolume, identify: bool) -> tuple[Chan
     labels: Changes = {names.NODE: names.label_value(node.name)}
     annotations: Changes = {names.NODE_NAME: node.name, names.HEALTH: str(messages.health(step)) or None}
     # A webhook may have removed `held-for`, and then the stamp tells whom the hold was for.
-    held_for = pv.annotations.get(names.HELD_FOR) or (
-        stamp_on(pv) == stamp_for(pv.claim_uid, "Retain") and pv.claim_uid
-    )
+    held_for = pv.annotations.get(names.HELD_FOR) or (stamped_as_retained(pv) and pv.claim_uid)
     if names.HELD in pv.annotations and pv.claim_uid == held_for and pv.policy == "Retain":
         annotations[names.HELD_FOR] = pv.claim_uid
     else:

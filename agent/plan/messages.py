@@ -4,10 +4,11 @@ from agent.model.reasons import Reason, Skip, SkipReason
 from agent.plan import eligibility
 from agent.plan import situations as s
 from agent.plan.actions import Hold, Step
-from agent.plan.evidence import Evidence, stamp_on, weigh
+from agent.plan.evidence import Evidence, weigh
 from agent.plan.facts import VolumeFacts
 from agent.plan.lookalikes import missing_lookalikes, where_its_data_may_be
 from agent.plan.spec import outdated_field
+from agent.plan.stamps import stamp_on
 from common.contract import names
 from common.contract.conditions import Condition, Health
 from common.contract.ownership import PROVISIONER

@@ -6,8 +6,9 @@ from agent.model.lifecycle import Clean, Offered, Record, Retention, Used, Wiped
 from agent.model.marks import merged
 from agent.model.wipe import WipeRequest
 from agent.plan.class_defaults import operator_retained
-from agent.plan.evidence import says_retain, stamp_for, stamp_on
+from agent.plan.evidence import Evidence, weigh
 from agent.plan.facts import VolumeFacts
+from agent.plan.stamps import least_serial, says_retain, stamp_for, stamp_on, stamped_as_retained
 from common.contract import names
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 
@@ -15,15 +16,22 @@ from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 def follow(record: Record | None, pv: PersistentVolume) -> Record:
     """The record after believing that this PV, in this state, stands for its volume."""
     before = record or Record(state=Clean())
-    if record is None and pv.claim_uid and stamp_on(pv) == stamp_for(pv.claim_uid, "Retain"):
+    if record is None and stamped_as_retained(pv):
         pv = replace(pv, policy="Retain")  # so that whoever has lifted that is weighed, as if the ledger had known it
-    after = _claimed(before, pv, pv.claim) if pv.claim and pv.claim_uid else _not_claimed(before, pv)
+    after = replace(before, serial=max(before.serial, least_serial(pv)))
+    if record and weigh(record, pv) in (Evidence.FROM_THE_PAST, Evidence.CLAIM_IN_DOUBT):
+        after = _with_next_serial(after)
+    after = _claimed(after, pv, pv.claim) if pv.claim and pv.claim_uid else _not_claimed(after, pv)
     after = replace(after, path=pv.path, pv_name=pv.name, pv_uid=pv.uid, size=after.size or pv.capacity)
     return replace(after, version=pv.version) if after != before or pv.version < before.version else before
 
 
+def _with_next_serial(record: Record) -> Record:
+    return replace(record, serial=record.serial + 1)
+
+
 def _claimed(record: Record, pv: PersistentVolume, claim: ClaimRef) -> Record:
-    record = replace(record, stamp=stamp_for(claim.uid, pv.policy))
+    record = replace(record, stamp=stamp_for(claim.uid, pv.policy, record.serial))
     same_claim = record.claim is not None and record.claim.uid == claim.uid
     if same_claim and record.pv_uid == pv.uid and pv.phase != "Bound":
         if isinstance(record.state, Wiped):
@@ -31,7 +39,9 @@ def _claimed(record: Record, pv: PersistentVolume, claim: ClaimRef) -> Record:
         if isinstance(record.state, Wiping) and pv.policy == "Delete":
             return record.become(Wiping(claim=claim))
     retention = Retention.NONE
-    if pv.policy == "Retain" and stamp_on(pv) == record.stamp:
+    # A hold is confirmed only by its own stamp, since an earlier one does not show that the server has accepted it.
+    stamped = stamp_on(pv) == record.stamp if record.retention is Retention.REQUESTED else stamped_as_retained(pv)
+    if pv.policy == "Retain" and stamped:
         retention = Retention.CONFIRMED
     elif pv.policy != "Delete" and same_claim:
         retention = record.retention
@@ -85,7 +95,13 @@ def publishing(facts: VolumeFacts, pv_name: str) -> Record:
 def held(record: Record, claim: ClaimRef) -> Record:
     """Saved before the hold is sent, so that the volume counts as held whatever the server makes of it."""
     state = Used(claim=claim, retention=Retention.REQUESTED)
-    return replace(record.become(state), stamp=stamp_for(claim.uid, "Retain"))
+    return replace(record.become(state), stamp=stamp_for(claim.uid, "Retain", record.serial))
+
+
+def held_against_its_pv(record: Record, claim: ClaimRef) -> Record:
+    """A hold that overrules what the PV says gets a stamp that no PV has had. Trying the same one again does not."""
+    again = record.retention is Retention.REQUESTED and record.claim == claim
+    return held(record if again else _with_next_serial(record), claim)
 
 
 def wipe_begun(record: Record, claim: ClaimRef, pv_deleted: bool) -> Record:

@@ -33,8 +33,8 @@ The exceptions, which are limits in docs/safety.md:
 
 Not modelled: shared disks, upstream's PVs, Jobs' pods, and config changes.
 
-Beyond the seeds that run here, about one history in a thousand meets a limit that the oracle does not know: a hand-over
-that a second restore brings back, or a restored claim whose PV is forced away.
+Beyond the seeds that run here, a rare history meets a limit that the oracle does not know: a restore brings a claim
+back while its wiped disk is away, and its PV is forced away before the disk returns.
 """
 
 import json

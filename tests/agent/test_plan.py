@@ -270,6 +270,26 @@ def test_a_disk_that_stood_in_under_a_bound_pv_is_held_afterwards():
     assert outcome(planned(**case(OTHER, deleted=RELEASED, records=records))[1][PATH]) == "hold"
 
 
+@pytest.mark.parametrize("phase", ["Available", "Bound", "Released"])
+@pytest.mark.parametrize(
+    "since",
+    [{"state": Offered(last_wipe="files at noon")}, {"claims": (CLAIM,)}],
+    ids=["wiped", "emptied or handed on"],
+)
+def test_a_manifest_from_before_its_stamp_is_believed_only_while_its_claim_uses_the_pv(phase, since):
+    old = {"pv": volume(phase, claim=CLAIM), "records": remembering(AVAILABLE, **since)}
+    assert outcome(planned(**case(**old))[1][PATH]) == "hold"
+    assert outcome(planned(**case(**old, fetched={"live_claims": {CLAIM.uid: "another-pv"}}))[1][PATH]) == "hold"
+    assert outcome(planned(**case(**old, fetched=CLAIM_LIVES))[1][PATH]) == "keep"
+
+
+@pytest.mark.parametrize(("claim", "expected"), [(CLAIM, "hold"), (OTHER_CLAIM, "wipe")])
+def test_a_wiped_pv_that_was_freed_by_hand_is_wiped_again_only_for_a_new_claim(claim, expected):
+    freed = remembering(AVAILABLE, state=Offered(last_wipe="files at noon"), stamp=CLAIM.uid)
+    pv = stamped(volume("Released", claim=claim), CLAIM.uid)
+    assert outcome(planned(**case(pv=pv, records=freed))[1][PATH]) == expected
+
+
 def test_a_claim_that_is_back_after_its_wipe_is_wiped_again():
     records, _ = planned(**case(pv=BOUND, records=WIPED, blank=True))
     assert outcome(planned(**case(pv=RELEASED, records=records))[1][PATH]) == "wipe"
@@ -278,6 +298,52 @@ def test_a_claim_that_is_back_after_its_wipe_is_wiped_again():
 def test_an_old_manifest_does_not_undo_the_retain_of_a_hand_over_to_one_claim():
     records, _ = planned(**case(pv=stamped(volume(claim=HEIR, policy="Retain"), RETAIN_STAMP), records=CONFIRMED))
     assert outcome(planned(**case(pv=stamped(RELEASED, CLAIM.uid), records=records))[1][PATH]) == "hold"
+
+
+BACK_AGAIN = stamped(volume("Bound", "Retain"), RETAIN_STAMP)
+FREED = stamped(volume(policy="Retain"), RETAIN_STAMP)
+NEXT_TENANT = stamped(volume("Bound", "Retain", claim=OTHER_CLAIM), RETAIN_STAMP)
+SET_ASIDE = stamped(volume(claim=HEIR, policy="Retain"), RETAIN_STAMP)
+
+
+@pytest.mark.parametrize("since", [FREED, SET_ASIDE, NEXT_TENANT], ids=["freed", "set aside", "taken"])
+def test_a_hand_over_counts_once_though_a_restore_brings_its_claim_back(since):
+    records, steps = planned(**case(pv=since, records=CONFIRMED))
+    assert outcome(steps[PATH]) == "keep"
+    records, steps = planned(**case(pv=BACK_AGAIN, records=records, fetched=CLAIM_LIVES))
+    stamp = records[DISK.identity].stamp
+    records, _ = planned(**case(pv=stamped(BACK_AGAIN, stamp), records=records))
+    assert outcome(planned(**case(pv=FREED, records=records))[1][PATH]) == "hold"
+    assert outcome(planned(**case(pv=stamped(FREED, stamp), records=records))[1][PATH]) == "keep"
+
+
+@pytest.mark.parametrize("blank", [False, True])
+def test_nor_does_one_count_that_the_agent_missed_before_its_pv_was_replaced(blank):
+    records = {DISK.identity: replace(CONFIRMED[DISK.identity], pv_uid="later", state=Used(claim=OTHER_CLAIM))}
+    records, _ = planned(**case(pv=BACK_AGAIN, records=records, blank=blank, fetched=CLAIM_LIVES))
+    records, _ = planned(**case(pv=stamped(BACK_AGAIN, records[DISK.identity].stamp), records=records))
+    assert outcome(planned(**case(pv=FREED, records=records))[1][PATH]) == "hold"
+
+
+def test_a_hold_keeps_its_stamp_while_it_is_tried_again():
+    once, _ = planned(**case(pv=AVAILABLE, records=CONFIRMED, fetched=CLAIM_LIVES))
+    twice, steps = planned(**case(pv=AVAILABLE, records=once, fetched=CLAIM_LIVES))
+    assert (outcome(steps[PATH]), twice[DISK.identity].stamp) == ("hold", f"{CLAIM.uid}/1/Retain")
+
+
+def test_a_lifted_retain_is_weighed_after_a_reinstall_whatever_the_stamps_serial():
+    pv = stamped(RELEASED, f"{CLAIM.uid}/7/Retain")
+    records, _ = planned(**case(pv=pv, records={}))
+    assert outcome(planned(**case(pv=pv, records=records, fetched={"retain_sticks": False}))[1][PATH]) == "hold"
+    assert outcome(planned(**case(pv=pv, records=records))[1][PATH]) != "hold"
+
+
+@pytest.mark.parametrize(("on_the_server", "expected"), [(None, "fetch"), (60, "idle"), (40, "hold")])
+def test_a_stale_view_does_not_cause_a_hold_while_the_volume_is_away(on_the_server, expected):
+    records = {DISK.identity: replace(CONFIRMED[DISK.identity], version=50)}
+    pv = replace(stamped(RELEASED, CLAIM.uid), version=40)
+    step = planned(**case(None, pv, records=records, fetched={"server_version": on_the_server}))[1][PATH]
+    assert outcome(step).startswith(expected)
 
 
 def test_a_half_wiped_device_is_not_blank():

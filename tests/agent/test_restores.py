@@ -123,6 +123,45 @@ def test_nor_does_it_wipe_a_claim_that_came_while_the_agent_was_down(rig, cluste
     assert has_canary(path)
 
 
+def test_nor_if_the_agent_sees_the_old_manifest_before_kubernetes_releases_the_pv(restorable):
+    """The manifests were saved before their PVs had a stamp. The honest PV has only lost an annotation."""
+    rig = restorable
+    *misled, honest = paths = [rig.mount("wiped"), rig.link("device"), rig.mount("emptied"), rig.mount("honest")]
+    rig.start("--discovery-period=200ms")
+    saved = {}
+    for path in paths:
+        first = rig.use(path)
+        saved[path] = manifest_of(rig, path)
+        saved[path]["metadata"]["annotations"] |= {names.WIPED: None, names.LAST_CLAIM: None}
+        if path.name == "emptied":
+            retain(rig, first)
+            rig.release(first), rig.delete(first), rig.held(path)
+            (path / "secret").unlink()
+        else:
+            rig.release(first)
+        rig.offered(path, after=first)
+    rig.agent.stop()
+    unseen = {path: rig.cluster.bind(f"unseen-{path.name}", rig.offered(path)) for path in paths}
+    rig.plane.manager.kill()
+    for path in paths:
+        write_canary(path)
+    for path in misled:
+        rig.api.patch(VOLUMES, unseen[path].name, saved[path])
+    rig.api.patch(VOLUMES, unseen[honest].name, {"metadata": {"annotations": {names.WIPED: None}}})
+
+    rig.start()
+    for path in paths:
+        rig.wait(path, lambda pv: names.LAST_CLAIM in pv.annotations)
+    assert [rig.pv(path).policy for path in paths] == ["Retain", "Retain", "Retain", "Delete"]
+    rig.plane.manager.start()
+    for path in misled:
+        assert "old manifest" in rig.held(path).held
+        assert has_canary(path)
+    rig.release(unseen[honest])
+    rig.offered(honest, after=unseen[honest])
+    assert is_empty(honest)
+
+
 def test_a_wipe_waits_for_every_claim_since_the_last_one(rig, cluster):
     path = rig.mount()
     rig.start()
@@ -164,6 +203,37 @@ def test_a_hand_over_is_not_reused_for_a_later_claims_data(rig):
     rig.wait(path, lambda pv: pv.released)
     rig.api.patch(VOLUMES, second.name, handed_on | {"spec": {"claimRef": None}})
     assert f"data of {second.claim}" in rig.held(path).held
+
+
+def test_nor_is_it_reused_after_a_restore_has_brought_its_claim_back(restorable):
+    """The first restore leaves data under the claim that was handed on, and the second shows that hand-over again."""
+    rig = restorable
+    with_later_data, emptied, unused = paths = [rig.mount(name) for name in ("later-data", "emptied", "unused")]
+    rig.start()
+    first = {path: rig.use(path) for path in paths}
+    for pv in first.values():
+        retain(rig, pv)
+    while_bound = rig.plane.backup()
+    for path, pv in first.items():
+        rig.release(pv)
+        rig.wait(path, lambda pv: pv.released)
+        rig.patch(pv, claimRef=None)
+        rig.offered(path)
+    handed_on = rig.plane.backup()
+    rig.use(with_later_data)
+    rig.release(second := rig.use(emptied))
+    rig.set_policy(second, "Delete")
+    rig.offered(emptied, after=second)
+
+    rig.plane.restore(while_bound, bump_revision=False)
+    rig.wait(with_later_data, lambda pv: pv.held and pv.claim == first[with_later_data].claim)
+    rig.says(emptied, "Replaced", names.HEALTH)
+    write_canary(emptied)
+    rig.says(unused, "/2/Retain", names.LAST_CLAIM)  # The hand-over and the claim's return each raise the serial.
+    rig.plane.restore(handed_on, bump_revision=False)
+    for path in paths:
+        assert "backup" in rig.held(path).held
+        assert has_canary(path)
 
 
 def test_free_pvs_follow_a_class_that_is_made_anew(rig, cluster):

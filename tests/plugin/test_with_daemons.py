@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from common.contract import names
 from common.kube.resources import CLAIMS, NODES, VOLUMES
 from lab.admission import Webhook, of_class
 from lab.disks import MIB
@@ -76,8 +77,10 @@ def test_release_with_its_data_to_one_claim_and_then_to_any(sandbox, make_disk):
     sandbox.cluster.add_claim("stranger", disk.storage_class)
     assert sandbox.run("release", disk.name, "--keep-data", f"--claim={sandbox.name}/heir", "--yes").ok
     stays(lambda: sandbox.cluster.claim_phase("stranger") == "Pending", seconds=1.5)
-    sandbox.cluster.add_claim("heir", disk.storage_class)
+    heir = sandbox.cluster.add_claim("heir", disk.storage_class)["metadata"]["uid"]
     until(lambda: sandbox.cluster.claim_phase("heir") == "Bound")
+    # A hand-over that comes before the agent's stamp looks like an old manifest, and is undone.
+    until(lambda: heir in sandbox.cluster.volume(disk.name).annotations[names.LAST_CLAIM])
     assert disk.secret.read_text() == "the tenant's"
 
     sandbox.cluster.release("heir")
