@@ -154,8 +154,7 @@ def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | N
         case Evidence.CLAIM_IN_DOUBT:
             if fetched.live_claims is None:
                 return s.Needs(Fact.LIVE_CLAIMS)
-            in_use = fetched.live_claims.get(pv.claim_uid) in ("", pv.name)
-            return s.Untracked() if in_use else _from_the_past(facts, pv)
+            return s.Untracked() if _may_be_using(facts, pv.claim_uid, pv) else _from_the_past(facts, pv)
 
 
 def _against_ledger_while_away(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
@@ -193,6 +192,11 @@ def _last_claim_needs(facts: VolumeFacts, pv: PersistentVolume) -> bool:
     """Whether the ledger's last claim still exists and refers to this PV, which no longer refers to it."""
     last = facts.record.claim if facts.record else None
     return last is not None and last.uid != pv.claim_uid and (facts.fetched.live_claims or {}).get(last.uid) == pv.name
+
+
+def _may_be_using(facts: VolumeFacts, claim_uid: str, pv: PersistentVolume) -> bool:
+    """Whether the claim exists, and refers either to this PV or to none yet."""
+    return (facts.fetched.live_claims or {}).get(claim_uid) in ("", pv.name)
 
 
 def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
@@ -361,7 +365,7 @@ def _contradicted(facts: VolumeFacts, pv: PersistentVolume, reason: Reason) -> s
     if live is None:
         return s.Needs(Fact.LIVE_CLAIMS)
     for claim in (last, pv.claim):
-        if claim and live.get(claim.uid) in ("", pv.name):
+        if claim and _may_be_using(facts, claim.uid, pv):
             return s.Contradicted(reason, claim)
     if last and last.uid not in live and facts.record.retention is Retention.REQUESTED:
         return s.Contradicted(reason, last)  # the same hold again
