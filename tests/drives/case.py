@@ -174,10 +174,14 @@ class Case:
     def offered(self, path=""):
         return self.find(lambda pv: on_offer(pv) and path in ("", pv.path), f"{path or 'a PV'} to be offered")
 
-    def held_and_never_offered(self, used):
-        """The held PV that has the data which was written through `used`."""
-        self.wait(lambda: self.offers_since(used) or any(pv.held for pv in self.volumes()), "a PV to be held")
-        assert not self.offers_since(used), "a used volume was offered"
+    def held_and_never_offered(self, used, unused_paths=()):
+        """The held PV that has the data which was written through `used`. Only `unused_paths` may be on offer."""
+
+        def wrongly_offered():
+            return self.offers_since(used).difference(unused_paths)
+
+        self.wait(lambda: wrongly_offered() or any(pv.held for pv in self.volumes()), "a PV to be held")
+        assert not wrongly_offered(), "a used volume was offered"
         held = self.find(lambda pv: pv.held and pv.released, "a PV to be held")
         assert self.read(held.path) == SECRET
         return held

@@ -177,10 +177,10 @@ def test_a_sliced_stripe(case):
     # An operator activates the group before the agent is back, so the host's udev names its devices.
     case.run(f"vgchange -ay -K --devices $(realpath {first.path} {second.path} | paste -sd,)")
     start(case)
-    case.held_and_never_offered(abandoned)
+    assert case.offered(pvs[2].path).annotations[names.DISK] == pvs[2].annotations[names.DISK]
+    case.held_and_never_offered(abandoned, unused_paths=[pvs[2].path])
     assert case.read(neighbour.path) == OTHER
     case.health(neighbour, "")
-    assert case.offered(pvs[2].path).annotations[names.DISK] == pvs[2].annotations[names.DISK]
     assert raw(with_data) == untouched
 
 
