@@ -75,6 +75,17 @@ def _weigh_policy(record: Record, pv: PersistentVolume) -> Evidence:
     return Evidence.RETAIN_UNDONE if record.retention is Retention.CONFIRMED else Evidence.CONSISTENT
 
 
+def restored_after_wipe(record: Record, pv: PersistentVolume) -> bool:
+    """Whether a bound PV has yet to say that it comes from a backup, and that its volume has been emptied since.
+
+    The record follows such a PV before the warning is written, and that write can fail. It also brings the new stamp.
+    """
+    if pv.phase != "Bound" or pv.held or not stamp_on(pv):
+        return False
+    untold = record.emptied and claim_in(record.stamp) == pv.claim_uid and stamp_on(pv) != record.stamp
+    return untold or weigh(record, pv) is Evidence.FROM_THE_PAST
+
+
 def is_tracked(record: Record, pv: PersistentVolume) -> bool:
     """Whether the record may simply follow this state of the PV. Any other is for `classify` to judge."""
     if pv.version < record.version:

@@ -4,11 +4,10 @@ from agent.model.reasons import Reason, Skip, SkipReason
 from agent.plan import eligibility
 from agent.plan import situations as s
 from agent.plan.actions import Hold, Step
-from agent.plan.evidence import Evidence, weigh
+from agent.plan.evidence import restored_after_wipe
 from agent.plan.facts import VolumeFacts
 from agent.plan.lookalikes import missing_lookalikes, where_its_data_may_be
 from agent.plan.spec import outdated_field
-from agent.plan.stamps import stamp_on
 from common.contract import names
 from common.contract.conditions import Condition, Health
 from common.contract.ownership import PROVISIONER
@@ -160,7 +159,7 @@ def health(step: Step) -> Condition:
     warning = (entry and entry.drive_warning) or Condition()
     if pv.phase != "Bound":
         return warning
-    if facts.record and stamp_on(pv) and not pv.held and weigh(facts.record, pv) is Evidence.FROM_THE_PAST:
+    if facts.record and restored_after_wipe(facts.record, pv):
         return Condition(Health.REPLACED, f"this PV comes from a backup, and {facts.path} has been emptied since")
     if entry and entry.looks_blank and pv.annotations.get(names.DATA_SEEN) not in (None, facts.snapshot.boot_id):
         return Condition(Health.REPLACED, f"{facts.path} had data before the node last started, and is blank now")

@@ -6,7 +6,7 @@ from agent.model.lifecycle import Clean, Offered, Record, Retention, Used, Wiped
 from agent.model.marks import merged
 from agent.model.wipe import WipeRequest
 from agent.plan.class_defaults import operator_retained
-from agent.plan.evidence import Evidence, weigh
+from agent.plan.evidence import Evidence, restored_after_wipe, weigh
 from agent.plan.facts import VolumeFacts
 from agent.plan.stamps import least_serial, says_retain, stamp_for, stamp_on, stamped_as_retained
 from common.contract import names
@@ -18,7 +18,8 @@ def follow(record: Record | None, pv: PersistentVolume) -> Record:
     before = record or Record(state=Clean())
     if record is None and stamped_as_retained(pv):
         pv = replace(pv, policy="Retain")  # so that whoever has lifted that is weighed, as if the ledger had known it
-    after = replace(before, serial=max(before.serial, least_serial(pv)))
+    emptied = record is not None and restored_after_wipe(record, pv)
+    after = replace(before, serial=max(before.serial, least_serial(pv)), emptied=emptied)
     if record and weigh(record, pv) in (Evidence.FROM_THE_PAST, Evidence.CLAIM_IN_DOUBT):
         after = _with_next_serial(after)
     after = _claimed(after, pv, pv.claim) if pv.claim and pv.claim_uid else _not_claimed(after, pv)

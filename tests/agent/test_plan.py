@@ -325,6 +325,19 @@ def test_nor_does_one_count_that_the_agent_missed_before_its_pv_was_replaced(bla
     assert outcome(planned(**case(pv=FREED, records=records))[1][PATH]) == "hold"
 
 
+@pytest.mark.parametrize("since", [{"pv_uid": "later"}, {}], ids=["under its next PV", "under the same PV"])
+def test_a_restored_claim_is_told_of_its_wipe_though_the_first_write_of_that_fails(since):
+    restored = stamped(BOUND, CLAIM.uid)
+    records = remembering(AVAILABLE, state=Offered(last_wipe="files at noon"), **since)
+    for _ in range(3):
+        records, steps = planned(**case(pv=restored, records=records, blank=True, fetched=CLAIM_LIVES))
+        assert messages.health(steps[PATH]).code == "Replaced"
+    # The write that brings the new stamp brings the warning, and from then on the PV keeps it.
+    records, steps = planned(**case(pv=stamped(BOUND, records[DISK.identity].stamp), records=records))
+    assert not messages.health(steps[PATH])
+    assert not records[DISK.identity].emptied
+
+
 def test_a_hold_keeps_its_stamp_while_it_is_tried_again():
     once, _ = planned(**case(pv=AVAILABLE, records=CONFIRMED, fetched=CLAIM_LIVES))
     twice, steps = planned(**case(pv=AVAILABLE, records=once, fetched=CLAIM_LIVES))
