@@ -121,7 +121,7 @@ class Record:
     top_folder: TopFolder | None = None  # of a filesystem, as it was when first seen blank
     stamp: str = ""  # what the agent last put, or is about to put, in the PV's `last-claim` annotation
     serial: int = 0  # for its next stamp, so that none repeats
-    emptied: bool = False  # a restore brought its claim back after a wipe, and the PV does not say so yet
+    emptied: bool = False  # its claim's data is gone, by a wipe or with another disk, and the PV does not say so yet
 
     @property
     def claim(self) -> ClaimRef | None:

@@ -243,7 +243,7 @@ def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef
     if entry and facts.volume and not (facts.same_volume or facts.overlaps or facts.misplaced or entry.fault):
         # Once another volume has been found here with data, emptying it does not make it this PV's.
         found_with_data = pv.health.code == Health.DIFFERENT and record and claim in record.claims
-        blank = False if found_with_data or facts.bound_sibling else _never_written(facts)
+        blank = False if found_with_data or facts.bound_sibling else _blank_replacement(facts, pv)
         if not isinstance(blank, bool):
             return blank
         if blank:
@@ -257,6 +257,18 @@ def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef
         take_over = not (facts.overlaps or facts.settings.verify_disk_identity)
         return s.OtherVolumeAtPath(reason, _placeholder(facts, claim), take_over)
     return _terminating(facts) if pv.deleting and pv.phase != "Bound" else s.Bound()
+
+
+def _blank_replacement(facts: VolumeFacts, pv: PersistentVolume) -> bool | s.Situation:
+    """As `_never_written`, for a volume that has taken the place of a bound PV's own.
+
+    The ledger gives a blank one to the claim before the PV is written. If that write fails, the record's claim is no
+    sign of data.
+    """
+    untold = facts.record and facts.record.emptied and facts.record.pv_uid == pv.uid
+    if untold and not eligibility.key_problem(facts):
+        return _read(facts, Fact.BLANK, facts.fetched.blank)
+    return _never_written(facts)
 
 
 def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:

@@ -44,9 +44,12 @@ def decide(situation: s.Situation, facts: VolumeFacts) -> tuple[Action, Record |
         case s.ReleasedWithDelete(claim) | s.DeletedWithDelete(claim):  # the only way to a wipe
             assert record
             return Wipe(), records.wipe_begun(record, claim, pv_deleted=facts.pv is None)
-        case s.Untracked() | s.BoundAndReplaced():
+        case s.Untracked():
             assert facts.pv
             return Keep(identify=True), records.follow(record, facts.pv)
+        case s.BoundAndReplaced():
+            assert facts.pv
+            return Keep(identify=True), replace(records.follow(record, facts.pv), emptied=True)
         case s.Contradicted(reason, claim):
             return Hold(reason, claim), _held_under_this_pv(facts, claim)
         case s.RetainLiftedWhileAway(claim, by_operator):

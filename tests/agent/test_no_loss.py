@@ -71,6 +71,23 @@ def test_a_blank_replacement_under_a_bound_pv_is_recorded_and_reported(rig):
     assert is_empty(path)
 
 
+def test_a_blank_new_device_is_reported_as_such_though_the_first_write_of_that_fails(rig, proxy):
+    rig.behind(proxy)
+    path = rig.link()
+    agent = rig.start()
+    used = rig.use(path)
+    agent.stop()
+    relink(path, rig.disks.device())
+    fault = proxy.fail(f"PATCH .*/{used.name}", 500, times=1)
+    rig.start(ready=False)
+    replaced = rig.wait(path, lambda pv: pv.health)
+    assert (fault.times, replaced.health.code) == (0, "Replaced")
+    write_canary(path)
+    rig.release(used)
+    rig.offered(path, after=used)
+    assert not has_canary(path)
+
+
 def test_a_class_can_accept_whatever_disk_is_at_the_path(rig):
     rig.configure(verifyDiskIdentity=False)
     path = rig.link()

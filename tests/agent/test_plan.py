@@ -338,6 +338,19 @@ def test_a_restored_claim_is_told_of_its_wipe_though_the_first_write_of_that_fai
     assert not records[DISK.identity].emptied
 
 
+@pytest.mark.parametrize("new", [OTHER, DEVICE], ids=["mount", "device"])
+@pytest.mark.parametrize(("still_blank", "expected"), [(True, "keep, Replaced"), (False, "keep, Different")])
+def test_a_blank_new_disk_is_looked_at_again_if_its_pv_could_not_be_told(new, still_blank, expected):
+    records, _ = planned(**case(new, BOUND, blank=True))
+    assert outcome(planned(**case(new, BOUND, records=records, blank=still_blank))[1][PATH]) == expected
+
+
+def test_a_device_that_comes_back_to_its_claim_does_not_pass_for_new_by_its_blank_ends():
+    records, _ = planned(**case(DEVICE, BOUND, blank=True))
+    records, _ = planned(**case(DEVICE, volume("Bound", disk=DEVICE), records=records))
+    assert outcome(planned(**case(DEVICE, BOUND, records=records, blank=True))[1][PATH]) == "keep, Different"
+
+
 def test_a_hold_keeps_its_stamp_while_it_is_tried_again():
     once, _ = planned(**case(pv=AVAILABLE, records=CONFIRMED, fetched=CLAIM_LIVES))
     twice, steps = planned(**case(pv=AVAILABLE, records=once, fetched=CLAIM_LIVES))
