@@ -25,7 +25,7 @@ from agent.plan.actions import Fetch, Hold, Idle, Keep, SkipEntry, Step, Wipe
 from agent.plan.facts import Snapshot
 from agent.plan.history import catch_up
 from agent.plan.pairing import identified, pair
-from agent.plan.situations import RetainLiftedWhileAway
+from agent.plan.situations import ChangedWhileAway
 from common.kube.api import Api
 from common.kube.errors import Conflict
 
@@ -180,7 +180,7 @@ def _wipes_to_begin(steps: Sequence[Step]) -> Iterator[str]:
 def _next_history(snapshot: Snapshot, known: dict[str, Record], steps: Sequence[Step]) -> History:
     volumes, pvs = dict(known), {}
     # A volume that has moved can have a step at each of its paths, and the one where it is now has the last word.
-    for step in sorted(steps, key=lambda step: not isinstance(step.situation, RetainLiftedWhileAway)):
+    for step in sorted(steps, key=lambda step: not isinstance(step.situation, ChangedWhileAway)):
         facts, action = step.facts, step.action
         if step.record and step.recorded_identity:
             volumes[step.recorded_identity] = step.record

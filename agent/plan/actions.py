@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from agent.model.lifecycle import Record
 from agent.model.reasons import Reason, SkipReason
 from agent.plan.facts import Fact, VolumeFacts
-from agent.plan.situations import RetainLiftedWhileAway, Situation
+from agent.plan.situations import ChangedWhileAway, Situation
 from common.contract.volume import ClaimRef
 
 
@@ -87,6 +87,6 @@ class Step:
     @property
     def recorded_identity(self) -> str:
         """That of the volume that `record` is for. In all situations but one, this is the volume at the path."""
-        if isinstance(self.situation, RetainLiftedWhileAway) and self.facts.pv:
+        if isinstance(self.situation, ChangedWhileAway) and self.facts.pv:
             return self.facts.snapshot.identity_of(self.facts.pv)
         return self.facts.volume.identity if self.facts.volume else ""

@@ -158,17 +158,27 @@ def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | N
 
 
 def _against_ledger_while_away(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
-    """Only a lifted Retain cannot wait for the volume, since the webhook that forced it may be gone by then."""
+    """Two changes cannot wait for the volume to return.
+
+    The webhook that lifted a Retain may be gone by then, and a restore may have erased a claim that was in doubt.
+    """
     record, fetched = facts.pv_record, facts.fetched
     if not (record and record.pv_uid == pv.uid and pv.claim):
         return None
-    if (evidence := weigh(record, pv)) not in (Evidence.RETAIN_LIFTED, Evidence.RETAIN_UNDONE):
+    if (evidence := weigh(record, pv)) not in (Evidence.RETAIN_LIFTED, Evidence.RETAIN_UNDONE, Evidence.CLAIM_IN_DOUBT):
         return None
     if stale := _stale_view(facts, pv, record):
         return stale
+    if evidence is Evidence.CLAIM_IN_DOUBT:
+        if fetched.live_claims is None:
+            return s.Needs(Fact.LIVE_CLAIMS)
+        if _may_be_using(facts, pv.claim_uid, pv):
+            return s.ChangedWhileAway(pv.claim)
+        return s.ChangedWhileAway(_placeholder(facts, pv.claim), held=Reason.PV_FROM_THE_PAST)
     if evidence is Evidence.RETAIN_LIFTED and fetched.retain_sticks is None:
         return s.Needs(Fact.RETAIN_STICKS)
-    return s.RetainLiftedWhileAway(pv.claim, evidence is Evidence.RETAIN_LIFTED and fetched.retain_sticks is True)
+    by_operator = evidence is Evidence.RETAIN_LIFTED and fetched.retain_sticks
+    return s.ChangedWhileAway(pv.claim, held=None if by_operator else Reason.RETAIN_UNDONE)
 
 
 def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:

@@ -52,8 +52,8 @@ def decide(situation: s.Situation, facts: VolumeFacts) -> tuple[Action, Record |
             return Keep(identify=True), replace(records.follow(record, facts.pv), emptied=True)
         case s.Contradicted(reason, claim):
             return Hold(reason, claim), _held_under_this_pv(facts, claim)
-        case s.RetainLiftedWhileAway(claim, by_operator):
-            return _weigh_in_absence(facts, claim, by_operator)
+        case s.ChangedWhileAway(claim, held):
+            return _weigh_in_absence(facts, claim, held)
         case s.OtherVolumeAtPath(reason, claim, take_over):
             return Hold(reason, claim, identify=take_over), _held_under_this_pv(facts, claim) if take_over else None
         case s.ReadyToOffer(unknown_data):
@@ -83,12 +83,12 @@ def _publish_blank(facts: VolumeFacts, name: str) -> tuple[Action, Record | None
     return Publish(name), records.offered(records.publishing(facts, name))
 
 
-def _weigh_in_absence(facts: VolumeFacts, claim: ClaimRef, by_operator: bool) -> tuple[Action, Record]:
+def _weigh_in_absence(facts: VolumeFacts, claim: ClaimRef, held: Reason | None) -> tuple[Action, Record]:
     assert facts.pv and facts.pv_record
-    if by_operator:
+    if held is None:
         return Keep(), records.follow(facts.pv_record, facts.pv)
     record = records.held_against_its_pv(replace(facts.pv_record, version=facts.pv.version), claim)
-    return Hold(Reason.RETAIN_UNDONE, claim, identify=False), record
+    return Hold(held, claim, identify=False), record
 
 
 def _held_under_this_pv(facts: VolumeFacts, claim: ClaimRef) -> Record:

@@ -101,11 +101,11 @@ class Contradicted:
 
 
 @dataclass(frozen=True)
-class RetainLiftedWhileAway:
-    """The policy went to Delete while the PV's volume is not in place. Later, nothing would tell who had set it."""
+class ChangedWhileAway:
+    """The PV's volume is not in place, but a change to the PV has to be believed or overruled now."""
 
     claim: ClaimRef
-    by_operator: bool
+    held: Reason | None = None  # why it is overruled
 
 
 # The PV has no claim.
@@ -200,7 +200,7 @@ Situation = (
     | Untracked
     | Unlabelled
     | Contradicted
-    | RetainLiftedWhileAway
+    | ChangedWhileAway
     | Available
     | ReadyToOffer
     | Unfit

@@ -283,6 +283,14 @@ def test_a_manifest_from_before_its_stamp_is_believed_only_while_its_claim_uses_
     assert outcome(planned(**case(**old, fetched=CLAIM_LIVES))[1][PATH]) == "keep"
 
 
+@pytest.mark.parametrize("at_its_path", [None, OTHER], ids=["nothing", "another disk"])
+@pytest.mark.parametrize(("fetched", "retention"), [(CLAIM_LIVES, Retention.NONE), (None, Retention.REQUESTED)])
+def test_such_a_claim_marks_its_volume_as_used_though_that_is_away(at_its_path, fetched, retention):
+    wiped = remembering(AVAILABLE, state=Offered(last_wipe="files at noon"))
+    records, _ = planned(**case(at_its_path, BOUND, records=wiped, fetched=fetched))
+    assert (records[DISK.identity].has_data, records[DISK.identity].retention) == (True, retention)
+
+
 @pytest.mark.parametrize(("claim", "expected"), [(CLAIM, "hold"), (OTHER_CLAIM, "wipe")])
 def test_a_wiped_pv_that_was_freed_by_hand_is_wiped_again_only_for_a_new_claim(claim, expected):
     freed = remembering(AVAILABLE, state=Offered(last_wipe="files at noon"), stamp=CLAIM.uid)

@@ -162,6 +162,40 @@ def test_nor_if_the_agent_sees_the_old_manifest_before_kubernetes_releases_the_p
     assert is_empty(honest)
 
 
+def test_a_claim_on_a_restored_pv_is_remembered_though_its_volume_is_away(restorable):
+    """The restored PVs name no wipe, so each claim on them looks like one from an old manifest."""
+    rig = restorable
+    living, gone = paths = [rig.link("living"), rig.link("gone")]
+    devices = {path: path.readlink() for path in paths}
+    rig.start()
+    free = {path: rig.settled(path) for path in paths}
+    backup = rig.plane.backup()
+    for path in paths:
+        rig.release(used := rig.use(path))
+        rig.offered(path, after=used)
+    rig.plane.restore(backup, True)
+    for pv in free.values():
+        rig.ledger_has(pv.uid)
+
+    rig.agent.stop()
+    unseen = {path: rig.cluster.bind(f"unseen-{path.name}", rig.offered(path)) for path in paths}
+    for path in paths:
+        write_canary(path)
+        path.unlink()
+    rig.release(unseen[gone])
+    rig.start()
+    assert rig.says(living, "Missing", names.HEALTH).policy == "Delete"
+    rig.says(gone, "Missing", names.HEALTH)
+
+    rig.plane.restore(backup, True)
+    for path in paths:
+        rig.gone(free[path])
+        path.symlink_to(devices[path])
+    for path in paths:
+        assert rig.wait(path, lambda pv: pv.held or pv.claim is None).held
+        assert has_canary(path)
+
+
 def test_a_wipe_waits_for_every_claim_since_the_last_one(rig, cluster):
     path = rig.mount()
     rig.start()
