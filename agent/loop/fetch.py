@@ -139,7 +139,7 @@ class Fetcher:
             case Fact.FREE_NAME if facts.entry:
                 return lookups.free_name(self._view, facts.snapshot.node, facts.entry, record.pv_name if record else "")
             case Fact.LIVE_CLAIMS:
-                claims = (record.claim if record else None, pv.claim if pv else None)
+                claims = (each.claim for each in (record, facts.pv_record, pv) if each)
                 return lookups.live_claims(self._api, dict.fromkeys(filter(None, claims)))
             case Fact.PEERS:
                 return self._peers(facts)

@@ -149,8 +149,7 @@ def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | N
         case Evidence.CLAIM_SWITCHED:
             if fetched.live_claims is None:
                 return s.Needs(Fact.LIVE_CLAIMS)
-            handed_on = not _last_claim_needs(facts, pv) or pv.claim_uid in fetched.live_claims
-            return s.Untracked() if handed_on else _contradicted(facts, pv, Reason.CLAIM_DISPLACED)
+            return s.Untracked() if _handed_on(facts, record, pv) else _contradicted(facts, pv, Reason.CLAIM_DISPLACED)
         case Evidence.CLAIM_IN_DOUBT:
             if fetched.live_claims is None:
                 return s.Needs(Fact.LIVE_CLAIMS)
@@ -158,34 +157,39 @@ def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | N
 
 
 def _against_ledger_while_away(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
-    """Two changes cannot wait for the volume to return.
+    """A lifted Retain and a new claim cannot wait for the volume to return.
 
-    The webhook that lifted a Retain may be gone by then, and a restore may have erased a claim that was in doubt.
+    By then the webhook that lifted the Retain may be gone, and a restore may have erased the claim. Nor is a claim's
+    Retain guarded until the ledger has that claim.
     """
-    record, fetched = facts.pv_record, facts.fetched
+    record = facts.pv_record
     if not (record and record.pv_uid == pv.uid and pv.claim):
         return None
-    if (evidence := weigh(record, pv)) not in (Evidence.RETAIN_LIFTED, Evidence.RETAIN_UNDONE, Evidence.CLAIM_IN_DOUBT):
+    if (evidence := weigh(record, pv)) in (Evidence.CONSISTENT, Evidence.FROM_THE_PAST):
         return None
     if stale := _stale_view(facts, pv, record):
         return stale
-    if evidence is Evidence.CLAIM_IN_DOUBT:
-        if fetched.live_claims is None:
-            return s.Needs(Fact.LIVE_CLAIMS)
-        if _may_be_using(facts, pv.claim_uid, pv):
-            return s.ChangedWhileAway(pv.claim)
-        return s.ChangedWhileAway(_placeholder(facts, pv.claim), held=Reason.PV_FROM_THE_PAST)
-    if evidence is Evidence.RETAIN_LIFTED and fetched.retain_sticks is None:
-        return s.Needs(Fact.RETAIN_STICKS)
-    by_operator = evidence is Evidence.RETAIN_LIFTED and fetched.retain_sticks
-    return s.ChangedWhileAway(pv.claim, held=None if by_operator else Reason.RETAIN_UNDONE)
+    if evidence in (Evidence.RETAIN_LIFTED, Evidence.RETAIN_UNDONE):
+        if evidence is Evidence.RETAIN_LIFTED and facts.fetched.retain_sticks is None:
+            return s.Needs(Fact.RETAIN_STICKS)
+        by_operator = evidence is Evidence.RETAIN_LIFTED and facts.fetched.retain_sticks
+        return s.ChangedWhileAway(pv.claim, held=None if by_operator else Reason.RETAIN_UNDONE)
+    if facts.fetched.live_claims is None:
+        return s.Needs(Fact.LIVE_CLAIMS)
+    if evidence is Evidence.CLAIM_SWITCHED:
+        if record.claim and not _handed_on(facts, record, pv):
+            return s.ChangedWhileAway(record.claim, held=Reason.CLAIM_DISPLACED)
+        return s.ChangedWhileAway(pv.claim)
+    if _may_be_using(facts, pv.claim_uid, pv):
+        return s.ChangedWhileAway(pv.claim)
+    return s.ChangedWhileAway(_placeholder(facts, pv.claim), held=Reason.PV_FROM_THE_PAST)
 
 
 def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
     """Such a PV is believed only if that costs no claim its PV, and gives no data away."""
     if facts.fetched.live_claims is None:
         return s.Needs(Fact.LIVE_CLAIMS)
-    if _last_claim_needs(facts, pv):
+    if _last_claim_needs(facts, facts.record, pv):
         return _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
     if pv.held:  # its stamp must not become the latest again, or a hand-over from its time would pass for a new one
         has_data = facts.record and facts.record.has_data
@@ -198,9 +202,14 @@ def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
     return s.Untracked() if blank is True else _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
 
 
-def _last_claim_needs(facts: VolumeFacts, pv: PersistentVolume) -> bool:
-    """Whether the ledger's last claim still exists and refers to this PV, which no longer refers to it."""
-    last = facts.record.claim if facts.record else None
+def _handed_on(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> bool:
+    """Whether a claimRef that went straight from one claim to another is an operator's hand-over."""
+    return not _last_claim_needs(facts, record, pv) or pv.claim_uid in (facts.fetched.live_claims or {})
+
+
+def _last_claim_needs(facts: VolumeFacts, record: Record | None, pv: PersistentVolume) -> bool:
+    """Whether the record's last claim still exists and refers to this PV, which no longer refers to it."""
+    last = record.claim if record else None
     return last is not None and last.uid != pv.claim_uid and (facts.fetched.live_claims or {}).get(last.uid) == pv.name
 
 

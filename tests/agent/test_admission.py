@@ -216,6 +216,28 @@ def test_a_hold_on_a_missing_disk_is_ended_only_by_an_operator(rig, plane, by):
     assert has_canary(device) == (by == "a webhook")
 
 
+def test_a_missing_disk_that_was_handed_on_keeps_its_retain(rig, cluster, webhook):
+    path = rig.link("a", device := rig.disks.device())
+    rig.start()
+    retained = retain_and_delete(rig, path)
+    rig.says(path, "Retain", names.LAST_CLAIM)
+    path.unlink()
+    rig.says(path, "Missing", names.HEALTH)
+    rig.agent.stop()
+    rig.patch(retained, claimRef=None)
+    heir = cluster.bind("heir", retained)
+    rig.start()
+    rig.says(path, heir.claim_uid, names.LAST_CLAIM)
+
+    webhook.mutate(force_delete)
+    rig.release(heir)
+    rig.says(path, "persistentVolumeReclaimPolicy to Delete")
+    webhook.release()
+    path.symlink_to(device)
+    rig.wait(path, lambda pv: pv.uid != retained.uid or (pv.policy == "Retain" and not pv.health))
+    assert has_canary(device)
+
+
 def test_a_held_pv_is_not_created_if_it_would_lose_its_claim_ref(rig, webhook):
     path = rig.mount()
     rig.start()

@@ -33,8 +33,11 @@ The exceptions, which are limits in docs/safety.md:
 
 Not modelled: shared disks, upstream's PVs, Jobs' pods, and config changes.
 
-Beyond the seeds that run here, a rare history meets a limit that the oracle does not know: a restore brings a claim
-back while its wiped disk is away, and its PV is forced away before the disk returns.
+Beyond the seeds that run here, a rare history meets something that the oracle does not know:
+
+- A restore brings a claim back while its wiped disk is away, and its PV is forced away before the disk returns.
+- A new PV is unlabelled and its disk goes away, and the agent restarts before it has recorded that PV.
+- The oracle keeps one policy for each path and claim, so it applies a Retain to every disk that has had both.
 """
 
 import json

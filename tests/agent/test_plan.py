@@ -291,6 +291,15 @@ def test_such_a_claim_marks_its_volume_as_used_though_that_is_away(at_its_path, 
     assert (records[DISK.identity].has_data, records[DISK.identity].retention) == (True, retention)
 
 
+@pytest.mark.parametrize("at_its_path", [DISK, None, OTHER], ids=["its own disk", "nothing", "another disk"])
+@pytest.mark.parametrize(("fetched", "owner"), [(None, OTHER_CLAIM), (CLAIM_LIVES, CLAIM)], ids=["gone", "displaced"])
+def test_a_switch_of_claims_is_a_hand_over_unless_the_first_needs_the_pv(at_its_path, fetched, owner):
+    switched = stamped(volume("Bound", claim=OTHER_CLAIM), CLAIM.uid)
+    used = remembering(BOUND, stamp=CLAIM.uid)
+    records, _ = planned(**case(at_its_path, switched, records=used, fetched=fetched))
+    assert records[DISK.identity].claim == owner
+
+
 @pytest.mark.parametrize(("claim", "expected"), [(CLAIM, "hold"), (OTHER_CLAIM, "wipe")])
 def test_a_wiped_pv_that_was_freed_by_hand_is_wiped_again_only_for_a_new_claim(claim, expected):
     freed = remembering(AVAILABLE, state=Offered(last_wipe="files at noon"), stamp=CLAIM.uid)
