@@ -37,6 +37,9 @@ Beyond the seeds that run here, a rare history meets something that the oracle d
 
 - A restore brings a claim back while its wiped disk is away, and its PV is forced away before the disk returns.
 - A new PV is unlabelled and its disk goes away, and the agent restarts before it has recorded that PV.
+- The ledger is lost after a restore has freed a PV, and before the agent has overruled that.
+- An operator hands one disk on under two PVs.
+- Two live claims refer to one PV, and the agent gives it back to the one from which a manifest took it.
 - The oracle keeps one policy for each path and claim, so it applies a Retain to every disk that has had both.
 """
 
