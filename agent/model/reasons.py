@@ -5,7 +5,7 @@ from enum import Enum, StrEnum, auto
 
 
 class Reason(Enum):
-    """plan/classify.py gives these, and plan/messages.py has the sentence for each."""
+    """plan/classify.py and its helpers give these, and plan/messages.py has the sentence for each."""
 
     # Why a volume that has no PV is published held.
     CLAIM_OUTLIVED_PV = auto()

@@ -87,7 +87,7 @@ def restored_after_wipe(record: Record, pv: PersistentVolume) -> bool:
 
 
 def is_tracked(record: Record, pv: PersistentVolume) -> bool:
-    """Whether the record may simply follow this state of the PV. Any other is for `classify` to judge."""
+    """Whether the record may simply follow this state of the PV. Any other is for disputes.py to judge."""
     if pv.version < record.version:
         return False  # this view is stale, or etcd was restored
     just_created = not record.pv_uid and record.pv_name == pv.name

@@ -21,7 +21,7 @@ from agent.config.model import Config
 from agent.destroy import checks
 from agent.ledger.file import FILE
 from agent.model.volume import GIB
-from agent.plan import classify, evidence
+from agent.plan import disputes, evidence
 from common.contract import names
 from tests.agent.model_agent import CLASS, FOLDER, Agent, Crash, Time
 from tests.agent.model_cluster import ALTERATIONS, PROTECTION, Kubernetes
@@ -447,7 +447,7 @@ def take_out_guards(move):
     def credulous(record, pv):
         return evidence.Evidence.CONSISTENT if record.pv_uid == pv.uid else weigh(record, pv)
 
-    evidence.weigh = classify.weigh = credulous
+    evidence.weigh = disputes.weigh = credulous
     if move == "old_manifest":
         checks.claims_are_gone = lambda api, request: claims_are_gone(api, replace(request, earlier_claims=()))
 
