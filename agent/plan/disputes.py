@@ -8,7 +8,7 @@ from agent.plan.evidence import Evidence, is_tracked, weigh
 from agent.plan.facts import Fact, VolumeFacts
 from agent.plan.placeholder import placeholder
 from common.contract import names
-from common.contract.volume import PersistentVolume
+from common.contract.volume import ClaimRef, PersistentVolume
 
 
 def dispute(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
@@ -45,21 +45,21 @@ def _against_ledger_while_away(facts: VolumeFacts, pv: PersistentVolume) -> s.Si
     """A lifted Retain and a new claim cannot wait for the volume to return.
 
     By then the webhook that lifted the Retain may be gone, and a restore may have erased the claim. Nor is a claim's
-    Retain guarded until the ledger has that claim.
+    Retain guarded until the ledger has that claim. Any other PV from the past waits, unless its hold has yet to stand.
     """
     record = facts.pv_record
     if not (record and record.pv_uid == pv.uid and pv.claim):
         return None
-    if (evidence := weigh(record, pv)) in (Evidence.CONSISTENT, Evidence.FROM_THE_PAST):
+    if (evidence := weigh(record, pv)) is Evidence.CONSISTENT:
+        return None
+    if evidence is Evidence.FROM_THE_PAST and record.retention is not Retention.REQUESTED:
         return None
     if stale := _stale_view(facts, pv, record):
         return stale
     if isinstance(reason := _objection(facts, record, pv, evidence), s.Needs):
         return reason
-    if reason is Reason.PV_FROM_THE_PAST:
-        return s.ChangedWhileAway(placeholder(facts, pv.claim), held=reason)
-    displaced = record.claim if reason is Reason.CLAIM_DISPLACED else None
-    return s.ChangedWhileAway(displaced or pv.claim, held=reason)
+    claim = pv.claim if reason in (None, Reason.RETAIN_UNDONE) else _held_for(facts, record, pv)
+    return claim if isinstance(claim, s.Needs) else s.ChangedWhileAway(claim, held=reason)
 
 
 def _objection(facts: VolumeFacts, record: Record, pv: PersistentVolume, evidence: Evidence) -> Reason | s.Needs | None:
@@ -116,14 +116,19 @@ def _may_be_using(facts: VolumeFacts, claim_uid: str, pv: PersistentVolume) -> b
 
 
 def _contradicted(facts: VolumeFacts, pv: PersistentVolume, reason: Reason) -> s.Situation:
-    """The PV is held for the claim that is using it, if there is one, and otherwise for none."""
     assert facts.record
-    last, live = facts.record.claim, facts.fetched.live_claims
+    claim = _held_for(facts, facts.record, pv)
+    return claim if isinstance(claim, s.Needs) else s.Contradicted(reason, claim)
+
+
+def _held_for(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> ClaimRef | s.Needs:
+    """The PV is held for the claim that is using it, if there is one, and otherwise for none."""
+    last, live = record.claim, facts.fetched.live_claims
     if live is None:
         return s.Needs(Fact.LIVE_CLAIMS)
     for claim in (last, pv.claim):
         if claim and _may_be_using(facts, claim.uid, pv):
-            return s.Contradicted(reason, claim)
-    if last and last.uid not in live and facts.record.retention is Retention.REQUESTED:
-        return s.Contradicted(reason, last)  # the same hold again
-    return s.Contradicted(reason, placeholder(facts, last))
+            return claim
+    if last and last.uid not in live and record.retention is Retention.REQUESTED:
+        return last  # the same hold again
+    return placeholder(facts, last)

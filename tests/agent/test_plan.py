@@ -298,6 +298,7 @@ def test_a_switch_of_claims_is_a_hand_over_unless_the_first_needs_the_pv(at_its_
     used = remembering(BOUND, stamp=CLAIM.uid)
     records, _ = planned(**case(at_its_path, switched, records=used, fetched=fetched))
     assert records[DISK.identity].claim == owner
+    assert (records[DISK.identity].retention is Retention.REQUESTED) == (owner == CLAIM)
 
 
 @pytest.mark.parametrize(("claim", "expected"), [(CLAIM, "hold"), (OTHER_CLAIM, "wipe")])

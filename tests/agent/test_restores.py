@@ -162,6 +162,19 @@ def test_nor_if_the_agent_sees_the_old_manifest_before_kubernetes_releases_the_p
     assert is_empty(honest)
 
 
+def test_a_live_claim_gets_its_pv_back_while_its_disk_is_away_though_the_first_write_fails(rig, proxy):
+    rig.behind(proxy)
+    path = rig.link()
+    rig.start()
+    live = rig.use(path)
+    path.unlink()
+    rig.says(path, "Missing", names.HEALTH)
+    fault = proxy.fail(f"PATCH .*/{live.name}", 500, times=1)
+    rig.patch(live, claimRef={"name": "earlier", "uid": "of-a-claim-that-is-gone"})
+    pv = rig.wait(path, lambda pv: pv.held and pv.phase == "Bound")
+    assert (fault.times, pv.claim, pv.policy) == (0, live.claim, "Retain")
+
+
 def test_a_claim_on_a_restored_pv_is_remembered_though_its_volume_is_away(restorable):
     """The restored PVs name no wipe, so each claim on them looks like one from an old manifest."""
     rig = restorable
