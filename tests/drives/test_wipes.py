@@ -62,7 +62,7 @@ def test_the_kernel_forgets_a_tenants_partitions_without_the_help_of_udev(case, 
     # Left to itself, udev rereads the table when a writer closes the device, unless the device is busy just then.
     case.run(f"""
         echo 'KERNEL=="{name}", OPTIONS:="nowatch"' >/etc/udev/rules.d/99-{case.word}.rules
-        until udevadm control --timeout=300 --reload; do sleep 1; done  # A busy udev refuses the connection.
+        udevadm control --timeout=300 --reload
         udevadm trigger --action=change --settle /dev/{name}
     """)
     layers.partition(case, drive.path, size=4 * MIB)

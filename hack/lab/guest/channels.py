@@ -40,7 +40,7 @@ class Shell:
         self._connection = connection
         self._lines = connection.makefile("rb")
         if not self._lines.readline():
-            raise CommandFailed("the guest ended while it booted; see its console.log")
+            raise EOFError("the guest ended while it booted")
         connection.settimeout(None)
         self._numbers = itertools.count()
         self._pending: dict[int, Future[tuple[int, str, str]]] = {}

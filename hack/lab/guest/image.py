@@ -106,6 +106,7 @@ def _assemble(packages: Path, folder: Path) -> None:
         run("chroot", root, "python3", "-m", "compileall", "-q", libraries, timeout=900)
         (root / "opt/agent").mkdir()
         shutil.copy(_FILES / "init", root / "sbin/lab-init")
+        shutil.copy(_FILES / "start_udev.py", root / "sbin/lab-udev")
         shutil.copy(_FILES / "shell_server.py", root / "sbin/lab-shell")
         (kernel,) = root.glob("boot/vmlinuz-*")
         (folder / "kernel").write_bytes(_decompress(kernel.read_bytes()))

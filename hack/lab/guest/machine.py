@@ -51,7 +51,11 @@ class Machine:
         self._powered.callback(qemu.kill)
         shell = self._connect(qemu, "shell")
         self.monitor = Monitor(self._connect(qemu, "monitor"))
-        self._shell = Shell(shell)
+        try:
+            self._shell = Shell(shell)
+        except (TimeoutError, EOFError) as error:
+            console = (self.folder / "console.log").read_text(errors="replace")[-4000:]
+            raise RuntimeError(f"The guest did not boot. Its console ends with:\n{console}{qemu.log()}") from error
         self._await(self.drives)
 
     def cut_power(self) -> None:
@@ -140,7 +144,10 @@ class Machine:
         # With `restrict`, the guest has no way out but the one that is forwarded.
         forward = f"guestfwd=tcp:{API_ADDRESS}-cmd:socat - TCP:127.0.0.1:{self._api_port},,nodelay"
         command = [
-            *("qemu-system-x86_64", "-machine", "pc", "-accel", "tcg", "-cpu", "Nehalem", "-smp", "2"),
+            *("qemu-system-x86_64", "-machine", "pc", "-accel", "tcg", "-cpu", "Nehalem"),
+            # Linux patches its own code as it runs. With a second CPU, QEMU before 8.1 can keep a translation that was
+            # made in the middle of a patch, and the guest then spins for ever on a breakpoint that is no longer there.
+            *("-smp", "1"),
             *("-m", self._memory, "-nodefaults", "-display", "none", "-no-reboot"),
             *("-kernel", str(self._image.kernel), "-initrd", str(self._image.initrd), "-append", _KERNEL_FLAGS),
             *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forward}"),
