@@ -37,8 +37,8 @@ def _against_ledger(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | N
     if isinstance(reason := _objection(facts, record, pv, evidence), s.Needs):
         return reason
     if reason is Reason.PV_FROM_THE_PAST:
-        return _from_the_past(facts, pv)
-    return _contradicted(facts, pv, reason) if reason else s.Untracked()
+        return _from_the_past(facts, record, pv)
+    return _contradicted(facts, record, pv, reason) if reason else s.Untracked()
 
 
 def _against_ledger_while_away(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
@@ -87,26 +87,25 @@ def _objection(facts: VolumeFacts, record: Record, pv: PersistentVolume, evidenc
             return None if _may_be_using(facts, pv.claim_uid, pv) else Reason.PV_FROM_THE_PAST
 
 
-def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
+def _from_the_past(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> s.Situation:
     """Such a PV is believed only if that costs no claim its PV, and gives no data away."""
     if facts.fetched.live_claims is None:
         return s.Needs(Fact.LIVE_CLAIMS)
-    if _last_claim_needs(facts, facts.record, pv):
-        return _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
+    if _last_claim_needs(facts, record, pv):
+        return _contradicted(facts, record, pv, Reason.PV_FROM_THE_PAST)
     if pv.held:  # its stamp must not become the latest again, or a hand-over from its time would pass for a new one
-        has_data = facts.record and facts.record.has_data
-        return _contradicted(facts, pv, Reason.PV_FROM_THE_PAST) if has_data else s.Untracked()
+        return _contradicted(facts, record, pv, Reason.PV_FROM_THE_PAST) if record.has_data else s.Untracked()
     # A free PV over a volume that was on offer anyway risks nothing new. Any other needs a device read whole.
-    risks_nothing = not pv.claim_uid and not (facts.record and facts.record.has_data)
+    risks_nothing = not pv.claim_uid and not record.has_data
     if isinstance(blank := is_blank(facts) if risks_nothing else never_written(facts), s.Needs):
         return blank
     # This cannot wait, so a volume that is slow to read, or unreadable, counts as having data.
-    return s.Untracked() if blank is True else _contradicted(facts, pv, Reason.PV_FROM_THE_PAST)
+    return s.Untracked() if blank is True else _contradicted(facts, record, pv, Reason.PV_FROM_THE_PAST)
 
 
-def _last_claim_needs(facts: VolumeFacts, record: Record | None, pv: PersistentVolume) -> bool:
+def _last_claim_needs(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> bool:
     """Whether the record's last claim still exists and refers to this PV, which no longer refers to it."""
-    last = record.claim if record else None
+    last = record.claim
     return last is not None and last.uid != pv.claim_uid and (facts.fetched.live_claims or {}).get(last.uid) == pv.name
 
 
@@ -115,9 +114,8 @@ def _may_be_using(facts: VolumeFacts, claim_uid: str, pv: PersistentVolume) -> b
     return (facts.fetched.live_claims or {}).get(claim_uid) in ("", pv.name)
 
 
-def _contradicted(facts: VolumeFacts, pv: PersistentVolume, reason: Reason) -> s.Situation:
-    assert facts.record
-    claim = _held_for(facts, facts.record, pv)
+def _contradicted(facts: VolumeFacts, record: Record, pv: PersistentVolume, reason: Reason) -> s.Situation:
+    claim = _held_for(facts, record, pv)
     return claim if isinstance(claim, s.Needs) else s.Contradicted(reason, claim)
 
 
