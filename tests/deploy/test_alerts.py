@@ -36,7 +36,7 @@ def cleanup_target(values, **labels):
 
 
 ON_FAST = {"node": "n1", "class": "fast"}
-DISKS = [unhealthy("a", "Missing"), unhealthy("b", "Different"), unhealthy("c", "ReadOnly")]
+DISKS = [unhealthy("a", "Missing"), unhealthy("b", "Different"), unhealthy("c", "ReadOnly"), unhealthy("d", "Unknown")]
 DISKS += [unhealthy("back", "Missing", "1 1 stale"), unhealthy("mended", "Failing", "1 1 stale")]
 
 DRIVES = [
@@ -45,6 +45,8 @@ DRIVES = [
     series(AGENT + "drive_state", ON, drive="missing", state="Missing", job="scraped-twice"),
     series(AGENT + "drive_state", "1 1 stale", drive="reseated", state="Missing"),
     series(AGENT + "drive_health", "1 1 stale", drive="cooled", health="Failing"),
+    series(AGENT + "drive_health", ON, drive="hot", health="Hot", job="scraped-twice"),
+    series(AGENT + "drive_health", "1x10 stale", drive="briefly-busy", health="Hot"),
     series(AGENT + "drive_erase_failures", "1+1x60", drive="stuck"),
     series(AGENT + "drive_erase_failures", "1 2 stale", drive="erased"),
 ]
@@ -73,10 +75,16 @@ CASES = [
         DISKS,
         [ON_FAST | {"pv": "a", "problem": "Missing"}, ON_FAST | {"pv": "b", "problem": "Different"}],
     ),
-    ("LocalVolumeUnhealthy", 5, DISKS, [ON_FAST | {"pv": "c", "problem": "ReadOnly"}]),
+    (
+        "LocalVolumeUnhealthy",
+        5,
+        DISKS,
+        [ON_FAST | {"pv": "c", "problem": "ReadOnly"}, ON_FAST | {"pv": "d", "problem": "Unknown"}],
+    ),
     ("LocalVolumeDriveMissing", 15, DRIVES, [{"node": "n1", "drive": "missing"}]),
     ("LocalVolumeDriveFailing", 5, DRIVES, [{"node": "n1", "drive": "failing"}]),
     ("LocalVolumeDriveWorn", 30, DRIVES, [{"node": "n1", "drive": "worn"}]),
+    ("LocalVolumeDriveHot", 15, DRIVES, [{"node": "n1", "drive": "hot"}]),
     ("LocalVolumeDriveEraseFailing", 15, DRIVES, [{"node": "n1", "drive": "stuck"}]),
     (
         "LocalVolumeClassExhausted",

@@ -61,7 +61,7 @@ spec:
                 state: {type: string, description: "Unused, Serving, Cordoned, Retiring, Erasing, Retired or Missing."}
                 reason: {type: string, description: "Why it is unused, or what it waits for."}
                 conditions:
-                  description: The condition Healthy, whose reason is Healthy, Worn, Failing or Unknown.
+                  description: The condition Healthy, whose reason is Healthy, Worn, Hot, Failing or Unknown.
                   type: array
                   items:
                     type: object

@@ -84,6 +84,17 @@ groups:
             The drive {{ $labels.drive }} on {{ $labels.node }} still works, but is worn. Plan to replace it.
             See: kubectl localpv drives --node {{ $labels.node }} -o wide
 
+      - alert: LocalVolumeDriveHot
+        expr: max by (node, drive) (local_volume_provisioner_drive_health{health="Hot"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: A drive's temperature is outside its limits
+          description: >-
+            The drive {{ $labels.drive }} on {{ $labels.node }} still works, but may slow down or age early. Check its cooling.
+            See: kubectl localpv drives --node {{ $labels.node }} -o wide
+
       - alert: LocalVolumeDriveEraseFailing
         expr: max by (node, drive) (local_volume_provisioner_drive_erase_failures) > 0
         for: 15m
