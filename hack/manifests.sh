@@ -12,6 +12,7 @@ render() {
   echo "# Rendered from the chart by hack/manifests.sh. Change it with a kustomization of your own."
   helm template local-volumes deploy/helm/local-volume-provisioner --namespace local-volumes \
     --values deploy/examples/bare-metal.yaml --set fullnameOverride=local-volumes \
+    --kube-version 1.30.0 --set nodeRestriction.checkClasses=false \
     --set cleanup.enabled=true --set 'cleanup.storageClassNames={local-disks,local-devices}' \
     "${@/#/--show-only=templates/}" |
     grep -vE '^(# Source: .*| *(helm.sh/chart|app.kubernetes.io/managed-by): .*|)$'
@@ -20,7 +21,8 @@ render() {
 declare -A rendered
 # Kustomize reads no file outside a kustomization's folder, so the CRD is copied.
 rendered[crd]=$(echo "# Copied from the chart by hack/manifests.sh." && cat deploy/helm/local-volume-provisioner/crds/*.yaml)
-rendered[agent]=$(render agent-rbac.yaml agent-config.yaml storageclasses.yaml agent.yaml)
+rendered[agent]=$(render agent-rbac.yaml agent-config.yaml storageclasses.yaml agent.yaml \
+  restrict-{volumes,drives,node,jobs,secrets}.yaml)
 rendered[cleanup]=$(render cleanup-rbac.yaml cleanup.yaml)
 for part in "${!rendered[@]}"; do
   file=deploy/manifests/$part/rendered.yaml

@@ -10,8 +10,6 @@ classes:
       stripe: true
     storageClass: true
 priorityClassName: system-node-critical
-nodeRestriction:
-  enabled: true  # needs Kubernetes 1.30
 
 # Here a deleted Node takes its disks with it, so its claims can go. Read docs/cleanup.md before you enable this.
 cleanup:

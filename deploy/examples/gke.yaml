@@ -11,8 +11,6 @@ classes:
     storageClass: true
 nodeSelector:
   cloud.google.com/gke-local-nvme-ssd: "true"
-nodeRestriction:
-  enabled: true  # needs Kubernetes 1.30
 
 # Here a deleted Node takes its disks with it, so its claims can go. Read docs/cleanup.md before you enable this.
 cleanup:

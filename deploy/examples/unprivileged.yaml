@@ -4,7 +4,4 @@ mountDevVolume: false
 classes:
   - name: local-disks
     hostDir: /mnt/disks
-    unknownData: Hold
     storageClass: true
-nodeRestriction:
-  enabled: true  # needs Kubernetes 1.30

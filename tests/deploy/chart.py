@@ -51,9 +51,13 @@ class Objects(list):
         return {key: yaml.safe_load(text) for key, text in self.one("ConfigMap")["data"].items()}
 
 
-def render(values=None, *flags, release="r", namespace="ns"):
+def template(values=None, *flags, release="r", namespace="ns"):
     arguments = ["template", release, CHART, f"--namespace={namespace}", "--values=-", *flags]
-    return Objects(filter(None, yaml.safe_load_all(run("helm", *arguments, text=json.dumps(values or {})))))
+    return run("helm", *arguments, text=json.dumps(values or {}))
+
+
+def render(values=None, *flags, **names):
+    return Objects(filter(None, yaml.safe_load_all(template(values, *flags, **names))))
 
 
 class Release:

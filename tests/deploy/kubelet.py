@@ -3,6 +3,7 @@
 import uuid
 
 from common.kube.resources import PODS
+from lab.admission import wait_for_policies
 from lab.cluster import SERVICE_ACCOUNTS, Cluster
 from lab.host import AGENT, Host
 from lab.process import Process, Program
@@ -21,7 +22,9 @@ class Kubelet:
         self.programs = []
 
     def configure(self, values):
+        """Like a real kubelet's, this config arrives after the admission policies that go with it."""
         self.release.apply(values)
+        wait_for_policies(self.api)
         self.host.configure(self.release.config())
 
     def start_agent(self, *flags, command=AGENT):

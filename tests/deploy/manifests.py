@@ -61,6 +61,34 @@ def wipe_job(name, node, account, image):
     return {"metadata": {"name": name, "labels": labels}, "spec": {"template": {"spec": pod}}}
 
 
+def upstream_job(name, node, folder):
+    """It names no account, is pinned by a nodeSelector, and runs the cleaner itself."""
+    mounts = {"disks": folder, "dev": "/dev"}
+    container = {
+        "name": "cleaner",
+        "image": "localhost/sig-storage/local-volume-provisioner:v2.9.0",
+        "command": ["/scripts/shred.sh", "2"],
+        "env": [{"name": "LOCAL_PV_BLKDEVICE", "value": f"{folder}/a"}],
+        "securityContext": {"privileged": True},
+        "volumeMounts": [{"name": name, "mountPath": path} for name, path in mounts.items()],
+    }
+    pod = {
+        "containers": [container],
+        "restartPolicy": "OnFailure",
+        "nodeSelector": {names.HOSTNAME: node},
+        "tolerations": [{"operator": "Exists"}],
+        "volumes": [{"name": name, "hostPath": {"path": path}} for name, path in mounts.items()],
+    }
+    labels = {names.HOSTNAME: node, "pv": "a", "pvuuid": "1"}
+    return {"metadata": {"name": name, "labels": labels}, "spec": {"template": {"spec": pod}}}
+
+
+def upstream_event(name, node, namespace):
+    """Its source has no host."""
+    source = {"component": provisioned_by(node, NODE_UID)}
+    return {"metadata": {"name": name}, "involvedObject": {"namespace": namespace}, "source": source, "count": 1}
+
+
 def merged(base, patch):
     """As a JSON merge patch does it."""
     if not isinstance(patch, dict):

@@ -10,10 +10,11 @@ import yaml
 
 from agent.config.load import load
 from cleanup_controller.observe.machines import KINDS
-from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, WITH_CRDS, Refused, render, run
+from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, WITH_CRDS, Refused, render, run, template
 
 FAST = {"name": "fast", "hostDir": "/mnt/fast"}
 RESTRICTED = {"nodeRestriction": {"enabled": True}}
+USUAL_POLICIES = {"persistentvolumes", "localdrives", "nodes", "leases", "events", "jobs"}
 SELECTED = FAST | {"deviceSelector": {"models": ["NVMe"]}}
 
 
@@ -83,7 +84,8 @@ def test_keeps_upstreams_name_and_selector(release, values, name, label):
 def test_defaults():
     objects = render()
     kinds = "ClusterRole ClusterRoleBinding ConfigMap DaemonSet Role RoleBinding ServiceAccount"
-    assert sorted(item["kind"] for item in objects) == kinds.split()
+    policies = ["ValidatingAdmissionPolicy"] * 6 + ["ValidatingAdmissionPolicyBinding"] * 6
+    assert sorted(item["kind"] for item in objects) == kinds.split() + policies
     assert host_paths(objects) == {
         "/etc/provisioner/config": None,
         "/var/lib/local-volume-provisioner": "/var/lib/local-volume-provisioner/ns/r",
@@ -257,7 +259,7 @@ def test_each_permission_comes_with_its_feature():
 
     writes = {grant for grant in permissions(plain, "ClusterRole") if not grant.startswith(("get", "list", "watch"))}
     own = {f"{verb} {kind}" for verb in ("create", "patch", "delete") for kind in ("persistentvolumes", "localdrives")}
-    assert writes == {"create events", "patch localdrives/status", *own}
+    assert writes == {"create events", "patch localdrives/status", "obey noderestrictions", *own}
     assert permissions(plain, "Role") == {"get leases", "create leases", "update leases"}
     assert gained({"removeNodeNotReadyTaint": True}) == {"patch nodes"}
     assert gained({"useJobForCleaning": True}) == set()
@@ -293,10 +295,36 @@ def test_two_releases_share_nothing():
     assert owned("one") & owned("two") == set()
 
 
-def test_the_examples_restrict_agents_where_the_cluster_can():
-    assert all(values["nodeRestriction"]["enabled"] for values in EXAMPLES.values())
+def policies(objects):
+    return {item["metadata"]["name"].rpartition("-")[2] for item in objects.of("ValidatingAdmissionPolicy")}
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_the_examples_restrict_agents(example):
+    assert policies(render(EXAMPLES[example], "--kube-version=1.30.0-eks-1")) == USUAL_POLICIES
+
+
+@pytest.mark.parametrize("cluster", ["--kube-version=1.29.9", "--api-versions=apps/v1/DaemonSet"])
+def test_a_cluster_without_policies_gets_none_and_is_refused_only_if_they_are_required(cluster):
+    output = template({}, cluster)
+    assert "kind: ValidatingAdmissionPolicy" not in output and "kind: DaemonSet" in output
+    assert re.search(r"node restriction is off, because .* from 1\.30", output)
     with pytest.raises(Refused, match=r"Kubernetes 1\.30"):
-        render(RESTRICTED, "--api-versions=apps/v1/DaemonSet")
+        render(RESTRICTED, cluster)
+
+
+def test_the_recovery_key_brings_its_permissions_and_its_policy():
+    def rendered(*prepares):
+        more = [SELECTED | {"name": f"c{number}", "prepare": prepare} for number, prepare in enumerate(prepares)]
+        return render({"classes": [FAST, *more]})
+
+    declined = {"encrypt": True, "recoveryKey": False}
+    without, objects = rendered({"recoveryKey": True}, declined, None), rendered(declined, {"encrypt": True})
+    assert without.config()["storageClassMap"]["c1"]["prepare"] == declined
+    assert permissions(objects, "Role") - permissions(without, "Role") == {"create secrets", "get secrets"}
+    assert permissions(objects, "ClusterRole") == permissions(without, "ClusterRole")
+    assert policies(objects) - policies(without) == {"secrets"}
+    assert not objects.of("Secret")
 
 
 @pytest.mark.parametrize("dev", [True, False])
@@ -392,6 +420,7 @@ def test_monitoring_objects():
     ("values", "message"),
     [
         ({"enableWindows": True}, "Linux only"),
+        ({"nodeRestriction": {"enabled": "false"}}, "enabled"),
         ({"useAlphaAPI": True}, "before 1.10"),
         ({"useJobForCleanning": True}, "useJobForCleanning"),
         ({"classes": [FAST | {"blockCleanerComand": ["/scripts/shred.sh"]}]}, "blockCleanerComand"),

@@ -7,7 +7,6 @@ import pytest
 from common.contract import names
 from common.contract.drive import DRIVES
 from common.kube.resources import JOBS, NODES, VOLUMES
-from lab.admission import wait_for_policies
 from lab.wait import until
 from tests.deploy.chart import TAINT
 from tests.deploy.kubelet import Kubelet
@@ -16,9 +15,13 @@ from tests.deploy.manifests import term, upstream_name, upstream_volume
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("naming", ["hostname-is-name", "long-name-and-other-hostname"])
-def test_nothing_that_the_agent_does_is_refused(plane, cluster, release, disks, unique, tmp_path, naming):
-    api, plain = plane.api, naming == "hostname-is-name"
+@pytest.mark.parametrize(
+    "restriction",
+    [{}, {"enabled": True}, {"enabled": True, "lookUpHostnames": False}],
+    ids=["default", "strict", "hostname-is-name"],
+)
+def test_nothing_that_the_agent_does_is_refused(plane, cluster, release, disks, unique, tmp_path, restriction):
+    api, plain = plane.api, restriction.get("lookUpHostnames") is False
     node, hostname = (unique, unique) if plain else (".".join([unique, *["n" * 36] * 6, "n" * 21]), f"{unique}.host")
     other_taint = {"key": "other", "effect": "NoSchedule"}
     cluster.install_drives_crd()
@@ -33,11 +36,9 @@ def test_nothing_that_the_agent_does_is_refused(plane, cluster, release, disks, 
             {"name": unique, "hostDir": f"{own}/", "storageClass": True},
             {"name": f"{unique}-shared", "hostDir": str(shared), "storageClass": True, "selector": selector},
         ]
-        restriction = {"enabled": True, "lookUpHostnames": not plain}
         switches = dict.fromkeys(("useJobForCleaning", "removeNodeNotReadyTaint", "setPVOwnerRef"), True)
         state = {"stateDir": str(kubelet.host.state_dir)}
         kubelet.configure({"classes": classes, "nodeRestriction": restriction} | switches | state)
-        wait_for_policies(api)
         name = upstream_name(adopted.name, node, unique)
         upstreams = api.create(VOLUMES, upstream_volume(name, node, hostname, unique, adopted))
         agent = kubelet.start_agent()

@@ -27,7 +27,6 @@ class Installation:
             "fullnameOverride": self.name,
             "classes": [{"name": self.name, "hostDir": self.folder, "storageClass": True, **(class_settings or {})}],
             "readinessProbe": {"periodSeconds": 1},
-            "nodeRestriction": {"enabled": True},
             **values,
             "cleanup": {"image": images.CLEANUP, **values.get("cleanup", {})},
         }

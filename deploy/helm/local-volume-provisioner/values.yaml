@@ -79,11 +79,15 @@ rbac:
 serviceAccount:
   create: true
   name: ""
-# Admission policies that keep each agent's token from writing to what belongs to other nodes. Needs Kubernetes 1.30.
+# Admission policies that keep each agent's token from writing to what belongs to other nodes. See docs/permissions.md.
 nodeRestriction:
-  enabled: false
-  # Set it to false where each Node's hostname label is its name. Creating a PV then costs the same in any cluster.
-  lookUpHostnames: true
+  # With auto, it is on wherever it can be, which takes Kubernetes 1.30. With true, it is required, and stricter.
+  enabled: auto
+  # Which hostname a new PV may be pinned to. With false, its Node's name. With true, its Node's hostname label, at a
+  # cost that grows with the cluster. With auto, any hostname, unless enabled is true.
+  lookUpHostnames: auto
+  # Set it to false if you change the classes in the ConfigMap after Helm has rendered it.
+  checkClasses: true
 
 # The controller that deletes the claims and PVs of deleted Nodes. Read docs/cleanup.md before you enable it.
 cleanup:

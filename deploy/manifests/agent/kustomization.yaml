@@ -5,3 +5,5 @@ resources:
   - ../crd
   - namespace.yaml
   - rendered.yaml
+configurations:
+  - references.yaml

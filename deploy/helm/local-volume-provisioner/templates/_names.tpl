@@ -25,6 +25,11 @@ They fix the DaemonSet's name and its immutable selector, so an upgrade from tha
 {{ .Values.cleanup.serviceAccount.name | default (include "lvp.cleanup.name" .) }}
 {{- end }}
 
+{{/* The agent makes this Secret. It must outlive the release, so the chart never renders it. */}}
+{{- define "lvp.recoveryKey.name" -}}
+local-volume-provisioner-recovery-key
+{{- end }}
+
 {{- define "lvp.agent.selector" -}}
 app.kubernetes.io/name: {{ include "lvp.name" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

@@ -1,3 +1,9 @@
+{{- define "lvp.keepsRecoveryKey" -}}
+{{- range .Values.classes }}
+{{- if and (.prepare).encrypt (dig "recoveryKey" true (.prepare | default dict)) }}true{{ end }}
+{{- end }}
+{{- end }}
+
 {{- define "lvp.agent.clusterRules" -}}
 - apiGroups: [""]
   resources: [persistentvolumes]
@@ -20,6 +26,13 @@
 - apiGroups: [local-volume-provisioner.internal]
   resources: [localdrives/status]
   verbs: [patch]
+{{- if include "lvp.restricted" . }}
+# No such resource exists. The admission policies recognize a renamed account by this rule.
+- apiGroups: [local-volume-provisioner.internal]
+  resources: [noderestrictions]
+  resourceNames: [{{ include "lvp.agent.name" . | quote }}]
+  verbs: [obey]
+{{- end }}
 {{- with .Values.rbac.extraRules }}
 {{ toYaml . }}
 {{- end }}
@@ -33,6 +46,15 @@
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [get, list, watch, create, delete]
+{{- end }}
+{{- if include "lvp.keepsRecoveryKey" . }}
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ include "lvp.recoveryKey.name" . }}]
+  verbs: [get]
 {{- end }}
 {{- end }}
 

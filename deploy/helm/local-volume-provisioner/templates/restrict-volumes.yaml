@@ -1,9 +1,5 @@
 {{- /* With nodeRestriction, an agent writes only the local PVs of its own node. */}}
 
-{{- define "lvp.looksUpHostnames" -}}
-{{ if dig "lookUpHostnames" true .Values.nodeRestriction }}true{{ end }}
-{{- end }}
-
 {{/* Each class's selector as JSON lists of text, since a list or map in CEL can hold only one type. */}}
 {{- define "lvp.cel.selectors" -}}
 {{- $selectors := dict }}
@@ -28,6 +24,7 @@
 {{- end }}
 
 {{- define "lvp.restriction.volumes" -}}
+{{- $hostnames := include "lvp.hostnameCheck" . }}
 {{- $folders := dict }}
 {{- range include "lvp.classFolders" . | fromYamlArray }}
 {{- $_ := set $folders .name (append (get $folders .name | default list) (print (clean .hostDir | trimSuffix "/") "/")) }}
@@ -35,47 +32,57 @@
 variables:
   - name: creating
     expression: request.operation == 'CREATE'
-  - name: publisher
-    expression: "'local-volume-provisioner-' + variables.node"
   - name: label
     expression: object.metadata.?labels[?'local-volume-provisioner/node'].orValue('')
   - name: class
     expression: object.spec.?storageClassName.orValue('')
-  - name: folders
-    expression: >-
-      {{ toJson $folders }}[?variables.class].orValue([])
   - name: terms
     expression: object.spec.nodeAffinity.required.nodeSelectorTerms
+  - name: pinnedByName
+    expression: variables.terms[0].?matchExpressions[?0].?values.orValue([]) == [variables.node]
 validations:
   # A PV belongs to the Node that its annotations name, in full. Those of local-static-provisioner have only the first.
   - expression: >-
       [object, oldObject].all(pv, pv == null || has(pv.spec.local) &&
       [pv.metadata.?annotations[?'pv.kubernetes.io/provisioned-by'].orValue('')].all(by,
       [pv.metadata.?annotations[?'local-volume-provisioner/node-name'].orValue('')].all(name,
-      name in ['', variables.node] && (by == '' ? name != '' : by.startsWith(variables.publisher) &&
-      by.substring(size(variables.publisher)).matches('^(-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})?$')))))
+      name in ['', variables.node] && (by == '' ? name != '' : {{ include "lvp.cel.isPublisher" "by" }}))))
     message: an agent may write only local PVs whose provisioned-by and node-name annotations name its own node
+  # local-static-provisioner creates PVs without the label. The look-up of hostnames sees only those that have it.
   - expression: >-
-      object == null || !variables.creating && variables.label == '' ||
+      object == null || variables.label == ''
+      {{- if include "lvp.strict" . }} && !variables.creating
+      {{- else if eq $hostnames "label" }} && (!variables.creating || variables.pinnedByName)
+      {{- end }} ||
       {{ include "lvp.cel.isNodeLabel" "variables.label" }}
     message: the label local-volume-provisioner/node must name the agent's own node
   - expression: >-
       request.operation != 'UPDATE' || object.spec.nodeAffinity == oldObject.spec.nodeAffinity &&
       variables.class == oldObject.spec.?storageClassName.orValue('')
     message: an agent may not change a PV's class or node affinity
+  {{- if include "lvp.checksClasses" . }}
   - expression: >-
-      !variables.creating || variables.folders.exists(folder, object.spec.local.path.startsWith(string(folder)) &&
+      !variables.creating || {{ toJson $folders }}[?variables.class].orValue([]).exists(folder,
+      object.spec.local.path.startsWith(string(folder)) &&
       object.spec.local.path.substring(size(folder)).matches('^[^/]*[^/.][^/]*$'))
     message: a new PV must be an entry in the hostDir of its class; list the class in the chart's classes
+  {{- else }}
+  - expression: >-
+      !variables.creating || variables.pinnedByName && size(variables.terms) == 1 ||
+      object.spec.local.path.matches('^(/[^/]*[^/.][^/]*){2,}$') && !object.spec.local.path.matches(
+      '^/(bin|boot|etc|lib|lib64|proc|root|run|sbin|sys|usr|var/(log|run|lib/(containerd|containers|docker|etcd|kubelet)))(/|$)|^/var/lib$')
+    message: a new PV that may be for another node must not be in a system directory
+  {{- end }}
   - expression: >-
       !variables.creating || variables.terms[0].?matchExpressions[?0].hasValue() &&
       [variables.terms[0].matchExpressions[0]].all(here,
       here.key == 'kubernetes.io/hostname' && here.operator == 'In' && size(here.values) == 1)
     message: a new PV's node affinity must start with one hostname
-  {{- if not (include "lvp.looksUpHostnames" .) }}
-  - expression: "!variables.creating || variables.terms[0].matchExpressions[0].values[0] == variables.node"
+  {{- if eq $hostnames "name" }}
+  - expression: "!variables.creating || variables.pinnedByName"
     message: a new PV's hostname must be the name of the agent's Node; where the two differ, set nodeRestriction.lookUpHostnames
   {{- end }}
+  {{- if include "lvp.checksClasses" . }}
   - expression: >-
       !variables.creating || size(variables.terms) == 1 ||
       [variables.terms.map(term,
@@ -83,6 +90,7 @@ validations:
       term.?matchFields.orValue([]).map(r, ['matchFields', string(r.key), r.operator.lowerAscii()] + r.?values.orValue([])))
       ].all(terms, terms == [terms[0]] + {{ include "lvp.cel.selectors" . }}[variables.class])
     message: a new PV's further node selector terms must be the selector of its class in the chart's classes
+  {{- end }}
 {{- end }}
 
 {{/*
@@ -115,7 +123,7 @@ validations:
 {{- if include "lvp.restricted" . }}
 {{- $volumes := dict "root" . "group" "" "resource" "persistentvolumes" }}
 {{- include "lvp.restriction" (merge (dict "rules" "lvp.restriction.volumes") $volumes) }}
-{{- if include "lvp.looksUpHostnames" . }}
+{{- if eq (include "lvp.hostnameCheck" .) "label" }}
 {{- include "lvp.restriction" (merge (dict "rules" "lvp.restriction.hostnames" "name" "hostnames" "operations" "CREATE") $volumes) }}
 {{- end }}
 {{- end }}

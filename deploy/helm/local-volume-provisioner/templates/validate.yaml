@@ -96,16 +96,21 @@
 {{- end }}
 {{- end }}
 
-{{- if include "lvp.restricted" . }}
-{{- /* Helm knows the kinds of a cluster only when it has one, which helm template has not. */}}
-{{- $served := .Capabilities.APIVersions }}
-{{- if and ($served.Has "apps/v1/DaemonSet") (not ($served.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy")) }}
-{{- fail "nodeRestriction.enabled: it needs Kubernetes 1.30 or later; set it to false" }}
+{{- if include "lvp.strict" . }}
+{{- /* Given no version, helm template assumes one that is below 1.30 until Helm 3.15. */}}
+{{- $informed := or (include "lvp.seesCluster" .) (semverCompare ">=3.15.0-0" .Capabilities.HelmVersion.Version) }}
+{{- if and $informed (include "lvp.lacksPolicies" .) }}
+{{- fail "nodeRestriction.enabled: it needs Kubernetes 1.30 or later; set it to auto or false" }}
 {{- end }}
 {{- if regexMatch "leader-elect-resource-name" (toJson .Values.extraArgs) }}
-{{- fail "extraArgs: nodeRestriction lets an agent write only the Lease that the chart names; remove the flag that renames or moves it" }}
+{{- fail "extraArgs: with nodeRestriction.enabled: true, an agent may write only the Lease that the chart names; remove the flag that renames or moves it, or set enabled to auto" }}
 {{- end }}
-{{- if and .Values.cleanup.enabled (eq (include "lvp.cleanup.account" .) (include "lvp.agent.account" .)) }}
+{{- if include "lvp.sharesAccount" . }}
 {{- fail "cleanup.serviceAccount.name: nodeRestriction would confine the controller with the agent; give it its own account" }}
 {{- end }}
+{{- end }}
+
+{{- /* helm template prints no notes, but it does print this. */}}
+{{- with include "lvp.whyUnrestricted" . }}
+# WARNING: node restriction is off, because {{ . }}
 {{- end }}
