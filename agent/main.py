@@ -3,9 +3,8 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,8 @@ from agent.apply.counters import PREFIX
 from agent.apply.jobs import Jobs
 from agent.apply.scheduler_hint import SchedulerHints
 from agent.apply.wipes import Wipes
+from agent.cluster.other_pvs import OtherPvs, lease_name
+from agent.cluster.recovery_key import RecoveryKey
 from agent.cluster.view import ClusterView
 from agent.config.live import LiveConfig
 from agent.host.scan import Scanner
@@ -81,16 +82,10 @@ def _run() -> int:
     return _wire(options, config, node_name, state_dir, clock).run()
 
 
-def _preparer(ledger: Ledger, state_dir: Path, node_name: str, clock: Clock, wake: Callable[[], None]) -> "Preparer":
-    from agent.prepare.preparer import Preparer  # only a node that prepares drives pays for this in memory
-
-    return Preparer(ledger, state_dir, node_name, clock, wake)
-
-
 def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state_dir: Path, clock: Clock) -> Daemon:
     daemon = Daemon(PROGRAM, PREFIX, options, clock)
     signals = Signals(clock)
-    lease = daemon.lease and replace(daemon.lease, name=names.shorten(f"{daemon.lease.name}-{node_name}", 253))
+    lease = daemon.lease and replace(daemon.lease, name=lease_name(daemon.lease, node_name))
 
     def lease_metadata() -> Mapping[str, object] | None:
         if (node := view.node) is None:
@@ -100,7 +95,8 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     elector = Elector(daemon.api, lease, signals.wake, lease_metadata)
     api = daemon.api.guarded(lambda: elector.leading and not signals.stopping)
     events = Recorder(daemon.api, PROGRAM, node_name)
-    jobs = Jobs(api, flags.own_namespace(api.transport.namespace), node_name, state_dir, os.environ, signals.wake)
+    namespace = flags.own_namespace(api.transport.namespace)
+    jobs = Jobs(api, namespace, node_name, state_dir, os.environ, signals.wake)
 
     def wipe_ended() -> None:
         (signals.host_changed if ledger.history.groups else signals.wake)()  # it may have given a slice a new key
@@ -115,13 +111,22 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     view = ClusterView(api, node_name, signals.wake, pv_changed, elector.poke)
     ledger = Ledger(state_dir, clock)
     scanner = Scanner(clock, options.health_check_period, signals.read_answered)
-    new_preparer = partial(_preparer, ledger, state_dir, node_name, clock, signals.host_changed)
+    other_pvs = OtherPvs(api, node_name, daemon.lease)
+
+    def new_preparer() -> "Preparer":
+        from agent.prepare.preparer import Preparer  # only a node that prepares drives pays for these in memory
+        from agent.prepare.work import Workshop
+
+        workshop = Workshop(state_dir, node_name, api, other_pvs, RecoveryKey(api, namespace))
+        return Preparer(ledger, workshop, signals.host_changed)
+
     discovery = Discovery(scanner, Selector(clock, signals.host_changed), view, ledger, new_preparer)
     reconciler = build_reconciler(
         api=api,
         ledger=ledger,
         view=view,
         scanner=scanner,
+        other_pvs=other_pvs,
         wipes=wipes,
         jobs=jobs,
         events=events,
@@ -131,6 +136,8 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     inventory = Inventory(
         api=api,
         view=view,
+        other_pvs=other_pvs,
+        installation=f"{namespace}/{options.leader_elect_resource_name}",
         ledger=ledger,
         reporter=reconciler.reporter,
         health_period=options.health_check_period,

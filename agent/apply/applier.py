@@ -13,7 +13,7 @@ from agent.model.ownership import PvChange
 from agent.model.volume import BLOCK
 from agent.plan import manifest, messages
 from agent.plan.actions import Fetch, Hold, Idle, Keep, Offer, Publish, Step, Wipe, Withdraw
-from agent.plan.situations import WipeNeedsPv
+from agent.plan.situations import BeingRead, WipeNeedsPv
 from agent.plan.wipe_request import wipe_request
 from common.contract.conditions import Condition, Status
 from common.kube.errors import ApiError
@@ -99,6 +99,8 @@ class Applier:
             case Offer():
                 write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
                 return [write, *self._report(step, write.key)]
+            case Keep() if isinstance(step.situation, BeingRead):
+                return self._keep(step, action, messages.being_read(facts), ledger_saved)
             case Keep():
                 status = _waiting(messages.sentence(action.waiting_for, facts)) if action.waiting_for else Condition()
                 return self._keep(step, action, status, ledger_saved)
@@ -115,7 +117,7 @@ class Applier:
     def _withdraw(self, step: Step, action: Withdraw, ledger_saved: bool) -> list[Write]:
         pv = step.facts.pv
         assert pv
-        if pv.released and (blocker := self._running_cleaner(step, pv.name)):
+        if pv.released and step.facts.volume and (blocker := self._running_cleaner(step, pv.name)):
             return self._keep(step, Keep(), _waiting(blocker), ledger_saved)
         write = self._pvs.delete(step, action)
         still_on_offer = pv.claim is None and not action.routine and self._is_stuck(write)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import structlog
 
+from agent.cluster.other_pvs import OtherPvs
 from agent.model.erase import EraseProgress, EraseRequest
 from agent.model.wipe import Refused, Stopped, WipeError
 from common.contract.drive import Erasure
@@ -20,23 +21,24 @@ LONGEST_RETRY = 300.0  # after a failure, which may have cost a whole pass over 
 
 
 class _Erase:
-    def __init__(self, api: Api, request: EraseRequest, wake: Callable[[], None]) -> None:
+    def __init__(self, api: Api, other_pvs: OtherPvs, request: EraseRequest, wake: Callable[[], None]) -> None:
         self.request = request
         self.progress = EraseProgress()
         self.result: Erasure | None = None
         self.ended = False
         self.stopped = threading.Event()
         self._api = api
+        self._other_pvs = other_pvs
         self._wake = wake
         threading.Thread(target=self._run, name="erase", daemon=True).start()
 
     def _run(self) -> None:
         from agent.destroy.erase import erase_drive  # few agents ever need it
 
-        tries = 0
+        tries, may_begin = 0, self._api.may_write or (lambda: True)
         while not self.result and not self.stopped.is_set():
             try:
-                self.result = erase_drive(self._api, self.request, self._api.may_write or (lambda: True), self._tick)
+                self.result = erase_drive(self._api, self._other_pvs, self.request, may_begin, self._tick)
             except Stopped:
                 break
             except Exception as error:
@@ -72,8 +74,9 @@ class _Erase:
 class Erases:
     """By the drive's name. It belongs to the agent's loop."""
 
-    def __init__(self, api: Api, wake: Callable[[], None]) -> None:
+    def __init__(self, api: Api, other_pvs: OtherPvs, wake: Callable[[], None]) -> None:
         self._api = api
+        self._other_pvs = other_pvs
         self._wake = wake
         self._erases: dict[str, _Erase] = {}
 
@@ -98,4 +101,4 @@ class Erases:
             if due.get(name) != erase.request and erase.progress.share_done is None:
                 erase.stopped.set()
         for name in due.keys() - self._erases.keys():
-            self._erases[name] = _Erase(self._api, due[name], self._wake)
+            self._erases[name] = _Erase(self._api, self._other_pvs, due[name], self._wake)

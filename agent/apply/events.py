@@ -10,6 +10,7 @@ from agent.model.wipe import Outcome, Refused, Stopped
 from agent.plan import messages
 from agent.plan.actions import Hold, Keep, Offer, SkipEntry, Step, Wipe, Withdraw
 from agent.plan.facts import VolumeFacts
+from agent.plan.health import health
 from common.contract import names
 from common.contract.conditions import Status
 from common.contract.drive import DriveHealth, DriveState, DriveStatus, Erasure
@@ -76,7 +77,7 @@ class Reporter:
         if names.NODE not in before.labels:
             log.info("adopted", pv=pv.name, path=pv.path, phase=pv.phase)
         if isinstance(action, Offer) and action.unknown_data:
-            told = f"{pv.path} is offered with the data that is on it; set unknownData: Hold to prevent that"
+            told = f"{pv.path} is offered with the data that is on it; its class has unknownData: Publish"
             self._events.warning(about(pv), "UnknownData", told)
         if pv.status.code == Status.WAITING and pv.status != before.status and not isinstance(step.action, Wipe):
             self._events.warning(about(pv), "VolumeWaiting", str(pv.status))
@@ -117,7 +118,8 @@ class Reporter:
         which = f"the drive {name} ({now.device})"
         if now.state == DriveState.MISSING and not (before and before.state == now.state):
             self.node_warning("DriveMissing", f"{which} is gone; {now.reason}")
-        if now.health.code in (DriveHealth.FAILING, DriveHealth.WORN) and not (before and before.health == now.health):
+        warns = now.health.code in (DriveHealth.FAILING, DriveHealth.HOT, DriveHealth.WORN)
+        if warns and not (before and before.health == now.health):
             self.node_warning(f"Drive{now.health.code}", f"{which}: {now.health.message}")
         if before and before.state != now.state:
             log.info("a drive changed its state", drive=name, state=str(now.state), reason=now.reason)
@@ -134,8 +136,8 @@ class Reporter:
         if pv.released and pv.policy not in ("Delete", "Retain"):
             told = f"the reclaim policy {pv.policy} is not supported; set it to Delete or Retain"
             self._events.warning(about(pv), "VolumeUnsupportedReclaimPolicy", told)
-        if pv.claim and (health := messages.health(step)):
-            self._warn_with_claim(pv, "VolumeUnhealthy", str(health), f"{pv.name}: {health}")
+        if pv.claim and (problem := health(step)):
+            self._warn_with_claim(pv, "VolumeUnhealthy", str(problem), f"{pv.name}: {problem}")
         if step.facts.entry and step.facts.entry.stranded_files and pv.phase == "Bound":
             told = (
                 f"the folder {pv.path} has files that are not on its disk, as when a pod starts while that is "

@@ -16,7 +16,11 @@ ASK_EVERY = 5.0  # at the most; an idle agent asks at each rescan
 def may_expand(step: Step) -> bool:
     facts = step.facts
     storage_class = facts.snapshot.classes.get(facts.pv.storage_class) if facts.pv else None
-    in_use = isinstance(step.situation, situations.Bound) and facts.pv is not None and facts.pv.phase == "Bound"
+    in_use = (
+        isinstance(step.situation, situations.Bound | situations.Sampled)
+        and facts.pv is not None
+        and facts.pv.phase == "Bound"
+    )
     return in_use and storage_class is not None and storage_class.allows_expansion
 
 

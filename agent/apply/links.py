@@ -16,15 +16,14 @@ def make_links(links: Mapping[str, Link]) -> tuple[bool, list[str]]:
     changed, problems = False, []
     for host_path, link in links.items():
         try:
-            current = os.readlink(link.path) if os.path.islink(link.path) else ""
-            if current == link.target:
+            if link.via:
+                os.makedirs(os.path.dirname(link.via), exist_ok=True)
+            moved = bool(link.via) and _point(link.via, link.target) != link.target
+            if (current := _point(link.path, link.via or link.target)) == (link.via or link.target) and not moved:
                 continue
-            if current:
-                os.unlink(link.path)
-            if link.target:
-                os.symlink(link.target, link.path)
         except OSError as error:
-            problems.append(f"cannot link {host_path}: {error.strerror}; a deviceSelector needs to write its folder")
+            needs = "a deviceSelector needs to write its folder" + (" and /dev" if link.via else "")
+            problems.append(f"cannot link {host_path}: {error.strerror}; {needs}")
             continue
         changed = True
         if (link.target or current).startswith(f"{MAPPER}/{MAPPING_PREFIX}"):
@@ -33,12 +32,16 @@ def make_links(links: Mapping[str, Link]) -> tuple[bool, list[str]]:
             log.warning(
                 "a selected disk is gone or given up, so its link is removed", link=host_path, disk=link.identity
             )
-        elif "/by-id/" in link.target:
-            log.info("linked a disk", link=host_path, target=link.target)
         else:
-            log.warning(
-                "linked a disk by its slot or kernel name, which may come to be another's",
-                link=host_path,
-                target=link.target,
-            )
+            log.info("linked a disk", link=host_path, target=link.target)
     return changed, problems
+
+
+def _point(path: str, target: str) -> str:
+    """Returns where the link led before. With no target, it is removed."""
+    current = os.readlink(path) if os.path.islink(path) else ""
+    if current and current != target:
+        os.unlink(path)
+    if target and current != target:
+        os.symlink(target, path)
+    return current

@@ -21,15 +21,17 @@ ASK_FOR_CRD_EVERY = 30.0
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Wanted:
-    planned_for: tuple[str, int] | None  # the UID and generation of the object, if there was one
+    found: LocalDrive | None  # the object that this was planned for
     spec: DriveSpec
     status: DriveStatus | None  # None if the object is to go
+    installation: str
 
 
 class LocalDrives:
-    """`on_request` is called when an object comes or goes, or its spec changes."""
+    """`on_request` is called when an object comes or goes, or its spec or its writer changes."""
 
     def __init__(self, api: Api, node_name: str, reporter: Reporter, on_request: Callable[[], None]) -> None:
+        self.of_other_nodes: set[str] = set()  # the names that another Node's objects turned out to have
         self._api = api
         self._reporter = reporter
         self._on_request = on_request
@@ -81,34 +83,40 @@ class LocalDrives:
 
     def _object_changed(self, change: Change[LocalDrive]) -> None:
         old, new = change.old, change.new
-        if not (old and new and (old.uid, old.generation) == (new.uid, new.generation)):
+        if not (old and new and _as_planned_for(old) == _as_planned_for(new)):
             self._on_request()
         self._changed.set()
 
     def _bring_up_to_date(self, node: Node, name: str, wanted: Wanted) -> None:
         found = self.cache.get(name)
-        if wanted.planned_for != (found and (found.uid, found.generation)):
+        if (wanted.found and _as_planned_for(wanted.found)) != (found and _as_planned_for(found)):
             return  # an operator's edit must be taken in first
         if found is None:
             if wanted.status:
-                self._write("create", name, wanted.spec.encode(), partial(self._create, node, name, wanted.spec))
+                self._write("create", name, wanted.spec.encode(), partial(self._create, node, name, wanted))
         elif wanted.status is None:
             delete = partial(self._api.delete, DRIVES, name, uid=found.uid, version=found.version)
             self._write("delete", name, {}, delete)
-        elif (found.spec, found.node_uid) != (wanted.spec, node.uid):
-            changes = {"metadata": {"ownerReferences": [node.owner_reference]}, "spec": wanted.spec.encode()}
+        elif (found.spec, found.node_uid, found.installation) != (wanted.spec, node.uid, wanted.installation):
+            changes = {"metadata": _ownership(node, wanted), "spec": wanted.spec.encode()}
             self._write("update", name, changes, partial(self._patch, found, changes, ""))
         elif found.status != wanted.status:
             changes = {"status": wanted.status.encode()}
             self._write("status", name, changes, partial(self._patch, found, changes, "status"))
 
-    def _create(self, node: Node, name: str, spec: DriveSpec) -> None:
-        metadata = {"name": name, "labels": self._label, "ownerReferences": [node.owner_reference]}
-        body = {"apiVersion": DRIVES.api_version, "kind": DRIVES.kind, "metadata": metadata, "spec": spec.encode()}
+    def _create(self, node: Node, name: str, wanted: Wanted) -> None:
+        metadata, spec = {"name": name, "labels": self._label, **_ownership(node, wanted)}, wanted.spec.encode()
+        body = {"apiVersion": DRIVES.api_version, "kind": DRIVES.kind, "metadata": metadata, "spec": spec}
         try:
             self.cache.remember(self._api.create(DRIVES, body))
-        except Conflict:  # someone has removed its label, or made it by hand
-            self.cache.remember(self._api.patch(DRIVES, name, {"metadata": {"labels": self._label}}))
+        except Conflict:
+            if not (existing := self._api.get(DRIVES, name)):
+                raise
+            if existing["metadata"].get("labels", {}).get(names.NODE) not in (None, self._label[names.NODE]):
+                self.of_other_nodes.add(name)
+                self._on_request()
+            else:  # someone has removed its label, or made it by hand
+                self.cache.remember(self._api.patch(DRIVES, name, {"metadata": {"labels": self._label}}))
 
     def _patch(self, found: LocalDrive, changes: Json, subresource: str) -> None:
         metadata = changes.get("metadata", {}) | {"uid": found.uid, "resourceVersion": str(found.version)}
@@ -126,3 +134,12 @@ class LocalDrives:
                 self._reporter.write_rejected(None, problem)
         else:
             self._retries.succeeded(key, text)
+
+
+def _as_planned_for(found: LocalDrive) -> tuple[str, int, str]:
+    """A plan holds until one of these changes."""
+    return found.uid, found.generation, found.installation
+
+
+def _ownership(node: Node, wanted: Wanted) -> Json:
+    return {"ownerReferences": [node.owner_reference], "annotations": {names.INSTALLATION: wanted.installation}}

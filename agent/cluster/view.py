@@ -18,6 +18,7 @@ from common.kube.resources import NODES, STORAGE_CLASSES, VOLUMES
 
 log = structlog.get_logger()
 
+UNLABELLED = {"labelSelector": f"!{names.NODE}"}
 MOST_CHANGES = 4096  # a standby makes no passes. Dropping the oldest is no worse than a watch that missed them
 
 
@@ -126,9 +127,9 @@ class ClusterView:
         return pv
 
     def search(self) -> None:
-        """Pages through every PV in the cluster for this node's, since one can have any name and no label."""
-        log.info("searching all PVs for those of this node")
-        for document in self._api.items(VOLUMES):
+        """Pages through the PVs that no agent has labelled, since one of this node's can have any name."""
+        log.info("searching the unlabelled PVs for those of this node")
+        for document in self._api.items(VOLUMES, query=UNLABELLED):
             if "local" in document["spec"]:
                 self.absorb(document)
 

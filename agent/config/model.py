@@ -27,7 +27,7 @@ from agent.config.values import (
     UserId,
     one_of,
 )
-from agent.model.cleaners import BuiltIn
+from agent.model.cleaners import QUICK_RESET, BuiltIn
 from common.kube.documents import Json
 
 NEAR_MISS = 0.75  # difflib's ratio; catches `blockCleaner` and `cleanerCommand` for `blockCleanerCommand`
@@ -130,6 +130,7 @@ class Prepare(Section):
     slices: int = 1
     slice_size: Bytes | None = None
     encrypt: bool = False
+    recovery_key: bool = True
 
     @model_validator(mode="before")
     @classmethod
@@ -208,7 +209,7 @@ class ClassSettings(FolderSettings):
     filesystem_cleaner_command: Command | None = None
     wipe_timeout: Seconds = 0  # none: zeroing a large hard disk takes a day, and a limit would only restart it
     wipe_rate: Bytes = 0  # a second; none
-    unknown_data: Annotated[str, one_of("Publish", "Hold")] = "Publish"  # as upstream
+    unknown_data: Annotated[str, one_of("Publish", "Hold")] = "Hold"
     verify_disk_identity: bool = True
     min_volumes: NonNegativeInt = 0
     top_folder: TopFolderSettings = Field(default_factory=TopFolderSettings)
@@ -254,6 +255,16 @@ class ClassSettings(FolderSettings):
     @property
     def shared(self) -> bool:
         return bool(self.selector)
+
+    @property
+    def reads_new_devices_whole(self) -> bool:
+        """A class that publishes unknown data, or whose wipe leaves most data in place, has no use for that."""
+        cleaner = BuiltIn.parse(self.block_cleaner_command) if self.block_cleaner_command else None
+        return (self.shared or self.unknown_data == "Hold") and cleaner != BuiltIn(QUICK_RESET)
+
+    @property
+    def has_own_block_cleaner(self) -> bool:
+        return self.block_cleaner_command is not None and BuiltIn.parse(self.block_cleaner_command) is None
 
     @cached_property
     def sources(self) -> tuple["ClassSettings", ...]:

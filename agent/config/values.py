@@ -45,7 +45,7 @@ def _label_key(key: str) -> str:
 
 
 def _not_reserved(key: str) -> str:
-    if key in (names.NODE, names.SHARED_DISK):
+    if key in (names.NODE, names.SHARED_DISK, names.DISK, names.DEVICE):
         raise ValueError(f'"{key}" is set by the agent itself; choose another key')
     return key
 

@@ -161,8 +161,10 @@ class WipeAttempt:
     def _run_custom(self, command: tuple[str, ...], lock: int) -> str:
         """The device is closed meanwhile, or the cleaner could not have it exclusively."""
         self._tick_and_identify(None)
-        if self.request.kind != BLOCK:
-            with self._open() as (descriptor, _):
+        with self._open(write=True) as (descriptor, volume):
+            if volume.kind == BLOCK:
+                DeviceWiper(descriptor, volume, self._tick).mark_unfinished()
+            else:
                 unprotect(descriptor)
         self._destroying = True
         variable = "LOCAL_PV_BLKDEVICE" if self.request.kind == BLOCK else "LOCAL_PV_FILESYSTEM"
@@ -173,9 +175,11 @@ class WipeAttempt:
             self._tick_and_identify,
             shares_drives=bool(self.request.slice),
         )
-        with self._open(exclusive=False) as (descriptor, volume):
+        with self._open(exclusive=False, write=True) as (descriptor, volume):
             if volume.kind == BLOCK:
-                zero = DeviceWiper(descriptor, volume, self._tick).reads_as_zero()
+                if (wiper := DeviceWiper(descriptor, volume, self._tick)).has_mark():
+                    wiper.clear_last_page()
+                zero = wiper.reads_as_zero()
                 level = f"custom ({'reads' if zero else 'does not read'} as zero)"
             else:
                 level = finish_filesystem(descriptor, "custom")

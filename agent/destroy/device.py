@@ -1,4 +1,8 @@
-"""Wiping a block device through an open descriptor. Each method returns the level that it has verified."""
+"""Wiping a block device through an open descriptor. Each method returns the level that it has verified.
+
+A device that is moved in mid-wipe must not pass for blank where no ledger knows of it. So its last page is made to
+hold something before anything else is written, and is the last to be cleared.
+"""
 
 import ctypes
 import fcntl
@@ -9,9 +13,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agent.destroy.sweep import Sweeper, SweepSettings
-from agent.host.contents import PAGE, PIECE, ends, is_zero_at, sample_places, signature_places
+from agent.host.contents import PAGE, PIECE, ends, is_zero_at, last_page, read_at, sample_places, signature_places
 from agent.host.sysfs import Sysfs, attribute
-from agent.model.cleaners import BuiltIn
+from agent.model.cleaners import FSCLEAN, BuiltIn
 from agent.model.volume import MIB, Volume
 from agent.model.wipe import Tick, WipeError
 
@@ -21,6 +25,7 @@ COMMAND_STEP = 256 * MIB
 _BLKDISCARD = 0x1277
 # Two modes of fallocate, each with KEEP_SIZE, that send the device's own write-zeroes command.
 _MAY_UNMAP, _KEEP_MAPPED = 0x03, 0x11
+_UNFINISHED = b"a wipe of this device began and has not finished\n".ljust(64)
 
 Places = list[tuple[int, int]]  # offsets and lengths
 
@@ -39,6 +44,9 @@ class DeviceWiper:
         }
 
     def wipe(self, cleaner: BuiltIn | None) -> str:
+        if cleaner and cleaner.name == FSCLEAN:
+            raise WipeError(f"{cleaner.name} cleans filesystems, and this is a device; change blockCleanerCommand")
+        self.mark_unfinished()
         match cleaner:
             case None if all(self._offers.values()) and self._zeroes_itself("unmap", self.write_zeroes_command):
                 return "zeroed"
@@ -48,22 +56,38 @@ class DeviceWiper:
                 return self._zero(passes)
             case BuiltIn("shred.sh", passes):
                 return self._shred(passes)
-            case BuiltIn("quick_reset.sh"):
-                return self._erase_signatures()
-        raise WipeError(f"{cleaner.name} cleans filesystems, and this is a device; change blockCleanerCommand")
+        return self._erase_signatures()
+
+    def mark_unfinished(self) -> None:
+        """A last page that has data already is left as it is, so this destroys nothing."""
+        if is_zero_at(self._descriptor, *last_page(self._size)):
+            self._fill(*last_page(self._size), _UNFINISHED)
+            os.fsync(self._descriptor)
+
+    def has_mark(self) -> bool:
+        offset, length = last_page(self._size)
+        return read_at(self._descriptor, offset, length) == _UNFINISHED * (length // len(_UNFINISHED))
+
+    def clear_last_page(self) -> None:
+        os.fsync(self._descriptor)
+        self._fill(*last_page(self._size), b"\0")
+        os.fsync(self._descriptor)
 
     def zero(self) -> None:
         """All of it, by its own write-zeroes command if that works."""
+        self.mark_unfinished()
         self._zero(1)
 
-    def zero_ends(self) -> None:
-        for offset, length in ends(self._size):
-            self._fill(offset, length, b"\0")
+    def clear_ends(self) -> None:
+        """Leaves no partition table or signature there, but the mark of an unfinished wipe."""
+        self._fill(*last_page(self._size), _UNFINISHED)
+        os.fsync(self._descriptor)
+        self._zero_short_of_last_page(ends(self._size))
         os.fsync(self._descriptor)
 
     def reads_as_zero(self, places: Places | None = None) -> bool:
         os.fsync(self._descriptor)
-        for place in places or self._samples():
+        for place in self._samples() if places is None else places:
             self._tick(None)
             if not is_zero_at(self._descriptor, *place):
                 return False
@@ -100,11 +124,20 @@ class DeviceWiper:
             self._tick(None)
             self._fill(offset, length, b"\xa5")
         os.fsync(self._descriptor)
+        # Some devices drop only whole chunks, so the last page goes with all of the last step, once the rest is zero.
+        step = self._sweeper.step(COMMAND_STEP)
+        last_step = last_page(self._size)[0] // step * step
+        before = [place for place in places if sum(place) <= last_step]
         try:
-            self._sweeper.sweep(phase, self._sweeper.step(COMMAND_STEP), command)
+            self._sweeper.sweep(phase, step, command)
+            if self.reads_as_zero(before):
+                command(last_step, self._size - last_step)
+                if self.reads_as_zero([place for place in places if sum(place) > last_step]):
+                    return True
         except OSError:
-            return False  # some devices offer what they cannot do. One that is really broken fails the writes too
-        return self.reads_as_zero(places)
+            pass  # some devices offer what they cannot do. One that is really broken fails the writes too
+        self.mark_unfinished()
+        return False
 
     def _zero(self, passes: int, before: int = 0) -> str:
         """This leaves every block mapped, as dd does."""
@@ -130,6 +163,8 @@ class DeviceWiper:
 
             for number in range(passes):
                 self._sweeper.sweep(f"pass {number}", RANDOM_STEP, write, number, passes + 1)
+                if not self._sweeper.resumes_at:
+                    write(*last_page(self._size))
         level = self._zero(1, before=passes)
         return "shredded" if passes else level
 
@@ -139,25 +174,31 @@ class DeviceWiper:
             if self._offers["discard"]:
                 self._sweeper.sweep("discard", self._sweeper.step(COMMAND_STEP), self.discard)
         places = signature_places(self._size)
+        self._zero_short_of_last_page(places)
+        return self._verified("signatures", places)
+
+    def _zero_short_of_last_page(self, places: Places) -> None:
         for offset, length in places:
             self._tick(None)
-            self._fill(offset, length, b"\0")
-        return self._verified("signatures", places)
+            if (length := min(length, last_page(self._size)[0] - offset)) > 0:
+                self._fill(offset, length, b"\0")
 
     def _verified(self, level: str, places: Places) -> str:
         if self._sweeper.resumes_at:
             self._sweeper.forget()
             raise WipeError("the device no longer offers the command that this wipe began with, so it begins again")
+        self.clear_last_page()
         if not self.reads_as_zero(places):
+            self.mark_unfinished()
             raise WipeError("the device does not read back the zeroes that were written; replace the disk")
         return level
 
     def _samples(self) -> Places:
         return sample_places(self._size, self._sweeper.seed)
 
-    def _fill(self, offset: int, length: int, byte: bytes) -> None:
+    def _fill(self, offset: int, length: int, pattern: bytes) -> None:
         with mmap.mmap(-1, min(length, PIECE)) as aligned:
-            aligned.write(byte * len(aligned))
+            aligned.write(pattern * (len(aligned) // len(pattern)))
             for at in range(0, length, PIECE):
                 with memoryview(aligned)[: length - at] as piece:
                     self._write(offset + at, piece)

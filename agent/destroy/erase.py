@@ -6,9 +6,10 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from agent.cluster.lookups import live_claim
+from agent.cluster.other_pvs import OtherPvs
 from agent.destroy.device import DeviceWiper
 from agent.destroy.erase_nvme import erase_by_command
+from agent.destroy.last_word import no_claim_is_left, no_pv_has_it
 from agent.destroy.priority import lower_io_priority
 from agent.destroy.stacks import forget_partitions
 from agent.host import stacks
@@ -19,21 +20,22 @@ from agent.host.sysfs import BlockDevice, Sysfs, required
 from agent.model.erase import EraseRequest
 from agent.model.volume import NotAVolume, Volume
 from agent.model.wipe import Refused, Tick, WipeError
-from common.contract import names
 from common.contract.drive import DRIVES, Erasure, LocalDrive
-from common.contract.volume import PersistentVolume
 from common.kube.api import Api
-from common.kube.resources import VOLUMES
 
 
-def erase_drive(api: Api, request: EraseRequest, may_begin: Callable[[], bool], tick: Tick) -> Erasure:
+def erase_drive(
+    api: Api, other_pvs: OtherPvs, request: EraseRequest, may_begin: Callable[[], bool], tick: Tick
+) -> Erasure:
     """`tick` is first called once every check has passed."""
     sysfs = Sysfs()
     drive, parts = _find(sysfs, request)
     for part in parts:
         with _exclusively(sysfs, part, os.O_RDONLY):  # closing it after O_RDWR would make udev probe it at each try
             pass
-    _ask_server(api, request)
+    _ask_server(
+        api, other_pvs, request, [sysfs.node(each) for part in parts for each in (part, *sysfs.partitions(part))]
+    )
     with ExitStack() as closing:
         opened = [closing.enter_context(_exclusively(sysfs, part, os.O_RDWR)) for part in parts]
         if not may_begin():
@@ -93,15 +95,10 @@ def _exclusively(sysfs: Sysfs, device: BlockDevice, mode: int) -> Iterator[tuple
         yield descriptor, volume
 
 
-def _ask_server(api: Api, request: EraseRequest) -> None:
+def _ask_server(api: Api, other_pvs: OtherPvs, request: EraseRequest, nodes: list[str]) -> None:
     """Live reads, never a cache. The request comes last, to keep the time between it and the erase short."""
-    for document in api.items(VOLUMES, query={"labelSelector": f"{names.NODE}={names.label_value(request.node_name)}"}):
-        if (pv := PersistentVolume.decode(document)).annotations.get(names.DISK) in request.identities:
-            raise Refused(f"{pv.name} is still on it")
-    for reference in request.claims:
-        if claim := live_claim(api, reference):
-            way_out = f"kubectl delete pvc -n {claim.namespace} {claim.name}"
-            raise Refused(f"the claim {claim} still exists; to give up its data, run {way_out}")
+    no_pv_has_it(other_pvs, request.marks_on_it, {*request.paths, *nodes})
+    no_claim_is_left(api, request.claims)
     found = api.get(DRIVES, request.name)
     if not found or not ((spec := LocalDrive.decode(found).spec).retire and spec.erase == request.token):
         raise Refused("its LocalDrive does not ask for this erase")
@@ -111,7 +108,7 @@ def _erase(descriptor: int, volume: Volume, whole: bool, tick: Tick) -> str:
     """Returns the method. Writing counts as the first half of the work, and reading back as the second."""
     wiper, methods = DeviceWiper(descriptor, volume, _share(tick, 0, 2)), []
     # This comes first so that, if the erase is stopped, the kernel keeps no partition that the table no longer has.
-    wiper.zero_ends()
+    wiper.clear_ends()
     forget_partitions(descriptor, volume)
     if whole and volume.drive.kind == "nvme" and (method := erase_by_command(Nvme(descriptor), _share(tick, 0, 2))):
         if reads_all_zero(descriptor, volume.size, _share(tick, 1, 2)):

@@ -17,14 +17,7 @@ from agent.model.wipe import Refused, WipeError
 LEVEL = "key-destroyed"
 KEY_SIZE = 64
 SECTOR = 512
-_FORMAT = (
-    "--cipher=aes-xts-plain64",
-    "--key-size=512",
-    "--luks2-keyslots-size=512k",
-    # A slow derivation only protects a key that can be guessed.
-    "--pbkdf=pbkdf2",
-    "--pbkdf-force-iterations=1000",
-)
+_FORMAT = ("--cipher=aes-xts-plain64", "--key-size=512", "--luks2-keyslots-size=512k", *luks.DERIVATION)
 
 
 @contextmanager
@@ -56,16 +49,16 @@ def replace_key(state_dir: Path, volume: Slice) -> None:
         mappings.remove(mapping)
     mappings.mend_node(volume.name, None)
     header_size = _destroy_header(volume)
-    _write_key(luks.key_file(state_dir, volume))
+    write_key(key := luks.key_file(state_dir, volume))
     place = (f"--uuid={volume.luks_uuid}", f"--offset={header_size // SECTOR}")
-    luks.cryptsetup("luksFormat", state_dir, volume, *_FORMAT, *place)
+    luks.cryptsetup("luksFormat", key, volume, *_FORMAT, *place)
     luks.unlock(state_dir, volume)
     with mapping_of(volume.name, volume.uuid, os.O_RDWR | os.O_EXCL) as (descriptor, fresh):
         zero_places(descriptor, signature_places(fresh.size))  # the rest reads as noise
 
 
 def _destroy_header(volume: Slice) -> int:
-    """The header has the only copy of the data's key, under the key in the state folder. Returns its size."""
+    """The header has the only copies of the data's key, under the node's key and the recovery key. Returns its size."""
     with the_logical_volume(volume, os.O_RDWR) as (descriptor, logical):
         if (size := logical.size - volume.size) < MIB:
             raise WipeError(f"{volume.logical_name} has been made smaller; give it back its size with lvextend")
@@ -75,11 +68,11 @@ def _destroy_header(volume: Slice) -> int:
 
 def destroy_key_files(state_dir: Path, group: str) -> None:
     for file in luks.key_files(state_dir, group):
-        _write_key(file)
+        write_key(file)
         file.unlink()
 
 
-def _write_key(file: Path) -> None:
+def write_key(file: Path) -> None:
     """Over the old key's own blocks, which also works when the state folder's disk is full."""
     file.parent.mkdir(mode=0o700, exist_ok=True)
     with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as key:

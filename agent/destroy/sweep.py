@@ -12,6 +12,7 @@ from pathlib import Path
 
 import structlog
 
+from agent.host.contents import last_page
 from agent.host.sysfs import SECTOR, BlockDevice, attribute
 from agent.ledger.checkpoint import Checkpoint, CheckpointFile
 from agent.model.volume import MIB
@@ -58,11 +59,14 @@ class Sweeper:
         return min(longest, max(MIB, 1 << (self._settings.rate // 16).bit_length())) if self._settings.rate else longest
 
     def sweep(self, phase: str, step: int, command: Callable[[int, int], None], number: int = 0, of: int = 1) -> None:
-        """Gives `command` each offset and length, and then flushes. It is pass `number` of that many."""
+        """Gives `command` each offset and length, and then flushes. It is pass `number` of that many.
+
+        It stops short of the last page, which is to show that the device is not blank until all the rest is.
+        """
         if self.resumes_at not in ("", phase):
             return
         start, self._resume = self._resume.offset if self._resume else 0, None
-        size, sectors = self._device.size, self._sectors_written()
+        size, sectors = last_page(self._device.size)[0], self._sectors_written()
         done = Checkpoint(
             wipe=self._wipe, phase=phase, offset=start, seed=self.seed, sectors_before=sectors, sectors_after=sectors
         )

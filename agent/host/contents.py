@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from agent.host import tools
 from agent.host.identify import open_volume
 from agent.host.mounts import MountTable
 from agent.model.reasons import SkipReason
@@ -20,6 +21,7 @@ PIECE = 256 * KIB  # no small read or write takes more memory than this, since s
 SAMPLES = 256
 DIRECT = os.O_DIRECT  # the page cache may be older than what a tenant or another node wrote
 _ZEROES = bytes(MIB)
+_BLKID_FOUND_NONE, _BLKID_FOUND_SEVERAL = 2, 8  # its exit statuses
 
 # Signatures outside the first and last MiB: LUKS2's second header, and the copies of btrfs's and of Ceph's labels.
 _DEEP_SIGNATURES = {
@@ -79,10 +81,14 @@ def ends(size: int) -> list[tuple[int, int]]:
     return [(0, length), (size - length, length)]
 
 
-def sample_places(size: int, seed: int) -> list[tuple[int, int]]:
-    """Both ends, and then a page at random in each of SAMPLES equal stretches."""
-    pages = size // PAGE
-    bounds = sorted({pages * index // SAMPLES for index in range(SAMPLES + 1)})
+def last_page(size: int) -> tuple[int, int]:
+    return size - min(PAGE, size), min(PAGE, size)
+
+
+def sample_places(size: int, seed: int, count: int = 0) -> list[tuple[int, int]]:
+    """Both ends, and then a page at random in each of that many equal stretches, or of SAMPLES."""
+    pages, count = size // PAGE, count or SAMPLES
+    bounds = sorted({pages * index // count for index in range(count + 1)})
     chosen = itertools.starmap(random.Random(seed).randrange, itertools.pairwise(bounds))
     return ends(size) + [(page * PAGE, PAGE) for page in chosen]
 
@@ -116,18 +122,26 @@ def folder_is_blank(descriptor: int) -> bool:
 
 
 @contextmanager
-def _reading(path: str, marks: Marks, table: MountTable | None = None) -> Iterator[tuple[int, Volume]]:
+def reading(path: str, marks: Marks, table: MountTable | None = None) -> Iterator[tuple[int, Volume]]:
+    """Opens the volume at that path, provided that it is still the one with those marks."""
     with open_volume(path, os.O_RDONLY | DIRECT, table) as (descriptor, volume):
         if volume.marks != marks:
             raise NotAVolume(SkipReason.UNREADABLE, "it changed while it was being read")
         yield descriptor, volume
 
 
-def is_all_zero(path: str, marks: Marks) -> bool:
-    with _reading(path, marks) as (descriptor, volume):
-        return reads_all_zero(descriptor, volume.size, lambda share_done: None)
-
-
 def is_blank(path: str, marks: Marks, table: MountTable | None = None) -> bool:
-    with _reading(path, marks, table) as (descriptor, volume):
+    with reading(path, marks, table) as (descriptor, volume):
         return device_is_blank(descriptor, volume.size) if volume.kind == BLOCK else folder_is_blank(descriptor)
+
+
+def has_signature(path: str, marks: Marks) -> bool:
+    """Whether blkid finds a filesystem, a partition table or the like on the device. Upstream's cleaners leave none."""
+    with reading(path, marks) as (descriptor, _):
+        try:
+            tools.run("blkid", "--probe", f"/proc/{os.getpid()}/fd/{descriptor}")
+        except tools.ToolFailed as error:
+            if error.status not in (_BLKID_FOUND_NONE, _BLKID_FOUND_SEVERAL):
+                raise OSError(0, str(error)) from None
+            return error.status == _BLKID_FOUND_SEVERAL
+    return True

@@ -9,11 +9,12 @@ REMOVE, _STATUS, _TABLE_STATUS, _TARGET_VERSION = 4, 7, 12, 17
 _HEADER = struct.Struct("=3IIIIiIIIQ128s136x")  # struct dm_ioctl
 _TARGET = struct.Struct("=QQiI16s")  # struct dm_target_spec, which its parameters follow
 _WANT_TABLE = 1 << 4
+_BUFFER_SIZE = 1024  # with a larger one, Python would keep every other thread waiting until the call returns
 
 
 def call(command: int, device: int, flags: int = 0, dev: str = "/dev", name: str = "") -> bytearray:
     """It is about a device number or a name, and not both."""
-    buffer = bytearray(4096)
+    buffer = bytearray(_BUFFER_SIZE)
     _HEADER.pack_into(buffer, 0, 4, 0, 0, len(buffer), _HEADER.size, 0, 0, flags, 0, 0, device, name.encode())
     control = os.open(f"{dev}/mapper/control", os.O_RDONLY)
     try:

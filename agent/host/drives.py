@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from agent.host.devices import HostDevices
 from agent.host.sysfs import BlockDevice, Sysfs, attribute, required
 from agent.model.drive import WHOLE, AttachedDrive, Placement
+from agent.model.volume import Marks
 from common.runtime.clock import Clock
 from common.runtime.tasks import Tasks
 
@@ -17,7 +18,8 @@ REREAD_AFTER = 300.0
 @dataclass(frozen=True, slots=True)
 class Hardware:
     drives: tuple[AttachedDrive, ...] = ()
-    placements: Mapping[int, tuple[Placement, ...]] = field(default_factory=dict)  # by device number
+    placements: Mapping[int, tuple[Placement, ...]] = field(default_factory=dict)  # by device number, as is the next
+    marks: Mapping[int, Marks] = field(default_factory=dict)
 
 
 class DriveReader:
@@ -41,7 +43,8 @@ class DriveReader:
         found = _hardware(host)
         # A drive that is slow to describe itself has not gone.
         if slow := tuple(drive for drive in self._last.drives if drive.node in host.unreadable):
-            found = Hardware(found.drives + slow, {**self._last.placements, **found.placements})
+            placements, marks = {**self._last.placements, **found.placements}, {**self._last.marks, **found.marks}
+            found = Hardware(found.drives + slow, placements, marks)
         self._events, self._read_at = None if host.slow else events, now
         self._last = found if found != self._last else self._last
         return self._last
@@ -73,7 +76,7 @@ def _hardware(host: HostDevices) -> Hardware:
         for number, device in devices.items()
         if placements.get(number) == (Placement(number, WHOLE, alone=True),)
     )
-    return Hardware(drives, placements)
+    return Hardware(drives, placements, {number: device.marks for number, device in devices.items()})
 
 
 def _first_path(device: BlockDevice, devices: Mapping[int, BlockDevice]) -> BlockDevice:

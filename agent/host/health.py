@@ -3,9 +3,15 @@
 import errno
 import os
 
+from agent.host import mounts
 from agent.host.contents import DIRECT, PAGE, read_at
-from agent.host.identify import opened
+from agent.host.identify import device_under, opened
+from agent.host.mounts import MountTable
+from agent.host.sysfs import Sysfs
 from agent.model.volume import BLOCK, Volume
+
+# The agent gets these when it is itself short of something, so they say nothing about the volume.
+OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def check_health(descriptor: int, volume: Volume, node: str) -> None:
@@ -17,9 +23,28 @@ def check_health(descriptor: int, volume: Volume, node: str) -> None:
         next(entries, None)
     if volume.filesystem.startswith("ext:") and not volume.read_only:
         _ext_takes_writes(descriptor)
+    _read_device(node, volume.device)
+
+
+def cannot_be_read(path: str, table: MountTable, sysfs: Sysfs) -> bool:
+    """For a volume that failed its check. A filesystem that gave up on a sound device can be mounted again."""
+    if os.path.islink(path):
+        return True
+    try:
+        with opened(path, os.O_PATH) as descriptor:
+            mount = table.get(mounts.mount_id(descriptor))
+        if not (mount and mount.point == os.path.realpath(path) and (device := device_under(mount, sysfs))):
+            return True  # the check itself was the only way to read it
+        _read_device(sysfs.node(device), device.number)
+    except OSError as error:
+        return error.errno not in OWN_ERRORS
+    return False
+
+
+def _read_device(node: str, number: int) -> None:
     try:
         with opened(node, os.O_RDONLY | os.O_NONBLOCK | DIRECT) as device:
-            if os.fstat(device).st_rdev == volume.device:
+            if os.fstat(device).st_rdev == number:
                 read_at(device, 0, PAGE)
     except (FileNotFoundError, PermissionError):
         return  # an unprivileged pod has no devices. A drive that is gone shows in sysfs, where every scan looks

@@ -6,6 +6,7 @@ import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 
 from agent.host import mounts
 from agent.host.mounts import Mount, MountTable
@@ -74,9 +75,15 @@ def as_volume(device: BlockDevice) -> Volume:
         size=device.size,
         device=device.number,
         below=device.below,
+        lies_on=device.lies_on,
         drive=device.drive,
         read_only=device.read_only,
     )
+
+
+def device_under(mount: Mount, sysfs: Sysfs) -> BlockDevice | None:
+    """btrfs gives its mounts a number that is no device's."""
+    return sysfs.by_number(mount.device if os.major(mount.device) else block_number(mount.source))
 
 
 def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Volume:
@@ -91,8 +98,7 @@ def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Vol
     space = os.fstatvfs(descriptor)
     if not space.f_blocks:
         raise NotAVolume(SkipReason.NO_MEDIUM, f"its {mount.fs_type} filesystem has no size", "mount a disk instead")
-    # btrfs gives its mounts a number that is no device's.
-    device = sysfs.by_number(mount.device if os.major(mount.device) else block_number(mount.source))
+    device = device_under(mount, sysfs)
     filesystem = _filesystem_identity(descriptor, mount, space.f_fsid)
     if sysfs.lost_its_drive(mount, filesystem):
         raise NotAVolume(SkipReason.NO_MEDIUM, "the drive under this mount is gone", "attach it, and mount it anew")
@@ -110,6 +116,10 @@ def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Vol
         drive=device.drive if device else Drive(kind=mount.fs_type),
         device=device.number if device else 0,
         below=device.below if device else frozenset(),
+        lies_on=(
+            *((device.marks, *device.lies_on) if device else ()),
+            *((as_mark(f"{filesystem}:{token(str(folder))}"),) for folder in PurePosixPath(mount.root).parents),
+        ),
         filesystem=filesystem,
         root=mount.root,
         read_only=bool(mount.options & {"ro", *_ABORTED} or space.f_flag & os.ST_RDONLY),

@@ -1,10 +1,17 @@
-"""The key and the mapping of an encrypted volume. A key is only ever handed to cryptsetup as the path of its file."""
+"""The keys and the mapping of an encrypted volume. A key is only ever handed to cryptsetup as the path of a file."""
 
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from agent.host import tools
 from agent.model.group import MAPPER, Slice
 
+LOCAL_SLOT, RECOVERY_SLOT = 0, 1  # the header has room for no more
+ITERATIONS = 1000  # a slow derivation only protects a key that can be guessed
+DERIVATION = ("--pbkdf=pbkdf2", f"--pbkdf-force-iterations={ITERATIONS}")
 WRONG_KEY_OR_HEADER = (1, 2)  # cryptsetup's exit statuses
 
 
@@ -16,11 +23,51 @@ def key_files(state_dir: Path, group: str) -> list[Path]:
     return list(state_dir.glob(f"keys/{group}-slice*"))
 
 
-def cryptsetup(command: str, state_dir: Path, volume: Slice, *arguments: str) -> None:
-    options = ("--batch-mode", "--disable-locks", "--type=luks2", f"--key-file={key_file(state_dir, volume)}")
+def key_version(state_dir: Path, volume: Slice) -> tuple[int, ...]:
+    """This changes with the key file, and is empty if there is none."""
+    try:
+        status = key_file(state_dir, volume).stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_ctime_ns, status.st_size
+
+
+@contextmanager
+def in_memory(key: bytes) -> Iterator[Path]:
+    """A file that has the key, and is on no disk."""
+    with open(os.memfd_create("key"), "wb", buffering=0) as file:
+        file.write(key)
+        yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+
+def cryptsetup(command: str, key: Path, volume: Slice, *arguments: str) -> None:
+    options = ("--batch-mode", "--disable-locks", "--type=luks2", f"--key-file={key}")
     tools.run("cryptsetup", command, *options, f"{MAPPER}/{volume.logical_name}", *arguments)
 
 
 def unlock(state_dir: Path, volume: Slice) -> None:
     """Discards pass, since flash slows down without them. They show which parts are in use, and nothing more."""
-    cryptsetup("open", state_dir, volume, volume.name, "--allow-discards")
+    cryptsetup("open", key_file(state_dir, volume), volume, volume.name, "--allow-discards")
+
+
+def refusal(key: Path, volume: Slice) -> str:
+    """What cryptsetup says if that key does not open the volume."""
+    try:
+        cryptsetup("open", key, volume, "--test-passphrase")
+    except tools.ToolFailed as error:
+        if error.status not in WRONG_KEY_OR_HEADER:
+            raise
+        return str(error)
+    return ""
+
+
+def key_slots(volume: Slice) -> dict[int, bool]:
+    """The slots in use, each with whether it is such as the agent makes. There are none if the header is damaged."""
+    node = f"{MAPPER}/{volume.logical_name}"
+    try:
+        header = json.loads(tools.run("cryptsetup", "luksDump", "--disable-locks", "--dump-json-metadata", node))
+    except tools.ToolFailed as error:
+        if error.status not in WRONG_KEY_OR_HEADER:
+            raise
+        return {}
+    return {int(number): slot["kdf"].get("iterations") == ITERATIONS for number, slot in header["keyslots"].items()}

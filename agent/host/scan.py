@@ -8,25 +8,31 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from agent.config.model import ClassSettings, sources
 from agent.host import contents, mounts
-from agent.host.health import check_health
+from agent.host.health import OWN_ERRORS, cannot_be_read, check_health
 from agent.host.identify import open_volume, opened
 from agent.host.mount_events import MountEvents
 from agent.host.mounts import Mount, MountTable
 from agent.host.notices import notices_for
+from agent.host.samples import Samples, boot_id
 from agent.host.spot_checks import SpotChecks
 from agent.host.sysfs import Sysfs
+from agent.host.whole_reads import WholeReads
 from agent.model.reasons import Skip, SkipReason
-from agent.model.volume import BLOCK, FILESYSTEM, Entry, NotAVolume, Volume
+from agent.model.sample import Sample
+from agent.model.volume import BLOCK, FILESYSTEM, Entry, Marks, NotAVolume, Volume
 from common.contract.conditions import Condition, Health
 from common.runtime.clock import Clock
 from common.runtime.tasks import HUNG_AFTER, OUTLASTS_A_PASS, Late, Tasks
 
+T = TypeVar("T")
 _HANGS = Condition(Health.FAILING, f"it has not answered a read for {HUNG_AFTER:g} s")
 _READ_ONLY = Condition(Health.READ_ONLY, "it cannot be written")
 _ABORTED = Condition(Health.FAILING, "its filesystem has aborted or was shut down")
+_GONE = (errno.ENOENT, errno.ENXIO, errno.ENODEV, errno.ENOMEDIUM)
 READ_ERRORS = (OSError, NotAVolume)
 TABLE_GOOD_FOR = 1.0  # Some changes to the mount table raise no event, such as the deletion of a bound folder.
 
@@ -37,6 +43,8 @@ class Scan:
     problems: tuple[str, ...] = ()  # these fail /ready
     notices: tuple[str, ...] = ()
     unlisted_folders: frozenset[str] = frozenset()  # host folders whose first listing is still under way
+    unreadable_folders: Mapping[str, str] = field(default_factory=dict)  # host folders, each with its problem
+    attached_drives: frozenset[str] = frozenset()  # by the names of their LocalDrives
     more_to_come: bool = False  # an entry may be about to appear
     duplicated_marks: frozenset[str] = frozenset()  # those that several drives have, if that can matter
     unselected: Mapping[str, int] = field(default_factory=dict)  # devices that a rule left for having data, with sizes
@@ -53,22 +61,29 @@ class _Listing:
         return mount if (mount := table.get(self.mount_id)) and mount.point == self.real_path else None
 
 
+class _CannotBeRead(OSError):
+    """A volume failed its check, and its device does not read either."""
+
+
 class Scanner:
     def __init__(self, clock: Clock, health_period: float, on_late_result: Callable[[], None]) -> None:
         self.mount_events = MountEvents(clock)
+        self.samples = Samples()
+        self.whole_reads = WholeReads(clock, on_late_result)
         self._clock = clock
         self._health_period = health_period
         self._listings: Tasks[str, _Listing] = Tasks(clock, on_late_result, lasting=True)
         self._volumes: Tasks[str, Volume] = Tasks(clock, on_late_result, READ_ERRORS, lasting=True)
         self._contents: Tasks[Hashable, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=OUTLASTS_A_PASS)
-        self._whole_reads: Tasks[str, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=math.inf)
+        self._signatures: Tasks[Hashable, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=OUTLASTS_A_PASS)
+        self._sampling: Tasks[Hashable, Sample] = Tasks(clock, on_late_result, READ_ERRORS, good_for=OUTLASTS_A_PASS)
         self._under_mounts = Sysfs()  # a mounted device stays what it is, and describing it is most of a scan's cost
         self._table: MountTable | None = None  # as the last scan read it
         self._table_read_at = 0.0
         self._last_listing: dict[str, _Listing] = {}
         self._last_volume: dict[str, Volume] = {}
         self._spot_checks = SpotChecks(clock, health_period, on_late_result)
-        self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._boot_id = boot_id()
         self._last_read: dict[str, float] = {}  # by identity: when a small read last worked
 
     def scan(
@@ -77,9 +92,10 @@ class Scanner:
         published: Collection[str] = (),
         bound: Collection[str] = (),
         afresh: bool = True,
+        unwritten: Collection[str] = (),
     ) -> Scan:
         """Entries that a name pattern leaves out are looked at only if their host path is in `published`.
-        Those in `bound` are also looked at for data.
+        Those in `bound` are also looked at for data, and those in `unwritten` for any change to their contents.
 
         Unless `afresh`, it takes in the late answers to the last scan, and does not ask those disks again.
         """
@@ -91,7 +107,7 @@ class Scanner:
         self.mount_events.note(settings.folder for _, _, settings in folders)
         listings = self._listings.run({c.folder: partial(_list, c.folder) for _, _, c in folders})
         entries: list[Entry] = []
-        problems, unlisted = [], set()
+        problems, unlisted, unreadable = [], set(), {}
         around_folders = {str(p) for _, _, c in folders for p in (Path(c.folder), *Path(c.folder).parents)}
         for name, source, settings in folders:
             listing = listings[settings.folder]
@@ -101,11 +117,14 @@ class Scanner:
                 if settings.folder not in self._last_listing:
                     if not listing.hung:
                         unlisted.add(settings.host_dir)
+                    unreadable[settings.host_dir] = f"{settings.folder} does not answer"
                     continue
                 listing = self._last_listing[settings.folder]
             if isinstance(listing, Exception):
-                problem = f'class "{name}": cannot read {settings.folder}: {_cause(listing)}'
-                problems.append(f"{problem}; create {settings.host_dir} on the node and mount it into the pod")
+                problem = f"cannot read {settings.folder}: {_cause(listing)}"
+                unreadable[settings.host_dir] = problem
+                remedy = f"create {settings.host_dir} on the node and mount it into the pod"
+                problems.append(f'class "{name}": {problem}; {remedy}')
                 continue
             self._last_listing[settings.folder] = listing
             entries += [_entry(name, source, settings, entry, around_folders) for entry in listing.names]
@@ -120,14 +139,19 @@ class Scanner:
         if self.mount_events.moved:
             self._under_mounts = Sysfs()
         sysfs = {path: self._under_mounts for path, volume in self._last_volume.items() if volume.kind == FILESYSTEM}
+        sampled = {entry.path for entry in entries if entry.host_path in unwritten}
         probed = self._volumes.run(
-            {path: partial(self._probe, path, table, sysfs.get(path, fresh)) for path in sorted(wanted)}
+            {
+                path: partial(self._probe, path, table, sysfs.get(path, fresh), path in sampled)
+                for path in sorted(wanted)
+            }
         )
         entries = [
             self._finish(e, classes[e.storage_class], probed[e.path]) if e.path in probed else e for e in entries
         ]
         entries = self._spot_checks.annotate(entries, published, bound, table)
         self._last_volume = {entry.path: entry.volume for entry in entries if entry.volume}
+        self.samples.keep_only({volume.marks for path, volume in self._last_volume.items() if path in sampled})
         present = {volume.identity for volume in self._last_volume.values()}
         self._last_read = {key: at for key, at in self._last_read.copy().items() if key in present}
         notices = [
@@ -143,6 +167,7 @@ class Scanner:
             problems=tuple(problems),
             notices=tuple(notices),
             unlisted_folders=frozenset(unlisted),
+            unreadable_folders=unreadable,
             more_to_come=bool(unlisted),
             boot_id=self._boot_id,
         )
@@ -152,19 +177,29 @@ class Scanner:
 
         A late answer counts only under the same key, so a key has to change whenever a tenant may have written.
         """
-        table = self._table_for([e.path for e in entries.values() if e.volume and e.volume.kind == FILESYSTEM])
-        keyed = {key: (entry, entry.volume.marks) for key, entry in entries.items() if entry.volume}
-        found = self._contents.run({k: partial(contents.is_blank, e.path, i, table) for k, (e, i) in keyed.items()})
-        return {keyed[k][0].host_path: r if isinstance(r, bool) else _unreadable(r) for k, r in found.items()}
+        return self._read_each(entries, self._contents, contents.is_blank)
+
+    def sample(self, entries: Mapping[Hashable, Entry]) -> dict[str, Sample | Skip]:
+        return self._read_each(entries, self._sampling, self.samples.take)
+
+    def signature(self, entries: Mapping[Hashable, Entry]) -> dict[str, bool | Skip]:
+        return self._read_each(entries, self._signatures, lambda path, marks, _: contents.has_signature(path, marks))
 
     def all_zero(self, entry: Entry, version: int) -> bool | Skip:
-        """It can take hours, so the answer waits to be used, once, while the disk's record has that version."""
-        assert entry.volume
-        key = f"{entry.path}\0{entry.volume.identity}\0{version}"
-        result = self._whole_reads.run({key: partial(contents.is_all_zero, entry.path, entry.volume.marks)})[key]
-        if isinstance(result, Late):
-            return Skip(SkipReason.READING, "it may have had a tenant, so all of it is being read")
-        return result if isinstance(result, bool) else _unreadable(result)
+        result = self.whole_reads.all_zero(entry, version)
+        return _unreadable(result) if isinstance(result, Exception) else result
+
+    def _read_each(
+        self,
+        entries: Mapping[Hashable, Entry],
+        tasks: Tasks[Hashable, T],
+        read: Callable[[str, Marks, MountTable | None], T],
+    ) -> dict[str, T | Skip]:
+        table = self._table_for([e.path for e in entries.values() if e.volume and e.volume.kind == FILESYSTEM])
+        found = tasks.run({key: partial(read, e.path, e.volume.marks, table) for key, e in entries.items() if e.volume})
+        return {
+            entries[k].host_path: _unreadable(r) if isinstance(r, Exception | Late) else r for k, r in found.items()
+        }
 
     def _table_for(self, mount_points: Collection[str]) -> MountTable | None:
         """The last scan's if that still holds for these, since reading the table is most of a busy node's delay."""
@@ -175,14 +210,22 @@ class Scanner:
             return self._table
         return mounts.read()
 
-    def _probe(self, path: str, table: MountTable, sysfs: Sysfs) -> Volume:
-        with open_volume(path, os.O_RDONLY | contents.DIRECT, table, sysfs) as (descriptor, volume):
-            now = self._clock.monotonic()
-            if volume.identity not in self._last_read or now - self._last_read[volume.identity] >= self._health_period:
-                device = sysfs.by_number(volume.device) if volume.device else None
-                check_health(descriptor, volume, sysfs.node(device) if device else "")
-                self._last_read[volume.identity] = now
-            return volume
+    def _probe(self, path: str, table: MountTable, sysfs: Sysfs, sampled: bool) -> Volume:
+        try:
+            with open_volume(path, os.O_RDONLY | contents.DIRECT, table, sysfs) as (descriptor, volume):
+                now = self._clock.monotonic()
+                if due := now - self._last_read.get(volume.identity, -math.inf) >= self._health_period:
+                    device = sysfs.by_number(volume.device) if volume.device else None
+                    check_health(descriptor, volume, sysfs.node(device) if device else "")
+                    self._last_read[volume.identity] = now
+                if sampled:
+                    self.samples.check(descriptor, volume, may_read=due)
+                return volume
+        except OSError as error:
+            proves_nothing = error.errno in (*OWN_ERRORS, *_GONE, errno.EACCES, errno.EPERM)
+            if proves_nothing or not cannot_be_read(path, table, sysfs):
+                raise
+            raise _CannotBeRead(error.errno, error.strerror) from None
 
     def _finish(self, entry: Entry, settings: ClassSettings, result: Volume | Exception | Late) -> Entry:
         if isinstance(result, Volume):
@@ -195,12 +238,15 @@ class Scanner:
             return replace(entry, skip=entry.skip or result.skip)
         last = self._last_volume.get(entry.path)  # it still stands in the way of entries that overlap it
         if isinstance(result, Late):
-            return replace(entry, volume=last, pending=not result.hung, fault=_HANGS if result.hung else None)
-        if isinstance(result, OSError) and result.errno in (errno.ENOENT, errno.ENXIO, errno.ENODEV, errno.ENOMEDIUM):
+            fault = _HANGS if result.hung else None
+            return replace(entry, volume=last, pending=not result.hung, fault=fault, unreadable=result.hung)
+        if isinstance(result, OSError) and result.errno in _GONE:
             return replace(entry, skip=entry.skip or Skip(SkipReason.NO_MEDIUM, "its disk is gone", "attach it again"))
         if isinstance(result, PermissionError):
             return replace(entry, skip=Skip(SkipReason.NO_ACCESS, f"{_cause(result)}", "devices need a privileged pod"))
-        return replace(entry, volume=last, fault=Condition(Health.FAILING, f"a check of it gave: {_cause(result)}"))
+        code = Health.FAILING if isinstance(result, OSError) and result.errno not in OWN_ERRORS else Health.UNKNOWN
+        fault = Condition(code, f"a check of it gave: {_cause(result)}")
+        return replace(entry, volume=last, fault=fault, unreadable=isinstance(result, _CannotBeRead))
 
 
 def _list(folder: str) -> _Listing:

@@ -10,15 +10,16 @@ from agent.model.drive import AttachedDrive, HealthLog
 from common.kube.documents import Json
 
 _HEALTH_PAGE = 0x02
-_LOW_SPARE, _RELIABILITY_DEGRADED = 0x01, 0x04  # most drives set the second when their rated endurance is used up
+_LOW_SPARE, _TEMPERATURE = 0x01, 0x02
+_RELIABILITY_DEGRADED = 0x04  # most drives set this when their rated endurance is used up
 _CRITICAL_WARNINGS = {
     _LOW_SPARE: "its spare capacity is below its threshold",
-    0x02: "its temperature is outside its limits",
     0x08: "it has made itself read-only",
     0x10: "its protection against power loss has failed",
     0xE0: "it reports a critical warning",
 }
 _UNCORRECTABLE = (187, 198)  # the ATA attributes Reported_Uncorrect and Offline_Uncorrectable
+_SCSI_TEMPERATURE = {(0x0B, qualifier) for qualifier in (0x01, 0x0A, 0x0B, 0x0C, 0x0D)}  # additional sense codes
 _SMARTCTL = ("smartctl", "--json", "--health", "--attributes", "--log=error", "--nocheck=standby")
 SMARTCTL_PATIENCE = 60.0
 
@@ -46,6 +47,7 @@ def from_nvme(page: bytes) -> HealthLog | None:
     critical |= _LOW_SPARE if spare < threshold else 0
     return HealthLog(
         warnings=tuple(text for bits, text in _CRITICAL_WARNINGS.items() if critical & bits),
+        hot=bool(critical & _TEMPERATURE),
         worn_out=bool(critical & _RELIABILITY_DEGRADED),
         temperature=kelvin - 273 if kelvin else None,
         spare=spare if spare or threshold else None,
@@ -61,10 +63,16 @@ def from_smartctl(report: Json) -> HealthLog | None:
     errors = [row["raw"]["value"] for row in attributes if row["id"] in _UNCORRECTABLE]
     errors += [row.get("total_uncorrected_errors", 0) for row in report.get("scsi_error_counter_log", {}).values()]
     spare, threshold = (report.get("spare_available", {}).get(f"{key}_percent") for key in ("current", "threshold"))
-    warnings = [] if report["smart_status"].get("passed", True) else ["it predicts its own failure"]
+    status = report["smart_status"]
+    failing_now = [row.get("name", "") for row in attributes if row.get("when_failed") == "now"]
+    sense = status.get("scsi", {}).get("asc"), status.get("scsi", {}).get("ascq")
+    hot = sense in _SCSI_TEMPERATURE or any("temperature" in name.lower() for name in failing_now)
+    only_hot = hot and all("temperature" in name.lower() for name in failing_now)
+    warnings = [] if status.get("passed", True) or only_hot else ["it predicts its own failure"]
     warnings += [_CRITICAL_WARNINGS[_LOW_SPARE]] if spare is not None and spare < (threshold or 0) else []
     return HealthLog(
         warnings=tuple(warnings),
+        hot=hot,
         temperature=report.get("temperature", {}).get("current") or None,
         spare=spare,
         endurance_used=report.get("endurance_used", {}).get(

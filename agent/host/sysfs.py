@@ -64,6 +64,7 @@ class BlockDevice:
     identity: str  # what the kernel calls it, for a volume that has no identity yet
     marks: Marks
     below: frozenset[int]
+    lies_on: tuple[Marks, ...]  # the marks of the devices below it
     drive: Drive
     read_only: bool
     queue: str  # the sysfs folder of the whole device's limits
@@ -139,12 +140,12 @@ class Sysfs:
         name = os.path.basename(folder)
         if attribute(folder, "partition"):
             whole = self.by_name(os.path.basename(os.path.dirname(folder)))
-            kind, drive, queue, below = "part", whole.drive, whole.queue, whole.below | {whole.number}
+            kind, drive, queue, lower = "part", whole.drive, whole.queue, [whole]
             identity, marks = self._identify_partition(folder, whole)
         else:
             family = match[0] if (match := _FAMILY.match(name)) else name
             kind, drive, queue = _type(folder, family), _drive(folder, _KINDS.get(family, family)), f"{folder}/queue"
-            below, (identity, marks) = self._below(folder, family), self._identify(folder, family, drive)
+            lower, (identity, marks) = self._lower(folder, family), self._identify(folder, family, drive)
         return BlockDevice(
             name=name,
             number=device_number(attribute(folder, "dev") or "0:0"),  # a hidden path of a multipath device has none
@@ -153,19 +154,18 @@ class Sysfs:
             size=int(attribute(folder, "size") or 0) * SECTOR,
             identity=identity,
             marks=marks,
-            below=below,
+            below=frozenset(number for part in lower for number in (part.number, *part.below)),
+            lies_on=tuple(each for part in lower for each in (part.marks, *part.lies_on)),
             drive=drive,
             read_only=attribute(folder, "ro") == "1",
             queue=queue,
         )
 
-    def _below(self, folder: str, family: str) -> frozenset[int]:
-        if family == "loop":
-            backing = self._backing_device(folder)
-            parts = [device] if backing and (device := self.by_number(backing)) else []
-        else:
-            parts = self.slaves(folder)
-        return frozenset(number for part in parts for number in (part.number, *part.below))
+    def _lower(self, folder: str, family: str) -> list[BlockDevice]:
+        if family != "loop":
+            return self.slaves(folder)
+        backing = self._backing_device(folder)
+        return [device] if backing and (device := self.by_number(backing)) else []
 
     def _backing_device(self, folder: str) -> int:
         """The block device that a loop device is stacked on, or 0."""

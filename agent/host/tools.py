@@ -1,4 +1,4 @@
-"""Runs lvm and cryptsetup so that they need neither the host's udev nor any file but the devices."""
+"""Runs lvm, cryptsetup and blkid so that they need neither the host's udev nor any file but the devices."""
 
 import os
 import shutil

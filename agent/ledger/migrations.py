@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from common.kube.documents import Json
 
-FORMAT = 2
+FORMAT = 3
 
 
 def _from_format_1(ledger: Json) -> Json:
@@ -39,4 +39,22 @@ def _record_from_format_1(old: Json) -> Json:
     }
 
 
-MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_format_1}  # by the format that each starts from
+def _from_format_2(ledger: Json) -> Json:
+    volumes = {
+        identity: record | {"origin": _origin_in_format_2(record)} for identity, record in ledger["volumes"].items()
+    }
+    return ledger | {"volumes": volumes}
+
+
+def _origin_in_format_2(record: Json) -> str:
+    """Format 2 did not say why a volume was free. A claim or a stamp with no wipe since shows a hand-over."""
+    state = record["state"]
+    if state["name"] not in ("clean", "offered", "wiped"):
+        return "unknown"
+    if state.get("last_wipe") and not record.get("claims"):
+        return "wiped"
+    return "handed-on" if record.get("claims") or record.get("stamp") else "unknown"
+
+
+# By the format that each starts from.
+MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_format_1, 2: _from_format_2}

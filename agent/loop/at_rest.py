@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from agent.apply import expansion
 from agent.model.lifecycle import History, Record
-from agent.plan import manifest, messages, records, situations
+from agent.plan import manifest, records, situations
 from agent.plan.actions import Keep, Step
 from agent.plan.decide import plan
 from agent.plan.facts import Fetched, Snapshot, VolumeFacts
+from agent.plan.health import health
 from common.contract import names
 from common.contract.conditions import Condition
 from common.contract.volume import PersistentVolume
@@ -28,7 +29,7 @@ def _all_fields_but(kind: type, *left_out: str) -> Callable[[object], Any]:
 
 
 # What is left out lists every volume of the node. All that bears on one at rest is in its own facts.
-_of_snapshot = _all_fields_but(Snapshot, "entries", "pvs", "pv_changes", "history")
+_of_snapshot = _all_fields_but(Snapshot, "entries", "pvs", "pv_changes", "history", "samples")
 _of_history = _all_fields_but(History, "volumes", "pvs", "pv_names")
 _of_volume = _all_fields_but(VolumeFacts, "snapshot")
 
@@ -81,7 +82,7 @@ def _at_rest(step: Step) -> _Resting | None:
     needs_nothing = (
         (step.action, step.record, facts.fetched) == (_KEEP, None, Fetched())
         and names.DISK in pv.annotations  # or the ledger would tell which volume it stands for
-        and not (messages.health(step) or entry.stranded_files or expansion.may_expand(step))
+        and not (health(step) or entry.stranded_files or expansion.may_expand(step))
         and not manifest.patch(step, _KEEP, Condition())
         and records.follow(facts.record, pv) == facts.record
     )

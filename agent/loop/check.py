@@ -11,10 +11,10 @@ from agent.ledger.file import Ledger, LedgerError
 from agent.model.lifecycle import History
 from agent.model.naming import upstream_name
 from agent.model.reasons import Skip
-from agent.model.volume import capacity
+from agent.model.volume import BLOCK, capacity
 from agent.plan import eligibility, messages
+from agent.plan.blankness import may_hide_a_missing_volume
 from agent.plan.facts import Snapshot, VolumeFacts
-from agent.plan.lookalikes import missing_lookalikes
 from agent.plan.pairing import identified, pair
 from common.contract.objects import Node
 from common.runtime.clock import Clock
@@ -93,8 +93,10 @@ def _describe(facts: VolumeFacts, blank: bool | Skip | None) -> str:
     if facts.record:
         verb = "known"
         notes.append(f"the ledger has it as {facts.record.state.name}")
-    elif blank and missing_lookalikes(facts):
-        notes.append("a used disk like it is missing, so it is held unless it is blank")
+    elif (
+        blank and volume.kind == BLOCK and (facts.settings.reads_new_devices_whole or may_hide_a_missing_volume(facts))
+    ):
+        notes.append("its ends are blank; it is offered once all of it has been read as zero, and held otherwise")
     elif blank:
         notes.append("blank")
     elif reason := eligibility.reason_to_hold_unknown_data(facts):

@@ -72,7 +72,9 @@ class Discovery:
     def _observe_folders(self, config: Config, pvs: Sequence[PersistentVolume], afresh: bool) -> Scan:
         published = {posixpath.normpath(pv.path) for pv in pvs}
         bound = {posixpath.normpath(pv.path) for pv in pvs if pv.phase == "Bound"}
-        scan = self._scanner.scan(config.classes, published, bound, afresh)
+        unwritten = {posixpath.normpath(pv.path) for pv in pvs if pv.unclaimed}
+        unwritten |= {each.path for each in self._ledger.history.volumes.values() if each.is_unwritten_replacement}
+        scan = self._scanner.scan(config.classes, published, bound, afresh, unwritten)
         known = KnownVolumes.of(self._ledger.history, pvs)
         if any(entry.volume and known.changed_slot(entry.volume.marks) for entry in scan.entries):
             return replace(scan, duplicated_marks=self._selector.read_devices().duplicated)

@@ -1,6 +1,6 @@
 """Plans each volume, fetching the costly facts that its classification asks for."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,11 +9,14 @@ from agent.apply.applier import FETCH
 from agent.apply.pv_writes import retry_key
 from agent.apply.retries import Retries
 from agent.cluster import lookups
+from agent.cluster.other_pvs import OtherPvs
 from agent.cluster.view import ClusterView
 from agent.host.scan import Scanner
+from agent.model.ownership import keeps_data
 from agent.model.reasons import Skip, SkipReason
-from agent.plan.actions import Fetch, SkipEntry, Step
+from agent.plan.actions import Fetch, Idle, SkipEntry, Step
 from agent.plan.facts import Fact, Fetched, Peers, Snapshot, VolumeFacts
+from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.errors import ApiError
 from common.runtime.tasks import Late, Tasks
@@ -33,19 +36,34 @@ class _Kept(NamedTuple):
 class Fetcher:
     """A slow answer holds up only its own volume, and wakes the agent when it comes."""
 
-    def __init__(self, api: Api, view: ClusterView, scanner: Scanner, tasks: Tasks[Hashable, Any], retries: Retries):
+    def __init__(
+        self,
+        api: Api,
+        view: ClusterView,
+        scanner: Scanner,
+        other_pvs: OtherPvs,
+        tasks: Tasks[Hashable, Any],
+        retries: Retries,
+    ) -> None:
         self._api = api
         self._clock = api.clock
         self._view = view
         self._scanner = scanner
+        self._other_pvs = other_pvs
         self._tasks = tasks
         self._retries = retries
         self._kept: dict[Hashable, _Kept] = {}
         self._searched_at: dict[str, float] = {}  # by identity: when a search ended that it was there for throughout
+        self._searches_begun = self._last_finished_search = 0
+        self._searches_before: dict[Hashable, int] = {}  # how many had begun when each wipe first asked for one
+        self._found_elsewhere: dict[str, tuple[PersistentVolume, ...]] = {}  # by identity
+        self._read_since_rescan: set[str] = set()  # the identities for which those are current
         self._started = self._clock.monotonic()
         self._peer_seen: dict[str, float] = {}
 
     def forget_peers(self) -> None:
+        """Has the next pass ask again about the PVs that other nodes have for this node's disks."""
+        self._read_since_rescan = set()
         self._kept = {
             key: kept
             for key, kept in self._kept.items()
@@ -59,6 +77,10 @@ class Fetcher:
         steps = [plan(self._with_kept(facts)) for facts in volumes]
         present = {facts.volume.identity for facts in volumes if facts.volume}
         self._searched_at = {identity: at for identity, at in self._searched_at.copy().items() if identity in present}
+        self._found_elsewhere = {key: pvs for key, pvs in self._found_elsewhere.copy().items() if key in present}
+        if self._searches_before:
+            keys = set(map(_key, volumes))
+            self._searches_before = {key: count for key, count in self._searches_before.items() if key in keys}
 
         asking: Iterable[int] = range(len(steps))
         while answers := self._fetch({i: steps[i] for i in asking if isinstance(steps[i].action, Fetch)}):
@@ -71,10 +93,12 @@ class Fetcher:
         for step in steps:
             if step.facts.fetched != nothing or isinstance(step.action, Fetch):
                 self._keep(step)
+        undecided = (step for step in steps if isinstance(step.action, Fetch | Idle) or _still_waits(step))
+        self._scanner.whole_reads.stop_all_but({step.facts.path for step in undecided})
         return steps
 
     def search(self, snapshot: Snapshot) -> bool:
-        """Searches all PVs for this node's, or goes on waiting for that. True once it is done."""
+        """Searches the unlabelled PVs for this node's, or goes on waiting for that. True once it is done."""
         result = self._tasks.run({_SEARCH: partial(self._search, snapshot)})[_SEARCH]
         if isinstance(result, Exception):
             raise result
@@ -97,13 +121,22 @@ class Fetcher:
     def _fetch(self, asking: dict[int, Step]) -> dict[int, dict[str, Any]]:
         """The new field of `Fetched` for each step that got its answer."""
         wanted = {i: (step.facts, step.action.fact) for i, step in asking.items() if isinstance(step.action, Fetch)}
-        blank = self._scanner.blank({_key(f): f.entry for f, fact in wanted.values() if fact is Fact.BLANK and f.entry})
+        scanner = self._scanner
+        readers: dict[Fact, Callable[..., Mapping[str, object]]] = {
+            Fact.BLANK: scanner.blank,
+            Fact.SAMPLE: scanner.sample,
+            Fact.SIGNATURE: scanner.signature,
+        }
+        read = {
+            kind: reader({_key(facts): facts.entry for facts, fact in wanted.values() if fact is kind and facts.entry})
+            for kind, reader in readers.items()
+        }
         answers: dict[int, Any] = {}
         task_of: dict[int, Hashable] = {}
         calls: dict[Hashable, Callable[[], Any]] = {}
         for index, (facts, fact) in wanted.items():
-            if fact is Fact.BLANK:
-                answers[index] = blank[facts.path]
+            if fact in read:
+                answers[index] = read[fact][facts.path]
             elif fact is Fact.ALL_ZERO and facts.entry:
                 answers[index] = self._scanner.all_zero(facts.entry, facts.record.version if facts.record else 0)
             elif fact is Fact.SEARCHED and self._was_searched_for(facts):
@@ -143,6 +176,8 @@ class Fetcher:
                 return lookups.live_claims(self._api, dict.fromkeys(filter(None, claims)))
             case Fact.PEERS:
                 return self._peers(facts)
+            case Fact.OTHER_PVS:
+                return self._keeping_data_on(facts)
             case Fact.SERVER_VERSION if pv:
                 live = self._view.read(pv.name)
                 return live.version if live and live.uid == pv.uid else 0
@@ -161,15 +196,39 @@ class Fetcher:
             self._peer_seen[identity] = now
         return Peers(others, now - self._peer_seen.get(identity, self._started) < SHARED_GRACE)
 
+    def _keeping_data_on(self, facts: VolumeFacts) -> tuple[PersistentVolume, ...]:
+        """A volume can wait for such a PV for days, so one that was found is only read again, at each rescan."""
+        volume, ours = facts.volume, facts.snapshot.history.pvs
+        assert volume
+
+        def with_data(pvs: Iterable[PersistentVolume]) -> tuple[PersistentVolume, ...]:
+            others = (pv for pv in pvs if pv.uid not in ours and not (facts.pv and pv.uid == facts.pv.uid))
+            return tuple(filter(keeps_data, others))
+
+        found = self._found_elsewhere.get(volume.identity, ())
+        if volume.identity not in self._read_since_rescan:
+            found = with_data(self._other_pvs.as_they_are_now(found))
+        found = found or with_data(self._other_pvs.search(volume.marks, volume.lies_on))
+        self._found_elsewhere[volume.identity] = found
+        self._read_since_rescan.add(volume.identity)
+        return found
+
     def _search(self, snapshot: Snapshot) -> bool:
         """One search serves every volume that is there when it begins."""
+        self._searches_begun = number = self._searches_begun + 1
         self._view.search()
+        self._last_finished_search = number
         present = [entry.volume.identity for entry in snapshot.entries if entry.volume]
         self._searched_at.update(dict.fromkeys(present, self._clock.monotonic()))
         return True
 
     def _was_searched_for(self, facts: VolumeFacts) -> bool:
-        """A create that is refused for days must not cost a search at each try. Offering needs a recent one."""
+        """A create that is refused for days must not cost a search at each try.
+
+        Offering needs a recent search, and a wipe needs one that began after it fell due.
+        """
+        if facts.record and facts.record.has_data:
+            return self._last_finished_search > self._searches_before.setdefault(_key(facts), self._searches_begun)
         when = self._searched_at.get(facts.volume.identity) if facts.volume else None
         return when is not None and (facts.pv is None or self._clock.monotonic() - when < SEARCH_GOOD_FOR)
 
@@ -186,13 +245,14 @@ def _key(facts: VolumeFacts) -> Hashable:
     )
 
 
-def _is_unfinished(read: bool | Skip | None) -> bool:
+def _is_unfinished(read: object) -> bool:
     return isinstance(read, Skip) and read.reason is SkipReason.READING
 
 
 def _final(fetched: Fetched) -> Fetched:
     """Without the reads that are still under way, so that the next pass asks for them again."""
-    return replace(fetched, **{name: None for name in ("blank", "all_zero") if _is_unfinished(getattr(fetched, name))})
+    reads = (Fact.BLANK, Fact.ALL_ZERO, Fact.SAMPLE, Fact.SIGNATURE)
+    return replace(fetched, **{fact.value: None for fact in reads if _is_unfinished(getattr(fetched, fact.value))})
 
 
 def _still_waits(step: Step) -> bool:

@@ -1,26 +1,29 @@
 """The drives' part of a pass: `withhold` comes before the volumes are planned, and `follow` after."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from agent.apply.erases import Erases
 from agent.apply.events import Reporter
 from agent.apply.local_drives import LocalDrives, Wanted
+from agent.cluster.other_pvs import OtherPvs
 from agent.cluster.view import ClusterView
 from agent.host.drives import DriveReader
 from agent.host.scan import Scan
 from agent.host.selection.selector import Verdict
 from agent.ledger.file import Ledger
 from agent.loop.drive_health import HealthLogs
+from agent.loop.pvs_elsewhere import PvsElsewhere
 from agent.model.drive import AttachedDrive, DriveRecord
 from agent.model.erase import EraseProgress
 from agent.plan.actions import Step
-from agent.plan.drives import naming, requests, usage
+from agent.plan.drives import naming, requests, usage, writers
 from agent.plan.drives.health import judged
 from agent.plan.drives.status import DriveFacts, DrivePlan, plan_drive
 from common.contract.conditions import Condition
 from common.contract.drive import DriveHealth, DriveState, DriveStatus, LocalDrive
+from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 
 # `follow` goes over every drive. However many passes there are, it waits this long, or that long for each drive.
@@ -43,24 +46,29 @@ class Inventory:
         *,
         api: Api,
         view: ClusterView,
+        other_pvs: OtherPvs,
+        installation: str,
         ledger: Ledger,
         reporter: Reporter,
         health_period: float,
         wake: Callable[[], None],
         rescan: Callable[[], None],
     ) -> None:
+        """`installation` is this one's name on the LocalDrives, unless the ledger has one from before."""
         self.objects = LocalDrives(api, view.node_name, reporter, self._on_request)
         self.health_logs = HealthLogs(api.clock, health_period, wake)
         self.statuses: Mapping[str, DriveStatus] = {}  # for the gauges, as is the next
         self.erase_progress: Mapping[str, EraseProgress] = {}
         self._clock = api.clock
         self._view = view
+        self._installation = installation
         self._ledger = ledger
         self._reporter = reporter
         self._wake = wake
         self._rescan = rescan
         self._reader = DriveReader(api.clock, wake)
-        self._erases = Erases(api, wake)
+        self._erases = Erases(api, other_pvs, wake)
+        self._elsewhere = PvsElsewhere(other_pvs, api.clock, wake)
         self._requests = 0  # grows with each change to a spec
         self._records: dict[str, DriveRecord] = {}  # also of the drives that are not worth a place in the ledger
         self._observed: _Observed | None = None
@@ -71,6 +79,7 @@ class Inventory:
     def withhold(self, scan: Scan) -> Scan:
         """Takes in the drives and the requests about them, and marks the entries whose volumes may not be offered."""
         self._planned = None
+        self._claim_the_ledger()
         self._record_erases()
         observed = self._observe(scan)
         self.health_logs.refresh(observed.with_health_log)
@@ -79,7 +88,8 @@ class Inventory:
         self._store(self.health_logs.latest)
         records = self._ledger.history.drives
         self._erases.stop_all_but([name for name, record in records.items() if record.erase_requested])
-        return replace(scan, entries=usage.withhold(scan.entries, observed.layout, records, self._erases.progress()))
+        entries = usage.withhold(scan.entries, observed.layout, records, self._erases.progress())
+        return replace(scan, entries=entries, attached_drives=frozenset(observed.attached))
 
     def planned(self, steps: Sequence[Step], verdicts: Sequence[Verdict]) -> None:
         """The volumes of the last `withhold` have been planned and applied."""
@@ -94,15 +104,18 @@ class Inventory:
             return None
         if (now := self._clock.monotonic()) < self._follow_after:
             return self._follow_after
+        known = set(self._records)
         plans = self._plan(self._observed, *self._planned)
-        self._planned, self._follow_after = None, now + max(PACE, PACE_PER_DRIVE * len(plans))
+        self._planned, self._follow_after = None, now + max(PACE, PACE_PER_DRIVE * len(known))
         if not self._ledger.save():
             return None
         self._erases.ensure({name: plan.erase for name, plan in plans.items() if plan.erase})
         statuses = {name: plan.status for name, plan in plans.items() if self._is_listed(name, plan)}
         if (objects := self._observed.objects) is not None:
-            statuses |= {name: found for name in objects.keys() - plans if (found := _as_missing(objects[name]))}
-            self.objects.want(node, {name: self._wanted(name, objects, statuses) for name in (*statuses, *objects)})
+            unknown = [name for name in objects.keys() - known if self._is_ours_alone(objects[name])]
+            statuses |= {name: found for name in unknown if (found := _as_missing(objects[name]))}
+            ours = (*statuses, *unknown, *(name for name in plans if name in objects))
+            self.objects.want(node, {name: self._wanted(name, objects, statuses) for name in ours})
         for name, status in statuses.items():
             self._reporter.drive_changed(name, self.statuses.get(name), status)
         self.statuses = statuses
@@ -111,6 +124,19 @@ class Inventory:
     def _on_request(self) -> None:
         self._requests += 1
         self._wake()
+
+    def _claim_the_ledger(self) -> None:
+        """A ledger may come from a Node of another name, whose LocalDrives are not this agent's to write."""
+        history, node_name = self._ledger.history, self._view.node_name
+        foreign = self.objects.of_other_nodes.copy() & self._records.keys()
+        if history.node not in ("", node_name):
+            foreign = set(history.drives)
+        self._installation = history.installation or self._installation
+        if foreign or (history.node, history.installation) != (node_name, self._installation):
+            self._records = naming.renamed(node_name, self._records | dict(history.drives), foreign)
+            self._ledger.history = replace(history, node=node_name, installation=self._installation, drives={})
+            self._store(self._records)
+            self._observed = None
 
     def _observe(self, scan: Scan) -> _Observed:
         hardware = self._reader.read()
@@ -126,13 +152,15 @@ class Inventory:
         for name, drive in attached.items():
             self._records[name] = naming.described(self._records.get(name, DriveRecord()), drive)
         for name, found in (objects or {}).items():
-            if record := self._records.get(name):
+            if (record := self._records.get(name)) and writers.is_anothers(self._installation, found):
+                self._records[name] = writers.obeying(record, found)
+            elif record:
                 self._records[name] = requests.take_in(record, found, name in attached, _new_token())
         self._store(self._records)
         if _out_of_service(stored) != _out_of_service(self._ledger.history.drives):
             self._rescan()  # a deviceSelector may now take the drive
 
-        layout = usage.Layout(attached, hardware.placements)
+        layout = usage.Layout(attached, hardware.placements, hardware.marks)
         in_use = {name for entry in scan.entries if entry.volume for name, _ in layout.under(entry.volume)}
         self._observed_from = sources
         self._observed = _Observed(
@@ -145,27 +173,57 @@ class Inventory:
         return self._observed
 
     def _plan(self, observed: _Observed, steps: Sequence[Step], verdicts: Sequence[Verdict]) -> dict[str, DrivePlan]:
+        """It leaves out the drives that this agent may not answer for, or cannot yet."""
         self.erase_progress = self._erases.progress()
-        plans = {}
-        for name, found in usage.usage_of(self._records, observed.layout, steps, self._ledger.history.volumes).items():
-            drive = observed.attached.get(name)
-            facts = DriveFacts(
+        usages = usage.usage_of(self._records, observed.layout, steps, self._ledger.history.volumes)
+        others_here, facts = self._of_other_installations(), {}
+        for name, used in usages.items():
+            drive, found = observed.attached.get(name), self.objects.cache.get(name)
+            marks = observed.layout.marks_on(name, used.record)
+            others = [pv for pv in writers.lying_on(marks, found, others_here) if pv not in used.pvs]
+            if not writers.may_write(self._installation, found, used, bool(others)):
+                self._records[name] = writers.given_up(used) if others else used.record
+                continue
+            facts[name] = DriveFacts(
                 name=name,
                 node_name=self._view.node_name,
                 boot_id=observed.boot_id,
                 attached=drive,
-                usage=replace(found, record=_with_token(found.record)),
-                verdict=_told(verdicts, drive.node) if drive and not found.steps else "",
+                usage=replace(used, record=_with_token(used.record)),
+                marks_on_it=marks,
+                others_pvs=others,
+                verdict=_told(verdicts, drive.node) if drive and not used.steps else "",
                 erase=self.erase_progress.get(name),
             )
-            plans[name] = plan_drive(facts)
+        plans = {each.name: plan_drive(each) for each in self._with_pvs_elsewhere(facts.values())}
         self._records = {
-            name: plan.record
-            for name, plan in plans.items()
-            if name in observed.attached or (_is_worth_storing(plan.record) and not plan.forgotten)
+            name: record
+            for name, record in (self._records | {name: plan.record for name, plan in plans.items()}).items()
+            if name in observed.attached
+            or (_is_worth_storing(record) and not (name in plans and plans[name].forgotten))
         }
-        self._store(plans)
+        self._store(usages)
         return plans
+
+    def _with_pvs_elsewhere(self, drives: Collection[DriveFacts]) -> Iterator[DriveFacts]:
+        """A drive may have been moved, so other nodes are asked before it is called retired."""
+        requests = {
+            each.name: (each.name, each.usage.record.generation, each.attached is None)
+            for each in drives
+            if each.usage.record.spec.retire and not each.usage.pvs
+        }
+        answers = self._elsewhere.find({requests[d.name]: d.marks_on_it for d in drives if d.name in requests})
+        for each in drives:
+            if (pvs := answers[requests[each.name]] if each.name in requests else []) is not None:
+                yield replace(each, others_pvs=[*each.others_pvs, *pvs])
+
+    def _of_other_installations(self) -> list[PersistentVolume]:
+        return [pv for pv in self._view.pvs.values() if pv.uid not in self._ledger.history.pvs]
+
+    def _is_ours_alone(self, found: LocalDrive) -> bool:
+        """For an object whose drive is neither attached nor in the ledger."""
+        others = writers.lying_on((), found, self._of_other_installations())
+        return not others and not writers.is_anothers(self._installation, found)
 
     def _store(self, names: Iterable[str]) -> None:
         """Copies those records to the ledger, which the pass saves before it acts on them."""
@@ -195,9 +253,7 @@ class Inventory:
     def _wanted(self, name: str, objects: Mapping[str, LocalDrive], statuses: Mapping[str, DriveStatus]) -> Wanted:
         found, record = objects.get(name), self._records.get(name)
         spec = record.spec if record else objects[name].spec
-        return Wanted(
-            planned_for=(found.uid, found.generation) if found else None, spec=spec, status=statuses.get(name)
-        )
+        return Wanted(found=found, spec=spec, status=statuses.get(name), installation=self._installation)
 
 
 def _is_worth_storing(record: DriveRecord) -> bool:

@@ -11,8 +11,8 @@ from agent.apply.counters import MODES, PREFIX
 from agent.config.live import LiveConfig
 from agent.loop.discovery import Discovery
 from agent.loop.reconcile import Reconciler
-from agent.plan import messages
 from agent.plan.actions import SkipEntry
+from agent.plan.health import health
 from common.contract.volume import State
 
 
@@ -50,8 +50,8 @@ class Gauges(Collector):
             if pv:
                 counts[pv.storage_class, pv.state] += 1
                 sizes[pv.storage_class, pv.state] += pv.capacity
-                if health := messages.health(step):
-                    unhealthy[pv.name, pv.storage_class, health.code] = 1
+                if problem := health(step):
+                    unhealthy[pv.name, pv.storage_class, problem.code] = 1
         yield gauge("persistentvolume_capacity_bytes", "The size of all volumes", ("mode",), capacity)
         yield gauge("volumes", "PVs of this node", ("class", "state"), counts)
         yield gauge("volume_bytes", "Their capacity", ("class", "state"), sizes)

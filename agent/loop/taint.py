@@ -8,10 +8,10 @@ import structlog
 from agent.apply.retries import RetryKey
 from agent.apply.writer import Write
 from agent.model.reasons import SkipReason
-from agent.plan import messages
 from agent.plan.actions import Keep, SkipEntry, Step, Wipe
 from agent.plan.facts import Snapshot
-from agent.plan.situations import Untracked
+from agent.plan.health import health
+from agent.plan.situations import BeingRead, Untracked
 from common.kube.api import Api
 from common.kube.resources import NODES
 
@@ -27,7 +27,7 @@ def missing_volumes(snapshot: Snapshot, steps: Sequence[Step]) -> list[str]:
     usable = Counter(
         pv.storage_class
         for step in steps
-        if (pv := step.facts.pv) and step.facts.ours and not (messages.health(step) or pv.held or pv.deleting)
+        if (pv := step.facts.pv) and step.facts.ours and not (health(step) or pv.held or pv.deleting)
     )
     return [
         f'the start-up taint stays: class "{name}" has {usable[name]} of its minVolumes of {settings.min_volumes}'
@@ -42,7 +42,7 @@ def all_published(steps: Sequence[Step]) -> bool:
 
 def _is_settled(step: Step) -> bool:
     """A volume that is still being read is not skipped for good, and a PV that is being adopted may not be on offer."""
-    if step.action == SkipEntry(SkipReason.READING) or isinstance(step.situation, Untracked):
+    if step.action == SkipEntry(SkipReason.READING) or isinstance(step.situation, Untracked | BeingRead):
         return False
     return isinstance(step.action, Keep | SkipEntry | Wipe)
 

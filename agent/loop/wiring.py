@@ -13,6 +13,7 @@ from agent.apply.pv_writes import PvWrites
 from agent.apply.retries import Retries
 from agent.apply.wipes import Wipes
 from agent.apply.writer import Writer
+from agent.cluster.other_pvs import OtherPvs
 from agent.cluster.view import ClusterView
 from agent.host.scan import Scanner
 from agent.ledger.file import Ledger
@@ -31,6 +32,7 @@ def build_reconciler(
     ledger: Ledger,
     view: ClusterView,
     scanner: Scanner,
+    other_pvs: OtherPvs,
     wipes: Wipes,
     jobs: Jobs,
     events: Recorder,
@@ -47,7 +49,7 @@ def build_reconciler(
         view=view,
         scanner=scanner,
         at_rest=AtRest(),
-        fetcher=Fetcher(api, view, scanner, new_tasks(api.clock, wake, (ApiError,), good_for=5), retries),
+        fetcher=Fetcher(api, view, scanner, other_pvs, new_tasks(api.clock, wake, (ApiError,), good_for=5), retries),
         applier=Applier(writer, PvWrites(api, view, reporter, counters), retries, wipes, reporter),
         writer=writer,
         retries=retries,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 FOLDER = "/scripts/"
-FSCLEAN = "fsclean.sh"
-_PASSES = {"quick_reset.sh": None, "blkdiscard.sh": None, "dd_zero.sh": 1, "shred.sh": 3, FSCLEAN: None}
+FSCLEAN, QUICK_RESET = "fsclean.sh", "quick_reset.sh"
+_PASSES = {QUICK_RESET: None, "blkdiscard.sh": None, "dd_zero.sh": 1, "shred.sh": 3, FSCLEAN: None}
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,6 +85,7 @@ class HealthLog:
     """What a drive says of itself. A figure that it does not tell is None."""
 
     warnings: tuple[str, ...] = ()  # its own reasons to expect a failure
+    hot: bool = False  # its temperature is outside its limits, which passes and destroys nothing
     worn_out: bool = False
     temperature: int | None = None  # in degrees Celsius
     spare: int | None = None  # in per cent, as is the next

@@ -9,13 +9,13 @@ from common.contract.volume import ClaimRef
 class EraseRequest:
     name: str  # the LocalDrive's
     token: str
-    node_name: str
     device: str  # its node under /dev
     marks: tuple[str, ...]
     size: int
     whole: bool
     partitions: frozenset[int]  # the first sectors of those that are the agent's own
-    identities: frozenset[str]  # of its volumes
+    marks_on_it: tuple[str, ...]  # its own, and those of its volumes and of the devices that lie on it
+    paths: frozenset[str]  # the host paths that lead to it
     claims: frozenset[ClaimRef]  # those that had one of its volumes since that was last wiped
 
 

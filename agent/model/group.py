@@ -82,6 +82,7 @@ class Group:
     members: tuple[Member, ...]
     slice_size: int
     logical_uuids: tuple[str, ...] = ()  # one for each slice, once it is built
+    link_names: tuple[str, ...] = ()  # one for each slice, if any has had to take a link of another stem
     unwiped: bool = False  # it is being removed with its tenants' data on it, since it has lost a drive for good
 
     @property
@@ -92,7 +93,7 @@ class Group:
         ]
 
     def link_name(self, number: int) -> str:
-        return f"{self.stem}-{number}"
+        return self.link_names[number] if self.link_names else f"{self.stem}-{number}"
 
     def host_path(self, number: int) -> str:
         return f"{self.host_dir}/{self.link_name(number)}"
@@ -103,7 +104,8 @@ class Prepared:
     """What `prepare` has to do with an entry."""
 
     slice: Slice | None = None  # if the agent built the volume
-    key_problem: str = ""  # why an encrypted one cannot be opened, and the way out
+    key_problem: str = ""  # why an encrypted one could not be opened after a reboot
+    recovery_problem: str = ""  # why an encrypted one lacks the recovery key that its class asks for
     rebuilt_with: tuple[str, ...] = ()  # if its layout is out of date: the host paths of all the volumes on its drives
     too_weak: bool = False  # its class is encrypted, and it is not
 

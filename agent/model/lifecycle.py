@@ -13,6 +13,7 @@ from pydantic import Discriminator, Field
 
 from agent.model.drive import DriveRecord
 from agent.model.group import Group
+from agent.model.sample import Sample
 from agent.model.top_folder import TopFolder
 from agent.model.volume import Marks
 from common.contract.volume import ClaimRef
@@ -49,9 +50,19 @@ class Retention(StrEnum):
     CONFIRMED = "confirmed"
 
 
+class Origin(StrEnum):
+    """What a volume held when it was last cleared for offering. This stays as it is while a claim uses the volume."""
+
+    UNKNOWN = "unknown"  # it has not been cleared, or has been held or away since
+    BLANK = "blank"
+    WIPED = "wiped"
+    ACCEPTED = "accepted"  # unread or unknown data, which its class allows or which an adopted PV was offering
+    HANDED_ON = "handed-on"  # data that an operator kept
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Clean:
-    """It may be offered as it is, and no claim has had a chance at it since that was decided."""
+    """No claim has had a chance at it since it was found, wiped or withdrawn. Its origin tells if it may be offered."""
 
     name: Literal[Lifecycle.CLEAN] = Lifecycle.CLEAN
     last_wipe: str = ""  # the level and time, for the next PV's annotation
@@ -122,6 +133,10 @@ class Record:
     stamp: str = ""  # what the agent last put, or is about to put, in the PV's `last-claim` annotation
     serial: int = 0  # for its next stamp, so that none repeats
     emptied: bool = False  # its claim's data is gone, by a wipe or with another disk, and the PV does not say so yet
+    origin: Origin = Origin.UNKNOWN
+    # How a free volume looked when it was cleared. A used one has this only while it is an unwritten replacement.
+    sample: Sample | None = None
+    lies_on: tuple[Marks, ...] = ()  # the devices and folders that it is a part of
 
     @property
     def claim(self) -> ClaimRef | None:
@@ -131,6 +146,11 @@ class Record:
     @property
     def has_data(self) -> bool:
         return isinstance(self.state, Used | WipeDue | Wiping)
+
+    @property
+    def is_unwritten_replacement(self) -> bool:
+        """It came blank under a bound PV, and nothing has been seen to write to it."""
+        return isinstance(self.state, Used) and self.sample is not None
 
     @property
     def last_wipe(self) -> str:
@@ -148,7 +168,8 @@ class Record:
         """The only way in which a record's state changes."""
         if state.name != self.state.name and state.name not in TRANSITIONS[self.state.name]:
             raise ValueError(f"a volume cannot go from {self.state.name} to {state.name}")
-        return replace(self, state=state)
+        taken = not self.has_data and isinstance(state, Used)
+        return replace(self, state=state, sample=None if taken else self.sample)
 
     def with_claim(self, claim: ClaimRef) -> Self:
         return self if claim in self.claims else replace(self, claims=(*self.claims, claim))
@@ -164,4 +185,6 @@ class History:
     links: Mapping[str, str] = field(default_factory=dict)  # those that a deviceSelector made: host path to identity
     drives: Mapping[str, DriveRecord] = field(default_factory=dict)  # by the name of its LocalDrive
     groups: Annotated[Mapping[str, Group], Field(exclude_if=operator.not_)] = field(default_factory=dict)  # by name
+    node: str = ""  # the name of the Node that the drives are named for
+    installation: str = ""  # what this installation goes by on the LocalDrives that it writes
     searched: bool = False  # the first search of all PVs for this node's is done, or was not needed

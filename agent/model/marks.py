@@ -17,6 +17,7 @@ from common.contract.volume import PersistentVolume
 
 START = ":start:"  # a partition has each mark of its drive, followed by this and its first sector
 _WWID = "wwid:"
+_WORLDWIDE = re.compile(r"wwid:(naa\.|uuid\.|eui\.(?!525400))")  # QEMU gives each machine the same EUIs
 _MULTIPATH = re.compile(r"dm:mpath-(?:([23])([0-9a-f]+)|(eui\.[0-9a-f]+))(?=:|$)")
 _LUKS = re.compile(r"(dm:CRYPT-LUKS\d-[0-9a-f]{32})-.*?(?=:start:|$)")  # it ends in the mapping's name
 _MADE_UP_NVME = re.compile(r"wwid:nvme\.[0-9a-f]{4}-((?:[0-9a-f]{2})+)-((?:[0-9a-f]{2})+)-([0-9a-f]{8})")
@@ -59,6 +60,16 @@ def resemble(one: Marks, other: Marks) -> bool:
     """Whether any mark but the slot points to the same drive, even if another contradicts it."""
     drives = [{mark.partition(START)[0] for mark in marks if not mark.startswith(WEAK)} for marks in (one, other)]
     return not drives[0].isdisjoint(drives[1])
+
+
+def lasting(marks: Iterable[str]) -> list[str]:
+    """Those that go with the volume to another slot or node."""
+    return [mark for mark in marks if not mark.startswith(WEAK)]
+
+
+def is_worldwide(mark: str) -> bool:
+    """Whether no other drive can have it. Serials and filesystem UUIDs repeat across cloned and virtual machines."""
+    return _WORLDWIDE.match(mark) is not None
 
 
 def marks_of_drive(marks: Marks) -> Marks:

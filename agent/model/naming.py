@@ -1,6 +1,10 @@
-"""The names of PVs."""
+"""The names of PVs, and the labels by which the PVs of one disk are found."""
 
+from collections.abc import Collection
+
+from agent.model.marks import as_mark
 from common.contract import names
+from common.contract.volume import PersistentVolume
 
 
 def upstream_name(entry: str, node: str, storage_class: str) -> str:
@@ -18,3 +22,18 @@ def long_name(entry: str, node: str, storage_class: str, host_path: str) -> str:
 
 def shared_disk_label(identity: str) -> str:
     return names.digest(identity)
+
+
+def mark_label(mark: str) -> str:
+    """The value of the labels `disk` and `device`, for a mark or an identity."""
+    return names.digest(as_mark(mark))
+
+
+def stands_for_any(pv: PersistentVolume, labels: Collection[str]) -> bool:
+    """Whether the PV's volume has a mark with one of those labels, or is a filesystem on a device that has."""
+    return any(label in labels for label in (*mark_labels_of(pv), pv.labels.get(names.DEVICE)))
+
+
+def mark_labels_of(pv: PersistentVolume) -> set[str]:
+    """For the volume that the PV stands for, and the one that this replaced."""
+    return {mark_label(pv.annotations[key]) for key in (names.DISK, names.REPLACED_DISK) if key in pv.annotations}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from common.contract import names
 from common.contract.affinity import NODE_NAME, Host, named_hosts
 from common.contract.objects import Node
-from common.contract.ownership import publishing_nodes
+from common.contract.ownership import PROVISIONER, publishing_nodes
 from common.contract.volume import PersistentVolume
 
 
@@ -33,3 +33,8 @@ def pinned_to(node: Node, pv: PersistentVolume) -> bool:
 
 def is_on(node: Node, pv: PersistentVolume) -> bool:
     return bool(pv.path) and (labelled_for(node, pv) or pinned_to(node, pv) or published_on(node, pv))
+
+
+def keeps_data(pv: PersistentVolume) -> bool:
+    """Whether it has or had a claim. One that only holds data of no known claim says nothing of whose that data is."""
+    return pv.claim is not None and not pv.unclaimed and pv.claim.namespace != PROVISIONER

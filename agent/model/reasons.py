@@ -7,13 +7,15 @@ from enum import Enum, StrEnum, auto
 class Reason(Enum):
     """plan/classify.py and its helpers give these, and plan/messages.py has the sentence for each."""
 
-    # Why a volume that has no PV is published held.
+    # Why a volume that has no PV is published held. Those for unknown data also hold one whose PV is free.
     CLAIM_OUTLIVED_PV = auto()
     IN_USE_UNDER_OTHER_PV = auto()
     PV_DELETED_WITH_DATA = auto()
     MOVED_WITH_DATA = auto()
     HANDED_ON_BUT_RETIRING = auto()
     KEY_MISSING = auto()
+    DISK_OF_OTHER_PV = auto()
+    SHARES_DRIVE_WITH_DATA = auto()
     MAY_BE_MISSING_VOLUME = auto()
     UNKNOWN_DATA_CLASS_HOLDS = auto()
     UNKNOWN_DATA_SHARED = auto()
@@ -28,6 +30,8 @@ class Reason(Enum):
     RESERVED_BUT_OTHER_VOLUME = auto()
     RESERVED_BUT_OVERLAPPING = auto()
     RELEASED_BUT_OTHER_VOLUME = auto()
+    RELEASED_BUT_OTHER_DRIVE = auto()
+    WRITTEN_WHILE_FREE = auto()
 
     # Why a PV is deleted.
     ABSENT = auto()
@@ -37,6 +41,8 @@ class Reason(Enum):
     REPLACED_BY_BLANK = auto()
     CONFIG_CHANGED = auto()
     PEER_PUBLISHED_FIRST = auto()
+    OFFERED_BY_OTHER_INSTALLATION = auto()
+    BACK_WITH_ITS_CLAIM = auto()
     EMPTIED = auto()
     WIPED = auto()
 
@@ -48,6 +54,7 @@ class Reason(Enum):
     WAITS_FOR_OVERLAP = auto()
     WAITS_FOR_RETAINING_PV = auto()
     WAITS_FOR_PEER = auto()
+    WAITS_FOR_OTHER_PV = auto()
     WAITS_FOR_FINALIZER = auto()
     WAITS_FOR_LABEL = auto()
 
@@ -65,6 +72,7 @@ class SkipReason(StrEnum):
     NO_ACCESS = "no-access"
     NO_HOSTNAME = "no-hostname"
     NO_MEDIUM = "no-medium"
+    NO_RECOVERY_KEY = "no-recovery-key"
     NO_STORAGE_CLASS = "no-storage-class"
     NOT_A_DISK = "not-a-disk"
     NOT_ENCRYPTED = "not-encrypted"

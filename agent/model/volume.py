@@ -39,6 +39,8 @@ class Volume:
     drive: Drive = field(default_factory=Drive)
     device: int = 0  # the device's number, or that of the one under the mount
     below: frozenset[int] = frozenset()  # the devices that this one is a part of, or is made from
+    # The marks of those devices. For a mount, its own device comes first, and the folders around its own come last.
+    lies_on: tuple[Marks, ...] = ()
     filesystem: str = ""  # for a mount: the identity of the whole filesystem
     root: str = ""  # for a mount: the folder of that filesystem that is mounted
     read_only: bool = False
@@ -59,6 +61,7 @@ class Entry:
     volume: Volume | None = None
     skip: Skip | None = None  # why it cannot be published
     fault: Condition | None = None  # set if the volume is read-only, fails its reads or hangs
+    unreadable: bool = False  # the fault is that the device itself fails its reads or hangs
     withheld: Withheld | None = None  # set if a drive that it lies on is out of service or failing
     drive_warning: Condition | None = None  # set if such a drive expects to fail, though it still works
     prepared: Prepared | None = None

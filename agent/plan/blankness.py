@@ -1,13 +1,18 @@
 """Whether a volume counts as blank, given what the ledger knows of it, and how much of it has to be read to tell."""
 
+from typing import TypeVar
+
 from agent.model.lifecycle import Clean, Wiped
 from agent.model.reasons import Reason, Skip, SkipReason
+from agent.model.sample import Sample
 from agent.model.volume import BLOCK
 from agent.plan import eligibility
 from agent.plan import situations as s
 from agent.plan.facts import Fact, VolumeFacts
 from agent.plan.lookalikes import missing_lookalikes
 from common.contract.volume import PersistentVolume
+
+T = TypeVar("T", bool, Sample)
 
 
 def is_blank(facts: VolumeFacts) -> bool | s.Situation:
@@ -16,18 +21,23 @@ def is_blank(facts: VolumeFacts) -> bool | s.Situation:
         return False  # a tenant may have written anywhere between its ends
     if eligibility.key_problem(facts):
         return False
-    return _read(facts, Fact.BLANK, facts.fetched.blank)
+    return once_read(facts, Fact.BLANK, facts.fetched.blank)
 
 
 def never_written(facts: VolumeFacts) -> bool | s.Situation:
-    """As `is_blank`, but all of a device is read if it may have had a tenant who wrote only between its ends."""
+    """As `is_blank`, but all of a device is read if the ledger knows that it may have had a tenant."""
     if (blank := is_blank(facts)) is not True or not (facts.volume and facts.volume.kind == BLOCK):
         return blank
-    may_have_had_a_tenant = facts.record and not isinstance(facts.record.state, Clean | Wiped)
-    lookalikes = () if eligibility.is_a_slice(facts) else missing_lookalikes(facts)
-    if may_have_had_a_tenant or not all(record.had_signature for record in lookalikes):
-        return _read(facts, Fact.ALL_ZERO, facts.fetched.all_zero)
+    if facts.record and not isinstance(facts.record.state, Clean | Wiped):
+        return once_read(facts, Fact.ALL_ZERO, facts.fetched.all_zero)
     return True
+
+
+def may_hide_a_missing_volume(facts: VolumeFacts) -> bool:
+    """Whether a device with blank ends may still have the data of a used volume that is missing."""
+    if eligibility.is_a_slice(facts):
+        return False
+    return bool(facts.shares_drive_with) or not all(record.had_signature for record in missing_lookalikes(facts))
 
 
 def is_blank_replacement(facts: VolumeFacts, pv: PersistentVolume) -> bool | s.Situation:
@@ -38,15 +48,22 @@ def is_blank_replacement(facts: VolumeFacts, pv: PersistentVolume) -> bool | s.S
     """
     untold = facts.record and facts.record.emptied and facts.record.pv_uid == pv.uid
     if untold and not eligibility.key_problem(facts):
-        return _read(facts, Fact.BLANK, facts.fetched.blank)
-    return never_written(facts)
+        return once_read(facts, Fact.BLANK, facts.fetched.blank)
+    if (blank := never_written(facts)) is not True or not (facts.volume and facts.volume.kind == BLOCK):
+        return blank
+    return once_read(facts, Fact.ALL_ZERO, facts.fetched.all_zero) if may_hide_a_missing_volume(facts) else True
 
 
-def _read(facts: VolumeFacts, fact: Fact, answer: bool | Skip | None) -> bool | s.Situation:
+def fresh_sample(facts: VolumeFacts) -> Sample | s.Situation:
+    return once_read(facts, Fact.SAMPLE, facts.fetched.sample)
+
+
+def once_read(facts: VolumeFacts, fact: Fact, answer: T | Skip | None) -> T | s.Situation:
+    """The answer, or the situation of a volume that has yet to give one."""
     if answer is None:
         return s.Needs(fact)
-    if isinstance(answer, bool):
+    if not isinstance(answer, Skip):
         return answer
-    if fact is Fact.BLANK and answer.reason is SkipReason.READING:
+    if fact is not Fact.ALL_ZERO and answer.reason is SkipReason.READING:
         return s.Unsettled()
     return s.Blocked(Reason.WAITS_FOR_READ) if facts.pv else s.Ineligible(answer.reason)

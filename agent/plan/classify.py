@@ -2,23 +2,27 @@
 
 In each function the first test that applies wins, so the order is part of the rules: what could leak or lose data is
 ruled out before anything is offered or wiped. To add a reason for a hold, give it a code in model/reasons.py and a
-sentence in messages.py, and return it from `_with_data` if the volume has no PV, or from disputes.py if it has.
+sentence in messages.py. Return it from `_with_data` if the volume has no PV, from offering.py if its PV is free, and
+otherwise from disputes.py.
 """
 
 import posixpath
 
 from agent.model.drive import Withheld
-from agent.model.lifecycle import Clean, Wiped, WipeDue, Wiping
+from agent.model.lifecycle import Clean, Origin, Record, Wiped, WipeDue, Wiping
+from agent.model.marks import lasting, resemble
 from agent.model.naming import upstream_name
 from agent.model.ownership import labelled_for
 from agent.model.reasons import Reason, SkipReason
+from agent.model.sample import Sample
 from agent.model.volume import BLOCK, Entry
-from agent.plan import eligibility
+from agent.plan import eligibility, health, offering
 from agent.plan import situations as s
-from agent.plan.blankness import is_blank, is_blank_replacement, never_written
+from agent.plan.blankness import fresh_sample, is_blank, is_blank_replacement, never_written
 from agent.plan.disputes import dispute
 from agent.plan.facts import Fact, Peers, VolumeFacts
 from agent.plan.placeholder import placeholder
+from agent.plan.replacements import has_its_original_back
 from agent.plan.spec import outdated_field
 from common.contract.conditions import Health
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
@@ -47,7 +51,7 @@ def classify(facts: VolumeFacts) -> s.Situation:
 
 def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
     record, fetched = facts.record, facts.fetched
-    if facts.path in facts.snapshot.being_created:
+    if facts.path in facts.snapshot.being_created or any(has_its_original_back(facts, pv) for pv in facts.siblings):
         return s.Unsettled()
     if skip := eligibility.obstacle(facts) or eligibility.missing_in_cluster(facts):
         return s.Ineligible(skip)
@@ -68,7 +72,7 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
             return blank
         if not blank and fetched.searched is None:  # the data may be that of a claim whose PV the agent cannot see
             return s.Needs(Fact.SEARCHED)
-        if blank and entry.volume and entry.volume.kind != BLOCK and not facts.settings.shared:
+        if blank and entry.volume and entry.volume.kind != BLOCK and not (facts.settings.shared or facts.siblings):
             # This saves a request for each new mount. If the name is taken, the next pass has a record, and asks.
             return s.Blank(upstream_name(entry.name, facts.snapshot.node.name, entry.storage_class))
     if fetched.free_name is None:
@@ -80,7 +84,8 @@ def _is_to_be_looked_at(facts: VolumeFacts, entry: Entry) -> bool:
     """Whether a volume that is withheld may yet need a wipe or a hold."""
     if (record := facts.record) is None:
         return False
-    return not isinstance(record.state, Clean) or (bool(record.claims) and entry.withheld is Withheld.RETIRING)
+    has_kept_data = bool(record.claims) or record.origin is Origin.HANDED_ON
+    return not isinstance(record.state, Clean) or (has_kept_data and entry.withheld is Withheld.RETIRING)
 
 
 def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
@@ -94,7 +99,11 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
         return _hold(facts, name, Reason.CLAIM_OUTLIVED_PV)
     match record.state if record and record.path == facts.path else None:
         case WipeDue(claim=claim) | Wiping(claim=claim, pv_deleted=True):
-            return s.WipeNeedsPv(name, claim) if _wipe_needs_pv(facts) else s.DeletedWithDelete(claim)
+            assert record
+            waits = None if _wipe_needs_pv(facts) else _before_a_wipe(facts, record)
+            if isinstance(waits, s.Needs):
+                return waits
+            return s.WipeNeedsPv(name, claim) if waits or _wipe_needs_pv(facts) else s.DeletedWithDelete(claim)
     if eligibility.key_problem(facts):
         return _hold(facts, name, Reason.KEY_MISSING)
     if not isinstance(blank := never_written(facts), bool):
@@ -106,7 +115,8 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
 
 def _with_data(facts: VolumeFacts, name: str) -> s.Situation:
     if (record := facts.record) is None:
-        reason = eligibility.reason_to_hold_unknown_data(facts)
+        if isinstance(reason := offering.why_hold_unknown_data(facts), s.Needs):
+            return reason
         return _hold(facts, name, reason) if reason else s.Offerable(name)
     if isinstance(record.state, Clean) and not facts.settings.shared:
         return _hold(facts, name, Reason.HANDED_ON_BUT_RETIRING) if eligibility.withheld(facts) else s.Offerable(name)
@@ -118,29 +128,23 @@ def _with_data(facts: VolumeFacts, name: str) -> s.Situation:
 def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
     if pv.deleting:
         return _terminating(facts)
-    if reason := _why_unfit(facts):
+    if reason := _why_unfit(facts, pv):
         return s.Unfit(reason)
     if not eligibility.missing_in_cluster(facts) and outdated_field(facts, pv):
         return s.Obsolete(Reason.CONFIG_CHANGED)
+    assert facts.record
     if pv.claim is None:
-        return s.Available()
+        return offering.while_on_offer(facts, facts.record, pv)
 
     if (peers := _peers(facts)) is None:
         return s.Needs(Fact.PEERS)
     if peers.pvs:  # two nodes have published a shared volume at once, and the lower name wins
         wins = all(peer.claim == NOT_OFFERED and peer.name > pv.name for peer in peers.pvs)
         return s.Available() if wins else s.Obsolete(Reason.PEER_PUBLISHED_FIRST)
-    assert facts.record
-    if facts.record.last_wipe or facts.record.claims:
-        return s.ReadyToOffer(unknown_data=False)
-    if isinstance(blank := is_blank(facts), s.Needs | s.Unsettled):
-        return blank
-    if blank is not True and facts.fetched.searched is None:  # someone may have made a PV by hand in the meantime
-        return s.Needs(Fact.SEARCHED)
-    return s.ReadyToOffer(unknown_data=blank is not True)
+    return offering.before_offer(facts, facts.record)
 
 
-def _why_unfit(facts: VolumeFacts) -> Reason | None:
+def _why_unfit(facts: VolumeFacts, pv: PersistentVolume) -> Reason | None:
     if facts.entry is None or facts.misplaced:
         return Reason.ABSENT
     if eligibility.obstacle(facts):
@@ -149,6 +153,9 @@ def _why_unfit(facts: VolumeFacts) -> Reason | None:
         return Reason.OTHER_VOLUME
     if facts.bound_sibling:
         return Reason.IN_USE_UNDER_OTHER_PV
+    classes = facts.snapshot.config.classes
+    if any(other.unclaimed and other.storage_class not in classes and other.name < pv.name for other in facts.siblings):
+        return Reason.OFFERED_BY_OTHER_INSTALLATION  # both published it at once, and the lower name wins
     if eligibility.withheld(facts):
         return Reason.WITHHELD
     return Reason.KEY_MISSING if eligibility.key_problem(facts) else None
@@ -157,13 +164,15 @@ def _why_unfit(facts: VolumeFacts) -> Reason | None:
 def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
     entry, record = facts.entry, facts.record
     if entry and facts.volume and not (facts.same_volume or facts.overlaps or facts.misplaced or entry.fault):
+        if has_its_original_back(facts, pv):
+            return s.BoundAndRestored()
         # Once another volume has been found here with data, emptying it does not make it this PV's.
         found_with_data = pv.health.code == Health.DIFFERENT and record and claim in record.claims
         blank = False if found_with_data or facts.bound_sibling else is_blank_replacement(facts, pv)
         if not isinstance(blank, bool):
             return blank
         if blank:
-            return s.BoundAndReplaced()
+            return s.BoundAndReplaced(sample) if isinstance(sample := fresh_sample(facts), Sample) else sample
         if claim.uid:
             return s.BoundButOtherVolume(claim)
     # A claim that has not taken the PV yet can still be kept from the wrong volume.
@@ -172,11 +181,33 @@ def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef
         # Where any volume passes for a held PV's own, the ledger must know of the hold before a webhook can alter it.
         take_over = not (facts.overlaps or facts.settings.verify_disk_identity)
         return s.OtherVolumeAtPath(reason, placeholder(facts, claim), take_over)
-    return _terminating(facts) if pv.deleting and pv.phase != "Bound" else s.Bound()
+    if not claim.uid and not pv.deleting and facts.volume and facts.bound_sibling:
+        return s.OtherVolumeAtPath(Reason.IN_USE_UNDER_OTHER_PV, placeholder(facts, claim), take_over=True)
+    if pv.deleting and pv.phase != "Bound":
+        return _terminating(facts)
+    sound = entry and record and facts.same_volume and not (facts.overlaps or facts.misplaced or entry.fault)
+    return (_watch_replacement(facts, record, pv) if sound and record else None) or s.Bound()
+
+
+def _watch_replacement(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> s.Situation | None:
+    """A volume whose data is gone is sampled until something writes to it, since it then has data to lose again."""
+    if record.sample is None:
+        just_emptied = pv.health.code != Health.REPLACED and health.is_blank_after_reboot(facts, pv)
+        if not just_emptied:
+            return None
+    elif facts.last_sample in (None, record.sample):
+        return None
+    if not isinstance(sample := fresh_sample(facts), Sample):
+        return sample if isinstance(sample, s.Needs | s.Unsettled) else None
+    if record.sample and sample.shows_write_since(record.sample):
+        return s.Sampled(record.origin, None)
+    return None if sample == record.sample else s.Sampled(record.origin, sample)
 
 
 def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
     entry, volume, record = facts.entry, facts.volume, facts.record
+    if volume is None and _only_held_what_is_back_with_its_claim(facts, pv):
+        return s.Obsolete(Reason.BACK_WITH_ITS_CLAIM)
     if entry is None or volume is None or facts.misplaced or eligibility.class_removed(facts):
         return s.Blocked(Reason.WAITS_FOR_VOLUME)
     if entry.fault:
@@ -192,10 +223,15 @@ def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Si
         if not isinstance(emptied, bool):
             return emptied
         return s.Obsolete(Reason.EMPTIED) if emptied else s.Retained()
-
     assert record
+    return _released_with_delete(facts, record, pv, claim)
+
+
+def _released_with_delete(facts: VolumeFacts, record: Record, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
     if isinstance(record.state, Wiped):
-        return _terminating(facts) if pv.deleting else s.Obsolete(Reason.WIPED)
+        return _wiped(facts, record, pv)
+    if _is_on_another_drive(facts, record):
+        return s.OtherVolumeAtPath(Reason.RELEASED_BUT_OTHER_DRIVE, claim, take_over=True)
     if facts.retaining_sibling:
         return s.Blocked(Reason.WAITS_FOR_RETAINING_PV)
     if not labelled_for(facts.snapshot.node, pv):
@@ -205,7 +241,47 @@ def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Si
             return s.Needs(Fact.PEERS)
         if peers.pvs:
             return s.Blocked(Reason.WAITS_FOR_PEER)
-    return s.ReleasedWithDelete(claim)
+    return _before_a_wipe(facts, record) or s.ReleasedWithDelete(claim)
+
+
+def _only_held_what_is_back_with_its_claim(facts: VolumeFacts, pv: PersistentVolume) -> bool:
+    snapshot, record = facts.snapshot, facts.pv_record
+    if not pv.held or pv.deleting or not record or snapshot.identity_of(pv) in facts.missing:
+        return False
+    bound = (other for other in snapshot.pvs if other.uid == record.pv_uid and other.phase == "Bound")
+    return any(snapshot.identity_of(other) == snapshot.identity_of(pv) and not other.health for other in bound)
+
+
+def _wiped(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> s.Situation:
+    """A device is sampled now, so that a write between this and its next offer is noticed too."""
+    if facts.volume and facts.volume.kind == BLOCK and record.sample is None:
+        if isinstance(sample := fresh_sample(facts), s.Needs | s.Unsettled):
+            return sample
+        if isinstance(sample, Sample) and not offering.was_written(facts, record, sample):
+            return s.Sampled(record.origin, sample)
+    return _terminating(facts) if pv.deleting else s.Obsolete(Reason.WIPED)
+
+
+def _is_on_another_drive(facts: VolumeFacts, record: Record) -> bool:
+    """A copy of a filesystem has the UUID of its original, so only the drive tells that it is not the released one."""
+    volume = facts.volume
+    if not (volume and volume.kind != BLOCK and volume.device and volume.lies_on and record.lies_on):
+        return False
+    then, now = record.lies_on[0], volume.lies_on[0]
+    return facts.settings.verify_disk_identity and bool(lasting(then) and lasting(now)) and not resemble(then, now)
+
+
+def _before_a_wipe(facts: VolumeFacts, record: Record) -> s.Needs | s.Blocked | None:
+    """Searching other PVs is dear, so a volume that this ledger has wiped and served ever since is spared it."""
+    if record.origin is Origin.WIPED or isinstance(record.state, Wiping):
+        return None
+    if facts.fetched.searched is None:  # a hand-made PV that this finds at the path overlaps the volume
+        return s.Needs(Fact.SEARCHED)
+    if record.origin is Origin.BLANK:  # it came with no data that a PV of another node could be keeping
+        return None
+    if facts.fetched.other_pvs is None:
+        return s.Needs(Fact.OTHER_PVS)
+    return s.Blocked(Reason.WAITS_FOR_OTHER_PV) if facts.fetched.other_pvs else None
 
 
 def _released_but_other_volume(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:

@@ -47,24 +47,30 @@ def decide(situation: s.Situation, facts: VolumeFacts) -> tuple[Action, Record |
         case s.Untracked():
             assert facts.pv
             return Keep(identify=True), records.follow(record, facts.pv)
-        case s.BoundAndReplaced():
+        case s.BoundAndReplaced(sample):
             assert facts.pv
-            return Keep(identify=True), replace(records.follow(record, facts.pv), emptied=True)
-        case s.Contradicted(reason, claim):
+            return Keep(identify=True), replace(records.follow(record, facts.pv), emptied=True, sample=sample)
+        case s.BoundAndRestored():
+            assert record and facts.pv_record
+            return Keep(identify=True), records.restored(record, facts.pv_record)
+        case s.Sampled(origin, sample):
+            assert record
+            return Keep(), replace(record, origin=origin, sample=sample)
+        case s.Contradicted(reason, claim) | s.FreeWithData(reason, claim):
             return Hold(reason, claim), _held_under_this_pv(facts, claim)
         case s.ChangedWhileAway(claim, held):
             return _weigh_in_absence(facts, claim, held)
         case s.OtherVolumeAtPath(reason, claim, take_over):
             return Hold(reason, claim, identify=take_over), _held_under_this_pv(facts, claim) if take_over else None
-        case s.ReadyToOffer(unknown_data):
-            return Offer(unknown_data), record and records.offered(record)
+        case s.ReadyToOffer(origin, sample, unknown_data):
+            return Offer(unknown_data), record and replace(records.offered(record), origin=origin, sample=sample)
         case s.Unfit(reason):
             return Withdraw(reason), None
         case s.Obsolete(reason):
             return Withdraw(reason, routine=True), None
         case s.BoundButOtherVolume(claim):
             return Keep(), records.reachable_by(facts, claim)
-        case s.Available() | s.Bound() | s.Retained() | s.Unlabelled() | s.Terminating():
+        case s.Available() | s.BeingRead() | s.Bound() | s.Retained() | s.Unlabelled() | s.Terminating():
             return Keep(), None
         case s.Blocked(reason):
             return Keep(waiting_for=reason), None
@@ -78,9 +84,11 @@ def _publish_blank(facts: VolumeFacts, name: str) -> tuple[Action, Record | None
     A device would have to be read whole. A shared volume waits between the steps to see another node's PV.
     """
     if facts.settings.shared or (facts.volume and facts.volume.kind == BLOCK):
-        worth_recording = facts.record or facts.fetched.all_zero
-        return Publish(name, NOT_OFFERED), records.cleaned(records.publishing(facts, name)) if worth_recording else None
-    return Publish(name), records.offered(records.publishing(facts, name))
+        if not facts.record:
+            return Publish(name, NOT_OFFERED), None
+        record = records.cleaned(records.publishing(facts, name))
+        return Publish(name, NOT_OFFERED), records.found_blank(record) if facts.fetched.all_zero else record
+    return Publish(name), records.found_blank(records.offered(records.publishing(facts, name)))
 
 
 def _weigh_in_absence(facts: VolumeFacts, claim: ClaimRef, held: Reason | None) -> tuple[Action, Record]:

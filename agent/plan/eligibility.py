@@ -24,6 +24,8 @@ def withheld(facts: VolumeFacts) -> SkipReason | None:
         return SkipReason.UNHEALTHY if facts.entry.withheld is Withheld.FAILING else SkipReason.CORDONED
     if facts.entry and facts.pv is None and facts.entry.storage_class in facts.snapshot.config.paused:
         return SkipReason.CONFIG_REJECTED
+    if facts.entry and facts.entry.prepared and facts.entry.prepared.recovery_problem:
+        return rebuilding.withheld(facts) or SkipReason.NO_RECOVERY_KEY
     return rebuilding.withheld(facts)
 
 
@@ -52,18 +54,22 @@ def class_removed(facts: VolumeFacts) -> bool:
 
 
 def reason_to_hold_unknown_data(facts: VolumeFacts) -> Reason | None:
-    """For a volume that has data and no record. With no reason, it is offered with that data."""
+    """What this node alone can tell of a volume with unknown data."""
     settings, snapshot = facts.settings, facts.snapshot
     if is_a_slice(facts):
         return Reason.UNKNOWN_DATA_PREPARED
+    if facts.shares_drive_with:
+        return Reason.SHARES_DRIVE_WITH_DATA
     if missing_lookalikes(facts):
         return Reason.MAY_BE_MISSING_VOLUME
     if settings.shared:
         return Reason.UNKNOWN_DATA_SHARED
-    if settings.unknown_data == "Hold":
-        return Reason.UNKNOWN_DATA_CLASS_HOLDS
     if snapshot.lost_ledger:
         return Reason.UNKNOWN_DATA_LEDGER_LOST
-    if not settings.verify_disk_identity and any(r.path == facts.path for r in snapshot.history.volumes.values()):
+    if settings.unknown_data == "Hold":
+        return Reason.UNKNOWN_DATA_CLASS_HOLDS
+    own = facts.volume and facts.volume.identity
+    others = (record for identity, record in snapshot.history.volumes.items() if identity != own)
+    if not settings.verify_disk_identity and any(record.path == facts.path for record in others):
         return Reason.UNKNOWN_DATA_PATH_REUSED
     return None

@@ -8,7 +8,8 @@ from agent.config.model import ClassSettings, Config
 from agent.model.lifecycle import History, Record
 from agent.model.ownership import PvChange
 from agent.model.reasons import Skip
-from agent.model.volume import Entry, Volume
+from agent.model.sample import Sample
+from agent.model.volume import Entry, Marks, Volume
 from common.contract import names
 from common.contract.objects import Node, StorageClass
 from common.contract.volume import PersistentVolume
@@ -24,6 +25,9 @@ class Snapshot:
     history: History
     entries: Sequence[Entry]
     unlisted_folders: frozenset[str] = frozenset()  # host folders whose first listing is still under way
+    unreadable_folders: Mapping[str, str] = field(default_factory=dict)  # host folders, each with its problem
+    samples: Mapping[Marks, Sample] = field(default_factory=dict)  # the latest of each volume that should not change
+    attached_drives: frozenset[str] = frozenset()  # by the names of their LocalDrives
     unselected: Mapping[str, int] = field(default_factory=dict)  # devices that a rule left for having data, with sizes
     boot_id: str = ""
     pvs: Sequence[PersistentVolume] = ()  # on this node, ours or not
@@ -43,9 +47,12 @@ class Fact(Enum):
 
     BLANK = "blank"
     ALL_ZERO = "all_zero"
+    SAMPLE = "sample"
+    SIGNATURE = "signature"
     FREE_NAME = "free_name"
     LIVE_CLAIMS = "live_claims"
     PEERS = "peers"
+    OTHER_PVS = "other_pvs"
     SERVER_VERSION = "server_version"
     SEARCHED = "searched"
     RETAIN_STICKS = "retain_sticks"
@@ -65,11 +72,14 @@ class Fetched:
 
     blank: bool | Skip | None = None  # a Skip says why the volume could not be read
     all_zero: bool | Skip | None = None  # every byte of the device is zero
+    sample: Sample | Skip | None = None  # taken just now
+    signature: bool | Skip | None = None  # the device has a filesystem, a partition table or the like
     free_name: str | None = None  # a name for a new PV; empty if the server turned out to have a PV for this path
     live_claims: Mapping[str, str] | None = None  # of the record's and the PV's last claims: UID to the PV it names
     peers: Peers | None = None
+    other_pvs: tuple[PersistentVolume, ...] | None = None  # those of other agents that keep data on this disk
     server_version: int | None = None  # the PV's resource version on the server, or 0 if it is gone
-    searched: bool | None = None  # all PVs in the cluster have been searched for this node's
+    searched: bool | None = None  # the cluster's unlabelled PVs have been searched for this node's
     retain_sticks: bool | None = None  # the server would store the policy Retain if it were asked to
 
 
@@ -86,7 +96,10 @@ class VolumeFacts:
     pv_record: Record | None = None  # of the volume that the PV stands for, which is usually the same
     misplaced: bool = False  # the PV's path is outside its class's folder
     overlaps: str = ""  # the host path of an overlapping volume that has more to lose
-    siblings: tuple[PersistentVolume, ...] = ()  # other PVs of this node that stand for the volume at this path
+    # The missing used volumes that are a part of the one at this path, or that it is a part of.
+    shares_drive_with: Mapping[str, Record] = field(default_factory=dict)
+    siblings: tuple[PersistentVolume, ...] = ()  # the node's other PVs for this volume, or for one of those
+    last_sample: Sample | None = None  # as the last scan found it
     missing: Mapping[str, Record] = field(default_factory=dict)  # the node's used volumes that no entry leads to
     fetched: Fetched = Fetched()
 

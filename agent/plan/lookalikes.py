@@ -1,14 +1,14 @@
 """A used volume can come back with all its marks changed, as when a virtual machine moves, and then seems new."""
 
-from agent.model.lifecycle import Record
+from agent.model.lifecycle import Origin, Record
 from agent.model.marks import as_mark, resemble
 from agent.model.volume import Volume, capacity
 from agent.plan.facts import VolumeFacts
 
 
 def missing_lookalikes(facts: VolumeFacts) -> list[Record]:
-    """The used volumes that are missing, and that the unrecorded one at this path may be."""
-    if facts.record or not facts.volume:
+    """The used volumes that are missing, and that the unknown one at this path may be."""
+    if not facts.volume or (facts.record and (facts.record.has_data or facts.record.origin is not Origin.UNKNOWN)):
         return []
     return [record for identity, record in facts.missing.items() if _may_be(identity, record, facts.volume)]
 

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from agent.model.marks import merged
-from agent.model.naming import shared_disk_label
+from agent.model.marks import lasting, merged
+from agent.model.naming import mark_label, shared_disk_label
 from agent.model.reasons import Reason
-from agent.model.volume import capacity
+from agent.model.volume import BLOCK, capacity
 from agent.plan import class_defaults, messages
 from agent.plan.actions import Hold, Keep, Offer, Publish, Step
 from agent.plan.facts import VolumeFacts
+from agent.plan.health import health, replaced_disk, why_recoverable
 from agent.plan.spec import immutable_fields, spec_hash
 from agent.plan.stamps import stamp_for, stamped_as_retained
 from common.contract import names
@@ -43,6 +44,8 @@ def new_pv(step: Step, publish: Publish) -> Json:
         annotations[names.HELD] = messages.held(publish.held, facts, publish.name)
         assert step.record
         annotations |= {names.HELD_FOR: claim.uid, names.LAST_CLAIM: step.record.stamp}
+    else:
+        annotations[names.UNSTAMPED] = "true"
     owned = snapshot.config.set_owner and policy == "Delete"
     return {
         "apiVersion": "v1",
@@ -94,6 +97,11 @@ def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_sav
         )
         owned = facts.snapshot.config.set_owner
 
+    if names.LAST_CLAIM in annotations:
+        annotations[names.UNSTAMPED] = None
+    elif names.LAST_CLAIM not in pv.annotations:
+        annotations[names.UNSTAMPED] = "true"
+
     metadata: Json = {
         "labels": {key: value for key, value in labels.items() if pv.labels.get(key) != value},
         "annotations": {key: value for key, value in annotations.items() if pv.annotations.get(key) != value},
@@ -110,7 +118,13 @@ def _bookkeeping(step: Step, pv: PersistentVolume, identify: bool) -> tuple[Chan
     """The labels and annotations that every PV of ours has, in any phase."""
     facts, node = step.facts, step.facts.snapshot.node
     labels: Changes = {names.NODE: names.label_value(node.name)}
-    annotations: Changes = {names.NODE_NAME: node.name, names.HEALTH: str(messages.health(step)) or None}
+    problem = health(step)
+    annotations: Changes = {
+        names.NODE_NAME: node.name,
+        names.HEALTH: str(problem) or None,
+        names.RECOVERABLE: why_recoverable(step, problem) or None,
+        names.REPLACED_DISK: replaced_disk(step),
+    }
     # A webhook may have removed `held-for`, and then the stamp tells whom the hold was for.
     held_for = pv.annotations.get(names.HELD_FOR) or (stamped_as_retained(pv) and pv.claim_uid)
     if names.HELD in pv.annotations and pv.claim_uid == held_for and pv.policy == "Retain":
@@ -127,6 +141,9 @@ def _bookkeeping(step: Step, pv: PersistentVolume, identify: bool) -> tuple[Chan
             annotations[names.MARKS] = described[names.MARKS]
         if pv.phase == "Bound" and facts.entry and facts.entry.looks_blank is not None:
             annotations[names.DATA_SEEN] = None if facts.entry.looks_blank else facts.snapshot.boot_id
+    # A PV with two disks has no label for either, so that a search for each of them finds it by its annotations.
+    identity = annotations.get(names.DISK) or pv.annotations.get(names.DISK)
+    labels[names.DISK] = mark_label(identity) if identity and not annotations[names.REPLACED_DISK] else None
     if not pv.claim_uid:
         annotations[names.DATA_SEEN] = None
     return labels, annotations
@@ -163,8 +180,11 @@ def _config_labels(facts: VolumeFacts) -> dict[str, str]:
 def _own_labels(facts: VolumeFacts) -> dict[str, str]:
     """An empty value is a label that the PV should not have."""
     assert facts.volume
-    drive = facts.volume.drive
+    volume, drive = facts.volume, facts.volume.drive
+    under_mount = volume.lies_on[0] if volume.kind != BLOCK and volume.device and volume.lies_on else ()
     return {
+        names.DISK: mark_label(volume.identity),
+        names.DEVICE: mark_label(max(lasting(under_mount) or under_mount)) if under_mount else "",
         names.NODE: names.label_value(facts.snapshot.node.name),
         names.SHARED_DISK: shared_disk_label(facts.volume.identity) if facts.settings.shared else "",
         names.KIND: _as_label(drive.kind),

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from agent.model.lifecycle import History, Record
-from agent.model.marks import KnownVolumes
+from agent.model.marks import KnownVolumes, agree
 from agent.model.ownership import labelled_for, pinned_to, published_on
-from agent.model.volume import Entry
+from agent.model.volume import Entry, Volume
 from agent.plan.facts import Snapshot, VolumeFacts
 from agent.plan.overlaps import mark_overlaps
 from common.contract.volume import PersistentVolume
@@ -59,9 +59,13 @@ def pair(snapshot: Snapshot, records: Mapping[str, Record]) -> list[VolumeFacts]
     present = {entry.volume.identity for entry in snapshot.entries if entry.volume}
     missing = {identity: record for identity, record in records.items() if record.has_data and identity not in present}
 
+    shares_drive = _shares_drive(missing)
+
     def facts(path: str, entry: Entry | None, pv: PersistentVolume | None) -> VolumeFacts:
         identity = entry.volume.identity if entry and entry.volume else None
         settings = snapshot.config.classes.get(pv.storage_class) if pv else None
+        shared_with = shares_drive(entry.volume) if entry and entry.volume else {}
+        siblings = (other for each in (identity, *shared_with) if each for other in pvs_of[each] if other is not pv)
         return VolumeFacts(
             snapshot=snapshot,
             path=path,
@@ -71,7 +75,9 @@ def pair(snapshot: Snapshot, records: Mapping[str, Record]) -> list[VolumeFacts]
             record=records.get(identity) if identity else None,
             pv_record=records.get(snapshot.identity_of(pv)) if pv else None,
             misplaced=settings is not None and all(posixpath.dirname(path) != s.host_dir for s in settings.sources),
-            siblings=tuple(other for other in pvs_of[identity] if other is not pv) if identity else (),
+            shares_drive_with=shared_with,
+            siblings=tuple(siblings),
+            last_sample=snapshot.samples.get(entry.volume.marks) if entry and entry.volume else None,
             missing=missing,
         )
 
@@ -85,3 +91,28 @@ def pair(snapshot: Snapshot, records: Mapping[str, Record]) -> list[VolumeFacts]
     paired = {id(each.entry) for each in volumes}
     volumes += [facts(entry.host_path, entry, None) for entry in snapshot.entries if id(entry) not in paired]
     return mark_overlaps(volumes)
+
+
+def _shares_drive(missing: Mapping[str, Record]) -> Callable[[Volume], dict[str, Record]]:
+    """Finds the missing volumes whose data a volume would show, as a device shows that of a filesystem on it."""
+    with_mark: dict[str, set[str]] = defaultdict(set)
+    for identity, record in missing.items():
+        for marks in (record.marks, *record.lies_on):
+            for mark in marks:
+                with_mark[mark].add(identity)
+
+    def find(volume: Volume) -> dict[str, Record]:
+        near = {each for marks in (volume.marks, *volume.lies_on) for mark in marks for each in with_mark.get(mark, ())}
+        return {
+            identity: missing[identity]
+            for identity in sorted(near)
+            if lies_in(missing[identity], volume)
+            or any(agree(missing[identity].marks, each) for each in volume.lies_on)
+        }
+
+    return find
+
+
+def lies_in(record: Record, volume: Volume) -> bool:
+    """Whether all of the recorded volume is on that one."""
+    return any(agree(marks, volume.marks) for marks in record.lies_on)

@@ -1,6 +1,6 @@
 """Which free volumes are kept off the market because their class's `prepare` has changed."""
 
-from agent.model.lifecycle import Clean, Offered, Record
+from agent.model.lifecycle import Clean, Offered, Origin, Record
 from agent.model.reasons import SkipReason
 from agent.plan.facts import VolumeFacts
 from common.contract.volume import PersistentVolume
@@ -10,8 +10,8 @@ def is_free(record: Record | None, pv: PersistentVolume | None) -> bool:
     """Whether no claim has the volume, and none can have left anything on it."""
     if pv and not pv.unclaimed:
         return False
-    if pv and record and record.retain and not record.last_wipe:
-        return False  # it may be a held volume that an operator has handed on with its data
+    if record and record.origin is Origin.HANDED_ON:
+        return False
     return record is None or (isinstance(record.state, (Clean, Offered) if pv else Clean) and not record.claims)
 
 

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
-from agent.model.lifecycle import Clean, Offered, Record, Retention, Used, Wiped, WipeDue, Wiping
+from agent.model.lifecycle import Clean, Offered, Origin, Record, Retention, Used, Wiped, WipeDue, Wiping
 from agent.model.marks import merged
+from agent.model.sample import Sample
+from agent.model.volume import BLOCK
 from agent.model.wipe import WipeRequest
 from agent.plan.class_defaults import operator_retained
 from agent.plan.evidence import Evidence, restored_after_wipe, weigh
 from agent.plan.facts import VolumeFacts
-from agent.plan.stamps import least_serial, says_retain, stamp_for, stamp_on, stamped_as_retained
+from agent.plan.stamps import claim_in, least_serial, says_retain, stamp_for, stamp_on, stamped_as_retained
 from common.contract import names
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 
@@ -20,9 +22,16 @@ def follow(record: Record | None, pv: PersistentVolume) -> Record:
         pv = replace(pv, policy="Retain")  # so that whoever has lifted that is weighed, as if the ledger had known it
     emptied = record is not None and restored_after_wipe(record, pv)
     after = replace(before, serial=max(before.serial, least_serial(pv)), emptied=emptied)
-    if record and weigh(record, pv) in (Evidence.FROM_THE_PAST, Evidence.CLAIM_IN_DOUBT):
+    from_the_past = record is not None and weigh(record, pv) in (Evidence.FROM_THE_PAST, Evidence.CLAIM_IN_DOUBT)
+    # Without a new serial after Retain is lifted, setting it again would bring back a stamp that has been used.
+    retain_lifted = says_retain(before.stamp) and claim_in(before.stamp) == pv.claim_uid and pv.policy != "Retain"
+    if from_the_past or retain_lifted:
         after = _with_next_serial(after)
     after = _claimed(after, pv, pv.claim) if pv.claim and pv.claim_uid else _not_claimed(after, pv)
+    if before.has_data and not pv.claim_uid:  # a PV from the past is followed only if its volume is blank
+        after = found_blank(after) if from_the_past else replace(after, origin=Origin.HANDED_ON, sample=None)
+    elif emptied and from_the_past:
+        after = replace(after, sample=before.sample)  # the claim is back, and has written nothing yet
     after = replace(after, path=pv.path, pv_name=pv.name, pv_uid=pv.uid, size=after.size or pv.capacity)
     return replace(after, version=pv.version) if after != before or pv.version < before.version else before
 
@@ -81,7 +90,13 @@ def cleaned(record: Record) -> Record:
 
 def withheld(record: Record, facts: VolumeFacts) -> Record:
     """If it was found blank, nothing of any claim's is left to keep its drive from being retired."""
-    return replace(cleaned(record), claims=() if facts.fetched.blank is True else record.claims)
+    if facts.fetched.blank is not True:
+        return cleaned(record)
+    return replace(found_blank(cleaned(record)), claims=())
+
+
+def found_blank(record: Record) -> Record:
+    return replace(record, origin=Origin.WIPED if record.last_wipe else Origin.BLANK, sample=Sample())
 
 
 def offered(record: Record) -> Record:
@@ -96,7 +111,15 @@ def publishing(facts: VolumeFacts, pv_name: str) -> Record:
 def held(record: Record, claim: ClaimRef) -> Record:
     """Saved before the hold is sent, so that the volume counts as held whatever the server makes of it."""
     state = Used(claim=claim, retention=Retention.REQUESTED)
-    return replace(record.become(state), stamp=stamp_for(claim.uid, "Retain", record.serial))
+    stamp = stamp_for(claim.uid, "Retain", record.serial)
+    return replace(record.become(state), stamp=stamp, origin=Origin.UNKNOWN, sample=None, lies_on=())
+
+
+def restored(original: Record, replacement: Record) -> Record:
+    """The original takes over all that was learned of the PV while that stood for the replacement."""
+    serial = max(original.serial, replacement.serial)
+    of_pv = {name: getattr(replacement, name) for name in ("path", "pv_name", "pv_uid", "version", "stamp")}
+    return replace(original.become(replacement.state), serial=serial, emptied=False, sample=None, **of_pv)
 
 
 def held_against_its_pv(record: Record, claim: ClaimRef) -> Record:
@@ -107,7 +130,7 @@ def held_against_its_pv(record: Record, claim: ClaimRef) -> Record:
 
 def wipe_begun(record: Record, claim: ClaimRef, pv_deleted: bool) -> Record:
     """Half a wipe can make a device look blank, so from here on the volume counts as written until one finishes."""
-    return record.become(Wiping(claim=claim, pv_deleted=pv_deleted)).with_claim(claim)
+    return replace(record.become(Wiping(claim=claim, pv_deleted=pv_deleted)), sample=None).with_claim(claim)
 
 
 def asks_for(record: Record, request: WipeRequest) -> bool:
@@ -120,7 +143,9 @@ def wipe_finished(record: Record, request: WipeRequest, result: str) -> Record:
     if not asks_for(record, request) or not set(record.claims) <= {request.claim, *request.earlier_claims}:
         return record
     pv_is_gone = isinstance(record.state, Wiping) and record.state.pv_deleted
-    record = replace(record.become(Wiped(claim=request.claim, last_wipe=result)), claims=(), had_signature=False)
+    record = record.become(Wiped(claim=request.claim, last_wipe=result))
+    sample = None if request.kind == BLOCK else Sample()
+    record = replace(record, claims=(), had_signature=False, origin=Origin.WIPED, sample=sample)
     return cleaned(record) if pv_is_gone else record
 
 
@@ -134,14 +159,19 @@ def seen(record: Record, facts: VolumeFacts) -> Record:
     if looks_blank is None and isinstance(facts.fetched.blank, bool):
         looks_blank = facts.fetched.blank
     had_signature = record.has_data and (record.had_signature if looks_blank is None else not looks_blank)
-    if (marks, facts.volume.size, had_signature) == (record.marks, record.size, record.had_signature):
+    # Once a volume is released, the drive that it was on has to be remembered until its wipe. A slice's group has that.
+    released = record.has_data and (facts.pv is None or facts.pv.released)
+    is_slice = facts.entry.prepared and facts.entry.prepared.slice
+    lies_on = record.lies_on if is_slice or (released and record.lies_on) else facts.volume.lies_on
+    found = (marks, facts.volume.size, had_signature, lies_on)
+    if found == (record.marks, record.size, record.had_signature, record.lies_on):
         return record
-    return replace(record, marks=marks, size=facts.volume.size, had_signature=had_signature)
+    return replace(record, marks=marks, size=facts.volume.size, had_signature=had_signature, lies_on=lies_on)
 
 
 def used_by_others(facts: VolumeFacts, claim: ClaimRef | None) -> Record:
     """The record of a volume that is under a PV that the agent does not manage: a hand-made one, or another node's."""
-    record = publishing(facts, facts.pv.name if facts.pv else "")
+    record = replace(publishing(facts, facts.pv.name if facts.pv else ""), origin=Origin.UNKNOWN, sample=None)
     if claim:
         return record.become(Used(claim=claim)).with_claim(claim)
     # Another node offers a shared volume only when it is clean. A hand-made PV tells nothing of the kind.
@@ -152,4 +182,4 @@ def reachable_by(facts: VolumeFacts, claim: ClaimRef) -> Record:
     """The claim's next pod gets the volume that is at its PV's path now, so no other PV or wipe speaks for its data."""
     record = facts.record or Record(state=Clean(), path=facts.path)
     state = Used(claim=record.claim or claim, retention=record.retention)
-    return replace(record.become(state), pv_name="", pv_uid="").with_claim(claim)
+    return replace(record.become(state), pv_name="", pv_uid="", sample=None).with_claim(claim)

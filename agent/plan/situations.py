@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from agent.model.lifecycle import Origin
 from agent.model.reasons import Reason, SkipReason
+from agent.model.sample import Sample
 from agent.plan.facts import Fact
 from common.contract.volume import ClaimRef
 
@@ -45,7 +47,7 @@ class Blank:
 
 @dataclass(frozen=True)
 class Offerable:
-    """It is not blank, but it was wiped or never bound, or its class allows data that the agent knows nothing of."""
+    """It is not blank, but it was free before, or its class allows data that the agent knows nothing of."""
 
     pv_name: str
 
@@ -119,7 +121,29 @@ class Available:
 class ReadyToOffer:
     """The PV was created set aside, and the second step is due."""
 
-    unknown_data: bool
+    origin: Origin
+    sample: Sample | None
+    unknown_data: bool = False
+
+
+class BeingRead:
+    """The PV is set aside until all of its device has been read as zero."""
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The PV stays as it is, and the ledger has something new to keep about its volume's contents."""
+
+    origin: Origin
+    sample: Sample | None
+
+
+@dataclass(frozen=True)
+class FreeWithData:
+    """The PV is on offer or about to be, and its volume has data that nobody allowed it to have."""
+
+    reason: Reason
+    claim: ClaimRef
 
 
 @dataclass(frozen=True)
@@ -143,8 +167,15 @@ class Bound:
     pass
 
 
+@dataclass(frozen=True)
 class BoundAndReplaced:
     """A blank volume has taken the place of the PV's own."""
+
+    sample: Sample
+
+
+class BoundAndRestored:
+    """The PV's own volume has taken its place back from a replacement that nobody wrote to."""
 
 
 @dataclass(frozen=True)
@@ -203,10 +234,14 @@ Situation = (
     | ChangedWhileAway
     | Available
     | ReadyToOffer
+    | BeingRead
+    | Sampled
+    | FreeWithData
     | Unfit
     | Obsolete
     | Bound
     | BoundAndReplaced
+    | BoundAndRestored
     | BoundButOtherVolume
     | OtherVolumeAtPath
     | Retained

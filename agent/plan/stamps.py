@@ -18,7 +18,8 @@ def stamp_for(claim_uid: str, policy: str, serial: int) -> str:
 
 
 def stamp_on(pv: PersistentVolume) -> str:
-    return pv.annotations.get(names.LAST_CLAIM, "")
+    """`kubectl apply` of a manifest from before the first stamp leaves the stamp, but brings `unstamped` back."""
+    return "" if names.UNSTAMPED in pv.annotations else pv.annotations.get(names.LAST_CLAIM, "")
 
 
 def claim_in(stamp: str) -> str:

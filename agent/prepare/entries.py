@@ -1,14 +1,14 @@
 """Adds to the entries what a scan of the folders cannot tell: why a slice is not there, and what is out of date."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from agent.model.group import Prepared, Slice, Stage
 from agent.model.marks import as_mark
 from agent.model.reasons import Skip, SkipReason
 from agent.model.volume import Entry
 from agent.prepare.facts import GroupFacts, NodeFacts, SliceState, source_of
-from agent.prepare.plan import is_being_rekeyed, is_outdated
+from agent.prepare.plan import is_being_rekeyed, is_outdated, unchecked
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,7 +17,6 @@ class Standing:
 
     facts: GroupFacts
     problem: Skip | None = None  # why it stays inactive. With none, it is about to be active
-    key_problems: Mapping[int, str] = field(default_factory=dict)
     closing: bool = False  # the last checks before it is taken down are under way
 
 
@@ -59,20 +58,25 @@ def _slices(node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str
     name, number, settings = source
     paths = tuple(group.host_path(volume.number) for volume in group.slices) if is_outdated(node, group) else ()
     too_weak = bool(settings.prepare and settings.prepare.encrypt and not group.layout.encrypt)
+    waiting_for_check = unchecked(node, standing.facts)
     for volume in group.slices:
         link, host_path = group.link_name(volume.number), group.host_path(volume.number)
         bare = Entry(
             storage_class=name, source=number, name=link, host_path=host_path, path=f"{settings.folder}/{link}"
         )
-        key_problem = standing.key_problems.get(volume.number, "")
         entry = _slice(node, standing, volume, bare, scanned.get((name, host_path)))
-        yield replace(
-            entry, prepared=Prepared(slice=volume, key_problem=key_problem, rebuilt_with=paths, too_weak=too_weak)
-        )
+        prepared = Prepared(slice=volume, rebuilt_with=paths, too_weak=too_weak)
+        if (check := standing.facts.key_checks.get(volume.number)) and not is_being_rekeyed(node, volume):
+            prepared = replace(prepared, key_problem=check.problem, recovery_problem=check.recovery_problem)
+        elif volume.number in waiting_for_check and standing.problem:
+            prepared = replace(prepared, recovery_problem=standing.problem.problem)
+        elif volume.number in waiting_for_check and not (entry.fault or entry.skip):
+            entry = replace(entry, pending=True)
+        yield replace(entry, prepared=prepared)
 
 
 def _slice(node: NodeFacts, standing: Standing, volume: Slice, bare: Entry, scanned: Entry | None) -> Entry:
-    state = standing.facts.slices[volume.number]
+    state, check = standing.facts.slices[volume.number], standing.facts.key_checks.get(volume.number)
     if scanned and (
         scanned.host_path in node.others_paths or (scanned.skip and scanned.skip.reason is SkipReason.PATTERN)
     ):
@@ -84,9 +88,11 @@ def _slice(node: NodeFacts, standing: Standing, volume: Slice, bare: Entry, scan
     if state is SliceState.OPEN and scanned and (scanned.volume.marks == marks if scanned.volume else scanned.fault):
         return scanned
     # A volume that is locked, or closed for a new key, is still itself, and can be held or wiped.
-    stays_closed = volume.number in standing.key_problems or is_being_rekeyed(node, volume)
+    stays_closed = (state is SliceState.CLOSED and check and check.problem) or is_being_rekeyed(node, volume)
     if stays_closed and (logical := standing.facts.logical_volumes.get(volume.number)):
         return replace(bare, volume=replace(logical, identity=volume.identity, marks=marks, size=volume.size))
+    if state is SliceState.CLOSED and check and check.recovery_problem:
+        return replace(bare, skip=Skip(SkipReason.PREPARING, check.recovery_problem))
     if standing.problem and (state is not SliceState.OPEN or volume.number in standing.facts.misleading):
         return replace(bare, skip=standing.problem)
     return replace(bare, pending=True)

@@ -8,6 +8,7 @@ from agent.config.model import ClassSettings, Config, sources
 from agent.model.group import Group, Member
 from agent.model.lifecycle import History
 from agent.model.volume import Marks, Volume
+from common.contract import names
 from common.contract.volume import PersistentVolume
 
 
@@ -46,12 +47,24 @@ class SliceState(Enum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class KeyCheck:
+    """What was last found of an encrypted slice's keys. It holds while the first two fields do."""
+
+    version: tuple[int, ...]  # of its key file
+    wants_recovery: bool | None  # None if no class says
+    at: float
+    problem: str = ""  # why it would not open after a reboot
+    recovery_problem: str = ""  # why it would not open on a node that has lost its state folder
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class GroupFacts:
     group: Group
     members: Sequence[MemberFacts]
     slices: Sequence[SliceState] = ()
-    keyless: Collection[int] = ()  # the numbers of the closed slices that have no key file
-    misleading: Collection[int] = ()  # those whose node under /dev/mapper leads elsewhere, or is missing
+    key_checks: Mapping[int, KeyCheck] = field(default_factory=dict)  # those that still hold, by the slice's number
+    misleading: Collection[int] = ()  # the slices whose node under /dev/mapper leads elsewhere, or is missing
+    busy_replacements: Collection[int] = ()  # those that took a bound PV's path while blank, and that a pod has open
     logical_volumes: Mapping[int, Volume] = field(default_factory=dict)  # under the encrypted ones, if active
 
     @property
@@ -84,15 +97,26 @@ class Pool:
 class NodeFacts:
     config: Config
     history: History
+    now: float = 0
     pvs: Sequence[PersistentVolume] = ()
     groups: Mapping[str, GroupFacts] = field(default_factory=dict)
     pools: Sequence[Pool] = ()
     unrecorded: Sequence[Group] = ()  # this agent's own, as their drives describe them, that the ledger lacks
     reading: bool = False  # a drive has yet to tell whether it is in such a group
     others_paths: Collection[str] = ()  # the entries in the classes' folders that are not links to slices
+    slice_links: Mapping[str, str] = field(default_factory=dict)  # those that are: host path to the mapping's name
+
+    def identity_of(self, pv: PersistentVolume) -> str:
+        return pv.annotations.get(names.DISK) or self.history.pvs.get(pv.uid, "")
 
 
 def source_of(config: Config, group: Group) -> tuple[str, int, ClassSettings] | None:
     """The class and the folder that the group's volumes are in."""
     found = (each for each in sources(config.classes) if each[2].host_dir == group.host_dir)
-    return next((each for each in found if each[2].includes(group.link_name(0))), None)
+    return next((each for each in found if each[2].includes(f"{group.stem}-0")), None)
+
+
+def wants_recovery(config: Config, group: Group) -> bool | None:
+    """None if the group's class is gone or no longer prepares drives. Its key slots then stay as they are."""
+    source = source_of(config, group)
+    return source[2].prepare.recovery_key if source and source[2].prepare else None

@@ -1,7 +1,6 @@
 """Where the state of groups becomes sentences, for verdicts, Events and `--check`. No decision reads them."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 from agent.config.model import MOST_SLICES
 from agent.model.group import Group, Stage
@@ -12,6 +11,7 @@ from common.runtime.units import format_bytes
 
 CANNOT = {
     Action.ACTIVATE: "cannot be activated",
+    Action.CHECK_KEYS: "cannot have its keys checked",
     Action.RECOVER: "was left half built, and cannot be undone",
     Action.GIVE_UP: "is not taken down",
     Action.REMOVE: "cannot be taken down",
@@ -78,7 +78,3 @@ def membership(group: Group, share_done: float | None) -> str:
 
 def outdated(drives: Collection[str], in_use: Collection[str]) -> str:
     return f"prepare has changed, and applies to {', '.join(drives)} once these are free: {', '.join(in_use)}"
-
-
-def key_problem(key_file: Path, refusal: str) -> str:
-    return f"its key {key_file} " + (f"does not open it ({refusal})" if refusal else "is missing")

@@ -3,22 +3,33 @@
 import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from agent.config.model import Config, sources
-from agent.host import luks, lvm, mappings, tools
+from agent.host import device_mapper, luks, lvm, mappings, tools
 from agent.host.devices import HostDevices
 from agent.host.identify import as_volume
 from agent.host.selection.checks import activity
 from agent.host.selection.selector import Selection
 from agent.host.sysfs import BlockDevice, attribute
-from agent.model.group import MAPPER, MAPPING_PREFIX, Group, Member, Stage
+from agent.model.group import MAPPER, MAPPING_PREFIX, Group, Member, Slice, Stage
 from agent.model.lifecycle import History
 from agent.model.marks import agree
 from agent.model.volume import Entry
-from agent.prepare.facts import Device, GroupFacts, MemberFacts, NodeFacts, Pool, Presence, SliceState
+from agent.prepare.facts import (
+    Device,
+    GroupFacts,
+    KeyCheck,
+    MemberFacts,
+    NodeFacts,
+    Pool,
+    Presence,
+    SliceState,
+    wants_recovery,
+)
 from common.contract.volume import PersistentVolume
 from common.runtime.clock import Clock
 from common.runtime.tasks import Late, Tasks
@@ -44,6 +55,8 @@ class _Remembered(Generic[T]):
 
 class Observer:
     def __init__(self, clock: Clock, wake: Callable[[], None], state_dir: Path, node_name: str) -> None:
+        self.key_checks: dict[str, KeyCheck] = {}  # by the slice's identity
+        self._clock = clock
         self._state_dir = state_dir
         self._node_name = node_name
         self._contents: _Remembered[lvm.Contents] = _Remembered(clock, wake)
@@ -79,12 +92,20 @@ class Observer:
         read = {name: answers[key] for name, key in keys.items()}
         unrecorded, reading = self._unrecorded(config, selection, read, {member.label for member in members})
         found, slow = mappings.read_mappings(), host.slow or _SLOW in read.values()
+        slices = {volume.identity for group in history.groups.values() for volume in group.slices}
+        self.key_checks = {identity: check for identity, check in self.key_checks.items() if identity in slices}
+        linked = {entry.host_path: slice_at(entry.path) for entry in entries if os.path.lexists(entry.path)}
         return NodeFacts(
             config=config,
             history=history,
+            now=self._clock.monotonic(),
             pvs=pvs,
             groups={
-                name: self._group(group, [_find(each, host, drives, read, slow) for each in group.members], host, found)
+                name: replace(
+                    _group(group, [_find(each, host, drives, read, slow) for each in group.members], host, found),
+                    key_checks=self._key_checks(config, group),
+                    busy_replacements=[each.number for each in group.slices if _is_busy(each, history, found)],
+                )
                 for name, group in history.groups.items()
             },
             pools=[
@@ -100,9 +121,8 @@ class Observer:
             ],
             unrecorded=[group for group in unrecorded if group.name not in history.groups],
             reading=reading or slow or selection.slow,
-            others_paths={
-                entry.host_path for entry in entries if os.path.lexists(entry.path) and not leads_to_a_slice(entry.path)
-            },
+            others_paths={path for path, name in linked.items() if not name},
+            slice_links={path: name for path, name in linked.items() if name},
         )
 
     def _unrecorded(
@@ -126,34 +146,50 @@ class Observer:
         groups.sort(key=lambda group: group.stage is Stage.BUILDING)  # it is ready only if all its drives say so
         return list({group.name: group for group in groups}.values()), _SLOW in reports.values()
 
-    def _group(
-        self, group: Group, members: list[MemberFacts], host: HostDevices, found: Mapping[str, mappings.Mapping]
-    ) -> GroupFacts:
-        states, keyless, misleading, volumes = [], set(), set(), {}
-        devices = {device.number: device for device in host.devices}
-        for volume in group.slices:
-            logical, top = found.get(volume.logical_name), found.get(volume.name)
-            top = top if top and top.uuid == volume.uuid else None
-            if not logical or logical.uuid != volume.logical_uuid or 0 in logical.lower:
-                states.append(SliceState.INACTIVE)
-            else:
-                states.append(SliceState.OPEN if top else SliceState.CLOSED)
-                if volume.encrypted and logical.number in devices:
-                    volumes[volume.number] = as_volume(devices[logical.number])
-            if volume.encrypted and not top and not luks.key_file(self._state_dir, volume).exists():
-                keyless.add(volume.number)
-            if mappings.node_number(volume.name) != (top.number if top else 0):
-                misleading.add(volume.number)
-        return GroupFacts(
-            group=group, members=members, slices=states, keyless=keyless, misleading=misleading, logical_volumes=volumes
-        )
+    def _key_checks(self, config: Config, group: Group) -> dict[int, KeyCheck]:
+        wanted = wants_recovery(config, group)
+        return {
+            volume.number: check
+            for volume in group.slices
+            if (check := self.key_checks.get(volume.identity))
+            if (check.version, check.wants_recovery) == (luks.key_version(self._state_dir, volume), wanted)
+        }
 
 
-def leads_to_a_slice(path: str) -> bool:
+def slice_at(path: str) -> str:
+    """The name of the agent's mapping that the link at that path names, or nothing."""
     try:
-        return os.readlink(path).startswith(f"{MAPPER}/{MAPPING_PREFIX}")
+        target = os.readlink(path)
     except OSError:
-        return False
+        return ""
+    return target.removeprefix(f"{MAPPER}/") if target.startswith(f"{MAPPER}/{MAPPING_PREFIX}") else ""
+
+
+def _group(
+    group: Group, members: list[MemberFacts], host: HostDevices, found: Mapping[str, mappings.Mapping]
+) -> GroupFacts:
+    states, misleading, volumes = [], set(), {}
+    devices = {device.number: device for device in host.devices}
+    for volume in group.slices:
+        logical, top = found.get(volume.logical_name), found.get(volume.name)
+        top = top if top and top.uuid == volume.uuid else None
+        if not logical or logical.uuid != volume.logical_uuid or 0 in logical.lower:
+            states.append(SliceState.INACTIVE)
+        else:
+            states.append(SliceState.OPEN if top else SliceState.CLOSED)
+            if volume.encrypted and logical.number in devices:
+                volumes[volume.number] = as_volume(devices[logical.number])
+        if mappings.node_number(volume.name) != (top.number if top else 0):
+            misleading.add(volume.number)
+    return GroupFacts(group=group, members=members, slices=states, misleading=misleading, logical_volumes=volumes)
+
+
+def _is_busy(volume: Slice, history: History, found: Mapping[str, mappings.Mapping]) -> bool:
+    record, mapping = history.volumes.get(volume.identity), found.get(volume.name)
+    try:
+        return bool(record and record.is_unwritten_replacement and mapping and device_mapper.open_count(mapping.number))
+    except OSError:
+        return True  # the next pass finds out
 
 
 def _drives(host: HostDevices, members: Sequence[Member], in_use: Sequence[BlockDevice]) -> list[BlockDevice]:

@@ -16,12 +16,15 @@ from agent.prepare.layout import Cut, cut, fits, layout_of
 from common.contract import names
 from common.contract.drive import DriveHealth
 
+CHECK_KEYS_EVERY = 3600.0  # so that a Secret that was deleted is made again, and every volume gets its new key
+
 
 class Action(Enum):
     SERVE = auto()
     WAIT = auto()  # a drive is slow to answer
     LEAVE = auto()  # it lacks a member
     ACTIVATE = auto()
+    CHECK_KEYS = auto()
     RECOVER = auto()  # its building was cut short, and is finished or undone
     GIVE_UP = auto()  # the last checks, after which its stage is REMOVING
     REMOVE = auto()
@@ -44,9 +47,18 @@ def plan_group(node: NodeFacts, facts: GroupFacts) -> Action:
             is_withdrawn(node, facts.group) or is_beyond_repair(node, facts)
         )
         return Action.GIVE_UP if given_up and facts.drives else Action.LEAVE
+    return _plan_complete_group(node, facts)
+
+
+def _plan_complete_group(node: NodeFacts, facts: GroupFacts) -> Action:
+    """A check of keys that keeps finding a problem comes last, so that it holds up nothing else."""
     if to_activate(node, facts):
         return Action.ACTIVATE
-    return Action.GIVE_UP if is_due_to_go(node, facts) else Action.SERVE
+    if unchecked(node, facts):
+        return Action.CHECK_KEYS
+    if is_due_to_go(node, facts):
+        return Action.GIVE_UP
+    return Action.CHECK_KEYS if to_check(node, facts) else Action.SERVE
 
 
 def is_due_to_go(node: NodeFacts, facts: GroupFacts) -> bool:
@@ -65,10 +77,28 @@ def to_activate(node: NodeFacts, facts: GroupFacts) -> list[int]:
     return [
         volume.number
         for volume, state in zip(facts.group.slices, facts.slices, strict=True)
-        for can_be_opened in [state is SliceState.CLOSED and volume.number not in facts.keyless]
-        if state is SliceState.INACTIVE
-        or ((can_be_opened or volume.number in facts.misleading) and not is_being_rekeyed(node, volume))
+        if state is SliceState.INACTIVE or (volume.number in facts.misleading and not is_being_rekeyed(node, volume))
     ]
+
+
+def to_check(node: NodeFacts, facts: GroupFacts) -> list[int]:
+    """The encrypted slices whose keys are due for a check, which also opens those that are closed."""
+    return [
+        volume.number
+        for volume, state in zip(facts.group.slices, facts.slices, strict=True)
+        if volume.encrypted and state is not SliceState.INACTIVE and not is_being_rekeyed(node, volume)
+        for check in [facts.key_checks.get(volume.number)]
+        if not check
+        or check.problem
+        or check.recovery_problem
+        or state is SliceState.CLOSED
+        or node.now - check.at > CHECK_KEYS_EVERY
+    ]
+
+
+def unchecked(node: NodeFacts, facts: GroupFacts) -> list[int]:
+    """Nothing is decided about these until their keys have been checked."""
+    return [number for number in to_check(node, facts) if number not in facts.key_checks]
 
 
 def is_being_rekeyed(node: NodeFacts, volume: Slice) -> bool:
@@ -229,6 +259,7 @@ def new_group(node: NodeFacts, proposal: Proposal, token: str) -> Group:
 def _free_stems(node: NodeFacts, host_dir: str, stems: Iterable[str]) -> Iterator[str]:
     taken = {f"{group.host_dir}/{group.stem}" for group in node.history.groups.values()}
     taken |= {path.rpartition("-")[0] for path in node.others_paths}
+    taken |= {f"{g.host_dir}/{name.rpartition('-')[0]}" for g in node.history.groups.values() for name in g.link_names}
     return (stem for stem in stems if f"{host_dir}/{stem}" not in taken)
 
 

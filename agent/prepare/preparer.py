@@ -1,29 +1,28 @@
 """One pass over the node's groups. It saves each intent in the ledger, and leaves the slow work to threads."""
 
 import os
+import posixpath
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import structlog
 
 from agent.config.model import Config
-from agent.host import luks
 from agent.host.scan import Scan
 from agent.host.selection.selector import SELECTED, WAITING, Link, Selection, Verdict
 from agent.ledger.file import Ledger
 from agent.model.group import MAPPER, Group, Stage
 from agent.model.reasons import Skip, SkipReason
 from agent.model.volume import Entry
-from agent.prepare import messages, plan, work
+from agent.prepare import links, messages, plan
 from agent.prepare.entries import Standing, prepared_entries
-from agent.prepare.facts import GroupFacts, NodeFacts, SliceState, source_of
-from agent.prepare.observe import Observer, leads_to_a_slice
+from agent.prepare.facts import GroupFacts, NodeFacts, source_of, wants_recovery
+from agent.prepare.observe import Observer, slice_at
 from agent.prepare.plan import Action, Obstacle, Proposal
 from agent.prepare.tasks import GroupTasks
+from agent.prepare.work import Workshop
 from common.contract.volume import PersistentVolume
-from common.runtime.clock import Clock
 
 log = structlog.get_logger()
 
@@ -45,7 +44,7 @@ class Preparation:
     busy: bool = False  # volumes may be about to appear
 
     def amend(self, scan: Scan) -> Scan:
-        slice_links = {entry.host_path for entry in scan.entries if leads_to_a_slice(entry.path)}
+        slice_links = {entry.host_path for entry in scan.entries if slice_at(entry.path)}
         return replace(
             scan,
             entries=prepared_entries(scan.entries, self.node, self.standings, self.old_links, slice_links),
@@ -64,21 +63,19 @@ class Preparation:
 
 
 class Preparer:
-    def __init__(self, ledger: Ledger, state_dir: Path, node_name: str, clock: Clock, wake: Callable[[], None]) -> None:
+    def __init__(self, ledger: Ledger, workshop: Workshop, wake: Callable[[], None]) -> None:
         self._ledger = ledger
-        self._state_dir = state_dir
-        self._node_name = node_name
+        self._workshop = workshop
         self._wake = wake
-        self._observer = Observer(clock, wake, state_dir, node_name)
-        self._tasks = GroupTasks(clock, wake)
-        self._wrong_keys: dict[str, dict[int, str]] = {}  # by the group's name
+        self._observer = Observer(workshop.api.clock, wake, workshop.state_dir, workshop.node_name)
+        self._tasks = GroupTasks(workshop.api.clock, wake)
 
     def record_results(self) -> None:
         for name, result in self._tasks.collect():
             self._observer.drives_were_written()
-            if not result:
+            if not result or not (before := self._ledger.history.groups.get(name)):  # it may have been superseded
                 continue
-            before, self._wrong_keys[name] = self._ledger.history.groups[name], dict(result.wrong_keys)
+            self._observer.key_checks |= result.key_checks
             if result.group is None:
                 log.info("removed a volume group", group=name)
                 self._forget(before, volumes_too=True)
@@ -89,10 +86,11 @@ class Preparer:
     def prepare(
         self, config: Config, pvs: Sequence[PersistentVolume], entries: Sequence[Entry], selection: Selection
     ) -> Preparation:
-        node = self._observer.observe(config, self._ledger.history, pvs, entries, selection)
+        node = self._relink(self._observer.observe(config, self._ledger.history, pvs, entries, selection))
         done = Preparation(node=node, busy=node.reading or bool(node.unrecorded))
         for facts in node.groups.values():
             self._follow_group(done, facts)
+        self._remove_stale_links(done)
         self._give_up_old_links(done, selection)
         for group in node.unrecorded:
             group, records = plan.adopted(self._now(node), group)
@@ -108,6 +106,12 @@ class Preparer:
         self._tasks.keep_only(done.steps)
         done.busy |= any(not task.step.tries for task in self._tasks.running.values())
         return done
+
+    def _relink(self, node: NodeFacts) -> NodeFacts:
+        groups = links.relinked(node)
+        for group in groups.values():
+            self._store(group)
+        return replace(self._now(node), groups={n: replace(each, group=groups[n]) for n, each in node.groups.items()})
 
     def _follow_group(self, done: Preparation, facts: GroupFacts) -> None:
         node, group = done.node, facts.group
@@ -130,6 +134,8 @@ class Preparer:
             problem = Skip(SkipReason.NO_MEDIUM, messages.lacks_a_member(facts), "see Lost drives in docs/prepare.md")
         elif action not in (Action.SERVE, Action.WAIT) and (why := self._take(done, action, facts)):
             problem = Skip(SkipReason.PREPARING, f"the volume group {group.name} {messages.CANNOT[action]}: {why}")
+        for recovery_problem in {check.recovery_problem for check in facts.key_checks.values()} - {""}:
+            done.warn(storage_class, f"a volume of the volume group {group.name} is not offered: {recovery_problem}")
         if problem:
             done.warn(storage_class, problem.detail)
         elif group.stage is Stage.READY and plan.is_outdated(node, group):
@@ -139,28 +145,32 @@ class Preparer:
         self._set_links(done, facts, wanted=group.stage is Stage.READY)
         task = self._tasks.running.get(group.name)
         closing = task is not None and task.key == (Action.GIVE_UP, group.name)
-        done.standings.append(
-            Standing(facts=facts, problem=problem, closing=closing, key_problems=self._keys(node, facts))
-        )
+        done.standings.append(Standing(facts=facts, problem=problem, closing=closing))
         detail = problem.detail if problem else messages.membership(group, task.share_done if task else None)
         done.tell(storage_class, [each.device.node for each in facts.members if each.device], SELECTED, detail)
 
     def _take(self, done: Preparation, action: Action, facts: GroupFacts) -> str:
         """Starts the step if it is due. Returns what keeps it from being done."""
-        node, group, drives, key = done.node, facts.group, facts.drives, (action, facts.group.name)
+        node, group, drives = done.node, facts.group, facts.drives
+        unchecked = plan.unchecked(node, facts) if action is Action.CHECK_KEYS else []
+        key = (action, group.name, *unchecked)  # so that a new key does not wait for the retry of another
         done.steps.add(key)
         if missing := self._observer.missing_support(group.layout.encrypt):
             return missing
         if group.name in self._tasks.running or not self._tasks.is_due(key):
             return self._tasks.problem(key)
-        if not self._ledger.save() and action is not Action.ACTIVATE:
+        if not self._ledger.save() and action not in (Action.ACTIVATE, Action.CHECK_KEYS):
             return self._ledger.problem
         wiped = {identity for identity, record in node.history.volumes.items() if record.last_wipe}
+        records = (node.history.volumes.get(volume.identity) for volume in group.slices)
+        claims, work = {claim for record in records if record for claim in record.claims}, self._workshop
+        to_check = unchecked or plan.to_check(node, facts)
         call = {
-            Action.ACTIVATE: partial(work.activate, self._state_dir, group, drives, plan.to_activate(node, facts)),
-            Action.RECOVER: partial(work.recover, self._state_dir, group, drives),
-            Action.GIVE_UP: partial(work.give_up, group, drives, wiped, not plan.is_withdrawn(node, group)),
-            Action.REMOVE: partial(work.remove, self._state_dir, group, drives),
+            Action.ACTIVATE: partial(work.activate, group, drives, plan.to_activate(node, facts)),
+            Action.CHECK_KEYS: partial(work.check_keys, group, to_check, wants_recovery(node.config, group)),
+            Action.RECOVER: partial(work.recover, group, drives),
+            Action.GIVE_UP: partial(work.give_up, group, drives, wiped, claims, not plan.is_withdrawn(node, group)),
+            Action.REMOVE: partial(work.remove, group, drives, claims),
         }[action]
         self._tasks.start(group.name, key, LONGEST_WAIT, lambda _: call())
         return self._tasks.problem(key)
@@ -191,7 +201,7 @@ class Preparer:
             "preparing drives", group=group.name, drives=nodes, volumes=messages.volumes(group, proposal.cut.count)
         )
         drives = dict(zip(group.members, nodes, strict=True))
-        build = partial(work.build, self._state_dir, self._node_name, group, drives, proposal.cut)
+        build = partial(self._workshop.build, group, drives, proposal.cut)
         self._tasks.start(group.name, key, LONGEST_BUILD_WAIT, build)
         done.tell(storage_class, nodes, SELECTED, messages.membership(group, None))
 
@@ -225,17 +235,16 @@ class Preparer:
                     volume.identity, path, f"{MAPPER}/{volume.name}" if wanted and safe else ""
                 )
 
-    def _keys(self, node: NodeFacts, facts: GroupFacts) -> dict[int, str]:
-        """What is wrong with the key of each slice that stays closed for it."""
-        wrong = self._wrong_keys.get(facts.group.name, {})
-        problems = {}
-        for volume, state in zip(facts.group.slices, facts.slices, strict=True):
-            if state is SliceState.OPEN or plan.is_being_rekeyed(node, volume):
-                wrong.pop(volume.number, None)
-            elif volume.number in facts.keyless or volume.number in wrong:
-                refusal = "" if volume.number in facts.keyless else wrong[volume.number]
-                problems[volume.number] = messages.key_problem(luks.key_file(self._state_dir, volume), refusal)
-        return problems
+    def _remove_stale_links(self, done: Preparation) -> None:
+        """A slice that has been given another name must not stay within reach of the PV at its old one."""
+        node = done.node
+        slices = {volume.name: (facts.group, volume) for facts in node.groups.values() for volume in facts.group.slices}
+        for host_path, mapping in node.slice_links.items():
+            if host_path in done.links or mapping not in slices:
+                continue
+            (group, volume), (folder, name) = slices[mapping], posixpath.split(host_path)
+            if (source := source_of(node.config, group)) and folder == group.host_dir and source[2].includes(name):
+                done.links[host_path] = Link(volume.identity, f"{source[2].folder}/{name}", "")
 
     def _now(self, node: NodeFacts) -> NodeFacts:
         return replace(node, history=self._ledger.history)
@@ -247,7 +256,6 @@ class Preparer:
 
     def _forget(self, group: Group, volumes_too: bool = False) -> None:
         history, identities = self._ledger.history, {volume.identity for volume in group.slices if volumes_too}
-        self._wrong_keys.pop(group.name, None)
         self._ledger.history = replace(
             history,
             groups={name: each for name, each in history.groups.items() if name != group.name},

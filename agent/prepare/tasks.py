@@ -8,6 +8,7 @@ import structlog
 
 from agent.model.wipe import Stopped, Tick, WipeError
 from agent.prepare.work import Result
+from common.kube.errors import ApiError
 from common.runtime.clock import Clock
 from common.runtime.pacing import backoff
 
@@ -82,7 +83,7 @@ class GroupTasks:
         outcome: Result | str
         try:
             outcome = call(task.tick)
-        except (WipeError, OSError) as error:
+        except (WipeError, ApiError, OSError) as error:
             outcome = str(error)
             log.warning("a step of preparing drives failed", group=group, error=outcome)
         except Exception as error:

@@ -10,7 +10,7 @@ from common.contract import names
 from common.contract.affinity import NODE_NAME, Host, pinned_hosts
 from common.contract.conditions import Condition
 from common.contract.ownership import publishing_nodes
-from common.contract.replacement import DEAD, REPLACEMENT_STATUS, filesystem_of
+from common.contract.replacement import REPLACEMENT_STATUS, filesystem_of, is_reported_dead
 from common.kube.documents import Json, version_of
 
 
@@ -83,7 +83,7 @@ class Decoder:
 def _dead_drive(meta: Json, location: Location) -> str:
     """The folders of one filesystem and the parts of one drive die together, and count once."""
     annotations = meta["annotations"]
-    if Condition.parse(annotations[names.HEALTH]).code not in DEAD or names.SHARED_DISK in meta.get("labels", {}):
+    if not is_reported_dead(meta.get("labels", {}), annotations):
         return ""
     drive = annotations.get(names.SERIAL) or filesystem_of(annotations) or meta["name"]
     return f"{location.recorded_nodes[:1]} {drive}"

@@ -8,6 +8,7 @@ from typing import Self
 class Status(StrEnum):
     """The codes of the `status` annotation, which says why a PV has not moved on."""
 
+    READING = "Reading"  # a new device is offered once all of it has been read as zero
     WIPING = "Wiping"
     WAITING = "Waiting"
     FAILED = "Failed"
@@ -22,6 +23,7 @@ class Health(StrEnum):
     DIFFERENT = "Different"
     REPLACED = "Replaced"
     OVERLAPPING = "Overlapping"
+    UNKNOWN = "Unknown"  # the agent cannot look at the volume
 
 
 class CleanupStatus(StrEnum):

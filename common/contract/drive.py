@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
 
+from common.contract import names
 from common.contract.conditions import Condition
 from common.kube.documents import Json, version_of
 from common.kube.resources import Resource
@@ -25,6 +26,7 @@ class DriveHealth(StrEnum):
     """The reasons of the condition Healthy."""
 
     HEALTHY = "Healthy"
+    HOT = "Hot"
     WORN = "Worn"
     FAILING = "Failing"
     UNKNOWN = "Unknown"
@@ -170,6 +172,7 @@ class LocalDrive:
     node_uid: str  # of the Node that owns it
     spec: DriveSpec
     status: DriveStatus
+    installation: str = ""  # the one whose agent writes it
 
     @classmethod
     def decode(cls, document: Json) -> Self:
@@ -182,6 +185,7 @@ class LocalDrive:
             node_uid=next((owner["uid"] for owner in meta.get("ownerReferences", ()) if owner["kind"] == "Node"), ""),
             spec=DriveSpec.decode(document.get("spec", {})),
             status=DriveStatus.decode(document.get("status", {})),
+            installation=meta.get("annotations", {}).get(names.INSTALLATION, ""),
         )
 
 

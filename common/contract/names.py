@@ -10,30 +10,37 @@ PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 # Labels on PVs.
 NODE = PREFIX + "node"  # label_value(the Node's name); also on the agent's Lease
 SHARED_DISK = PREFIX + "shared-disk"  # a hash of the identity of a disk that several nodes see
+DEVICE = PREFIX + "device"  # a hash of a mark of the device under a mount
 KIND = PREFIX + "kind"
 ROTATIONAL = PREFIX + "rotational"
 MODEL = PREFIX + "model"  # a label cut to fit, and an annotation in full
 
 # Annotations on PVs.
 NODE_NAME = PREFIX + "node-name"
-DISK = PREFIX + "disk"  # the identity of the volume that the PV stands for
+DISK = PREFIX + "disk"  # the identity of the volume that the PV stands for. A label of this name has its hash
+REPLACED_DISK = PREFIX + "replaced-disk"  # the identity of the volume that had the claim's data before a blank one came
 MARKS = PREFIX + "marks"  # all that a device is known by, such as its WWID, serial and slot
 DATA_SEEN = PREFIX + "data-seen"  # the node's boot ID when the bound volume was last seen with data
 SERIAL = PREFIX + "serial"
 HELD = PREFIX + "held"  # why the volume is reserved
 HELD_FOR = PREFIX + "held-for"  # the claimRef UID that reserves it; the hold ends when the claimRef changes
 LAST_CLAIM = PREFIX + "last-claim"  # the agent's stamp, by which it tells an operator's edit from an old PV
+UNSTAMPED = PREFIX + "unstamped"  # present until the first stamp, so that a manifest from that time shows its age
 SPEC_HASH = PREFIX + "spec-hash"  # a hash of the immutable fields as the agent asked for them
 LABEL_KEYS = PREFIX + "label-keys"  # the labels that came from the config, so that they can go when it drops them
 CLASS_POLICY = PREFIX + "class-policy"  # the reclaim policy that the StorageClass last gave
 CLASS_MOUNT_OPTIONS = PREFIX + "class-mount-options"  # a hash of the mount options that it last gave
 HEALTH = PREFIX + "health"  # "<Word>: <detail>", absent while healthy
-STATUS = PREFIX + "status"  # "Wiping: ...", "Waiting: ..." or "Failed: ...": why the PV has not moved on
+RECOVERABLE = PREFIX + "recoverable"  # why the data of an unhealthy volume may still be read
+STATUS = PREFIX + "status"  # "<Word>: <detail>": why the PV has not moved on
 WIPED = PREFIX + "wiped"  # what the wipe before this PV achieved
 OFFERED = PREFIX + "offered"  # when the agent told the scheduler again that the PV is free
 CLEANUP = PREFIX + "cleanup"  # set by operators: "approved" or "never"
 CLEANUP_ABSENCE = PREFIX + "cleanup-absence"  # ties an approval to one absence of the Node and to one claim
 CLEANUP_STATUS = PREFIX + "cleanup-status"  # "<Word>: <why the cleanup controller leaves this stale PV>"
+
+# The annotation on a LocalDrive that names the one installation that writes it.
+INSTALLATION = PREFIX + "installation"
 
 # The reason of the Event that quotes the API server when it refuses or alters one of the agent's writes. It is on the
 # PV, or on the Node if the PV could not be created.

@@ -7,13 +7,14 @@ from enum import StrEnum
 from typing import Self
 
 from common.contract import names
-from common.contract.conditions import Health
+from common.contract.conditions import Condition, Health
 from common.contract.pod import Pod
 from common.contract.stateful_set import pod_names
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.documents import Json
 
-# Any other problem, such as a read-only or swapped disk, may leave the data whole, so it needs a person.
+# Any other problem, such as a read-only or swapped disk, may leave the data whole, so it needs a person. So does one
+# of these if the agent adds the annotation `recoverable`.
 DEAD = frozenset({Health.MISSING, Health.FAILING, Health.REPLACED})
 REPLACEMENT_STATUS = names.PREFIX + "replacement-status"  # The controller writes "<ReplacementStatus>: <why>" there.
 # A mount's `disk` annotation is "<type>:<identifier>:<mounted folder>", and a loop device's is "loop:<file>".
@@ -28,8 +29,13 @@ class ReplacementStatus(StrEnum):
 
 
 def is_dead(volume: PersistentVolume) -> bool:
-    """The report on a shared disk tells only how one of its nodes sees it."""
-    return volume.health.code in DEAD and names.SHARED_DISK not in volume.labels
+    return is_reported_dead(volume.labels, volume.annotations)
+
+
+def is_reported_dead(labels: Mapping[str, str], annotations: Mapping[str, str]) -> bool:
+    """Whether the PV's data cannot be read. The report on a shared disk tells only how one of its nodes sees it."""
+    health = Condition.parse(annotations.get(names.HEALTH, ""))
+    return health.code in DEAD and names.RECOVERABLE not in annotations and names.SHARED_DISK not in labels
 
 
 def filesystem_of(annotations: Mapping[str, str]) -> str:

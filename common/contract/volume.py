@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Self
 
 from common.contract import names
-from common.contract.conditions import Condition
+from common.contract.conditions import Condition, Status
 from common.contract.ownership import publishing_nodes
 from common.kube.documents import Json, version_of
 from common.runtime.units import parse_bytes
@@ -112,6 +112,11 @@ class PersistentVolume:
     def unclaimed(self) -> bool:
         """No claim has it, and it is set aside for none."""
         return self.claim in (None, NOT_OFFERED)
+
+    @property
+    def being_read(self) -> bool:
+        """The agent offers it once it has read all of its device as zero."""
+        return self.claim == NOT_OFFERED and self.status.code == Status.READING
 
     @property
     def published(self) -> bool:

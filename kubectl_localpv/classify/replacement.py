@@ -42,6 +42,8 @@ def objections(case: Case) -> Iterator[str]:
         yield f"{name} is healthy, as far as any agent has reported"
     elif health.code not in DEAD:
         yield f"{name} is {health.code}, so its data may be whole: {health.message}"
+    elif why := case.volume.annotations.get(names.RECOVERABLE):
+        yield f"{name} is {health.code}, but its data may be whole: {why}"
     elif not is_dead(case.volume):
         yield f"{name} is a shared disk, which may be {health.code} only on {case.node}"
     elif case.agent_is_live is False:

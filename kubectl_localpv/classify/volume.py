@@ -19,6 +19,7 @@ _REPAIRS: dict[str, str] = {
     Health.REPLACED: "Put the original disk back",
     Health.READ_ONLY: "Repair the disk and make it writable",
     Health.OVERLAPPING: "Remove the second link or mount",
+    Health.UNKNOWN: "Give the agent access to the disk and its folder",
 }
 
 
@@ -124,6 +125,8 @@ def _health(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | 
     elif volume.released and is_dead(volume) and not volume.deleting:
         remedies.append(("Or, if the disk is gone for good", kubectl("delete", "pv", volume.name)))
     message = f"{volume.name} is {volume.path} on {node}: {health.message}"
+    if why := volume.annotations.get(names.RECOVERABLE):
+        message += f". Its data may be whole, because {why}"
     if status := Condition.parse(volume.annotations.get(REPLACEMENT_STATUS, "")):
         message += f". The cleanup controller says: {status.message}"
     return finding(f"Disk{health.code}", message, *remedies)
@@ -171,6 +174,10 @@ def _retry(volume: PersistentVolume, kubectl: Kubectl) -> tuple[str, str]:
 
 def _not_offered(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
     follow = kubectl("localpv", "explain", f"pv/{volume.name}")
+    if volume.being_read:
+        wipe = kubectl("localpv", "release", volume.name, "--wipe")
+        message = f"The agent does not offer {volume.name} yet: {volume.status.message}"
+        return finding("Reading", message, ("To wipe it instead, and offer it sooner", wipe), ("To look again", follow))
     if reason := volume.status.message or volume.health.message:
         retry = _retry(volume, kubectl)
         return finding("NotOffered", f"The agent does not offer {volume.name}: {reason}", retry)

@@ -1,7 +1,10 @@
+from contextlib import closing
+
 import pytest
 
 from common.contract import names
 from common.kube.resources import NODES
+from tests.agent.pv_history import PvHistory
 from tests.agent.rig import Rig
 
 
@@ -26,3 +29,9 @@ def make_rig(plane, cluster, disks, tmp_path):
 def rig(make_rig, cluster, unique):
     cluster.add_class(unique)
     return make_rig(unique)
+
+
+@pytest.fixture
+def history(plane):
+    with closing(PvHistory(plane.api)) as history:
+        yield history

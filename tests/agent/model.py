@@ -277,6 +277,8 @@ class World:
 
     def put(self, path, drive):
         self.note(f"{path} is now {drive}")
+        if drive and drive not in self.paths.values():
+            drive.attachments += 1
         self.paths[path] = drive
 
     def unmount(self):

@@ -7,6 +7,7 @@ effect, `world.meanwhile()` lets anything else happen, a crash included.
 
 import json
 import os
+import re
 import threading
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -16,6 +17,7 @@ from uuid import UUID
 from prometheus_client import CollectorRegistry
 
 from agent.apply.wipes import Wipes
+from agent.cluster.other_pvs import OtherPvs
 from agent.cluster.view import ClusterView
 from agent.destroy.attempt import WipeAttempt
 from agent.host.scan import Scan
@@ -56,6 +58,13 @@ class Time(Clock):
         return datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=self.seconds)
 
 
+def selects(selector, metadata):
+    labels = metadata.get("labels", {})
+    if match := re.fullmatch(r"(\S+) in \((.*)\)|([^,]+)=([^,]*)", selector):
+        return labels.get(match[1] or match[3]) in (match[2] or match[4]).split(",")
+    return all((term.lstrip("!") in labels) != term.startswith("!") for term in selector.split(","))
+
+
 class Client:
     """`Api`, with requests that fail, and writes that land although they seem to have failed."""
 
@@ -77,11 +86,12 @@ class Client:
         return None
 
     def pages(self, resource, namespace="", query=None, metadata_only=False, most_pages=0):
-        items = [pv.document for pv in self.cluster.volumes.values() if pv.labelled or not query]
+        wanted = query["labelSelector"]
+        items = [pv.document for pv in self.cluster.volumes.values() if selects(wanted, pv.document["metadata"])]
         yield {"metadata": {"resourceVersion": len(self.cluster.history)}, "items": items}
 
-    def items(self, resource):
-        return next(self.pages(resource))["items"]
+    def items(self, resource, query):
+        return next(self.pages(resource, query=query))["items"]
 
     def watch(self, *_):
         events = self.cluster.events(self.watched, self.watch_until)
@@ -236,20 +246,36 @@ def volume_on(drive):
 
 
 class Scanner:
+    whole_reads = SimpleNamespace(stop_all_but=ignore)
+
     def __init__(self, world):
-        self.world = world
+        self.world, self.sampled = world, {}
+        self.samples = SimpleNamespace(latest=lambda: dict(self.sampled))
 
     def scan(self):
+        self.sampled = {(drive.name,): drive.sample() for drive in self.world.paths.values() if drive}
         return Scan(entries=tuple(self._entry(path, drive) for path, drive in sorted(self.world.paths.items())))
 
     def blank(self, entries):
-        if entries:
-            self.world.meanwhile()
-        return {entry.host_path: self._blank(entry) for entry in entries.values() if entry.volume}
+        return self._read_each(entries, lambda drive: drive.looks_blank)
+
+    def signature(self, entries):
+        return self._read_each(entries, lambda drive: not drive.looks_blank)
+
+    def sample(self, entries):
+        def take(drive):
+            self.sampled[drive.name,] = drive.sample()
+            return drive.sample()
+
+        return self._read_each(entries, take)
 
     def all_zero(self, entry, version):
-        answer = self._blank(entry)
-        return not self.world.paths[entry.host_path].data if answer is True else answer
+        return self._read(entry, lambda drive: not drive.data)
+
+    def _read_each(self, entries, read):
+        if entries:
+            self.world.meanwhile()
+        return {entry.host_path: self._read(entry, read) for entry in entries.values() if entry.volume}
 
     def _entry(self, path, drive):
         place = {"storage_class": CLASS, "name": path.rpartition("/")[2], "host_path": path}
@@ -258,11 +284,11 @@ class Scanner:
             return Entry(**place, skip=Skip(SkipReason.NOT_MOUNTED, "it is a plain folder"))
         return Entry(**place, volume=volume_on(drive))
 
-    def _blank(self, entry):
+    def _read(self, entry, read):
         drive = self.world.paths.get(entry.host_path)
         if drive is None or drive.name != entry.volume.identity or self.world.fault():
             return Skip(SkipReason.UNREADABLE, "it changed or failed while it was read")
-        return drive.looks_blank
+        return read(drive)
 
 
 class ModelAttempt(WipeAttempt):
@@ -347,6 +373,7 @@ class Agent:
             ledger=self.ledger,
             view=view,
             scanner=self.scanner,
+            other_pvs=OtherPvs(self.api, NODE, None),
             wipes=self.wipes,
             jobs=NoJobs,
             events=SimpleNamespace(normal=ignore, warning=ignore),

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from agent.model.sample import Sample
 from agent.model.volume import BLOCK, FILESYSTEM, GIB
 from common.contract import names
 from tests.agent.model_cluster import NAMESPACE
@@ -31,6 +32,8 @@ class Drive:
     device: bool
     size: int = 20 * GIB
     data: list = field(default_factory=list)
+    writes: int = 0
+    attachments: int = 0  # the kernel's count of writes begins anew with each
 
     @property
     def kind(self):
@@ -40,7 +43,13 @@ class Drive:
     def looks_blank(self):
         return not any(data.shows for data in self.data)
 
+    def sample(self):
+        digest = "" if self.looks_blank else f"after {self.writes} writes"
+        counted = {"counter": f"{self.name}/{self.attachments}", "sectors_written": self.writes} if self.device else {}
+        return Sample(digest=digest, **counted)
+
     def erase(self, part):
+        self.writes += 1
         if part == "middle":
             self.data = []
         for data in self.data if self.device else ():
@@ -84,6 +93,7 @@ class Oracle:
             living = {(each.path, each.uid) for each in self.cluster.claims.values()}
             for key in self.disks.keys() - living:
                 self.disks[key].discard(claim.disk)  # no earlier release speaks for what this claim writes
+        claim.disk.writes += 1
         claim.disk.data.append(Data(claim.uid, shows, (claim.disk, claim.uid) in self.known))
 
     def witnessed(self, drive, claim_uid):

@@ -31,7 +31,7 @@ def write_canary(path):
     if path.is_dir():
         (path / "secret").write_bytes(CANARY)
         return
-    with path.open("r+b") as device:
+    with path.open("r+b", buffering=0) as device:
         device.seek(5 * MIB)
         device.write(CANARY)
         os.fsync(device.fileno())

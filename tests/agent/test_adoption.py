@@ -41,7 +41,7 @@ def test_a_young_node_with_blank_disks_adopts_by_name_without_a_search(rig, prox
     pv = rig.cluster.bind("claim", upstreams(rig, "a"))
     rig.start()
     assert rig.wait(path, lambda pv: names.DISK in pv.annotations).uid == pv.uid
-    assert not proxy.seen(r"GET /api/v1/persistentvolumes\?limit=\d+$")
+    assert not proxy.seen(r"GET /api/v1/persistentvolumes\?.*labelSelector=%21")
 
 
 def test_the_search_finds_a_pv_of_a_renamed_class_and_happens_once(rig, proxy):
@@ -53,7 +53,7 @@ def test_the_search_finds_a_pv_of_a_renamed_class_and_happens_once(rig, proxy):
     rig.agent.stop()
     rig.start()
     assert [pv.uid for pv in rig.volumes()] == [old.uid]
-    assert len(proxy.seen(r"GET /api/v1/persistentvolumes\?limit=\d+$")) == 1
+    assert len(proxy.seen(r"GET /api/v1/persistentvolumes\?.*labelSelector=%21")) == 1
     rig.cluster.release("claim")
     assert rig.offered(path, after=old).storage_class == rig.storage_class
     assert is_empty(path)

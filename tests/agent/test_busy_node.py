@@ -1,7 +1,9 @@
 """Pods mount and unmount all day. Only the events that concern a volume may cost a scan, and none is missed."""
 
+import itertools
 import os
 import subprocess
+import tempfile
 import time
 
 import pytest
@@ -28,15 +30,16 @@ def test_only_mounts_that_concern_a_volume_cost_a_scan_or_a_request(rig, proxy, 
     write_canary(by_hand)
     rig.upstream_pv(f"{rig.node}-by-hand", by_hand, uid=None)
     rig.start()
-    free = rig.settled(path)
+    free, sizes = rig.settled(path), itertools.count(MIB // 16, MIB // 16)
 
     def cost_nothing():
         """Another test's loop device can cause a scan, so this may take several tries. Each scan updates the gauge."""
-        with (path / "growing").open("ab") as file:
-            file.write(bytes(MIB // 16))
-        before = rig.metric("filesystem_used_bytes"), len(proxy.seen("persistentvolume"))
-        pods_come_and_go(rig.disks, tmp_path)
-        return before == (rig.metric("filesystem_used_bytes"), len(proxy.seen("persistentvolume")))
+        with tempfile.TemporaryFile(dir=path) as nameless:  # a file with a name would get the volume held
+            nameless.write(bytes(next(sizes)))
+            nameless.flush()
+            before = rig.metric("filesystem_used_bytes"), len(proxy.seen("persistentvolume"))
+            pods_come_and_go(rig.disks, tmp_path)
+            return before == (rig.metric("filesystem_used_bytes"), len(proxy.seen("persistentvolume")))
 
     until(cost_nothing, "mount events that cost nothing")
 

@@ -75,7 +75,7 @@ def test_values_and_defaults():
         "Block",
         ("/scripts/shred.sh", "2"),
     )
-    assert (fast.access_mode, fast.unknown_data, fast.device_selector) == ("ReadWriteOnce", "Publish", None)
+    assert (fast.access_mode, fast.unknown_data, fast.device_selector) == ("ReadWriteOnce", "Hold", None)
     assert config.labels == {"a": "1.10", "b": "007", "c": "", "d": "yes"}
     assert parse(CLEAN).config.use_job_for_cleaning is True
 

@@ -35,7 +35,9 @@ def health_page(critical=0, spare=100, threshold=10, used=0, errors=0):
         ({"spare": 10}, "Healthy"),
         ({"spare": 9}, "Failing"),
         ({"spare": 0, "threshold": 0}, "Healthy"),
-        *(({"critical": 0x04 | bit}, "Failing") for bit in (0x01, 0x02, 0x08, 0x10, 0x20)),
+        *(({"critical": 0x04 | bit}, "Failing") for bit in (0x01, 0x08, 0x10, 0x20)),
+        ({"critical": 0x02}, "Hot"),
+        ({"critical": 0x02 | 0x08}, "Failing"),
     ],
 )
 def test_an_nvme_health_log(readings, health):

@@ -8,7 +8,7 @@ import pytest
 
 from agent.ledger.file import Ledger, LedgerError
 from agent.ledger.migrations import FORMAT, MIGRATIONS
-from agent.model.lifecycle import Clean, History, Offered, Record, Used, Wiped, WipeDue, Wiping
+from agent.model.lifecycle import Clean, History, Offered, Origin, Record, Used, Wiped, WipeDue, Wiping
 from common.contract.volume import ClaimRef
 from common.runtime.clock import Clock
 
@@ -34,11 +34,15 @@ def format_1(record):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ({"state": "cleared", "wiped": "files"}, {"state": Clean(last_wipe="files")}),
-        ({"state": "offered", "wiped": "files"}, {"state": Offered(last_wipe="files")}),
+        ({"state": "cleared", "wiped": "files"}, {"state": Clean(last_wipe="files"), "origin": Origin.WIPED}),
+        ({"state": "offered", "wiped": "files"}, {"state": Offered(last_wipe="files"), "origin": Origin.WIPED}),
         (
             {"state": "offered", "bound": True},
-            {"state": Offered(), "claims": (ClaimRef("local-volume-provisioner", "unknown"),)},
+            {
+                "state": Offered(),
+                "claims": (ClaimRef("local-volume-provisioner", "unknown"),),
+                "origin": Origin.HANDED_ON,
+            },
         ),
         ({"state": "used"}, {"state": Used()}),
         (USED, {"state": Used(claim=CLAIM), "claims": (CLAIM,)}),
@@ -49,8 +53,11 @@ def format_1(record):
             USED | {"wipe": BEGUN, "condemned": True},
             {"state": Wiping(claim=CLAIM, pv_deleted=True), "claims": (CLAIM,)},
         ),
-        (USED | FINISHED, {"state": Wiped(claim=CLAIM, last_wipe="zeroed")}),
-        (USED | FINISHED | {"condemned": True}, {"state": Clean(last_wipe="zeroed"), "pv_uid": ""}),
+        (USED | FINISHED, {"state": Wiped(claim=CLAIM, last_wipe="zeroed"), "origin": Origin.WIPED}),
+        (
+            USED | FINISHED | {"condemned": True},
+            {"state": Clean(last_wipe="zeroed"), "pv_uid": "", "origin": Origin.WIPED},
+        ),
     ],
 )
 def test_format_1_opens_whole_and_is_kept(tmp_path, old, new):

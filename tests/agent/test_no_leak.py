@@ -192,10 +192,11 @@ def test_an_unused_disk_moves_to_its_new_name(rig):
     assert len(rig.volumes()) == 1
 
 
-def test_unknown_data_is_offered_with_a_warning_by_default(rig):
+def test_unknown_data_is_offered_with_a_warning_if_its_class_asks_for_that(rig):
+    rig.configure(unknownData="Publish")
     write_canary(path := rig.mount())
     rig.start()
-    assert "unknownData: Hold" in rig.event(rig.offered(path).uid, "UnknownData")
+    assert "unknownData: Publish" in rig.event(rig.offered(path).uid, "UnknownData")
     assert has_canary(path)
 
 

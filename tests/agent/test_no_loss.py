@@ -1,5 +1,7 @@
 """Only the disk that was released is wiped."""
 
+import subprocess
+
 import pytest
 
 from agent.destroy.checks import claims_are_gone
@@ -101,9 +103,10 @@ def test_a_class_can_accept_whatever_disk_is_at_the_path(rig):
 
 def test_a_device_that_is_still_mounted_waits(rig, tmp_path):
     rig.configure(blockCleanerCommand=rig.cleaner())
-    path = rig.link("a", device := rig.disks.filesystem())
+    path = rig.link("a", device := rig.disks.device())
     rig.start()
     used = rig.use(path)
+    subprocess.run(["mkfs.ext4", "-q", device], check=True)
     rig.disks.mount(device, tmp_path / "kubelet")
     rig.release(used)
     rig.says(path, "still mounted")

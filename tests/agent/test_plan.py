@@ -6,15 +6,17 @@ from uuid import UUID
 import pytest
 
 from agent.config.model import Config
-from agent.model.lifecycle import History, Offered, Record, Retention, Used, Wiped, Wiping
+from agent.model.lifecycle import History, Offered, Origin, Record, Retention, Used, Wiped, Wiping
 from agent.model.naming import long_name, upstream_name
 from agent.model.ownership import PvChange
 from agent.model.reasons import Skip, SkipReason
+from agent.model.sample import Sample
 from agent.model.volume import BLOCK, FILESYSTEM, GIB, MIB, Entry, Volume, capacity
-from agent.plan import manifest, messages
+from agent.plan import manifest
 from agent.plan.actions import Keep, Publish, SkipEntry
 from agent.plan.decide import plan
 from agent.plan.facts import Fetched, Snapshot
+from agent.plan.health import health
 from agent.plan.history import catch_up
 from agent.plan.pairing import pair
 from common.contract import names
@@ -27,6 +29,7 @@ CLAIM = ClaimRef("db", "data-0", "claim-uid")
 OTHER_CLAIM = ClaimRef("db", "data-1", "another")
 HEIR = ClaimRef("db", "heir")
 PATH, NAME = "/mnt/fast/ssd0", "local-pv-eb137fb0"
+DATA = Sample(digest="of some data")
 UNREADABLE = Skip(SkipReason.UNREADABLE, "Input/output error")
 
 
@@ -78,7 +81,8 @@ def volume(phase="Available", policy="Delete", disk=DISK, path=PATH, **fields):
 def record_of(pv, **fields):
     state, claims = (Used(claim=pv.claim), (pv.claim,)) if pv.claim_uid else (Offered(), ())
     record = Record(state=state, claims=claims, path=pv.path, pv_name=pv.name, pv_uid=pv.uid, version=pv.version)
-    return replace(record, **fields)
+    cleared = {} if pv.claim_uid else {"origin": Origin.ACCEPTED, "sample": DATA}
+    return replace(record, **cleared | fields)
 
 
 def planned(disks, volumes=(), deleted=(), records=None, classes=True, fetched=None, blank=False, **settings):
@@ -101,6 +105,7 @@ def planned(disks, volumes=(), deleted=(), records=None, classes=True, fetched=N
         history=History(volumes=records, pvs={pv.uid: pv.annotations[names.DISK] for pv in volumes}),
     )
     usual = Fetched(blank=blank, all_zero=blank, free_name=NAME, live_claims={}, searched=True, retain_sticks=True)
+    usual = replace(usual, sample=Sample() if blank is True else DATA, other_pvs=())
     records = catch_up(snapshot)
     steps = [plan(replace(facts, fetched=replace(usual, **fetched or {}))) for facts in pair(snapshot, records)]
     records |= {step.recorded_identity: step.record for step in steps if step.record}
@@ -118,7 +123,7 @@ def outcome(step):
             word = action.reason
         case _:
             word = type(action).__name__.lower()
-    return f"{word}, {health.code}" if (health := messages.health(step)) else word
+    return f"{word}, {problem.code}" if (problem := health(step)) else word
 
 
 def case(disk=DISK, pv=None, deleted=None, **rest):
@@ -150,6 +155,9 @@ DEVICE_PV = volume("Released", disk=DEVICE)
 HELD_FOR_ITS_MIDDLE = {"records": remembering(DEVICE_PV, claims=()), "blank": True, "fetched": {"all_zero": False}}
 MISSING = {OTHER.identity: record_of(volume("Bound", disk=OTHER), size=20 * GIB, path="/mnt/fast/gone")}
 MISSING_WITH_SIGNATURE = {OTHER.identity: replace(MISSING[OTHER.identity], had_signature=True)}
+PUBLISH = {"unknownData": "Publish"}
+SET_ASIDE = volume(disk=DEVICE, claim=NOT_OFFERED)
+NEW_DEVICE = remembering(SET_ASIDE, origin=Origin.UNKNOWN, sample=None)
 
 ROWS = {
     "just created, then an old manifest": (
@@ -192,20 +200,35 @@ ROWS = {
         case(DEVICE, volume(disk=DEVICE, uid="old"), **HELD_FOR_ITS_MIDDLE),
         "hold",
     ),
-    "like a missing one, with data": (case(records=MISSING), "hold"),
+    "like a missing one, with data": (case(records=MISSING, **PUBLISH), "hold"),
     "like a missing one, blank": (case(records=MISSING, blank=True), "publish"),
-    "another size than a missing one": (case(replace(DISK, size=GIB), records=MISSING), "publish in two steps"),
+    "another size than a missing one": (
+        case(replace(DISK, size=GIB), records=MISSING, **PUBLISH),
+        "publish in two steps",
+    ),
     "like a missing one, data between its ends": (
-        case(DEVICE, records=MISSING, blank=True, fetched={"all_zero": False}),
+        case(DEVICE, SET_ASIDE, records=MISSING | NEW_DEVICE, blank=True, fetched={"all_zero": False}, **PUBLISH),
         "hold",
     ),
     "like a missing one that had a signature, blank ends": (
-        case(DEVICE, records=MISSING_WITH_SIGNATURE, blank=True, fetched={"all_zero": None}),
-        "publish in two steps",
+        case(
+            DEVICE,
+            SET_ASIDE,
+            records=MISSING_WITH_SIGNATURE | NEW_DEVICE,
+            blank=True,
+            fetched={"all_zero": None},
+            **PUBLISH,
+        ),
+        "offer",
     ),
     "new, blank": (case(blank=True), "publish"),
-    "new, with data": (case(), "publish in two steps"),
-    "new, with data, unknownData: Hold": (case(unknownData="Hold"), "hold"),
+    "new, with data": (case(), "hold"),
+    "new, with data, unknownData: Publish": (case(**PUBLISH), "publish in two steps"),
+    "new, with data of another node's PV": (case(fetched={"other_pvs": (BOUND,)}, **PUBLISH), "hold"),
+    "new device, not read yet": (
+        case(DEVICE, SET_ASIDE, records=NEW_DEVICE, blank=True, fetched={"all_zero": None}),
+        "fetch",
+    ),
     "new, not offered yet": (case(pv=volume(claim=NOT_OFFERED)), "offer"),
     "same, Available": (case(pv=AVAILABLE), "keep"),
     "same, Bound": (case(pv=BOUND), "keep"),
@@ -349,10 +372,10 @@ def test_a_restored_claim_is_told_of_its_wipe_though_the_first_write_of_that_fai
     records = remembering(AVAILABLE, state=Offered(last_wipe="files at noon"), **since)
     for _ in range(3):
         records, steps = planned(**case(pv=restored, records=records, blank=True, fetched=CLAIM_LIVES))
-        assert messages.health(steps[PATH]).code == "Replaced"
+        assert health(steps[PATH]).code == "Replaced"
     # The write that brings the new stamp brings the warning, and from then on the PV keeps it.
     records, steps = planned(**case(pv=stamped(BOUND, records[DISK.identity].stamp), records=records))
-    assert not messages.health(steps[PATH])
+    assert not health(steps[PATH])
     assert not records[DISK.identity].emptied
 
 

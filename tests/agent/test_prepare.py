@@ -16,7 +16,7 @@ from agent.model.group import Group, Layout, Member, Stage
 from agent.model.lifecycle import Clean, History, Offered, Record, Used, Wiping
 from agent.model.volume import GIB, MIB, capacity
 from agent.prepare import plan
-from agent.prepare.facts import Device, GroupFacts, MemberFacts, NodeFacts, Pool, Presence, SliceState
+from agent.prepare.facts import Device, GroupFacts, KeyCheck, MemberFacts, NodeFacts, Pool, Presence, SliceState
 from agent.prepare.layout import cut, fits
 from agent.prepare.plan import Action, Obstacle
 from common.contract import names
@@ -65,6 +65,7 @@ def node_with(
     members=(LABELLED, LABELLED),
     slices=(OPEN, OPEN),
     keyless=(),
+    unchecked=(),
     state=None,
     claims=(),
     pvs=(),
@@ -80,6 +81,8 @@ def node_with(
         MemberFacts(member, presence, None if presence is ABSENT else device(number))
         for number, (member, presence) in enumerate(zip(group.members, members, strict=True))
     ]
+    check = KeyCheck(version=(), wants_recovery=True, at=0)
+    checks = {n: replace(check, problem="no key" * (n in keyless)) for n in range(2) if n not in unchecked}
     return NodeFacts(
         config=config,
         history=History(
@@ -88,7 +91,7 @@ def node_with(
             drives=dict(enumerate(drives)),
         ),
         pvs=pvs,
-        groups={group.name: GroupFacts(group=group, members=found, slices=slices, keyless=keyless)},
+        groups={group.name: GroupFacts(group=group, members=found, slices=slices, key_checks=checks)},
         pools=[Pool(storage_class="fast", settings=config.classes["fast"], blank=blank)] if prepare else (),
         **more,
     )
@@ -106,8 +109,11 @@ DOWN = {"slices": (INACTIVE, INACTIVE)}
     [
         ({}, Action.SERVE),
         (DOWN, Action.ACTIVATE),
-        ({"slices": (CLOSED, OPEN)}, Action.ACTIVATE),
-        ({"slices": (CLOSED, OPEN), "keyless": {0}}, Action.SERVE),
+        ({"slices": (CLOSED, OPEN)}, Action.CHECK_KEYS),
+        ({"keyless": {0}}, Action.CHECK_KEYS),
+        ({"now": 3601}, Action.CHECK_KEYS),
+        ({"unchecked": {1}, "prepare": RESLICED}, Action.CHECK_KEYS),
+        ({"keyless": {0}, "prepare": RESLICED}, Action.GIVE_UP),
         ({"slices": (CLOSED, OPEN), "state": Wiping(claim=CLAIM)}, Action.SERVE),
         ({"members": (BLANK, BLANK)}, Action.SERVE),  # someone has zeroed the labels under running volumes
         (DOWN | {"members": (LABELLED, Presence.SLOW)}, Action.WAIT),
@@ -124,7 +130,7 @@ DOWN = {"slices": (INACTIVE, INACTIVE)}
         ({"prepare": PREPARE | {"minDrives": 2}}, Action.SERVE),
         ({"prepare": PREPARE | {"minDrives": 3}}, Action.GIVE_UP),
         (DOWN | {"prepare": RESLICED}, Action.ACTIVATE),  # so that its volumes can be looked at first
-        ({"prepare": RESLICED, "slices": (CLOSED, OPEN), "keyless": {0}}, Action.SERVE),
+        ({"prepare": RESLICED, "slices": (CLOSED, OPEN), "keyless": {0}}, Action.CHECK_KEYS),
         ({"prepare": RESLICED, "drives": [CORDONED]}, Action.SERVE),
         ({"drives": [TO_ERASE]}, Action.GIVE_UP),
         ({"drives": [replace(TO_ERASE, token="newer")]}, Action.SERVE),

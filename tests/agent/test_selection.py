@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -326,19 +327,21 @@ def test_the_agent_takes_a_hot_plugged_disk_through_a_whole_cycle(rig, tmp_path)
     formatted, mounted = rig.disks.filesystem(size), rig.disks.filesystem(size)
     rig.disks.mount(mounted, tmp_path / "mounted")
     by_hand = rig.link("by-hand", rig.disks.device(size))
-    agent = rig.start()
+    rig.start()
     device = rig.disks.device(size)
     path = rig.folder / device.name
     used = rig.use(path)
     assert (used.labels[names.KIND], names.ROTATIONAL in used.labels) == ("loop", True)
-    assert "kernel name" in agent.log()
+    assert (path.readlink().parent, path.resolve()) == (Path("/dev/local-volume-provisioner"), device)
     for verdict in ("selected", "not-blank", "mounted", "already-a-volume"):
         until(lambda verdict=verdict: rig.metric("devices", verdict=verdict) == 1, verdict)
 
-    agent.kill()
-    path.unlink()
-    rig.start()
-    assert has_canary(path)
+    for lost in (path.readlink(), path):  # the first goes at a reboot, and the second at a reinstall
+        rig.agent.kill()
+        lost.unlink()
+        assert not path.exists()
+        rig.start()
+        assert has_canary(path)
     rig.release(used)
     rig.offered(path, after=used)
     assert is_empty(device)

@@ -1,21 +1,18 @@
 """The guest as a Node of the cluster, and the steps that all tests of a file take together."""
 
 import itertools
-import json
 import os
 import threading
 import time
-from contextlib import suppress
 
 from common.contract import names
-from common.contract.volume import PersistentVolume
-from common.kube.errors import Unavailable
 from common.kube.resources import LEASES, NODES
 from lab.cluster import Cluster
 from lab.guest.agent import PERIOD, GuestAgent
 from lab.guest.channels import TIMEOUT
 from lab.guest.machine import FREE_SLOTS, Machine
 from lab.wait import until
+from tests.agent.pv_history import PvHistory
 from tests.drives.write_limits import WriteLimits
 
 PATIENCE = float(os.environ.get("DRIVES_PATIENCE", 400))  # The seconds after which a wait has failed.
@@ -31,7 +28,7 @@ class GuestNode:
         self.classes = {}
         self.keys = {}  # The rest of the config.
         self.has_smartctl = False  # Running it for every drive in every period would keep the emulated CPUs busy.
-        self.history = []  # Every state that each of the node's PVs has had.
+        self.history = PvHistory(plane.api, f"{names.NODE}={name}")
         self.targets = itertools.count()
         self._slots = list(FREE_SLOTS)
         self._lock = threading.Lock()
@@ -40,14 +37,6 @@ class GuestNode:
         self._marker_begun = 0.0
         self.cluster.add_node(name)
         self._marker_folder = self.add_class(f"{name}-markers")["hostDir"]
-        query = {
-            "watch": "true",
-            "resourceVersion": "0",
-            "labelSelector": f"{names.NODE}={name}",
-            "timeoutSeconds": "3600",
-        }
-        self._watch = plane.api.transport.send("GET", "/api/v1/persistentvolumes", query, {}, None, 3600)
-        threading.Thread(target=self._record, daemon=True).start()
 
     def add_class(self, name, **settings):
         self.cluster.add_class(name)
@@ -97,7 +86,7 @@ class GuestNode:
     def close(self):
         self.machine.close()
         self.proxy.close()
-        self._watch.interrupt()
+        self.history.close()
 
     def _publish_marker(self):
         """Tests that ask at about the same time share one marker, as long as it was begun after they asked."""
@@ -110,9 +99,3 @@ class GuestNode:
             until(lambda: any(pv.path == path for pv in self.history), f"the agent to publish {path}", TIMEOUT, 0.2)
             self.machine.run(f"busybox umount -l {path}; busybox rmdir {path}")
             self._marker_begun = begun
-
-    def _record(self):
-        with suppress(Unavailable):
-            for line in self._watch.lines():
-                if (event := json.loads(line))["type"] != "DELETED":
-                    self.history.append(PersistentVolume.decode(event["object"]))

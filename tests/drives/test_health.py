@@ -2,6 +2,7 @@
 
 import pytest
 
+from common.contract.replacement import is_dead
 from lab.commands import CommandFailed
 from tests.drives.case import MIB, SECRET
 
@@ -53,6 +54,7 @@ def test_a_filesystem_that_aborted_is_unhealthy_though_its_drive_works_again(cas
     drive.medium.failing = False
     refuses_writes(case, pool)
     is_reported(case, bound, free)
+    assert not is_dead(case.now(bound))
 
 
 @pytest.mark.parametrize("filesystem", ["ext4", "xfs"])  # The guest's btrfs has no such call.
@@ -70,6 +72,7 @@ def test_an_idle_mount_whose_drive_was_pulled_is_unhealthy(case, filesystem, kin
     drive, _, bound, free = bound_and_free_folders(case, filesystem, kind)
     case.machine.pull(drive)
     is_reported(case, bound, free)
+    assert is_dead(case.now(bound))
 
 
 @pytest.mark.parametrize("fault", ["failing", "pulled"])
@@ -86,6 +89,7 @@ def test_a_device_is_unhealthy_while_its_drive_is_out_of_order_and_then_recovers
         if fault == "pulled":
             case.machine.pull(drive)
     case.health(bound, "Missing" if fault == "pulled" else "Failing")
+    case.wait(lambda: is_dead(case.now(bound)), "the volume to count as dead")
     case.wait(lambda: not case.now(free), "the free PV to be withdrawn")
     for drive in drives:
         drive.medium.failing = False

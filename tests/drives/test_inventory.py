@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from common.contract import names
 from common.contract.drive import DRIVES
 from lab.guest.drives import Drive
 from lab.guest.medium import Medium
@@ -54,7 +55,7 @@ def warn(case, drive, bits):
     case.machine.monitor.execute("qom-set", setting)
 
 
-def test_a_critical_warning_withdraws_free_volumes_and_warns_claims_and_wear_does_not(case):
+def test_a_critical_warning_withdraws_free_volumes_and_warns_claims_and_wear_and_heat_do_not(case):
     bound_drive, free_drive = case.plug("nvme"), case.plug("nvme")
     case.boot()
     paths = [case.link(bound_drive.path, "a"), case.link(free_drive.path, "b")]
@@ -67,8 +68,14 @@ def test_a_critical_warning_withdraws_free_volumes_and_warns_claims_and_wear_doe
     listed(case, free_drive, lambda status: status.health.code == "Worn")
     assert case.now(free)
     for drive in (bound_drive, free_drive):
+        warn(case, drive, 0x02)
+        listed(case, drive, lambda status: status.health.code == "Hot")
+    case.settle()
+    assert (case.now(free).health.code, case.now(bound).health.code) == ("", "")
+    for drive in (bound_drive, free_drive):
         warn(case, drive, 0x10)
     assert "power loss" in case.health(bound, "Failing").message
+    assert names.RECOVERABLE in case.now(bound).annotations
     case.wait(lambda: case.cluster.events(bound.claim.uid, "VolumeUnhealthy"), "an Event on the claim")
     case.wait(lambda: not case.now(free), "the free PV to be withdrawn")
 

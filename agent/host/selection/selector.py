@@ -36,6 +36,7 @@ class Link:
     identity: str
     path: str  # as this process sees it
     target: str  # empty while the drive is away, since its kernel name may be another's by now
+    via: str = ""  # a link under /dev that this one goes through, so that it leads nowhere after a reboot
 
 
 @dataclass(slots=True, kw_only=True)
@@ -206,7 +207,7 @@ class Selector:
             pool.blank.append(device)
             selection.kept.append(device)
             return Ruling(SELECTED, "it is to be prepared")
-        link = Link(device.identity, f"{settings.folder}/{name}", host.link_targets(device)[0])
+        link = _link(host, device.identity, f"{settings.folder}/{name}", host.link_targets(device)[0])
         selection.links[f"{settings.host_dir}/{name}"] = link
         return Ruling(SELECTED, f"its link is {settings.host_dir}/{name}")
 
@@ -274,19 +275,30 @@ def _existing_links(host: HostDevices, classes: Mapping[str, ClassSettings], tak
             continue
         path, rule = _seen_at(host_path, settings), settings.device_selector
         current = os.readlink(path) if os.path.islink(path) else ""
+        if current == _via(host, identity) and os.path.islink(current):
+            current = os.readlink(current)
         if not current and identity not in taken.identities:
             continue  # it has to pass every check again
         same = [device for device in host.devices if device.identity == identity and device.number and device.size]
         if not same:
             unsure = current and os.path.realpath(current) in host.unreadable
-            links[host_path] = Link(identity, path, current if unsure else "")
+            links[host_path] = _link(host, identity, path, current if unsure else "")
         elif current or (rule and any(not mismatch(rule, device, host.paths(device)) for device in same)):
             # Multipath keeps its paths busy, so the link goes to the device on top of them.
             linked = host.device_at(current) if current else None
             device = max(same, key=lambda device: (len(device.below), device is linked))
             targets = host.link_targets(device)
-            links[host_path] = Link(identity, path, current if current in targets else targets[0])
+            links[host_path] = _link(host, identity, path, current if current in targets else targets[0])
     return links
+
+
+def _link(host: HostDevices, identity: str, path: str, target: str) -> Link:
+    """A slot or a kernel name may be another drive's at the next boot, when pods can start before the agent does."""
+    return Link(identity, path, target, via=_via(host, identity) if target and "/by-id/" not in target else "")
+
+
+def _via(host: HostDevices, identity: str) -> str:
+    return f"{host.sysfs.dev}/local-volume-provisioner/{names.digest(identity)}"
 
 
 def _spoken_for(device: BlockDevice, host: HostDevices, selection: Selection, taken: Taken) -> bool:

@@ -16,6 +16,8 @@ def judged(record: DriveRecord, log: HealthLog) -> DriveRecord:
     problems = [*log.warnings, *([_NEW_MEDIA_ERRORS] if (log.media_errors or 0) > (accepted or 0) else [])]
     if problems:
         health = Condition(DriveHealth.FAILING, ", and ".join(problems))
+    elif log.hot:
+        health = Condition(DriveHealth.HOT, "its temperature is outside its limits; check its cooling")
     elif log.worn_out or (log.endurance_used or 0) >= WORN_AT:
         health = Condition(DriveHealth.WORN, "most or all of its rated endurance is used; plan to replace it")
     else:

@@ -1,12 +1,12 @@
 """Pairs the attached drives with their records, and names those that have none."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from agent.model.drive import AttachedDrive, DriveRecord
-from agent.model.marks import agree, as_mark, merged
-from agent.model.volume import WEAK, Entry, Marks, Volume
+from agent.model.marks import agree, as_mark, lasting, merged
+from agent.model.volume import Entry, Marks, Volume
 from common.contract import names
 
 # From the surest to the least sure, so that of two drives with one serial each keeps its own record.
@@ -30,10 +30,20 @@ def name_drives(
                 unnamed.append(drive)
         attached = unnamed
     for drive in attached:
-        lasting = [mark for mark in drive.marks if drive.ambiguous or not mark.startswith(WEAK)] or drive.marks
-        name = _name(node_name, drive, *lasting)
-        named[_name(node_name, drive, *drive.marks, drive.node) if name in named or name in records else name] = drive
+        named[_free_name(node_name, drive, {*named, *records})] = drive
     return named
+
+
+def renamed(node_name: str, records: Mapping[str, DriveRecord], foreign: Collection[str]) -> dict[str, DriveRecord]:
+    """With new names for the `foreign` ones, which were made for another Node. No request to erase carries over."""
+    result = {name: record for name, record in records.items() if name not in foreign}
+    for record in (records[name] for name in records if name in foreign):
+        drive = AttachedDrive(drive=record.drive, marks=record.marks, size=record.size, node=record.node)
+        spec = replace(record.spec, erase="", forget="")
+        result[_free_name(node_name, drive, {*result, *foreign})] = replace(
+            record, spec=spec, uid="", generation=0, token=""
+        )
+    return result
 
 
 def described(record: DriveRecord, drive: AttachedDrive) -> DriveRecord:
@@ -49,6 +59,11 @@ def stand_ins(entries: Iterable[Entry]) -> list[AttachedDrive]:
     """One for each filesystem that has no device, such as tmpfs or ZFS."""
     volumes = {entry.volume.filesystem: entry.volume for entry in entries if entry.volume and not entry.volume.device}
     return [AttachedDrive(drive=each.drive, marks=stand_in_marks(each), size=each.size) for each in volumes.values()]
+
+
+def _free_name(node_name: str, drive: AttachedDrive, taken: Collection[str]) -> str:
+    name = _name(node_name, drive, *(drive.marks if drive.ambiguous else lasting(drive.marks) or drive.marks))
+    return _name(node_name, drive, *drive.marks, drive.node) if name in taken else name
 
 
 def _name(node_name: str, drive: AttachedDrive, *marks: str) -> str:

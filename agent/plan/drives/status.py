@@ -1,11 +1,13 @@
 """Names the state of one drive, and decides whether it is to be erased."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from agent.model.drive import WHOLE, AttachedDrive, DriveRecord
 from agent.model.erase import EraseProgress, EraseRequest
 from agent.model.lifecycle import Offered, Record, WipeDue, Wiping
+from agent.model.marks import as_mark
+from agent.model.volume import Marks
 from agent.plan import messages
 from agent.plan.actions import SkipEntry
 from agent.plan.drives.usage import Usage
@@ -23,6 +25,8 @@ class DriveFacts:
     boot_id: str
     attached: AttachedDrive | None
     usage: Usage
+    marks_on_it: Marks = ()
+    others_pvs: Sequence[PersistentVolume] = ()  # those on it of other installations and, if it is retiring, nodes
     verdict: str = ""  # what the deviceSelectors made of it
     erase: EraseProgress | None = None  # while a thread works on that
 
@@ -37,13 +41,14 @@ class DrivePlan:
 
 def plan_drive(facts: DriveFacts) -> DrivePlan:
     record, usage = facts.usage.record, facts.usage
-    waits = list(_what_is_left(usage)) if record.spec.retire else []
+    waits = [*_what_is_left(usage), *map(_waiting_for_other, facts.others_pvs)] if record.spec.retire else []
     erase = None
     if facts.attached and record.erase_requested and not waits and not _why_not_erased(facts):
         erase = _erase_request(facts, facts.attached)
         record = replace(record, erasing_whole=erase.whole)
     state, reason = _state(facts, waits, erase is not None)
-    names = {pv.name for pv in usage.pvs}
+    pvs = [*usage.pvs, *facts.others_pvs]
+    names = {pv.name for pv in pvs}
     status = DriveStatus(
         node=facts.node_name,
         device=record.node,
@@ -53,11 +58,11 @@ def plan_drive(facts: DriveFacts) -> DrivePlan:
         state=state,
         reason=reason,
         health=_health(facts),
-        served=bool(record.volumes),
+        served=bool(record.volumes or facts.others_pvs),
         classes=tuple(sorted(_classes(usage))),
         volumes=tuple(sorted(names)),
         withdrawn_volumes=tuple(sorted({volume.pv_name for volume in usage.volumes.values()} - names - {""})),
-        claims=tuple(str(pv.claim) for pv in usage.pvs if pv.claim_uid and not pv.released),
+        claims=tuple(str(pv.claim) for pv in pvs if pv.claim_uid and not pv.released),
         token=record.token,
         observed_generation=record.generation,
         erasure=record.erasure,
@@ -132,6 +137,10 @@ def _waiting_for_pv(pv: PersistentVolume) -> str:
     return f"{pv.name} keeps its data, which kubectl localpv release {pv.name} --wipe gives up"
 
 
+def _waiting_for_other(pv: PersistentVolume) -> str:
+    return f"another installation or node has {messages.describe_other_pv(pv)}"
+
+
 def _own_parts(facts: DriveFacts) -> set[int]:
     own = {start for starts in facts.usage.record.volumes.values() for start in starts}
     return own & {WHOLE, *facts.attached.partitions} if facts.attached else own
@@ -155,13 +164,13 @@ def _erase_request(facts: DriveFacts, drive: AttachedDrive) -> EraseRequest:
     return EraseRequest(
         name=facts.name,
         token=record.token,
-        node_name=facts.node_name,
         device=drive.node,
         marks=drive.marks,
         size=drive.size,
         whole=record.erasing_whole or WHOLE in own or own == drive.partitions,
         partitions=frozenset(own - {WHOLE}),
-        identities=frozenset({*record.volumes, *facts.usage.volumes}),
+        marks_on_it=tuple(sorted({*facts.marks_on_it, *map(as_mark, facts.usage.volumes)})),
+        paths=frozenset(step.facts.path for step in facts.usage.steps),
         claims=frozenset(claim for volume in facts.usage.volumes.values() for claim in volume.claims),
     )
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from agent.model.drive import WHOLE, AttachedDrive, DriveRecord, Placement, Withheld
 from agent.model.lifecycle import Clean, Record
-from agent.model.marks import agree, marks_of_drive
-from agent.model.volume import BLOCK, WEAK, Entry, Volume
+from agent.model.marks import agree, as_mark, marks_of_drive
+from agent.model.volume import BLOCK, WEAK, Entry, Marks, Volume
 from agent.plan.actions import Step
 from agent.plan.drives.naming import stand_in_marks
 from agent.plan.facts import VolumeFacts
@@ -19,9 +19,23 @@ from common.contract.volume import PersistentVolume
 class Layout:
     """Finds the drives under a volume."""
 
-    def __init__(self, drives: Mapping[str, AttachedDrive], placements: Mapping[int, Sequence[Placement]]) -> None:
+    def __init__(
+        self,
+        drives: Mapping[str, AttachedDrive],
+        placements: Mapping[int, Sequence[Placement]],
+        marks: Mapping[int, Marks],
+    ) -> None:
+        """`placements` and `marks` are those of each block device, by its number."""
         self._placements = placements
         self._names = {drive.number or drive.marks: name for name, drive in drives.items()}
+        self._marks_on: dict[str, set[str]] = defaultdict(set)
+        for number, places in placements.items():
+            for place in (each for each in places if each.drive in self._names):
+                self._marks_on[self._names[place.drive]].update(marks.get(number, ()))
+
+    def marks_on(self, name: str, record: DriveRecord) -> Marks:
+        """All that a PV may know that drive by: its own marks, and those of its devices and its volumes."""
+        return tuple(sorted({*record.marks, *self._marks_on.get(name, ()), *map(as_mark, record.volumes)}))
 
     def under(self, volume: Volume) -> list[tuple[str, Placement]]:
         if not volume.device:

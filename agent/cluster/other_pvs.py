@@ -1,0 +1,102 @@
+"""Finds the PVs anywhere in the cluster that stand for a disk of this node, as after that disk was moved here.
+
+A weak identity repeats across nodes, so it is never looked for. Serials and filesystem UUIDs repeat too, on cloned and
+virtual machines. One of those counts only while no other node shows that it has such a disk of its own.
+"""
+
+import os
+import posixpath
+from collections.abc import Collection, Iterable
+from datetime import datetime, timedelta
+
+from agent.cluster.view import UNLABELLED
+from agent.model.marks import is_worldwide, lasting
+from agent.model.naming import mark_label, mark_labels_of, stands_for_any
+from agent.model.ownership import is_on
+from agent.model.volume import Marks
+from common.contract import names
+from common.contract.objects import Node
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.election import LeaseSettings
+from common.kube.resources import LEASES, NODES, VOLUMES
+from common.runtime.flags import is_object_name
+
+# A PV that stands for a replacement, or that its agent has yet to label, is told by its annotations alone.
+_WITHOUT_DISK_LABEL = f"{names.NODE},!{names.DISK}"
+
+
+def lease_name(lease: LeaseSettings, node_name: str) -> str:
+    return names.shorten(f"{lease.name}-{node_name}", 253)
+
+
+class OtherPvs:
+    """`lease` is this installation's, before a node's name is added to its own."""
+
+    def __init__(self, api: Api, node_name: str, lease: LeaseSettings | None) -> None:
+        self._api = api
+        self._node_name = node_name
+        self._lease = lease
+
+    def search(self, marks: Marks, lies_on: Iterable[Marks] = ()) -> list[PersistentVolume]:
+        """For the volume with those marks, for what it lies on, and for a filesystem on it. Each list is by label."""
+        own = {mark_label(mark): mark for mark in lasting(marks)}
+        wanted = own | {mark_label(mark): mark for each in lies_on for mark in lasting(each)}
+        if not wanted:
+            return []
+        selectors = [_WITHOUT_DISK_LABEL, f"{names.DISK} in ({','.join(sorted(wanted))})"]
+        selectors += [f"{names.DEVICE} in ({','.join(sorted(own))})"] if own else []
+        by_mark: dict[str, dict[str, PersistentVolume]] = {}
+        for selector in selectors:
+            for pv in map(PersistentVolume.decode, self._api.items(VOLUMES, query={"labelSelector": selector})):
+                for label in mark_labels_of(pv) & wanted.keys() | {pv.labels.get(names.DEVICE, "")} & own.keys():
+                    by_mark.setdefault(wanted[label], {})[pv.name] = pv
+        found = {
+            name: pv
+            for mark, pvs in by_mark.items()
+            for repeats in [not is_worldwide(mark) and any(map(self._is_in_place_elsewhere, pvs.values()))]
+            for name, pv in pvs.items()
+            if not repeats or self.is_on_this_node(pv)
+        }
+        return [found[name] for name in sorted(found)]
+
+    def on_this_node(self, marks: Marks, paths: Collection[str]) -> list[PersistentVolume]:
+        """Those of any installation with one of the marks, and those that name no disk and have one of the paths."""
+        document = self._api.get(NODES, self._node_name)
+        node, labels = Node.decode(document) if document else None, set(map(mark_label, marks))
+        queries = ({"labelSelector": f"{names.NODE}={names.label_value(self._node_name)}"}, UNLABELLED)
+        listed = (each for query in queries for each in self._api.items(VOLUMES, query=query))
+        local = (PersistentVolume.decode(each) for each in listed if "local" in each["spec"])
+        return [
+            pv
+            for pv in local
+            if self.is_on_this_node(pv) or (node and is_on(node, pv))
+            if stands_for_any(pv, labels) or (names.DISK not in pv.annotations and _leads_to_any(pv.path, paths))
+        ]
+
+    def as_they_are_now(self, pvs: Iterable[PersistentVolume]) -> list[PersistentVolume]:
+        """Reads them again by name, which is cheaper than another search. Those that are gone are left out."""
+        documents = ((pv.uid, self._api.get(VOLUMES, pv.name)) for pv in pvs)
+        return [PersistentVolume.decode(now) for uid, now in documents if now and now["metadata"]["uid"] == uid]
+
+    def is_on_this_node(self, pv: PersistentVolume) -> bool:
+        return pv.labels.get(names.NODE) == names.label_value(self._node_name)
+
+    def _is_in_place_elsewhere(self, pv: PersistentVolume) -> bool:
+        """Whether the PV's own agent is at work on another node, and finds nothing wrong with its disk."""
+        node_name = pv.annotations.get(names.NODE_NAME, "")
+        if pv.health or self.is_on_this_node(pv) or not (self._lease and is_object_name(node_name)):
+            return False
+        conditions = (self._api.get(NODES, node_name) or {}).get("status", {}).get("conditions", ())
+        if not any((each["type"], each["status"]) == ("Ready", "True") for each in conditions):
+            return False
+        held = (self._api.get(LEASES, lease_name(self._lease, node_name), self._lease.namespace) or {}).get("spec", {})
+        if not (held.get("holderIdentity") and held.get("renewTime")):
+            return False
+        age = self._api.clock.now() - datetime.fromisoformat(held["renewTime"])
+        return age < timedelta(seconds=self._lease.duration)
+
+
+def _leads_to_any(path: str, paths: Collection[str]) -> bool:
+    """A hand-made PV may name a device by any of its links under /dev, which the agent shares with the node."""
+    return posixpath.normpath(path) in paths or (path.startswith("/dev/") and os.path.realpath(path) in paths)

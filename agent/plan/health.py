@@ -1,0 +1,160 @@
+"""What is wrong with a PV's volume, and whether its data can still be read.
+
+The cleanup controller and `kubectl localpv replace` give up a claim on the strength of these two annotations. So a
+volume counts as dead only if the agent has seen that its data cannot be read.
+"""
+
+import posixpath
+
+from agent.model.reasons import SkipReason
+from agent.plan import eligibility
+from agent.plan import situations as s
+from agent.plan.actions import Hold, Step
+from agent.plan.evidence import restored_after_wipe
+from agent.plan.facts import Snapshot, VolumeFacts
+from agent.plan.lookalikes import where_its_data_may_be
+from common.contract import names
+from common.contract.conditions import Condition, Health
+from common.contract.volume import PersistentVolume
+
+
+def health(step: Step) -> Condition:
+    """The PV's `health` annotation."""
+    facts, pv, entry = step.facts, step.facts.pv, step.facts.entry
+    if pv is None or not facts.ours or facts.misplaced or (isinstance(step.action, Hold) and step.action.identify):
+        return Condition()
+    if entry and entry.fault:
+        return entry.fault
+    if facts.volume is None:
+        return _without_volume(facts, pv)
+    if isinstance(step.situation, s.BoundAndRestored):
+        return Condition()
+    if not facts.same_volume:
+        code = Health.REPLACED if isinstance(step.situation, s.BoundAndReplaced) else Health.DIFFERENT
+        hint = _hint(facts) if code is Health.DIFFERENT else ""
+        return Condition(
+            code, f"{facts.path} was {facts.snapshot.identity_of(pv)}, and is now {facts.volume.identity}{hint}"
+        )
+    if problem := eligibility.key_problem(facts):
+        return Condition(Health.MISSING, f"{facts.path} is encrypted, and {problem}; restore that file from a backup")
+    if facts.overlaps:
+        return Condition(Health.OVERLAPPING, f"{facts.path} shares its disk with the volume at {facts.overlaps}")
+    return _replaced(facts, pv) or (entry and entry.drive_warning) or Condition()
+
+
+def why_recoverable(step: Step, problem: Condition) -> str:
+    """The PV's `recoverable` annotation. It is empty for a dead volume, and for a code that never means dead."""
+    facts, pv = step.facts, step.facts.pv
+    assert pv
+    match problem.code:
+        case Health.FAILING if not (facts.entry and facts.entry.unreadable):
+            return "its drive can still be read"
+        case Health.MISSING:
+            return _why_it_may_come_back(facts, pv)
+        case Health.REPLACED:
+            return _why_not_all_is_lost(step, pv)
+    return ""
+
+
+def absence(facts: VolumeFacts) -> str:
+    """Why no volume is at the PV's path."""
+    if facts.pv and eligibility.class_removed(facts):
+        return f'its class "{facts.pv.storage_class}" is no longer in the config'
+    if facts.pv and facts.misplaced:
+        folder = " and ".join(each.host_dir for each in facts.snapshot.config.classes[facts.pv.storage_class].sources)
+        return f"{facts.path} is outside {folder}, where its class looks for disks"
+    if facts.entry and facts.entry.skip:
+        stranded = ", with files that a pod may have written there" if facts.entry.stranded_files else ""
+        return f"{facts.path}: {facts.entry.skip.problem}{stranded}"
+    if problem := facts.snapshot.unreadable_folders.get(posixpath.dirname(facts.path)):
+        return f"the agent cannot look at {facts.path} ({problem}); check the class's mountDir"
+    return f"{facts.path} is not there"
+
+
+def is_blank_after_reboot(facts: VolumeFacts, pv: PersistentVolume) -> bool:
+    had_data_in = pv.annotations.get(names.DATA_SEEN)
+    return bool(facts.entry and facts.entry.looks_blank) and had_data_in not in (None, facts.snapshot.boot_id)
+
+
+def _without_volume(facts: VolumeFacts, pv: PersistentVolume) -> Condition:
+    skip = facts.entry.skip if facts.entry else None
+    if not facts.entry and pv.storage_class not in facts.snapshot.config.classes:
+        return Condition()
+    no_access = skip is not None and skip.reason is SkipReason.NO_ACCESS
+    if no_access or (not facts.entry and posixpath.dirname(facts.path) in facts.snapshot.unreadable_folders):
+        return Condition(Health.UNKNOWN, absence(facts))
+    return Condition(Health.MISSING, absence(facts) + _hint(facts))
+
+
+def _replaced(facts: VolumeFacts, pv: PersistentVolume) -> Condition:
+    """The warning stays for as long as the claim does, since its earlier data is still gone."""
+    if pv.phase != "Bound":
+        return Condition()
+    if facts.record and restored_after_wipe(facts.record, pv):
+        return Condition(Health.REPLACED, f"this PV comes from a backup, and {facts.path} has been emptied since")
+    if is_blank_after_reboot(facts, pv):
+        return Condition(Health.REPLACED, f"{facts.path} had data before the node last started, and is blank now")
+    if pv.health.code == Health.REPLACED:
+        return pv.health
+    if original := pv.annotations.get(names.REPLACED_DISK):
+        return Condition(Health.REPLACED, f"{facts.path} was {original}, and is now {facts.snapshot.identity_of(pv)}")
+    return Condition()
+
+
+def _why_it_may_come_back(facts: VolumeFacts, pv: PersistentVolume) -> str:
+    snapshot, identity = facts.snapshot, facts.snapshot.identity_of(pv)
+    if eligibility.key_problem(facts):
+        return "it only lacks its key"
+    for entry in snapshot.entries:
+        if entry.volume and entry.volume.identity == identity:
+            return f"its disk is now at {entry.host_path}"
+    if place := where_its_data_may_be(facts):
+        return f"{place} has data, and may be its disk with a new ID"
+    if drives := _drives_under(snapshot, identity):
+        return _if_attached(snapshot, drives)
+    seen = facts.entry.skip.reason if facts.entry and facts.entry.skip else None
+    if seen is SkipReason.NO_MEDIUM or (seen is SkipReason.NOT_MOUNTED and identity.startswith("tmpfs:")):
+        return ""
+    return "the agent does not know which drive it is on"
+
+
+def _why_not_all_is_lost(step: Step, pv: PersistentVolume) -> str:
+    facts, snapshot = step.facts, step.facts.snapshot
+    record = step.record or facts.record
+    if not (record and record.is_unwritten_replacement and facts.volume):
+        return "it has been written to since, or may have been"
+    original = replaced_disk(step) or ""
+    drives = _drives_under(snapshot, original)
+    if not drives or not drives.isdisjoint(_drives_under(snapshot, facts.volume.identity)):
+        return ""
+    attached = _if_attached(snapshot, drives)
+    return attached and f"it was {original}, and {attached}"
+
+
+def replaced_disk(step: Step) -> str | None:
+    """The PV's `replaced-disk` annotation: the last volume that had its claim's data, unless that is its own."""
+    facts, pv = step.facts, step.facts.pv
+    assert pv
+    if not pv.claim_uid or isinstance(step.situation, s.BoundAndRestored):
+        return None
+    if isinstance(step.action, Hold) and step.action.identify and not facts.same_volume:
+        return None
+    earlier = pv.annotations.get(names.REPLACED_DISK)
+    if isinstance(step.situation, s.BoundAndReplaced):
+        unwritten = facts.pv_record is not None and facts.pv_record.is_unwritten_replacement
+        return earlier if earlier and unwritten else facts.snapshot.identity_of(pv)
+    return earlier
+
+
+def _drives_under(snapshot: Snapshot, identity: str) -> set[str]:
+    return {name for name, drive in snapshot.history.drives.items() if drive.node and identity in drive.volumes}
+
+
+def _if_attached(snapshot: Snapshot, drives: set[str]) -> str:
+    if not drives <= snapshot.attached_drives:
+        return ""
+    return f"the drive {min(drives)} is still attached" if len(drives) == 1 else "all of its drives are still attached"
+
+
+def _hint(facts: VolumeFacts) -> str:
+    return f"; its data may be at {place}" if (place := where_its_data_may_be(facts)) else ""

@@ -1,0 +1,130 @@
+"""Whether a volume that no claim has may go on offer, and whether it may stay there.
+
+Every volume but a blank mount gets its PV set aside, and passes `before_offer` to have that lifted. What it held then
+is its origin, and a sample of it is kept. From then on, `while_on_offer` holds it if anything writes to it.
+"""
+
+from agent.model.lifecycle import Origin, Record
+from agent.model.reasons import Reason, Skip, SkipReason
+from agent.model.sample import Sample
+from agent.model.volume import BLOCK
+from agent.plan import eligibility
+from agent.plan import situations as s
+from agent.plan.blankness import fresh_sample, is_blank, may_hide_a_missing_volume, once_read
+from agent.plan.facts import Fact, VolumeFacts
+from agent.plan.placeholder import placeholder
+from agent.plan.stamps import stamp_on
+from common.contract.volume import PersistentVolume
+
+_LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded", "custom (reads as zero)")
+
+
+def before_offer(facts: VolumeFacts, record: Record) -> s.Situation:
+    if record.origin is Origin.HANDED_ON:
+        return s.ReadyToOffer(record.origin, None)
+    if not isinstance(sample := fresh_sample(facts), Sample):
+        return sample
+    if was_written(facts, record, sample):
+        return _offer_if_blank(facts, sample, read_whole=True) or _hold(facts, Reason.WRITTEN_WHILE_FREE)
+    if record.origin is not Origin.UNKNOWN:
+        return s.ReadyToOffer(record.origin, sample)
+
+    # It is new here, or has been away. One that is back as it left may hold what its last cleaner left on it.
+    earlier = record.sample
+    if earlier and (sample.digest or sample.counts_with(earlier)):
+        return _offer_unread(facts, sample)
+    just_built = eligibility.is_a_slice(facts) and not earlier
+    read_whole = not just_built and (facts.settings.reads_new_devices_whole or may_hide_a_missing_volume(facts))
+    if situation := _offer_if_blank(facts, sample, read_whole):
+        return situation
+    if isinstance(reason := why_hold_unknown_data(facts), s.Needs):
+        return reason
+    return _hold(facts, reason) if reason else s.ReadyToOffer(Origin.ACCEPTED, sample, unknown_data=True)
+
+
+def while_on_offer(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> s.Situation:
+    if record.origin is Origin.HANDED_ON:
+        return s.Available()
+    if record.origin is not Origin.UNKNOWN and record.sample and facts.last_sample in (None, record.sample):
+        return s.Available()
+    if not isinstance(sample := fresh_sample(facts), Sample):
+        return sample
+    if was_written(facts, record, sample):
+        return _hold_if_still_free(facts, pv, Reason.WRITTEN_WHILE_FREE)
+    if record.origin is not Origin.UNKNOWN:
+        return s.Available() if sample == record.sample else s.Sampled(record.origin, sample)
+
+    # It was on offer before this ledger knew of it.
+    if not isinstance(has_data := _adopted_with_data(facts, pv, sample), bool):
+        return has_data
+    if has_data:
+        if isinstance(reason := why_hold_unknown_data(facts), s.Needs):
+            return reason
+        if reason:
+            return _hold_if_still_free(facts, pv, reason)
+    return s.Sampled(Origin.ACCEPTED if has_data or _is_device(facts) else Origin.BLANK, sample)
+
+
+def why_hold_unknown_data(facts: VolumeFacts) -> Reason | s.Needs | None:
+    """For a volume with data that the ledger knows nothing of. With no reason, it is offered with that data."""
+    if facts.fetched.searched is None:  # the data may be that of a claim whose PV the agent cannot see
+        return s.Needs(Fact.SEARCHED)
+    if facts.fetched.other_pvs is None:
+        return s.Needs(Fact.OTHER_PVS)
+    return Reason.DISK_OF_OTHER_PV if facts.fetched.other_pvs else eligibility.reason_to_hold_unknown_data(facts)
+
+
+def was_written(facts: VolumeFacts, record: Record, sample: Sample) -> bool:
+    """A volume that has no earlier sample is compared with what it must have looked like, if that is known."""
+    if record.sample:
+        return sample.shows_write_since(record.sample)
+    left_blank = not _is_device(facts) or record.last_wipe.startswith(_LEVELS_THAT_LEAVE_ZEROES)
+    return record.origin in (Origin.BLANK, Origin.WIPED) and left_blank and sample.shows_write_since(Sample())
+
+
+def _offer_if_blank(facts: VolumeFacts, sample: Sample, read_whole: bool) -> s.Situation | None:
+    """Returns None if it is not blank."""
+    if (blank := is_blank(facts)) is True and _is_device(facts):
+        if not read_whole and eligibility.is_a_slice(facts):
+            return s.ReadyToOffer(Origin.BLANK, sample)
+        if not read_whole:
+            return _offer_unread(facts, sample)
+        if isinstance(read := facts.fetched.all_zero, Skip) and read.reason is SkipReason.READING:
+            return s.BeingRead()
+        blank = once_read(facts, Fact.ALL_ZERO, read)
+    if not isinstance(blank, bool):
+        return blank
+    return s.ReadyToOffer(Origin.BLANK, sample) if blank else None
+
+
+def _offer_unread(facts: VolumeFacts, sample: Sample) -> s.Situation:
+    """Anything may lie between the sampled places of this device, so no other PV may be keeping data on it."""
+    if facts.fetched.other_pvs is None:
+        return s.Needs(Fact.OTHER_PVS)
+    return _hold(facts, Reason.DISK_OF_OTHER_PV) if facts.fetched.other_pvs else s.ReadyToOffer(Origin.ACCEPTED, sample)
+
+
+def _adopted_with_data(facts: VolumeFacts, pv: PersistentVolume, sample: Sample) -> bool | s.Situation:
+    """Upstream's cleaners leave all sorts of bytes on a device, but no signature. A class's own may leave anything."""
+    if not _is_device(facts):
+        return bool(sample.digest)
+    if stamp_on(pv):
+        return True  # a claim had it under this very PV, and no wipe has followed
+    if not sample.digest or facts.settings.has_own_block_cleaner:
+        return False
+    return once_read(facts, Fact.SIGNATURE, facts.fetched.signature)
+
+
+def _hold_if_still_free(facts: VolumeFacts, pv: PersistentVolume, reason: Reason) -> s.Situation:
+    """The data may be that of a claim that has just bound, before the watch has told of it."""
+    if facts.fetched.server_version is None:
+        return s.Needs(Fact.SERVER_VERSION)
+    return _hold(facts, reason) if facts.fetched.server_version == pv.version else s.Unsettled()
+
+
+def _hold(facts: VolumeFacts, reason: Reason) -> s.Situation:
+    return s.FreeWithData(reason, placeholder(facts, None))
+
+
+def _is_device(facts: VolumeFacts) -> bool:
+    return facts.volume is not None and facts.volume.kind == BLOCK
