@@ -24,7 +24,7 @@ from common.kube.resources import CLAIMS, PODS
 from common.runtime.clock import Clock
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
+PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *sorted((ROOT / "docs").rglob("*.md")))}
 
 
 def page(name):

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from lab.control_plane import STORAGE_CONTROLLERS, ControlPlane
-from tests.upgrade.old_release import OldRelease
+from tests.upgrade.old_release import COMMITS, OldRelease
 from tests.upgrade.server import Server
 
 
@@ -15,9 +15,9 @@ def plane(tmp_path_factory):
         yield plane
 
 
-@pytest.fixture(scope="session")
-def old_release(tmp_path_factory):
-    return OldRelease(tmp_path_factory.mktemp("old-release"))
+@pytest.fixture(scope="session", params=COMMITS)
+def old_release(request, tmp_path_factory):
+    return OldRelease(request.param, tmp_path_factory.mktemp("old-release"))
 
 
 @pytest.fixture

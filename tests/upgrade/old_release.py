@@ -1,4 +1,4 @@
-"""The oldest release that can be upgraded from, installed out of this repository's history."""
+"""An earlier release, installed out of this repository's history."""
 
 import subprocess
 import sys
@@ -8,17 +8,21 @@ import pytest
 from lab.commands import run
 from lab.images import CHECKOUT
 
-COMMIT = "ccbf3544ee2192f574eb46fdd42a184d08e44a46"
+COMMITS = {
+    "0.1.0": "ccbf3544ee2192f574eb46fdd42a184d08e44a46",
+    "0.2.0": "13b28f6c938bc4cd51deb296c143ae80748a2d48",
+}
 
 
 class OldRelease:
     """Its own code, with the dependencies that this checkout has locked."""
 
-    def __init__(self, folder):
-        if subprocess.run(["git", "-C", CHECKOUT, "cat-file", "-e", COMMIT], capture_output=True).returncode:
-            pytest.fail(f"commit {COMMIT[:7]} is not in this clone; run git fetch --unshallow", pytrace=False)
+    def __init__(self, version, folder):
+        commit = COMMITS[version]
+        if subprocess.run(["git", "-C", CHECKOUT, "cat-file", "-e", commit], capture_output=True).returncode:
+            pytest.fail(f"commit {commit[:7]} is not in this clone; run git fetch --unshallow", pytrace=False)
         archive, self._site = folder / "source.tar", folder / "site"
-        run("git", "-C", CHECKOUT, "archive", "--prefix=source/", f"--output={archive}", COMMIT)
+        run("git", "-C", CHECKOUT, "archive", "--prefix=source/", f"--output={archive}", commit)
         offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
         run(sys.executable, "-m", "pip", "install", *offline, f"--target={self._site}", archive)
         self._env = ["env", f"PYTHONPATH={self._site}"]

@@ -10,7 +10,7 @@ from common.kube.resources import VOLUMES
 from lab.wait import stays, until
 from tests.upgrade.server import has_secret
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("old_release", ["0.2.0"], indirect=True)]
 
 
 def files(folder):
@@ -24,16 +24,16 @@ def start_refusing(server):
 
 
 def test_the_old_agent_refuses_the_new_ledger_and_touches_nothing(server):
-    ledger, copy = (server.host.state_dir / name for name in ("ledger.json", "ledger.format-1.json"))
+    ledger, copy = (server.host.state_dir / name for name in ("ledger.json", "ledger.format-2.json"))
     path = server.add("mount", "used")
     old = server.start("old")
     used = server.recorded(server.use(path))
     assert old.stop() == 0
-    format_1 = ledger.read_bytes()
+    format_2 = ledger.read_bytes()
     new = server.start("new")
-    until(lambda: json.loads(ledger.read_bytes())["format"] > 1, "the migration")
+    until(lambda: json.loads(ledger.read_bytes())["format"] > 2, "the migration")
     assert new.stop() == 0
-    assert copy.read_bytes() == format_1
+    assert copy.read_bytes() == format_2
 
     server.add("mount", "added")
     server.release(used)
@@ -73,7 +73,7 @@ def test_with_the_copy_put_back_nothing_that_happened_since_leaks_or_is_lost(ser
     runs, untouched = server.cleaner_runs(), server.offered(paths["untouched"])
 
     old = start_refusing(server)
-    shutil.copy(server.host.state_dir / "ledger.format-1.json", draft := server.host.state_dir / "ledger.tmp")
+    shutil.copy(server.host.state_dir / "ledger.format-2.json", draft := server.host.state_dir / "ledger.tmp")
     draft.rename(server.host.state_dir / "ledger.json")
     old.wait_ready()
     held = [server.held(paths[state]) for state in ("held-since", "pv-lost-since")]

@@ -186,7 +186,7 @@ spec:
       priorityClassName: system-node-critical
       containers:
         - name: provisioner
-          image: "local-volume-provisioner:v0.2.0"
+          image: "local-volume-provisioner:v0.3.0"
           args:
             - --leader-elect-resource-name=local-volumes-agent
           env:
@@ -199,7 +199,7 @@ spec:
                 fieldRef:
                   fieldPath: metadata.namespace
             - name: JOB_CONTAINER_IMAGE
-              value: "local-volume-provisioner:v0.2.0"
+              value: "local-volume-provisioner:v0.3.0"
             - name: JOB_SERVICE_ACCOUNT
               value: "local-volumes"
             - name: JOB_STATE_HOST_DIR

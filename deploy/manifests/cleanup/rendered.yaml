@@ -145,7 +145,7 @@ spec:
                     app.kubernetes.io/instance: "local-volumes"
       containers:
         - name: cleanup
-          image: "local-volume-node-cleanup:v0.2.0"
+          image: "local-volume-node-cleanup:v0.3.0"
           args:
             - --leader-elect-resource-name=local-volumes-cleanup
             - --storageclass-names=local-disks,local-devices
