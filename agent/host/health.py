@@ -41,6 +41,12 @@ def cannot_be_read(path: str, table: MountTable, sysfs: Sysfs) -> bool:
     return False
 
 
+def read_device_by_number(number: int) -> None:
+    sysfs = Sysfs()
+    if device := sysfs.by_number(number):
+        _read_device(sysfs.node(device), number)
+
+
 def _read_device(node: str, number: int) -> None:
     try:
         with opened(node, os.O_RDONLY | os.O_NONBLOCK | DIRECT) as device:

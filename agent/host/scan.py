@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from agent.config.model import ClassSettings, sources
 from agent.host import contents, mounts
-from agent.host.health import OWN_ERRORS, cannot_be_read, check_health
+from agent.host.health import OWN_ERRORS, cannot_be_read, check_health, read_device_by_number
 from agent.host.identify import open_volume, opened
 from agent.host.mount_events import MountEvents
 from agent.host.mounts import Mount, MountTable
@@ -77,6 +77,7 @@ class Scanner:
         self._contents: Tasks[Hashable, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=OUTLASTS_A_PASS)
         self._signatures: Tasks[Hashable, bool] = Tasks(clock, on_late_result, READ_ERRORS, good_for=OUTLASTS_A_PASS)
         self._sampling: Tasks[Hashable, Sample] = Tasks(clock, on_late_result, READ_ERRORS, good_for=OUTLASTS_A_PASS)
+        self._device_reads: Tasks[int, None] = Tasks(clock, lambda: None, good_for=OUTLASTS_A_PASS)
         self._under_mounts = Sysfs()  # a mounted device stays what it is, and describing it is most of a scan's cost
         self._table: MountTable | None = None  # as the last scan read it
         self._table_read_at = 0.0
@@ -185,6 +186,12 @@ class Scanner:
     def signature(self, entries: Mapping[Hashable, Entry]) -> dict[str, bool | Skip]:
         return self._read_each(entries, self._signatures, lambda path, marks, _: contents.has_signature(path, marks))
 
+    def partitions(self, volume: Volume) -> list[Marks]:
+        """The marks of each. This may hang, so call it from a task."""
+        sysfs = Sysfs()
+        device = sysfs.by_number(volume.device) if volume.kind == BLOCK else None
+        return [partition.marks for partition in sysfs.partitions(device)] if device else []
+
     def all_zero(self, entry: Entry, version: int) -> bool | Skip:
         result = self.whole_reads.all_zero(entry, version)
         return _unreadable(result) if isinstance(result, Exception) else result
@@ -227,6 +234,13 @@ class Scanner:
                 raise
             raise _CannotBeRead(error.errno, error.strerror) from None
 
+    def _device_hangs_too(self, entry: Entry, last: Volume | None) -> bool:
+        """A filesystem also hangs while it is frozen, as for a backup, and its device then still answers."""
+        if last is None or last.kind == BLOCK or not last.device:
+            return last is not None and last.kind == BLOCK
+        result = self._device_reads.run({last.device: partial(read_device_by_number, last.device)})[last.device]
+        return result.hung if isinstance(result, Late) else isinstance(result, OSError) and result.errno == errno.EIO
+
     def _finish(self, entry: Entry, settings: ClassSettings, result: Volume | Exception | Late) -> Entry:
         if isinstance(result, Volume):
             if result.kind == FILESYSTEM and settings.volume_mode == BLOCK and not entry.skip:
@@ -238,8 +252,8 @@ class Scanner:
             return replace(entry, skip=entry.skip or result.skip)
         last = self._last_volume.get(entry.path)  # it still stands in the way of entries that overlap it
         if isinstance(result, Late):
-            fault = _HANGS if result.hung else None
-            return replace(entry, volume=last, pending=not result.hung, fault=fault, unreadable=result.hung)
+            fault, unreadable = _HANGS if result.hung else None, result.hung and self._device_hangs_too(entry, last)
+            return replace(entry, volume=last, pending=not result.hung, fault=fault, unreadable=unreadable)
         if isinstance(result, OSError) and result.errno in _GONE:
             return replace(entry, skip=entry.skip or Skip(SkipReason.NO_MEDIUM, "its disk is gone", "attach it again"))
         if isinstance(result, PermissionError):

@@ -208,7 +208,9 @@ class Fetcher:
         found = self._found_elsewhere.get(volume.identity, ())
         if volume.identity not in self._read_since_rescan:
             found = with_data(self._other_pvs.as_they_are_now(found))
-        found = found or with_data(self._other_pvs.search(volume.marks, volume.lies_on))
+        if not found and not volume.filesystem.startswith("tmpfs:"):
+            marks = (*volume.marks, *(mark for partition in self._scanner.partitions(volume) for mark in partition))
+            found = with_data(self._other_pvs.search(marks, volume.lies_on))
         self._found_elsewhere[volume.identity] = found
         self._read_since_rescan.add(volume.identity)
         return found

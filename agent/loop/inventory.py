@@ -214,7 +214,9 @@ class Inventory:
         }
         answers = self._elsewhere.find({requests[d.name]: d.marks_on_it for d in drives if d.name in requests})
         for each in drives:
-            if (pvs := answers[requests[each.name]] if each.name in requests else []) is not None:
+            if isinstance(pvs := answers[requests[each.name]] if each.name in requests else [], str):
+                yield replace(each, unanswered=pvs)
+            elif pvs is not None:
                 yield replace(each, others_pvs=[*each.others_pvs, *pvs])
 
     def _of_other_installations(self) -> list[PersistentVolume]:

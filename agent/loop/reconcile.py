@@ -194,4 +194,6 @@ def _next_history(snapshot: Snapshot, known: dict[str, Record], steps: Sequence[
             identifies = isinstance(action, Keep | Hold) and action.identify
             pvs[facts.pv.uid] = facts.volume.identity if identifies and facts.volume else snapshot.identity_of(facts.pv)
     pv_names = tuple(sorted(pv.name for pv in snapshot.pvs))
-    return replace(snapshot.history, volumes=volumes, pvs=pvs, pv_names=pv_names, searched=True)
+    return replace(
+        snapshot.history, volumes=volumes, pvs=pvs, pv_names=pv_names, boot_id=snapshot.boot_id, searched=True
+    )

@@ -55,7 +55,7 @@ class Origin(StrEnum):
 
     UNKNOWN = "unknown"  # it has not been cleared, or has been held or away since
     BLANK = "blank"
-    WIPED = "wiped"
+    WIPED = "wiped"  # from the start of its wipe, for as long as it stays at its path and the node stays up
     ACCEPTED = "accepted"  # unread or unknown data, which its class allows or which an adopted PV was offering
     HANDED_ON = "handed-on"  # data that an operator kept
 
@@ -187,4 +187,5 @@ class History:
     groups: Annotated[Mapping[str, Group], Field(exclude_if=operator.not_)] = field(default_factory=dict)  # by name
     node: str = ""  # the name of the Node that the drives are named for
     installation: str = ""  # what this installation goes by on the LocalDrives that it writes
+    boot_id: str = ""  # the node's, at the last pass
     searched: bool = False  # the first search of all PVs for this node's is done, or was not needed

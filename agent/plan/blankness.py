@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from agent.model.lifecycle import Clean, Wiped
+from agent.model.lifecycle import Clean, Origin, Wiped
 from agent.model.reasons import Reason, Skip, SkipReason
 from agent.model.sample import Sample
 from agent.model.volume import BLOCK
@@ -17,7 +17,8 @@ T = TypeVar("T", bool, Sample)
 
 def is_blank(facts: VolumeFacts) -> bool | s.Situation:
     """Whether the volume is blank. If that is not known, it is the situation that the caller should return."""
-    if facts.volume and facts.volume.kind == BLOCK and facts.record and facts.record.claims:
+    record = facts.record
+    if facts.volume and facts.volume.kind == BLOCK and record and (record.claims or record.origin is Origin.HANDED_ON):
         return False  # a tenant may have written anywhere between its ends
     if eligibility.key_problem(facts):
         return False
@@ -51,7 +52,9 @@ def is_blank_replacement(facts: VolumeFacts, pv: PersistentVolume) -> bool | s.S
         return once_read(facts, Fact.BLANK, facts.fetched.blank)
     if (blank := never_written(facts)) is not True or not (facts.volume and facts.volume.kind == BLOCK):
         return blank
-    return once_read(facts, Fact.ALL_ZERO, facts.fetched.all_zero) if may_hide_a_missing_volume(facts) else True
+    is_new = not (eligibility.is_a_slice(facts) or (facts.record and facts.record.origin is not Origin.UNKNOWN))
+    read_whole = (is_new and facts.settings.reads_new_devices_whole) or may_hide_a_missing_volume(facts)
+    return once_read(facts, Fact.ALL_ZERO, facts.fetched.all_zero) if read_whole else True
 
 
 def fresh_sample(facts: VolumeFacts) -> Sample | s.Situation:

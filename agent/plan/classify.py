@@ -22,7 +22,7 @@ from agent.plan.blankness import fresh_sample, is_blank, is_blank_replacement, n
 from agent.plan.disputes import dispute
 from agent.plan.facts import Fact, Peers, VolumeFacts
 from agent.plan.placeholder import placeholder
-from agent.plan.replacements import has_its_original_back
+from agent.plan.replacements import may_have_its_original_back
 from agent.plan.spec import outdated_field
 from common.contract.conditions import Health
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
@@ -51,7 +51,9 @@ def classify(facts: VolumeFacts) -> s.Situation:
 
 def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
     record, fetched = facts.record, facts.fetched
-    if facts.path in facts.snapshot.being_created or any(has_its_original_back(facts, pv) for pv in facts.siblings):
+    if facts.path in facts.snapshot.being_created or any(
+        may_have_its_original_back(facts, pv) for pv in facts.siblings
+    ):
         return s.Unsettled()
     if skip := eligibility.obstacle(facts) or eligibility.missing_in_cluster(facts):
         return s.Ineligible(skip)
@@ -74,7 +76,7 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
             return s.Needs(Fact.SEARCHED)
         if blank and entry.volume and entry.volume.kind != BLOCK and not (facts.settings.shared or facts.siblings):
             # This saves a request for each new mount. If the name is taken, the next pass has a record, and asks.
-            return s.Blank(upstream_name(entry.name, facts.snapshot.node.name, entry.storage_class))
+            return _blank(facts, upstream_name(entry.name, facts.snapshot.node.name, entry.storage_class))
     if fetched.free_name is None:
         return s.Needs(Fact.FREE_NAME)
     return _by_contents(facts, fetched.free_name) if fetched.free_name else s.Unsettled()
@@ -110,7 +112,22 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
         return blank
     if not blank:
         return _with_data(facts, name)
-    return s.OutOfService(skip) if (skip := eligibility.withheld(facts)) else s.Blank(name)
+    return s.OutOfService(skip) if (skip := eligibility.withheld(facts)) else _blank(facts, name)
+
+
+def _blank(facts: VolumeFacts, name: str) -> s.Situation:
+    if isinstance(elsewhere := _is_blank_but_claimed_elsewhere(facts), s.Needs):
+        return elsewhere
+    return _hold(facts, name, Reason.DISK_OF_OTHER_PV) if elsewhere else s.Blank(name)
+
+
+def _is_blank_but_claimed_elsewhere(facts: VolumeFacts) -> bool | s.Needs:
+    """A disk may be moved before its claim has written to it. offering.py asks the same about a device."""
+    volume, record = facts.volume, facts.record
+    is_whole_disk = volume and volume.kind != BLOCK and volume.device and volume.root == "/"
+    if not is_whole_disk or (record and record.origin is Origin.WIPED):
+        return False
+    return s.Needs(Fact.OTHER_PVS) if facts.fetched.other_pvs is None else bool(facts.fetched.other_pvs)
 
 
 def _with_data(facts: VolumeFacts, name: str) -> s.Situation:
@@ -164,7 +181,7 @@ def _why_unfit(facts: VolumeFacts, pv: PersistentVolume) -> Reason | None:
 def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
     entry, record = facts.entry, facts.record
     if entry and facts.volume and not (facts.same_volume or facts.overlaps or facts.misplaced or entry.fault):
-        if has_its_original_back(facts, pv):
+        if may_have_its_original_back(facts, pv):
             return s.BoundAndRestored()
         # Once another volume has been found here with data, emptying it does not make it this PV's.
         found_with_data = pv.health.code == Health.DIFFERENT and record and claim in record.claims
@@ -222,7 +239,9 @@ def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Si
         emptied = is_blank(facts) if pv.held and volume.kind != BLOCK else False
         if not isinstance(emptied, bool):
             return emptied
-        return s.Obsolete(Reason.EMPTIED) if emptied else s.Retained()
+        if isinstance(elsewhere := emptied and _is_blank_but_claimed_elsewhere(facts), s.Needs):
+            return elsewhere
+        return s.Obsolete(Reason.EMPTIED) if emptied and not elsewhere else s.Retained()
     assert record
     return _released_with_delete(facts, record, pv, claim)
 
@@ -272,13 +291,11 @@ def _is_on_another_drive(facts: VolumeFacts, record: Record) -> bool:
 
 
 def _before_a_wipe(facts: VolumeFacts, record: Record) -> s.Needs | s.Blocked | None:
-    """Searching other PVs is dear, so a volume that this ledger has wiped and served ever since is spared it."""
-    if record.origin is Origin.WIPED or isinstance(record.state, Wiping):
+    """Searching other PVs is dear, so a volume that has been in its place ever since its last wipe is spared it."""
+    if record.origin is Origin.WIPED:
         return None
     if facts.fetched.searched is None:  # a hand-made PV that this finds at the path overlaps the volume
         return s.Needs(Fact.SEARCHED)
-    if record.origin is Origin.BLANK:  # it came with no data that a PV of another node could be keeping
-        return None
     if facts.fetched.other_pvs is None:
         return s.Needs(Fact.OTHER_PVS)
     return s.Blocked(Reason.WAITS_FOR_OTHER_PV) if facts.fetched.other_pvs else None

@@ -6,7 +6,9 @@ volume counts as dead only if the agent has seen that its data cannot be read.
 
 import posixpath
 
+from agent.model.marks import agree
 from agent.model.reasons import SkipReason
+from agent.model.volume import BLOCK
 from agent.plan import eligibility
 from agent.plan import situations as s
 from agent.plan.actions import Hold, Step
@@ -48,7 +50,7 @@ def why_recoverable(step: Step, problem: Condition) -> str:
     assert pv
     match problem.code:
         case Health.FAILING if not (facts.entry and facts.entry.unreadable):
-            return "its drive can still be read"
+            return "its drive has failed no read"
         case Health.MISSING:
             return _why_it_may_come_back(facts, pv)
         case Health.REPLACED:
@@ -105,17 +107,14 @@ def _why_it_may_come_back(facts: VolumeFacts, pv: PersistentVolume) -> str:
     snapshot, identity = facts.snapshot, facts.snapshot.identity_of(pv)
     if eligibility.key_problem(facts):
         return "it only lacks its key"
-    for entry in snapshot.entries:
-        if entry.volume and entry.volume.identity == identity:
-            return f"its disk is now at {entry.host_path}"
     if place := where_its_data_may_be(facts):
         return f"{place} has data, and may be its disk with a new ID"
-    if drives := _drives_under(snapshot, identity):
-        return _if_attached(snapshot, drives)
-    seen = facts.entry.skip.reason if facts.entry and facts.entry.skip else None
-    if seen is SkipReason.NO_MEDIUM or (seen is SkipReason.NOT_MOUNTED and identity.startswith("tmpfs:")):
+    lost_its_drive = facts.entry and facts.entry.skip and facts.entry.skip.reason is SkipReason.NO_MEDIUM
+    if lost_its_drive and not _drives_under(snapshot, identity):
         return ""
-    return "the agent does not know which drive it is on"
+    if identity.startswith("tmpfs:") and not facts.entry:
+        return "its mount point is not in the folder"
+    return _where_it_still_is(snapshot, identity)
 
 
 def _why_not_all_is_lost(step: Step, pv: PersistentVolume) -> str:
@@ -123,12 +122,24 @@ def _why_not_all_is_lost(step: Step, pv: PersistentVolume) -> str:
     record = step.record or facts.record
     if not (record and record.is_unwritten_replacement and facts.volume):
         return "it has been written to since, or may have been"
-    original = replaced_disk(step) or ""
-    drives = _drives_under(snapshot, original)
-    if not drives or not drives.isdisjoint(_drives_under(snapshot, facts.volume.identity)):
+    original = replaced_disk(step)
+    if not original or _was_overwritten(original, facts):
         return ""
-    attached = _if_attached(snapshot, drives)
-    return attached and f"it was {original}, and {attached}"
+    why = _where_it_still_is(snapshot, original)
+    return why and f"it was {original}, and {why}"
+
+
+def _was_overwritten(original: str, facts: VolumeFacts) -> bool:
+    """Whether the volume at the path was made anew in the very place of that one."""
+    snapshot, volume = facts.snapshot, facts.volume
+    assert volume
+    if eligibility.is_a_slice(facts):
+        same_drives = _drives_under(snapshot, original) & _drives_under(snapshot, volume.identity)
+        return bool(same_drives) and not _is_in_a_group(snapshot, original)
+    record = snapshot.history.volumes.get(original)
+    if not (record and record.lies_on and volume.lies_on and volume.kind != BLOCK):
+        return False
+    return agree(record.lies_on[0], volume.lies_on[0]) and not original.startswith(f"{volume.filesystem}:")
 
 
 def replaced_disk(step: Step) -> str | None:
@@ -150,10 +161,21 @@ def _drives_under(snapshot: Snapshot, identity: str) -> set[str]:
     return {name for name, drive in snapshot.history.drives.items() if drive.node and identity in drive.volumes}
 
 
-def _if_attached(snapshot: Snapshot, drives: set[str]) -> str:
-    if not drives <= snapshot.attached_drives:
+def _where_it_still_is(snapshot: Snapshot, identity: str) -> str:
+    """Why that volume may still be read. An array may do without a drive, but the agent's own stripes cannot."""
+    for entry in snapshot.entries:
+        if entry.volume and entry.volume.identity == identity and not entry.fault:
+            return f"its disk is now at {entry.host_path}"
+    if not (drives := _drives_under(snapshot, identity)):
+        return "" if identity.startswith("tmpfs:") else "the agent does not know which drive it is on"
+    attached = drives & snapshot.attached_drives
+    if not attached or (attached != drives and _is_in_a_group(snapshot, identity)):
         return ""
-    return f"the drive {min(drives)} is still attached" if len(drives) == 1 else "all of its drives are still attached"
+    return f"its drive {min(attached)} is still attached"
+
+
+def _is_in_a_group(snapshot: Snapshot, identity: str) -> bool:
+    return any(volume.identity == identity for group in snapshot.history.groups.values() for volume in group.slices)
 
 
 def _hint(facts: VolumeFacts) -> str:

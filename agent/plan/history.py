@@ -40,10 +40,21 @@ def catch_up(
         if replaced and pv.policy == "Retain" and replaced.claim == pv.claim and is_tracked(replaced, pv):
             known[original] = records.follow(replaced, pv)
 
+    _doubt_what_was_away(snapshot, known, places)
     _free_unwritten_replacements(snapshot, known, places)
     _forget_what_a_wipe_covered(snapshot, known)
     _forget_absent(snapshot, known)
     return known
+
+
+def _doubt_what_was_away(snapshot: Snapshot, known: dict[str, Record], places: set[tuple[str, str]]) -> None:
+    """Another node may have given it to a claim meanwhile, so its next wipe asks for other PVs again."""
+    slow_paths = {entry.host_path for entry in snapshot.entries if entry.pending}
+    rebooted = snapshot.boot_id != snapshot.history.boot_id
+    for identity, record in known.items():
+        if record.origin is Origin.WIPED and (rebooted or (record.path, identity) not in places):
+            unsure = record.path in slow_paths or posixpath.dirname(record.path) in snapshot.unlisted_folders
+            known[identity] = record if unsure and not rebooted else replace(record, origin=Origin.BLANK)
 
 
 def _free_unwritten_replacements(snapshot: Snapshot, known: dict[str, Record], places: set[tuple[str, str]]) -> None:

@@ -87,7 +87,7 @@ def _offer_if_blank(facts: VolumeFacts, sample: Sample, read_whole: bool) -> s.S
     if (blank := is_blank(facts)) is True and _is_device(facts):
         if not read_whole and eligibility.is_a_slice(facts):
             return s.ReadyToOffer(Origin.BLANK, sample)
-        if not read_whole:
+        if not read_whole or facts.fetched.other_pvs != ():
             return _offer_unread(facts, sample)
         if isinstance(read := facts.fetched.all_zero, Skip) and read.reason is SkipReason.READING:
             return s.BeingRead()
@@ -98,7 +98,7 @@ def _offer_if_blank(facts: VolumeFacts, sample: Sample, read_whole: bool) -> s.S
 
 
 def _offer_unread(facts: VolumeFacts, sample: Sample) -> s.Situation:
-    """Anything may lie between the sampled places of this device, so no other PV may be keeping data on it."""
+    """Anything may lie between the sampled places of this device, so no other PV may have a claim on it."""
     if facts.fetched.other_pvs is None:
         return s.Needs(Fact.OTHER_PVS)
     return _hold(facts, Reason.DISK_OF_OTHER_PV) if facts.fetched.other_pvs else s.ReadyToOffer(Origin.ACCEPTED, sample)

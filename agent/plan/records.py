@@ -96,7 +96,7 @@ def withheld(record: Record, facts: VolumeFacts) -> Record:
 
 
 def found_blank(record: Record) -> Record:
-    return replace(record, origin=Origin.WIPED if record.last_wipe else Origin.BLANK, sample=Sample())
+    return replace(record, origin=Origin.WIPED if record.origin is Origin.WIPED else Origin.BLANK, sample=Sample())
 
 
 def offered(record: Record) -> Record:
@@ -130,7 +130,8 @@ def held_against_its_pv(record: Record, claim: ClaimRef) -> Record:
 
 def wipe_begun(record: Record, claim: ClaimRef, pv_deleted: bool) -> Record:
     """Half a wipe can make a device look blank, so from here on the volume counts as written until one finishes."""
-    return replace(record.become(Wiping(claim=claim, pv_deleted=pv_deleted)), sample=None).with_claim(claim)
+    record = record.become(Wiping(claim=claim, pv_deleted=pv_deleted))
+    return replace(record, origin=Origin.WIPED, sample=None).with_claim(claim)
 
 
 def asks_for(record: Record, request: WipeRequest) -> bool:

@@ -21,9 +21,9 @@ def original_of(pv: PersistentVolume, history: History, pvs: Iterable[Persistent
     return identity if still_the_claims and not given_away else ""
 
 
-def has_its_original_back(facts: VolumeFacts, pv: PersistentVolume) -> bool:
+def may_have_its_original_back(facts: VolumeFacts, pv: PersistentVolume) -> bool:
+    """Whether that volume is at the PV's path, or whatever is there has yet to answer."""
     snapshot = facts.snapshot
     original = original_of(pv, snapshot.history, snapshot.pvs)
-    return bool(original) and any(
-        entry.host_path == pv.path and entry.volume and entry.volume.identity == original for entry in snapshot.entries
-    )
+    at_its_path = (entry for entry in snapshot.entries if entry.host_path == pv.path)
+    return bool(original) and any(e.pending or (e.volume and e.volume.identity == original) for e in at_its_path)

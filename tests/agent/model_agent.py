@@ -269,6 +269,9 @@ class Scanner:
 
         return self._read_each(entries, take)
 
+    def partitions(self, volume):
+        return []
+
     def all_zero(self, entry, version):
         return self._read(entry, lambda drive: not drive.data)
 

@@ -103,3 +103,27 @@ def test_a_disk_that_was_only_moved_to_another_path_is_not_dead(rig, controller)
     moved = path.rename(rig.folder / "b")
     rig.says(path, str(moved), names.RECOVERABLE)
     is_kept(rig, bound)
+
+
+def test_a_folder_that_an_empty_one_of_the_same_filesystem_has_replaced_is_not_dead(rig, controller):
+    top = rig.disks.mount(rig.disks.filesystem(), rig.host.folder / "filesystem")
+    path = rig.disks.bind(top / "one", rig.folder / "a")
+    rig.start("--discovery-period=200ms")
+    bound = rig.use(path)
+    rig.disks.unmount(path)
+    rig.disks.bind(top / "two", path)
+    rig.says(path, "Replaced", names.HEALTH)
+    is_kept(rig, bound)
+
+
+@pytest.mark.slow
+def test_a_frozen_filesystem_is_not_dead(rig, controller):
+    path = rig.mount(kind="ext4")
+    rig.start("--discovery-period=300ms", "--health-check-period=1s")
+    bound = rig.use(path)
+    subprocess.run(["fsfreeze", "--freeze", path], check=True)
+    try:
+        rig.says(path, "has not answered", names.HEALTH)
+        is_kept(rig, bound)
+    finally:
+        subprocess.run(["fsfreeze", "--unfreeze", path], check=True)

@@ -305,7 +305,7 @@ def test_no_wipe_happens_while_a_hand_made_pv_has_the_same_node_and_path(rig, cl
 @pytest.mark.parametrize("kind", ["mount", "device"])
 def test_unknown_data_that_was_handed_on_is_held_again_when_its_drive_is_to_be_erased(rig, cluster, kind):
     cluster.install_drives_crd()
-    device = rig.disks.filesystem()
+    device = rig.disks.filesystem() if kind == "mount" else rig.disks.device()
     write_canary(path := rig.link(device=device) if kind == "device" else rig.disks.mount(device, rig.folder / "a"))
     rig.start()
     rig.patch(rig.held(path), claimRef=None)
@@ -361,4 +361,83 @@ def test_a_mount_comes_back_under_its_claim_only_if_its_replacement_has_nothing_
     rig.disks.mount(own, path)
     now = rig.wait(path, lambda pv: pv.health.code == ("Different" if written else ""))
     assert (now.annotations[names.DISK] == bound.annotations[names.DISK]) != written
+    assert has_canary(path)
+
+
+def test_a_device_with_data_between_its_ends_does_not_pass_for_a_blank_replacement(rig):
+    write_canary(foreign := rig.disks.device(64 * MIB))
+    link = rig.link(device=(own := rig.disks.device(64 * MIB)))
+    rig.start()
+    rig.use(link)
+    write_at(own, 0)
+    rig.seen_with_data(link)
+    relink(link, foreign)
+    rig.wait(link, lambda pv: pv.health.code == "Different" and not pv.status)
+    relink(link, own)
+    rig.wait(link, lambda pv: not pv.health)
+    rig.held(rig.link("b", foreign))
+
+
+@pytest.mark.parametrize("kind", ["mount", "device"])
+def test_a_bound_disk_is_held_on_another_node_though_its_claim_has_written_nothing(rig, other, cluster, history, kind):
+    device = rig.disks.filesystem() if kind == "mount" else rig.disks.device()
+
+    def attach(node):
+        return node.disks.mount(device, node.folder / "a") if kind == "mount" else node.link(device=device)
+
+    path = attach(rig)
+    rig.start()
+    bound = cluster.bind("claim", rig.offered(path))
+    rig.disks.unmount(path) if kind == "mount" else path.unlink()
+    moved = attach(other)
+    other.start("--discovery-period=200ms")
+    held = other.held(moved)
+    assert bound.name in held.held
+    stays(lambda: other.pv(moved).uid == held.uid and not history.offers(moved))
+
+
+@pytest.mark.parametrize("meanwhile", ["bound", "being wiped"])
+def test_a_disk_that_comes_back_is_not_wiped_while_the_node_that_it_visited_has_a_claim_on_it(rig, other, meanwhile):
+    link = rig.link(device=(device := rig.disks.device(64 * MIB)))
+    rig.start()
+    rig.release(first := rig.use(link))
+    rig.offered(link, after=first)
+    bound = rig.use(link)
+    if meanwhile == "being wiped":
+        rig.agent.stop()
+        rig.configure(wipeRate="4Mi")
+        rig.start()
+        rig.delete(bound)
+        rig.release(bound)
+        rig.ledger_has('"wiping"')
+        rig.agent.kill()
+        link.unlink()
+        rig.configure()
+        rig.start()
+    else:
+        link.unlink()
+        rig.says(link, "Missing", names.HEALTH)
+    moved = other.link(device=device)
+    other.start()
+    other.patch(other.held(moved), claimRef=None)
+    second = other.use(moved)
+    moved.unlink()
+    rig.link(device=device)
+    if meanwhile == "bound":
+        rig.release(bound)
+    rig.says(link, second.name)
+    assert has_canary(device)
+
+
+def test_a_wiped_disk_that_moves_to_the_path_of_a_hand_made_pv_is_not_wiped_there(rig, cluster):
+    device, first_path, used = used_filesystem(rig)
+    rig.release(used)
+    rig.offered(first_path, after=used)
+    by_hand = cluster.bind("by-hand", rig.upstream_pv(f"{rig.node}-by-hand", path := rig.folder / "b", uid=""))
+    rig.agent.stop()
+    rig.disks.unmount(first_path)
+    rig.disks.mount(device, path)
+    rig.start()
+    rig.release(rig.use(path))
+    rig.says(path, by_hand.name)
     assert has_canary(path)

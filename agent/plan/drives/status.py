@@ -27,6 +27,7 @@ class DriveFacts:
     usage: Usage
     marks_on_it: Marks = ()
     others_pvs: Sequence[PersistentVolume] = ()  # those on it of other installations and, if it is retiring, nodes
+    unanswered: str = ""  # why it is not known whether other nodes have any
     verdict: str = ""  # what the deviceSelectors made of it
     erase: EraseProgress | None = None  # while a thread works on that
 
@@ -42,6 +43,7 @@ class DrivePlan:
 def plan_drive(facts: DriveFacts) -> DrivePlan:
     record, usage = facts.usage.record, facts.usage
     waits = [*_what_is_left(usage), *map(_waiting_for_other, facts.others_pvs)] if record.spec.retire else []
+    waits += [facts.unanswered] if facts.unanswered else []
     erase = None
     if facts.attached and record.erase_requested and not waits and not _why_not_erased(facts):
         erase = _erase_request(facts, facts.attached)
