@@ -179,15 +179,15 @@ def test_an_old_manifest_never_erases_a_drive_that_went_back_into_service(rig):
     rig.ask(device)
     rig.offered(path)
     assert not rig.drive(device, "Serving").status.erasure
-    write_canary(device)
 
     rig.api.patch(DRIVES, saved.name, {"spec": saved.spec.encode()})
-    rig.drive(device, "Retired", "before it last went into service")
+    assert not rig.drive(device, "Retired", "before it last went into service").status.erasure
     rig.ask(device)
     rig.offered(path)
 
     # The same, as a whole object that is applied while the agent is down.
     rig.agent.kill()
+    write_canary(device)
     rig.cluster.delete(DRIVES, saved.name)
     body = {"apiVersion": DRIVES.api_version, "kind": DRIVES.kind, "metadata": {"name": saved.name}}
     rig.api.create(DRIVES, body | {"spec": saved.spec.encode()})
