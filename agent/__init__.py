@@ -1,10 +1,10 @@
-"""The node agent. Each package imports only those below it:
+"""The node agent. It looks after three kinds of thing, and each has a package with its record, rules and effects.
 
-loop      when a pass runs, and the pass itself: observe, plan, save the ledger, apply
-apply     API writes, Events, links, and the threads and Jobs that run wipes
-destroy   the last checks before a wipe, and the only code that destroys data
-plan      pure: classify.py names each volume's situation, and decide.py picks the action
-host, cluster, ledger     what is observed and stored
-config    the settings
-model     drives, volumes, their lifecycle and the reason codes, with no I/O
+volumes      what a claim gets: PVs, holds, wipes and wipe Jobs
+drives       the hardware: selection, inventory, health, cordons and erases
+pools        LVM and LUKS on blank drives
+
+loop.py decides when to make a pass over them, and operations.py runs their slow work. destroy is the only code that
+destroys data, and ledger the only code that writes the ledger. host, cluster and config are what the agent observes,
+and model has the words that all of these share.
 """

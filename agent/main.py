@@ -8,25 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from agent.apply.counters import PREFIX
-from agent.apply.jobs import Jobs
-from agent.apply.scheduler_hint import SchedulerHints
-from agent.apply.wipes import Wipes
 from agent.cluster.other_pvs import OtherPvs, lease_name
 from agent.cluster.recovery_key import RecoveryKey
 from agent.cluster.view import ClusterView
-from agent.config.live import LiveConfig
+from agent.config.load import LiveConfig
+from agent.discovery import Discovery
+from agent.drives.inventory import Inventory
+from agent.drives.selector import Selector
 from agent.host.scan import Scanner
-from agent.host.selection.selector import Selector
 from agent.host.wakeups import Wakeups
 from agent.ledger.file import Ledger
-from agent.loop.discovery import Discovery
-from agent.loop.drive_metrics import DriveGauges
-from agent.loop.inventory import Inventory
-from agent.loop.metrics import Gauges
-from agent.loop.state_folder import DEFAULT_STATE_DIR, StateFolder
-from agent.loop.timing import Loop, Signals
-from agent.loop.wiring import build_reconciler
+from agent.ledger.state_folder import DEFAULT_STATE_DIR, StateFolder
+from agent.loop import Loop, Signals
+from agent.metrics import DriveGauges, Gauges
+from agent.operations import Operations
+from agent.volumes.counters import PREFIX
+from agent.volumes.jobs import Jobs
+from agent.volumes.reconcile import build_reconciler
+from agent.volumes.scheduler_hint import SchedulerHints
+from agent.volumes.wipes import Wipes
 from common.contract import names
 from common.contract.volume import PersistentVolume
 from common.daemon import Daemon, run_program
@@ -40,7 +40,7 @@ from common.runtime.clock import Clock
 from common.runtime.errors import UsageError
 
 if TYPE_CHECKING:
-    from agent.prepare.preparer import Preparer
+    from agent.pools.preparer import Preparer
 
 PROGRAM = "local-volume-provisioner"
 
@@ -68,11 +68,11 @@ def _run() -> int:
     options, clock = parser().parse(sys.argv[1:]), Clock()
     node_name, state_dir = os.environ.get("MY_NODE_NAME", ""), options.state_dir.absolute()
     if options.check:  # The daemon needs neither of these two modules.
-        from agent.loop.check import check
+        from agent.check import check
 
         return check(options.config_dir, state_dir, node_name, clock)
     if options.wipe_job:
-        from agent.loop.wipe_job import run_job
+        from agent.volumes.job_pod import run_job
 
         logs.configure(options.v)
         return run_job(options.wipe_job, Api(Transport(PROGRAM, clock, options.kubeconfig), clock), state_dir)
@@ -101,7 +101,8 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     def wipe_ended() -> None:
         (signals.host_changed if ledger.history.groups else signals.wake)()  # it may have given a slice a new key
 
-    wipes = Wipes(api, jobs, state_dir, options.max_concurrent_wipes, wipe_ended)
+    operations = Operations(clock, options.max_concurrent_wipes)
+    wipes = Wipes(api, jobs, operations, state_dir, wipe_ended)
     hints = SchedulerHints(api)
 
     def pv_changed(change: Change[PersistentVolume]) -> None:
@@ -114,11 +115,11 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     other_pvs = OtherPvs(api, node_name, daemon.lease)
 
     def new_preparer() -> "Preparer":
-        from agent.prepare.preparer import Preparer  # only a node that prepares drives pays for these in memory
-        from agent.prepare.work import Workshop
+        from agent.pools.preparer import Preparer  # only a node that prepares drives pays for these in memory
+        from agent.pools.work import Workshop
 
         workshop = Workshop(state_dir, node_name, api, other_pvs, RecoveryKey(api, namespace))
-        return Preparer(ledger, workshop, signals.host_changed)
+        return Preparer(ledger, workshop, operations, signals.host_changed)
 
     discovery = Discovery(scanner, Selector(clock, signals.host_changed), view, ledger, new_preparer)
     reconciler = build_reconciler(
@@ -137,6 +138,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         api=api,
         view=view,
         other_pvs=other_pvs,
+        operations=operations,
         installation=f"{namespace}/{options.leader_elect_resource_name}",
         ledger=ledger,
         reporter=reconciler.reporter,
@@ -152,6 +154,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         reconciler=reconciler,
         discovery=discovery,
         inventory=inventory,
+        operations=operations,
         config=config,
         wakeups=wakeups,
         signals=signals,

@@ -17,7 +17,7 @@ from agent import main as agent
 from agent.config.load import load
 from agent.config.model import ClassSettings, Config, DeviceSelector, Prepare
 from agent.ledger.file import Ledger
-from agent.plan.situations import Situation
+from agent.volumes.situations import Situation
 from cleanup_controller import options as cleanup
 from common.contract import names
 from common.kube.resources import CLAIMS, PODS

@@ -11,8 +11,7 @@ from datetime import datetime, timedelta
 
 from agent.cluster.view import UNLABELLED
 from agent.model.marks import is_worldwide, lasting
-from agent.model.naming import mark_label, mark_labels_of, stands_for_any
-from agent.model.ownership import is_on
+from agent.model.pvs import is_on, mark_label, mark_labels_of, stands_for_any
 from agent.model.volume import Marks
 from common.contract import names
 from common.contract.objects import Node
@@ -34,7 +33,7 @@ class OtherPvs:
     """`lease` is this installation's, before a node's name is added to its own."""
 
     def __init__(self, api: Api, node_name: str, lease: LeaseSettings | None) -> None:
-        self._api = api
+        self.api = api
         self._node_name = node_name
         self._lease = lease
 
@@ -48,7 +47,7 @@ class OtherPvs:
         selectors += [f"{names.DEVICE} in ({','.join(sorted(own))})"] if own else []
         by_mark: dict[str, dict[str, PersistentVolume]] = {}
         for selector in selectors:
-            for pv in map(PersistentVolume.decode, self._api.items(VOLUMES, query={"labelSelector": selector})):
+            for pv in map(PersistentVolume.decode, self.api.items(VOLUMES, query={"labelSelector": selector})):
                 for label in mark_labels_of(pv) & wanted.keys() | {pv.labels.get(names.DEVICE, "")} & own.keys():
                     by_mark.setdefault(wanted[label], {})[pv.name] = pv
         found = {
@@ -62,10 +61,10 @@ class OtherPvs:
 
     def on_this_node(self, marks: Marks, paths: Collection[str]) -> list[PersistentVolume]:
         """Those of any installation with one of the marks, and those that name no disk and have one of the paths."""
-        document = self._api.get(NODES, self._node_name)
+        document = self.api.get(NODES, self._node_name)
         node, labels = Node.decode(document) if document else None, set(map(mark_label, marks))
         queries = ({"labelSelector": f"{names.NODE}={names.label_value(self._node_name)}"}, UNLABELLED)
-        listed = (each for query in queries for each in self._api.items(VOLUMES, query=query))
+        listed = (each for query in queries for each in self.api.items(VOLUMES, query=query))
         local = (PersistentVolume.decode(each) for each in listed if "local" in each["spec"])
         return [
             pv
@@ -76,7 +75,7 @@ class OtherPvs:
 
     def as_they_are_now(self, pvs: Iterable[PersistentVolume]) -> list[PersistentVolume]:
         """Reads them again by name, which is cheaper than another search. Those that are gone are left out."""
-        documents = ((pv.uid, self._api.get(VOLUMES, pv.name)) for pv in pvs)
+        documents = ((pv.uid, self.api.get(VOLUMES, pv.name)) for pv in pvs)
         return [PersistentVolume.decode(now) for uid, now in documents if now and now["metadata"]["uid"] == uid]
 
     def is_on_this_node(self, pv: PersistentVolume) -> bool:
@@ -87,13 +86,13 @@ class OtherPvs:
         node_name = pv.annotations.get(names.NODE_NAME, "")
         if pv.health or self.is_on_this_node(pv) or not (self._lease and is_object_name(node_name)):
             return False
-        conditions = (self._api.get(NODES, node_name) or {}).get("status", {}).get("conditions", ())
+        conditions = (self.api.get(NODES, node_name) or {}).get("status", {}).get("conditions", ())
         if not any((each["type"], each["status"]) == ("Ready", "True") for each in conditions):
             return False
-        held = (self._api.get(LEASES, lease_name(self._lease, node_name), self._lease.namespace) or {}).get("spec", {})
+        held = (self.api.get(LEASES, lease_name(self._lease, node_name), self._lease.namespace) or {}).get("spec", {})
         if not (held.get("holderIdentity") and held.get("renewTime")):
             return False
-        age = self._api.clock.now() - datetime.fromisoformat(held["renewTime"])
+        age = self.api.clock.now() - datetime.fromisoformat(held["renewTime"])
         return age < timedelta(seconds=self._lease.duration)
 
 

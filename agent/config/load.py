@@ -1,10 +1,11 @@
-"""Reads the config folder, and turns each mistake into one line with its key, line and fix."""
+"""Reads the config folder into validated settings, and keeps the last good ones while a change is broken."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import structlog
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
@@ -25,6 +26,7 @@ _PROBLEMS = {
     "dict_type": "must be a mapping of name: value lines; check the indentation",
     "model_type": "must be a mapping of setting: value lines; check the indentation",
 }
+log = structlog.get_logger()
 
 
 class BadClasses(UsageError):
@@ -109,3 +111,41 @@ def _explain(error: ErrorDetails, documents: Mapping[str, Document]) -> str:
     if not subject and not problem.startswith('"'):
         subject = "this key" if error["type"] == "key" else "it"
     return f"{key} line {line}: {subject} {problem}".replace(":  ", ": ")
+
+
+class LiveConfig:
+    """Raises UsageError if the config is broken from the start."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: dict[str, bytes] | None = read_folder(folder)
+        loaded = load(self._files)
+        self.current = loaded.config
+        self.warnings = loaded.warnings
+        self.error = ""  # why the folder's contents are not in force
+        self.applied = 0
+        self.rejected = 0
+
+    def reload(self) -> bool:
+        """True if a different config is now in force."""
+        try:
+            seen, self._files = self._files, None
+            self._files = read_folder(self.folder)
+            if self._files == seen:
+                return False
+            loaded = load(self._files)
+        except UsageError as error:
+            if str(error) != self.error:
+                self.error = str(error)
+                self.rejected += 1
+                log.error("the new config is rejected, and the last good one stays in force", error=self.error)
+            # The last good config may make weaker volumes than the operator has just asked for.
+            if isinstance(error, BadClasses) and not error.preparing <= self.current.paused:
+                self.current = self.current.pausing(self.current.paused | error.preparing)
+                return True
+            return False
+        changed = loaded.config != self.current
+        self.current, self.warnings, self.error = loaded.config, loaded.warnings, ""
+        self.applied += 1
+        log.info("config reloaded", classes=sorted(self.current.classes))
+        return changed

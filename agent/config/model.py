@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInf
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
-from agent.config import patterns
 from agent.config.values import (
     Bytes,
     ClassName,
@@ -25,9 +24,10 @@ from agent.config.values import (
     Seconds,
     Substring,
     UserId,
+    matches,
     one_of,
 )
-from agent.model.cleaners import QUICK_RESET, BuiltIn
+from agent.model.wipe import QUICK_RESET, BuiltIn
 from common.kube.documents import Json
 
 NEAR_MISS = 0.75  # difflib's ratio; catches `blockCleaner` and `cleanerCommand` for `blockCleanerCommand`
@@ -193,7 +193,7 @@ class FolderSettings(Section):
         return self.mount_dir or self.host_dir
 
     def includes(self, entry: str) -> bool:
-        return any(patterns.matches(glob, entry) for glob in self.name_pattern)
+        return any(matches(glob, entry) for glob in self.name_pattern)
 
 
 class ClassSettings(FolderSettings):

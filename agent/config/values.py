@@ -1,5 +1,9 @@
-"""The kinds of value that settings have, and what each accepts."""
+r"""The kinds of value that settings have, and what each accepts.
 
+A name pattern is a glob as in Go's filepath.Match, which differs from fnmatch in `[^a]`, `\` and bad patterns.
+"""
+
+import functools
 import posixpath
 import re
 from typing import Annotated
@@ -7,14 +11,43 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator
 
 from agent.config.document import Unquoted
-from agent.config.patterns import compile_glob
 from common.contract import names
 from common.runtime.flags import is_object_name
 from common.runtime.units import parse_bytes, parse_duration
 
+_CHARACTER = r"(?:\\.|[^\\\]-])"
+_TOKEN = re.compile(rf"\[(\^?+)((?:{_CHARACTER}(?:-{_CHARACTER})?)+)\]|\\.|[^\\\[]", re.DOTALL)
+_RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
 _LABEL_WORD = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _LABEL_RULE = "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
 _BOOLEANS = dict.fromkeys(("y", "yes", "on", "true"), "true") | dict.fromkeys(("n", "no", "off", "false"), "false")
+
+
+@functools.lru_cache(maxsize=256)
+def compile_glob(glob: str) -> re.Pattern[str]:
+    pieces = [""]  # the runs between stars
+    position = 0
+    while position < len(glob):
+        token = _TOKEN.match(glob, position)
+        if not token:
+            raise ValueError(f'"{glob}" is not a valid glob; close each [ and put \\ before a literal [, ], - or \\')
+        position = token.end()
+        if token[0] == "*":
+            pieces.append("")
+        elif token[2]:
+            pairs = [(low[-1], (high or low)[-1]) for low, high in _RANGE.findall(token[2])]
+            ranges = "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in pairs if low <= high)
+            pieces[-1] += f"[{token[1]}{ranges}]" if ranges else "." if token[1] else "(?!)"
+        else:
+            pieces[-1] += "[^/]" if token[0] == "?" else re.escape(token[0][-1])
+    # Atomic groups keep a pattern with many stars from backtracking for ever.
+    middle = "".join(f"(?>[^/]*?{piece})" for piece in pieces[1:-1])
+    last = f"[^/]*{pieces[-1]}" if len(pieces) > 1 else ""
+    return re.compile(pieces[0] + middle + last, re.DOTALL)
+
+
+def matches(glob: str, name: str) -> bool:
+    return compile_glob(glob).fullmatch(name) is not None
 
 
 def one_of(*choices: str) -> BeforeValidator:

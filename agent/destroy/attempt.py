@@ -1,24 +1,20 @@
 """One try at a wipe, from its lock to its verification. The agent and a Job both run this."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from agent.destroy import checks, keys
+from agent.destroy import checks, keys, live_check
 from agent.destroy.custom_cleaner import run_cleaner
 from agent.destroy.device import DeviceWiper
-from agent.destroy.filesystem import finish_filesystem, unprotect, wipe_filesystem
-from agent.destroy.priority import lower_io_priority
+from agent.destroy.filesystem import finish_filesystem, restore_top_folder, unprotect, wipe_filesystem
 from agent.destroy.stacks import deactivate_holders, forget_partitions
 from agent.destroy.sweep import SweepSettings
-from agent.destroy.top_folder import restore_top_folder
-from agent.ledger.checkpoint import CheckpointFile
-from agent.ledger.wipe_lock import Report, WipeLock
-from agent.model.cleaners import FSCLEAN, BuiltIn
+from agent.ledger.locks import CheckpointFile, Report, WipeLock
 from agent.model.volume import BLOCK, Volume
-from agent.model.wipe import Refused, Stopped, Tick, WipeError, WipeRequest
+from agent.model.wipe import FSCLEAN, BuiltIn, Refused, Stopped, Tick, WipeError, WipeRequest
+from agent.operations import Control
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.cache import Change
@@ -47,15 +43,14 @@ class WipeAttempt:
         """`others` gives the node's other wipes that are due."""
         self.request = request
         self.lock = WipeLock(state_dir, request.identity)
-        self.started = self._identity_checked = api.clock.monotonic()
-        self.progress: float | None = None
+        self.control = Control(api.clock, request.timeout)
+        self._tick = self.control.tick
+        self._identity_checked = self.control.started
         self._api = api
         self._state_dir = state_dir
         self._others = others
         self._encrypted = request.slice if request.slice and request.slice.encrypted else None
         self._destroying = False
-        self._stop_reason = ""
-        self._stopped = threading.Event()
 
     def perform(self, may_begin: Callable[[], bool] = lambda: True) -> str:
         """Returns the level that was achieved."""
@@ -66,7 +61,6 @@ class WipeAttempt:
             self._check()
             if not may_begin():
                 raise Stopped("this process no longer leads")
-            lower_io_priority()
             if self._encrypted:
                 self._tick(None)
                 self._destroying = True
@@ -84,24 +78,14 @@ class WipeAttempt:
         with self._locked():
             self._check()
 
-    def stop(self, reason: str) -> None:
-        self._stop_reason = reason
-        self._stopped.set()
-
     def notice(self, change: Change[PersistentVolume]) -> None:
         if change.key != self.request.pv_name or (self.request.pv_deleted and not change.new):
             return
         pv = change.new or change.final
         if pv is None or not self.request.allowed_by(pv):
-            self.stop("its PV was rebound, retained or replaced")
+            self.control.stop("its PV was rebound, retained or replaced")
         elif change.new is None and pv.finalizers and not pv.deleting:
-            self.stop("its PV lost the agent's label, so a change to it would go unheard")
-
-    @property
-    def overdue(self) -> str:
-        timeout = self.request.timeout
-        late = timeout and self._api.clock.monotonic() - self.started > timeout
-        return f"it took longer than wipeTimeout ({timeout:g} s); raise that, or check the disk" if late else ""
+            self.control.stop("its PV lost the agent's label, so a change to it would go unheard")
 
     @contextmanager
     def _locked(self) -> Iterator[int]:
@@ -120,11 +104,11 @@ class WipeAttempt:
     def _check(self) -> None:
         if self._encrypted and keys.is_closed(self._encrypted):  # it has no key, or an earlier try was cut short
             with keys.the_logical_volume(self._encrypted, os.O_RDONLY):
-                checks.ask_server(self._api, self.request)
+                live_check.before_wipe(self._api, self.request)
             return
         self._free_the_device()
         with self._open():
-            checks.ask_server(self._api, self.request)
+            live_check.before_wipe(self._api, self.request)
 
     # The model test replaces this, `_open`, `_wipe` and `_make_like_new`: all that touches a drive in a built-in wipe.
     def _free_the_device(self) -> None:
@@ -191,14 +175,6 @@ class WipeAttempt:
             forget_partitions(descriptor, volume)
         elif self.request.top_folder:
             restore_top_folder(descriptor, self.request.top_folder)
-
-    def _tick(self, progress: float | None) -> None:
-        if self._stopped.is_set():
-            raise Stopped(self._stop_reason)
-        if overdue := self.overdue:
-            raise WipeError(overdue)
-        if progress is not None:
-            self.progress = progress
 
     def _tick_and_identify(self, progress: float | None) -> None:
         self._tick(progress)

@@ -1,4 +1,4 @@
-"""What must hold just before a wipe. Each check raises Refused, and any other error refuses too."""
+"""What must hold of the disk just before a wipe. Each check raises Refused, and any other error refuses too."""
 
 import errno
 import os
@@ -6,49 +6,12 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from agent.cluster.lookups import live_claim, pvs_of_shared_volume
 from agent.host import mounts, stacks
 from agent.host.contents import DIRECT
 from agent.host.identify import open_volume
 from agent.host.sysfs import Sysfs
 from agent.model.volume import BLOCK, NotAVolume, Volume
 from agent.model.wipe import InUse, Refused, WipeRequest
-from common.contract.volume import PersistentVolume
-from common.kube.api import Api
-from common.kube.resources import VOLUMES
-
-
-def ask_server(api: Api, request: WipeRequest) -> None:
-    """Live reads, never a cache. The PV comes last, to keep the time between it and the wipe short."""
-    claims_are_gone(api, request)
-    if request.shared:
-        no_other_node_has_it(api, request)
-    pv_is_still_released(api, request)
-
-
-def pv_is_still_released(api: Api, request: WipeRequest) -> None:
-    document = api.get(VOLUMES, request.pv_name)
-    pv = PersistentVolume.decode(document) if document else None
-    if request.pv_deleted:
-        if pv and (pv.uid == request.pv_uid or posixpath.normpath(pv.path) == request.host_path):
-            raise Refused(f"{request.pv_name} was not deleted after all")
-    elif not (pv and request.allowed_by(pv) and posixpath.normpath(pv.path) == request.host_path):
-        raise Refused(f"{request.pv_name} is no longer released with policy Delete")
-
-
-def claims_are_gone(api: Api, request: WipeRequest) -> None:
-    """Every claim that had the volume since its last wipe is deleted, or bound to another PV."""
-    for reference in (*request.earlier_claims, request.claim):
-        claim = live_claim(api, reference)
-        if claim and not (claim.phase == "Bound" and claim.volume != request.pv_name):
-            way_out = f"kubectl delete pvc -n {claim.namespace} {claim.name}"
-            raise Refused(f"the claim {claim} still exists; to give up its data, run {way_out}")
-
-
-def no_other_node_has_it(api: Api, request: WipeRequest) -> None:
-    for pv in pvs_of_shared_volume(api, request.identity):
-        if pv.uid != request.pv_uid:
-            raise Refused(f"{pv.name} stands for the same shared disk; delete that PV")
 
 
 @contextmanager

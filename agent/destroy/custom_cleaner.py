@@ -1,12 +1,14 @@
 """Running a user's own cleaner."""
 
 import os
+import select
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from agent.host.process_output import relay_output
+import structlog
+
 from agent.model.wipe import Tick, WipeError
 
 # Leads the cleaner's process group and holds the volume's lock. Its input is a pipe that only the agent has open, so
@@ -14,6 +16,10 @@ from agent.model.wipe import Tick, WipeError
 _WATCHDOG = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0")
 # With this capability, the kernel passes a command such as `nvme format` from a slice on to the whole drive under it.
 _NO_DRIVE_COMMANDS = ("setpriv", "--bounding-set=-sys_rawio", "--inh-caps=-sys_rawio", "--")
+log = structlog.get_logger()
+
+TICK_SECONDS = 0.05
+LONGEST_LINE = 2000
 
 
 def run_cleaner(
@@ -43,3 +49,28 @@ def run_cleaner(
     if cleaner.returncode:
         ending = f"exited with {cleaner.returncode}" if cleaner.returncode > 0 else f"got signal {-cleaner.returncode}"
         raise WipeError(f"{command[0]} {ending}{last_line and ': '}{last_line}; see the log, and fix the cleaner")
+
+
+def relay_output(cleaner: subprocess.Popen[bytes], name: str, tick: Tick) -> str:
+    """Logs each line until the cleaner exits, and returns the last."""
+    assert cleaner.stdout
+    output = select.poll()
+    output.register(cleaner.stdout, select.POLLIN)
+    rest, last, reads_after_exit = b"", "", 16  # something that it left running may write for ever
+    while reads_after_exit:
+        tick(None)
+        exited = cleaner.poll() is not None
+        ready = output.poll(0 if exited else TICK_SECONDS * 1000)
+        data = os.read(cleaner.stdout.fileno(), 1 << 16) if ready else b""
+        if exited:
+            reads_after_exit = reads_after_exit - 1 if data else 0
+        elif ready and not data:  # it closed its output
+            with suppress(subprocess.TimeoutExpired):
+                cleaner.wait(TICK_SECONDS)
+        *lines, rest = (rest + data).replace(b"\r", b"\n").split(b"\n")
+        if len(rest) > LONGEST_LINE or not reads_after_exit:
+            lines, rest = [*lines, rest], b""
+        for line in filter(bytes.strip, lines):
+            last = line[:LONGEST_LINE].decode(errors="replace").strip()
+            log.info("cleaner output", cleaner=name, line=last)
+    return last[:300]

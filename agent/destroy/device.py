@@ -15,9 +15,8 @@ from contextlib import suppress
 from agent.destroy.sweep import Sweeper, SweepSettings
 from agent.host.contents import PAGE, PIECE, ends, is_zero_at, last_page, read_at, sample_places, signature_places
 from agent.host.sysfs import Sysfs, attribute
-from agent.model.cleaners import FSCLEAN, BuiltIn
 from agent.model.volume import MIB, Volume
-from agent.model.wipe import Tick, WipeError
+from agent.model.wipe import FSCLEAN, BuiltIn, Tick, WipeError
 
 WRITE_STEP = 8 * MIB  # a wipe can stop, and report, between steps
 RANDOM_STEP = MIB // 2  # each wipe that runs needs this much memory

@@ -1,4 +1,4 @@
-"""What building and taking down a group destroy. Whether either is due is decided in agent/prepare/plan.py."""
+"""What building and taking down a group destroy. Whether either is due is decided in agent/pools/plan.py."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -7,15 +7,16 @@ from pathlib import Path
 
 from agent.destroy import keys
 from agent.destroy.device import DeviceWiper
-from agent.destroy.places import zero_places
+from agent.destroy.keys import zero_places
+from agent.destroy.sweep import SweepSettings
 from agent.host import device_mapper, lvm, mappings
 from agent.host.contents import DIRECT, PAGE, device_is_blank, signature_places
 from agent.host.identify import open_volume
 from agent.host.sysfs import Sysfs
-from agent.model.group import Group, Member, Slice, Stage
 from agent.model.marks import agree
 from agent.model.volume import MIB, NotAVolume, Volume
 from agent.model.wipe import Refused, Tick
+from agent.pools.record import Group, Member, Slice, Stage
 
 Drives = Mapping[Member, str]  # the nodes of those members that are attached
 
@@ -28,14 +29,14 @@ def label_drive(member: Member, node: str) -> None:
     lvm.lvm("pvcreate", [node], "--norestorefile", f"--uuid={member.label}", node)
 
 
-def clear_new_slice(state_dir: Path, group: Group, volume: Slice, tick: Tick) -> None:
+def clear_new_slice(state_dir: Path, group: Group, volume: Slice, rate: int, tick: Tick) -> None:
     """A drive with blank ends can have anything between them, which no tenant may read."""
     assert group.stage is Stage.BUILDING
     if volume.encrypted:
         keys.replace_key(state_dir, volume)
         return
     with keys.mapping_of(volume.name, volume.uuid, os.O_RDWR | os.O_EXCL) as (descriptor, found):
-        DeviceWiper(descriptor, found, tick).wipe(None)
+        DeviceWiper(descriptor, found, tick, SweepSettings(rate=rate)).wipe(None)
 
 
 def check_unused(group: Group, drives: Drives, wiped: Collection[str]) -> None:

@@ -1,23 +1,29 @@
-"""Wiping an encrypted volume by destroying its key, which takes the same time at any size."""
+"""The keys of an encrypted volume. It is wiped by destroying them, which takes the same time at any size.
 
+It has two key slots, for the node's key and the recovery key. Each is only ever replaced with the other's key in hand.
+"""
+
+import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from agent.destroy.places import zero_places
+from agent.cluster.recovery_key import NoRecoveryKey
 from agent.host import luks, mappings
-from agent.host.contents import DIRECT, signature_places
+from agent.host.contents import DIRECT, is_zero_at, signature_places
 from agent.host.identify import open_volume, opened
-from agent.model.group import MAPPER, Slice
+from agent.host.luks import LOCAL_SLOT, RECOVERY_SLOT
 from agent.model.marks import as_mark
 from agent.model.volume import MIB, NotAVolume, Volume
 from agent.model.wipe import Refused, WipeError
+from agent.pools.record import MAPPER, Slice
 
 LEVEL = "key-destroyed"
 KEY_SIZE = 64
 SECTOR = 512
 _FORMAT = ("--cipher=aes-xts-plain64", "--key-size=512", "--luks2-keyslots-size=512k", *luks.DERIVATION)
+ReadRecoveryKey = Callable[[bool], bytes]  # its argument says whether to create the key if there is none
 
 
 @contextmanager
@@ -83,3 +89,63 @@ def write_key(file: Path) -> None:
     for folder in (file.parent, file.parent.parent):
         with opened(str(folder), os.O_RDONLY | os.O_DIRECTORY) as descriptor:
             os.fsync(descriptor)
+
+
+def mend_local_key(state_dir: Path, volume: Slice, read_recovery_key: ReadRecoveryKey) -> str:
+    """Makes a new key file if the volume's own is lost or wrong. Returns why it still has none that opens it."""
+    file = luks.key_file(state_dir, volume)
+    if not file.exists():
+        problem = f"its key {file} is missing"
+    elif refusal := luks.refusal(file, volume):
+        problem = f"its key {file} does not open it ({refusal})"
+    else:
+        return ""
+    if not (slots := luks.key_slots(volume)).get(RECOVERY_SLOT) or not slots.get(LOCAL_SLOT, True):
+        return problem
+    try:
+        with luks.in_memory(read_recovery_key(False)) as recovery:
+            if luks.refusal(recovery, volume):
+                return f"{problem}, and the recovery key in this namespace's Secret is not the one that it was given"
+            write_key(file)
+            _replace_slot(volume, LOCAL_SLOT, in_use=LOCAL_SLOT in slots, new=file, other=recovery)
+    except NoRecoveryKey as error:
+        return f"{problem}, and there is no recovery key ({error})"
+    return ""
+
+
+def add_recovery_key(state_dir: Path, volume: Slice, read_recovery_key: ReadRecoveryKey) -> str:
+    """For a volume whose key file opens it. Returns why the recovery key does not."""
+    slots, way_out = luks.key_slots(volume), "or set recoveryKey: false in the class's prepare"
+    if slots.get(RECOVERY_SLOT) is False:
+        return f"it has no room for a recovery key, since someone else has added a key to it; remove that, {way_out}"
+    try:
+        with luks.in_memory(read_recovery_key(True)) as recovery:
+            if RECOVERY_SLOT not in slots or luks.refusal(recovery, volume):
+                local = luks.key_file(state_dir, volume)
+                _replace_slot(volume, RECOVERY_SLOT, in_use=RECOVERY_SLOT in slots, new=recovery, other=local)
+    except NoRecoveryKey as error:
+        # A slot that cannot be tested just now is no reason to take a volume off the market.
+        return "" if RECOVERY_SLOT in slots else f"it has no recovery key: {error}, {way_out}"
+    return ""
+
+
+def remove_recovery_key(state_dir: Path, volume: Slice) -> None:
+    if luks.key_slots(volume).get(RECOVERY_SLOT):
+        luks.cryptsetup("luksKillSlot", luks.key_file(state_dir, volume), volume, str(RECOVERY_SLOT))
+
+
+def _replace_slot(volume: Slice, slot: int, *, in_use: bool, new: Path, other: Path) -> None:
+    """cryptsetup refuses to clear a slot unless the key that it is given opens another."""
+    if in_use:
+        luks.cryptsetup("luksKillSlot", other, volume, str(slot))
+    luks.cryptsetup("luksAddKey", other, volume, str(new), f"--key-slot={slot}", *luks.DERIVATION)
+
+
+def zero_places(descriptor: int, places: Iterable[tuple[int, int]]) -> None:
+    """Each is an offset and a length of up to a MiB. They are read back, and are durable when this returns."""
+    for offset, length in places:
+        with mmap.mmap(-1, length) as zeroes:
+            os.pwrite(descriptor, zeroes, offset)
+        if not is_zero_at(descriptor, offset, length):
+            raise WipeError("the device does not read back the zeroes that were written; replace the disk")
+    os.fsync(descriptor)

@@ -6,9 +6,8 @@ import sys
 from agent.destroy.attempt import wipe_volume
 from agent.host.contents import DIRECT
 from agent.host.identify import open_volume
-from agent.model.cleaners import FOLDER, FSCLEAN, BuiltIn
 from agent.model.volume import FILESYSTEM, NotAVolume
-from agent.model.wipe import WipeError
+from agent.model.wipe import FOLDER, FSCLEAN, BuiltIn, WipeError
 
 
 def main(arguments: list[str]) -> int:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from agent.destroy import checks
+from agent.destroy import checks, live_check
 from agent.host import device_mapper, stacks
 from agent.host.identify import opened
 from agent.host.sysfs import Sysfs
@@ -32,7 +32,7 @@ def deactivate_holders(api: Api, request: WipeRequest, due: Iterable[WipeRequest
     for other in (request, *due):
         with suppress(Refused), checks.the_recorded_volume(other, exclusive=False) as (_, volume):
             if volume.kind == BLOCK and volume.device in below - released:
-                checks.ask_server(api, other)
+                live_check.before_wipe(api, other)
                 released.add(volume.device)
     with suppress(OSError):  # it is open after all, or another wipe is taking it down
         if all(stacks.lies_on(sysfs, holder, released) and not stacks.is_open(holder) for holder in stack):

@@ -14,7 +14,7 @@ import structlog
 
 from agent.host.contents import last_page
 from agent.host.sysfs import SECTOR, BlockDevice, attribute
-from agent.ledger.checkpoint import Checkpoint, CheckpointFile
+from agent.ledger.locks import Checkpoint, CheckpointFile
 from agent.model.volume import MIB
 from agent.model.wipe import Tick
 from common.contract import names

@@ -12,8 +12,7 @@ from contextlib import contextmanager
 from agent.host import tools
 from agent.host.identify import open_volume
 from agent.host.mounts import MountTable
-from agent.model.reasons import SkipReason
-from agent.model.volume import BLOCK, GIB, KIB, MIB, Marks, NotAVolume, Volume
+from agent.model.volume import BLOCK, GIB, KIB, MIB, Marks, NotAVolume, SkipReason, Volume
 from agent.model.wipe import Tick
 
 PAGE = 4 * KIB

@@ -1,17 +1,23 @@
-"""One reading of all the node's block devices, and of the names that udev gives them."""
+"""The node's block devices with the names that udev gives them, and the whole drives that they lie on."""
 
 import os
 import re
 from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from agent.host.sysfs import BlockDevice, Sysfs, attribute
-from agent.model.volume import WEAK
+from agent.drives.record import WHOLE, AttachedDrive, Placement
+from agent.host.sysfs import BlockDevice, Sysfs, attribute, required
+from agent.model.volume import WEAK, Marks
+from common.runtime.clock import Clock
 from common.runtime.tasks import Late, Tasks
 
 _ALIAS_FOLDERS = ("by-id", "by-path", "by-partuuid", "by-partlabel")
 _BY_WWID = ("wwn-", "nvme-eui.", "nvme-uuid.", "scsi-3", "dm-uuid-")
 _CHANGEABLE = ("lvm-pv-uuid-", "md-name-", "dm-name-")  # a tenant or an operator chooses these
+_PREPARED = "localpv--"  # how the device mapper spells the start of the agent's own volume groups
+REREAD_AFTER = 300.0
 
 
 class HostDevices:
@@ -79,3 +85,97 @@ class HostDevices:
 
 def cause(result: Exception | Late) -> str:
     return "it is slow to answer" if isinstance(result, Late) else str(result)
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    drives: tuple[AttachedDrive, ...] = ()
+    placements: Mapping[int, tuple[Placement, ...]] = field(default_factory=dict)  # by device number, as is the next
+    marks: Mapping[int, Marks] = field(default_factory=dict)
+
+
+class DriveReader:
+    """Reads sysfs again only if the kernel has raised a device event since, or once in a while."""
+
+    def __init__(self, clock: Clock, wake: Callable[[], None], sysfs: Callable[[], Sysfs] = Sysfs) -> None:
+        self._clock = clock
+        self._sysfs = sysfs
+        self._tasks: Tasks[str, BlockDevice] = Tasks(clock, wake)
+        self._last = Hardware()
+        self._events: tuple[str, int] | None = None
+        self._read_at = 0.0
+
+    def read(self) -> Hardware:
+        """The same object as the last time, if nothing has changed."""
+        sysfs, now = self._sysfs(), self._clock.monotonic()
+        events = (attribute(sysfs.root, "kernel/uevent_seqnum"), os.stat(sysfs.dev).st_mtime_ns)
+        if events == self._events and now - self._read_at < REREAD_AFTER:
+            return self._last
+        host = HostDevices(sysfs, self._tasks)
+        found = _hardware(host)
+        # A drive that is slow to describe itself has not gone.
+        if slow := tuple(drive for drive in self._last.drives if drive.node in host.unreadable):
+            placements, marks = {**self._last.placements, **found.placements}, {**self._last.marks, **found.marks}
+            found = Hardware(found.drives + slow, placements, marks)
+        self._events, self._read_at = None if host.slow else events, now
+        self._last = found if found != self._last else self._last
+        return self._last
+
+
+def _hardware(host: HostDevices) -> Hardware:
+    devices = {device.number: device for device in host.devices if device.number and device.size}
+    multipath = {path: device.number for device in devices.values() if device.type == "mpath" for path in device.below}
+    placements, starts = {}, {}
+    for number, device in devices.items():
+        try:
+            found = _placements(host.sysfs, device)
+        except OSError:
+            continue  # it is just going away
+        placements[number] = tuple(replace(each, drive=multipath.get(each.drive, each.drive)) for each in found)
+        if device.type == "part":
+            starts[number] = found[0]
+    drives = tuple(
+        AttachedDrive(
+            drive=device.drive if device.type != "mpath" else _first_path(device, devices).drive,
+            marks=device.marks,
+            size=device.size,
+            number=number,
+            node=host.sysfs.node(device),
+            partitions=frozenset(part.start for part in starts.values() if part.drive == number),
+            ambiguous=device.type != "mpath" and not host.duplicated.isdisjoint(device.marks),
+            listed_if_unused=_is_of_interest(host.sysfs, device),
+        )
+        for number, device in devices.items()
+        if placements.get(number) == (Placement(number, WHOLE, alone=True),)
+    )
+    return Hardware(drives, placements, {number: device.marks for number, device in devices.items()})
+
+
+def _first_path(device: BlockDevice, devices: Mapping[int, BlockDevice]) -> BlockDevice:
+    return devices.get(min(device.below, default=0), device)
+
+
+def _is_of_interest(sysfs: Sysfs, device: BlockDevice) -> bool:
+    """The loop devices of the kubelet and of snaps come and go, and are nobody's drives."""
+    if device.type == "loop":
+        return not device.below and not device.read_only and os.path.exists(sysfs.node(device))
+    return device.type in ("disk", "mpath")
+
+
+def _placements(sysfs: Sysfs, device: BlockDevice) -> list[Placement]:
+    if device.type == "part":
+        whole = sysfs.whole(device)
+        if (below := _placements(sysfs, whole)) == [Placement(whole.number, WHOLE, alone=True)]:
+            return [Placement(whole.number, int(required(device.folder, "start")), alone=True)]
+        return [replace(each, alone=False) for each in below]
+    if device.type == "mpath" or not (lower := sysfs.slaves(device.folder)):
+        return [Placement(device.number, WHOLE, alone=True)]
+    alone = _has_its_members_to_itself(sysfs, device)
+    return [replace(each, alone=each.alone and alone) for member in lower for each in _placements(sysfs, member)]
+
+
+def _has_its_members_to_itself(sysfs: Sysfs, device: BlockDevice) -> bool:
+    """A firmware RAID or an operator's volume group may have other volumes on the same drives."""
+    if device.type == "md":
+        return not attribute(device.folder, "md/metadata_version").startswith("external")
+    return attribute(device.folder, "dm/uuid").startswith("CRYPT-") or sysfs.mapper_name(device).startswith(_PREPARED)

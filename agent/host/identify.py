@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
+from agent.drives.record import Drive
 from agent.host import mounts
 from agent.host.mounts import Mount, MountTable
 from agent.host.sysfs import BlockDevice, Sysfs, block_number
 from agent.host.top_folder import read_top_folder
-from agent.model.drive import Drive
 from agent.model.marks import as_mark, token
-from agent.model.reasons import SkipReason
-from agent.model.volume import BLOCK, FILESYSTEM, WEAK, NotAVolume, Usage, Volume
+from agent.model.volume import BLOCK, FILESYSTEM, WEAK, NotAVolume, SkipReason, Usage, Volume
 
 # The ioctl, the size of its answer and where the UUID is in it. XFS and btrfs have had their own for ever, so an
 # identity does not change with the kernel.

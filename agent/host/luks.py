@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agent.host import tools
-from agent.model.group import MAPPER, Slice
+from agent.pools.record import MAPPER, Slice
 
 LOCAL_SLOT, RECOVERY_SLOT = 0, 1  # the header has room for no more
 ITERATIONS = 1000  # a slow derivation only protects a key that can be guessed

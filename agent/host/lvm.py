@@ -11,8 +11,8 @@ from pathlib import Path
 from agent.host import tools
 from agent.host.contents import DIRECT, PAGE, device_is_blank, ends, is_zero_at, read_at
 from agent.host.identify import opened
-from agent.model.group import GROUP_PREFIX, Group, Layout, Member, Stage
 from agent.model.volume import MIB
+from agent.pools.record import GROUP_PREFIX, Group, Layout, Member, Stage
 from common.contract import names
 
 READY_TAG = "localpv.ready"
@@ -119,8 +119,7 @@ class Report:
             ),
             members=self.members,
             slice_size=int(found["bytes"]),
-            logical_uuids=self.slice_uuids,
-        )
+        ).with_equal_slices(self.slice_uuids)
 
 
 def report(drives: Collection[str]) -> Report:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from agent.host import device_mapper
 from agent.host.mounts import device_number
 from agent.host.sysfs import attribute, block_number
-from agent.model.group import MAPPER, MAPPING_PREFIX
+from agent.pools.record import MAPPER, MAPPING_PREFIX
 
 _BLOCK = "/sys/block"
 REMOVE_TRIES = 25

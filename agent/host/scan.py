@@ -4,7 +4,7 @@ import errno
 import math
 import os
 import posixpath
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +16,11 @@ from agent.host.health import OWN_ERRORS, cannot_be_read, check_health, read_dev
 from agent.host.identify import open_volume, opened
 from agent.host.mount_events import MountEvents
 from agent.host.mounts import Mount, MountTable
-from agent.host.notices import notices_for
-from agent.host.samples import Samples, boot_id
+from agent.host.samples import Samples, WholeReads, boot_id
 from agent.host.spot_checks import SpotChecks
 from agent.host.sysfs import Sysfs
-from agent.host.whole_reads import WholeReads
-from agent.model.reasons import Skip, SkipReason
-from agent.model.sample import Sample
-from agent.model.volume import BLOCK, FILESYSTEM, Entry, Marks, NotAVolume, Volume
+from agent.model.volume import BLOCK, FILESYSTEM, Entry, Marks, NotAVolume, Sample, Skip, SkipReason, Volume
+from agent.model.wipe import FSCLEAN, BuiltIn
 from common.contract.conditions import Condition, Health
 from common.runtime.clock import Clock
 from common.runtime.tasks import HUNG_AFTER, OUTLASTS_A_PASS, Late, Tasks
@@ -192,8 +189,8 @@ class Scanner:
         device = sysfs.by_number(volume.device) if volume.kind == BLOCK else None
         return [partition.marks for partition in sysfs.partitions(device)] if device else []
 
-    def all_zero(self, entry: Entry, version: int) -> bool | Skip:
-        result = self.whole_reads.all_zero(entry, version)
+    def all_zero(self, entry: Entry) -> bool | Skip:
+        result = self.whole_reads.all_zero(entry)
         return _unreadable(result) if isinstance(result, Exception) else result
 
     def _read_each(
@@ -295,3 +292,41 @@ def _unreadable(result: Exception | Late) -> Skip:
 
 def _cause(error: Exception) -> str:
     return (error.strerror if isinstance(error, OSError) else "") or str(error)
+
+
+def notices_for(name: str, settings: ClassSettings, mount: Mount | None, volumes: Collection[Volume]) -> list[str]:
+    """For one discovery folder. `mount` is the one that is mounted on it, if any."""
+    found = [*(_about_mount(settings, mount, volumes) if mount else ()), *_about_cleaners(settings, volumes)]
+    return [f'class "{name}": {notice}' for notice in found]
+
+
+def _about_mount(settings: ClassSettings, mount: Mount, volumes: Collection[Volume]) -> Iterator[str]:
+    if mount.root == "/" and mount.source.startswith("/dev/") and not volumes:
+        fix = f"mount it one level down, such as {settings.host_dir}/disk0"
+        yield f"hostDir {settings.host_dir} is itself the mounted disk; {fix}"
+    if not mount.propagates and settings.volume_mode == FILESYSTEM:
+        fix = "set mountPropagation: HostToContainer on its volumeMount"
+        yield f"mount propagation is off for {settings.folder}, so new mounts stay unseen; {fix}"
+
+
+def _about_cleaners(settings: ClassSettings, volumes: Collection[Volume]) -> Iterator[str]:
+    for_devices, for_mounts = settings.block_cleaner_command, settings.filesystem_cleaner_command
+    kinds = {volume.kind for volume in volumes}
+    if for_devices and not for_mounts and FILESYSTEM in kinds:
+        yield (
+            f"blockCleanerCommand does not apply to the mounts in {settings.host_dir}, whose files are only deleted; "
+            "link the devices instead, or set filesystemCleanerCommand"
+        )
+    if for_mounts and not for_devices and BLOCK in kinds:
+        yield (
+            f"filesystemCleanerCommand does not apply to the devices in {settings.host_dir}, which get the default "
+            "wipe; set blockCleanerCommand"
+        )
+    if settings.wipe_rate and FILESYSTEM in kinds:
+        yield f"wipeRate does not slow the wipes of the mounts in {settings.host_dir}; link the devices instead"
+    if settings.wipe_rate and for_devices and not BuiltIn.parse(for_devices):
+        yield "wipeRate does not slow your own blockCleanerCommand; have that limit itself, or use a built-in cleaner"
+    if for_devices and BuiltIn.parse(for_devices) == BuiltIn(FSCLEAN):
+        yield f"{FSCLEAN} cannot clean a device, so those wipes would fail; move it to filesystemCleanerCommand"
+    if for_mounts and (cleaner := BuiltIn.parse(for_mounts)) and cleaner.name != FSCLEAN:
+        yield f"{cleaner.name} cannot clean a mount, so those wipes would fail; move it to blockCleanerCommand"

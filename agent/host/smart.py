@@ -2,11 +2,11 @@
 
 import json
 import os
-import subprocess
 
+from agent.drives.record import AttachedDrive, HealthLog
+from agent.host import tools
 from agent.host.identify import opened
 from agent.host.nvme import Nvme
-from agent.model.drive import AttachedDrive, HealthLog
 from common.kube.documents import Json
 
 _HEALTH_PAGE = 0x02
@@ -33,10 +33,12 @@ def read_health_log(drive: AttachedDrive) -> HealthLog | None:
         return None
     try:
         # Its exit status is a mask of findings, which the JSON has too.
-        done = subprocess.run([*_SMARTCTL, drive.node], capture_output=True, timeout=SMARTCTL_PATIENCE, check=False)
-        return from_smartctl(json.loads(done.stdout))
-    except (ValueError, subprocess.TimeoutExpired) as error:
+        answer = tools.run(*_SMARTCTL, drive.node, timeout=SMARTCTL_PATIENCE, failure_is_an_answer=True)
+        return from_smartctl(json.loads(answer))
+    except ValueError as error:
         raise OSError(0, f"smartctl gave no answer: {error}") from None
+    except tools.ToolFailed as error:
+        return HealthLog(unanswered=str(error))
 
 
 def from_nvme(page: bytes) -> HealthLog | None:

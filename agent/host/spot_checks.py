@@ -7,8 +7,7 @@ from functools import partial
 from agent.host import contents
 from agent.host.mount_points import has_files, has_files_beneath
 from agent.host.mounts import MountTable
-from agent.model.reasons import SkipReason
-from agent.model.volume import FILESYSTEM, Entry, NotAVolume
+from agent.model.volume import FILESYSTEM, Entry, NotAVolume, SkipReason
 from common.runtime.clock import Clock
 from common.runtime.tasks import OUTLASTS_A_PASS, Tasks
 

@@ -10,9 +10,9 @@ import struct
 from contextlib import suppress
 from dataclasses import dataclass
 
+from agent.drives.record import Drive
 from agent.host.device_mapper import linear_start
 from agent.host.mounts import Mount, device_number
-from agent.model.drive import Drive
 from agent.model.marks import START, as_mark, by_kind, tidy, token
 from agent.model.volume import WEAK, Marks
 

@@ -1,14 +1,16 @@
-"""Runs lvm, cryptsetup and blkid so that they need neither the host's udev nor any file but the devices."""
+"""Runs lvm, cryptsetup, blkid and smartctl, each with a time-out, and with no need for the host's udev or files."""
 
 import os
 import shutil
 import subprocess
+import threading
 
 from agent.host import device_mapper
 from agent.model.wipe import WipeError
 
 # In a container, the tools would wait for ever to hear from the host's udev. This way they make their own nodes.
 _ENVIRONMENT = {"DM_DISABLE_UDEV": "1", "LVM_SYSTEM_DIR": "", "LC_ALL": "C"}
+TIMEOUT = 300.0
 _CHATTER = ("WARNING:", "Udev is running")
 
 
@@ -18,21 +20,30 @@ class ToolFailed(WipeError):
         self.status = status
 
 
-def run(*command: str) -> str:
+def run(*command: str, timeout: float = 0, failure_is_an_answer: bool = False) -> str:
     """Returns its output. It is killed if the agent dies, so that it never works beside the next agent's."""
-    done = subprocess.run(
+    name, timeout = " ".join(command[:2]), timeout or TIMEOUT
+    process = subprocess.Popen(
         ("setpriv", "--pdeathsig=KILL", *command),
         env={"PATH": _search_path(), **_ENVIRONMENT},
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
         errors="replace",
     )
-    if done.returncode:
-        lines = [line for line in map(str.strip, done.stderr.splitlines()) if not line.startswith(_CHATTER)]
-        told = " ".join(lines[-3:]).rstrip(".")
-        raise ToolFailed(f"{' '.join(command[:2])} exited with {done.returncode}: {told}", done.returncode)
-    return done.stdout
+    try:
+        output, errors = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.kill()  # one that is stuck in the kernel may not end for long, so it is not waited for here
+        threading.Thread(target=process.communicate, daemon=True).start()
+        raise ToolFailed(f"{name} did not finish within {timeout:g} s; see the kernel's log on the node", -1) from None
+    if process.returncode and not failure_is_an_answer:
+        lines = [line for line in map(str.strip, errors.splitlines()) if not line.startswith(_CHATTER)]
+        raise ToolFailed(
+            f"{name} exited with {process.returncode}: {' '.join(lines[-3:]).rstrip('.')}", process.returncode
+        )
+    return output
 
 
 def what_is_missing(encrypt: bool) -> str:

@@ -6,7 +6,7 @@ import stat
 import struct
 from contextlib import suppress
 
-from agent.model.top_folder import TopFolder
+from agent.model.volume import TopFolder
 
 ACCESS_ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 GET_FLAGS, SET_FLAGS = 0x80086601, 0x40086602

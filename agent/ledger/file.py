@@ -2,7 +2,8 @@
 
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,8 +11,11 @@ from pathlib import Path
 import structlog
 from pydantic import TypeAdapter
 
-from agent.ledger.migrations import FORMAT, MIGRATIONS
-from agent.model.lifecycle import History, Record
+from agent.drives.record import DriveRecord
+from agent.ledger.history import FORMAT, History
+from agent.ledger.migrations import MIGRATIONS
+from agent.pools.record import Group
+from agent.volumes.record import PvRecord, Record
 from common.runtime.clock import Clock
 
 log = structlog.get_logger()
@@ -26,21 +30,67 @@ class LedgerError(Exception):
 
 
 class Ledger:
-    """Call `load`, then replace `history` and call `save`. Only the holder of the state folder's lock may do so.
+    """Call `load`, then make changes and call `save`. Only the holder of the state folder's lock may do so.
 
     A wipe may be what frees the state folder's disk, so saving must work when that is full. The ledger and a spare
     file are therefore padded with spaces, and take turns: each save overwrites the spare, and then swaps the two.
     """
 
     def __init__(self, folder: Path, clock: Clock) -> None:
-        self.history = History()
+        self._history = History()
         self.problem = ""
         self._folder = folder
         self._file = folder / FILE
         self._spare = folder / "ledger.spare"
         self._clock = clock
         self._saved: History | None = None
-        self._encoded: dict[str, tuple[Record, str]] = {}  # by identity: a record, and its member of the JSON object
+
+    @property
+    def history(self) -> History:
+        return self._history
+
+    def put_pass(
+        self, volumes: Mapping[str, Record], pvs: Mapping[str, PvRecord], pv_names: Iterable[str], boot_id: str
+    ) -> None:
+        """All the records of volumes and PVs, as a pass has left them."""
+        self._history = replace(
+            self._history, volumes=volumes, pvs=pvs, pv_names=tuple(pv_names), boot_id=boot_id, searched=True
+        )
+
+    def put_volumes(self, changed: Mapping[str, Record]) -> None:
+        self._history = replace(self._history, volumes={**self._history.volumes, **changed})
+
+    def put_links(self, links: Mapping[str, str]) -> None:
+        self._history = replace(self._history, links=links)
+
+    def put_owner(self, node: str, installation: str) -> None:
+        self._history = replace(self._history, node=node, installation=installation)
+
+    def put_drives(self, drives: Mapping[str, DriveRecord]) -> None:
+        if drives != self._history.drives:
+            self._history = replace(self._history, drives=drives)
+
+    def put_group(self, group: Group, its_volumes: Mapping[str, Record] | None = None) -> None:
+        if self._history.groups.get(group.name) != group:
+            self._history = replace(self._history, groups={**self._history.groups, group.name: group})
+        if its_volumes:
+            self.put_volumes(its_volumes)
+
+    def forget_group(self, group: Group, volumes_too: bool = False) -> None:
+        history, identities = self._history, {volume.identity for volume in group.slices if volumes_too}
+        self._history = replace(
+            history,
+            groups={name: each for name, each in history.groups.items() if name != group.name},
+            volumes={identity: record for identity, record in history.volumes.items() if identity not in identities},
+        )
+
+    @contextmanager
+    def only_if_saved(self) -> Iterator[None]:
+        """The changes that are made inside are saved at once, and are taken back if that fails."""
+        before = self._history
+        yield
+        if not self.save():
+            self._history = before
 
     def load(self) -> None:
         try:
@@ -52,7 +102,7 @@ class Ledger:
             return
         if found < FORMAT:
             self._keep_copy(found, data)
-        self.history = history
+        self._history = history
 
     def read(self) -> History:
         """What is on disk, in today's format. Anyone may call this."""
@@ -67,10 +117,10 @@ class Ledger:
             return SET_ASIDE
 
     def save(self) -> bool:
-        """Whether `history` is on disk now. If it is not, `problem` says why."""
-        if self.history == self._saved:
+        """Whether the history is on disk now. If it is not, `problem` says why."""
+        if self._history == self._saved:
             return True
-        data = self._encode()
+        data = _adapter().dump_json(self._history)
         try:
             if self._saved is None:
                 self._sync_folder()  # if the last swap is not on disk, the spare is still the ledger there
@@ -80,21 +130,10 @@ class Ledger:
         except OSError as error:
             self.problem = f"cannot write {self._file}: {error.strerror}; give the state folder room and write access"
             return False
-        self._saved, self.problem = self.history, ""
+        self._saved, self.problem = self._history, ""
         for file in (self._file, self._spare):
             _reserve_room(file, len(data))
         return True
-
-    def _encode(self) -> bytes:
-        """Records are frozen, so only those that were replaced since the last save are encoded again."""
-        volumes, before = self.history.volumes, self._encoded
-        self._encoded = {key: before[key] for key in volumes if key in before and before[key][0] is volumes[key]}
-        changed = {key: record for key, record in volumes.items() if key not in self._encoded}
-        document = _adapter().dump_python(replace(self.history, volumes=changed), mode="json")
-        for (key, record), fields in zip(changed.items(), document.pop("volumes").values(), strict=True):
-            self._encoded[key] = record, f"{json.dumps(key)}: {json.dumps(fields)}"
-        members = ", ".join(self._encoded[key][1] for key in volumes)
-        return f'{{"format": {FORMAT}, "volumes": {{{members}}}, {json.dumps(document).removeprefix("{")}'.encode()
 
     def _parse(self, data: bytes) -> tuple[int, History]:
         """The format that was found, and the contents. A field that this release does not know is left out."""
@@ -111,7 +150,7 @@ class Ledger:
             raise ValueError(f"it is not a ledger of format {found}: {error!r}") from None
         if "volumes" not in document:
             raise ValueError("it has no volumes")
-        return found, _adapter().validate_python(document)
+        return found, _adapter().validate_python(document | {"format": FORMAT})
 
     def _swap(self) -> None:
         """The second name keeps the old ledger's blocks, which become the next spare."""

@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from common.kube.documents import Json
 
-FORMAT = 3
-
 
 def _from_format_1(ledger: Json) -> Json:
     return {
@@ -40,10 +38,43 @@ def _record_from_format_1(old: Json) -> Json:
 
 
 def _from_format_2(ledger: Json) -> Json:
-    volumes = {
-        identity: record | {"origin": _origin_in_format_2(record)} for identity, record in ledger["volumes"].items()
+    """Format 2 kept what it knew of a PV in its volume's record."""
+    volumes = {identity: _record_from_format_2(record) for identity, record in ledger["volumes"].items()}
+    pvs = {uid: {"identity": identity} for uid, identity in ledger.get("pvs", {}).items()}
+    for identity, record in ledger["volumes"].items():
+        if (uid := record.get("pv_uid")) in pvs and pvs[uid]["identity"] == identity:
+            pvs[uid] |= _pv_from_format_2(record)
+    groups = {name: _group_from_format_2(group) for name, group in ledger.get("groups", {}).items()}
+    return ledger | {"volumes": volumes, "pvs": pvs, "groups": groups}
+
+
+def _group_from_format_2(old: Json) -> Json:
+    """All its slices had one size, and took their names from their numbers."""
+    alike = {"group": old["name"], "size": old["slice_size"], "encrypted": old["layout"].get("encrypt", False)}
+    numbered = enumerate(old.get("logical_uuids", ()))
+    return old | {
+        "slices": [alike | {"number": n, "link": f"{old['stem']}-{n}", "logical_uuid": each} for n, each in numbered]
     }
-    return ledger | {"volumes": volumes}
+
+
+def _record_from_format_2(old: Json) -> Json:
+    state = old["state"]
+    if state["name"] == "used":
+        state = state | {"retained": state.get("retention", "none") != "none"}
+    return old | {"state": state, "origin": _origin_in_format_2(old)}
+
+
+def _pv_from_format_2(record: Json) -> Json:
+    """Its old stamp counts as its token until the agent has given it a random one."""
+    state, stamp = record["state"], record.get("stamp", "")
+    retained = stamp.endswith("/Retain") if state.get("claim") else state.get("retain", False)
+    return {
+        "claim": state.get("claim"),
+        "policy": "Retain" if retained else "Delete",
+        "stamp": stamp,
+        "previous_stamp": "" if state.get("retention") == "requested" else None,
+        "version": record.get("version", 0),
+    }
 
 
 def _origin_in_format_2(record: Json) -> str:

@@ -1,1 +1,1 @@
-"""The words that every layer uses: drives, volumes, entries, the lifecycle and reasons. Nothing here does I/O."""
+"""The words that the whole agent shares: volumes, entries, marks, PVs' names and wipes. Nothing here does I/O."""

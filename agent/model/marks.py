@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Self
 from urllib.parse import quote
 
-from agent.model.lifecycle import History
+from agent.ledger.history import History
 from agent.model.volume import WEAK, Marks
 from common.contract import names
 from common.contract.volume import PersistentVolume

@@ -1,17 +1,91 @@
 """A volume, which is what one claim gets, and the entry in a discovery folder that leads to it."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Self
 
-from agent.model.drive import Drive, Withheld
-from agent.model.group import Prepared
-from agent.model.reasons import Skip, SkipReason
-from agent.model.top_folder import TopFolder
+from agent.drives.record import Drive, Withheld
+from agent.pools.record import Prepared
 from common.contract.conditions import Condition
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 FILESYSTEM, BLOCK = "Filesystem", "Block"
 WEAK = "weak:"  # starts an identity that another volume could come to have
 Marks = tuple[str, ...]  # see marks.py
+
+
+class SkipReason(StrEnum):
+    """The values are public: they are the `reason` label of the metric `skipped_entries`."""
+
+    BAD_NAME = "bad-name"
+    CLASS_FOLDER = "class-folder"
+    CONFIG_REJECTED = "config-rejected"
+    CORDONED = "cordoned"
+    DANGLING_LINK = "dangling-link"
+    FOREIGN_PV = "foreign-pv"
+    MOVED = "moved"
+    NO_ACCESS = "no-access"
+    NO_HOSTNAME = "no-hostname"
+    NO_MEDIUM = "no-medium"
+    NO_RECOVERY_KEY = "no-recovery-key"
+    NO_STORAGE_CLASS = "no-storage-class"
+    NOT_A_DISK = "not-a-disk"
+    NOT_ENCRYPTED = "not-encrypted"
+    NOT_MOUNTED = "not-mounted"
+    OVERLAP = "overlap"
+    PATTERN = "pattern"
+    PREPARING = "preparing"
+    READING = "reading"
+    REBUILDING = "rebuilding"
+    SHARED = "shared"
+    UNHEALTHY = "unhealthy"
+    UNREADABLE = "unreadable"
+    WRONG_MODE = "wrong-mode"
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """Why an entry is not published. Programs look at `reason`, and the rest is only ever shown."""
+
+    reason: SkipReason
+    problem: str
+    remedy: str = ""
+
+    @property
+    def detail(self) -> str:
+        return f"{self.problem}; {self.remedy}" if self.remedy else self.problem
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TopFolder:
+    """The defaults are what mkfs gives."""
+
+    owner: int = 0
+    group: int = 0
+    mode: int = 0o755
+    access_acl: str = ""  # in hex, as the kernel stores it
+    default_acl: str = ""
+    flags: int = 0  # those of chattr
+    project: str = ""  # the project ID and the extent hints, in hex. If they are not known, they are left alone
+    lost_found: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """The default stands for a blank filesystem, or a device that reads as zero. The ledger stores this."""
+
+    digest: str = ""  # of a device's ends and some pages between, or the time at which a top folder last changed
+    counter: str = ""  # names the kernel's count of writes to a device, which begins anew at each boot and attach
+    sectors_written: int = 0
+
+    def counts_with(self, other: Self) -> bool:
+        """Whether the two have one count of writes, so that the device was attached here all the time between them."""
+        return self.counter == other.counter != ""
+
+    def shows_write_since(self, earlier: Self) -> bool:
+        """The count finds a write that the sampled places miss. Some kernels keep none, so it is not the only test."""
+        counted = self.counts_with(earlier) and self.sectors_written > earlier.sectors_written
+        return counted or self.digest not in ("", earlier.digest)
 
 
 def capacity(size: int) -> int:

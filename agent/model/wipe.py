@@ -1,14 +1,39 @@
-"""One wipe: what is asked for, and how it can end."""
+"""One wipe: what is asked for, which cleaner does it, and how it can end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from agent.model.group import Slice
-from agent.model.marks import agree, as_mark
-from agent.model.top_folder import TopFolder
-from agent.model.volume import Marks, Volume
+from agent.model.marks import agree
+from agent.model.volume import Marks, TopFolder, Volume
+from agent.pools.record import Slice
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.runtime.logs import printable
+
+FOLDER = "/scripts/"
+FSCLEAN, QUICK_RESET = "fsclean.sh", "quick_reset.sh"
+_PASSES = {QUICK_RESET: None, "blkdiscard.sh": None, "dd_zero.sh": 1, "shred.sh": 3, FSCLEAN: None}
+
+
+@dataclass(frozen=True, slots=True)
+class BuiltIn:
+    name: str
+    passes: int = 0
+
+    @classmethod
+    def parse(cls, command: Sequence[str]) -> Self | None:
+        """None for any other command."""
+        name, arguments = command[0].removeprefix(FOLDER), command[1:]
+        if not command[0].startswith(FOLDER) or name not in _PASSES:
+            return None
+        if (default := _PASSES[name]) is None:
+            return cls(name)
+        if not arguments:
+            return cls(name, default)
+        least = 0 if name == "shred.sh" else 1  # shred ends with zeroes anyway
+        if len(arguments) > 1 or not arguments[0].isdecimal() or int(arguments[0]) < least:
+            raise ValueError(f'gives {name} "{" ".join(arguments)}"; it takes one number of passes, from {least} up')
+        return cls(name, int(arguments[0]))
 
 
 class WipeError(Exception):
@@ -37,14 +62,14 @@ Tick = Callable[[float | None], None]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WipeRequest:
-    """A Job carries this as JSON, and may outlive an upgrade, so give each new field a default."""
+    """A Job carries this as JSON."""
 
     pv_name: str
     pv_uid: str
     claim: ClaimRef
     earlier_claims: tuple[ClaimRef, ...] = ()  # the others that had the volume since its last wipe
     identity: str
-    marks: Marks = ()  # as they were just seen
+    marks: Marks  # as they were just seen
     kind: str
     folder: str  # the class's discovery folder, as the wiping process sees it
     path: str
@@ -64,7 +89,7 @@ class WipeRequest:
         return "/".join([self.pv_uid, *(claim.uid for claim in (*self.earlier_claims, self.claim))])
 
     def is_for(self, volume: Volume) -> bool:
-        return volume.kind == self.kind and agree(self.marks or (as_mark(self.identity),), volume.marks, same_slot=True)
+        return volume.kind == self.kind and agree(self.marks, volume.marks, same_slot=True)
 
     def allowed_by(self, pv: PersistentVolume) -> bool:
         return (pv.uid, pv.claim_uid, pv.policy) == (self.pv_uid, self.claim.uid, "Delete") and pv.released

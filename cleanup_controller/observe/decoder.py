@@ -10,7 +10,7 @@ from common.contract import names
 from common.contract.affinity import NODE_NAME, Host, pinned_hosts
 from common.contract.conditions import Condition
 from common.contract.ownership import publishing_nodes
-from common.contract.replacement import REPLACEMENT_STATUS, filesystem_of, is_reported_dead
+from common.contract.replacement import REPLACEMENT_STATUS, filesystem_of, is_reported_dead, volume_group_of
 from common.kube.documents import Json, version_of
 
 
@@ -81,11 +81,11 @@ class Decoder:
 
 
 def _dead_drive(meta: Json, location: Location) -> str:
-    """The folders of one filesystem and the parts of one drive die together, and count once."""
+    """The folders of one filesystem, the parts of one drive and the slices of one pool die together, and count once."""
     annotations = meta["annotations"]
     if not is_reported_dead(meta.get("labels", {}), annotations):
         return ""
-    drive = annotations.get(names.SERIAL) or filesystem_of(annotations) or meta["name"]
+    drive = annotations.get(names.SERIAL) or filesystem_of(annotations) or volume_group_of(annotations) or meta["name"]
     return f"{location.recorded_nodes[:1]} {drive}"
 
 

@@ -25,7 +25,6 @@ SERIAL = PREFIX + "serial"
 HELD = PREFIX + "held"  # why the volume is reserved
 HELD_FOR = PREFIX + "held-for"  # the claimRef UID that reserves it; the hold ends when the claimRef changes
 LAST_CLAIM = PREFIX + "last-claim"  # the agent's stamp, by which it tells an operator's edit from an old PV
-UNSTAMPED = PREFIX + "unstamped"  # present until the first stamp, so that a manifest from that time shows its age
 SPEC_HASH = PREFIX + "spec-hash"  # a hash of the immutable fields as the agent asked for them
 LABEL_KEYS = PREFIX + "label-keys"  # the labels that came from the config, so that they can go when it drops them
 CLASS_POLICY = PREFIX + "class-policy"  # the reclaim policy that the StorageClass last gave

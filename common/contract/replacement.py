@@ -17,6 +17,8 @@ from common.kube.documents import Json
 # of these if the agent adds the annotation `recoverable`.
 DEAD = frozenset({Health.MISSING, Health.FAILING, Health.REPLACED})
 REPLACEMENT_STATUS = names.PREFIX + "replacement-status"  # The controller writes "<ReplacementStatus>: <why>" there.
+# A logical volume's UUID starts with its group's, and an encrypted slice's name with its group's name.
+_IN_A_VOLUME_GROUP = re.compile(r"dm:(?:LVM-(\w{32})|CRYPT-LUKS2-\w{32}-(localpv--\w+)-slice)")
 # A mount's `disk` annotation is "<type>:<identifier>:<mounted folder>", and a loop device's is "loop:<file>".
 _MOUNT = re.compile(r"((?:weak:)?[^:]+:.+?):/")
 
@@ -36,6 +38,12 @@ def is_reported_dead(labels: Mapping[str, str], annotations: Mapping[str, str]) 
     """Whether the PV's data cannot be read. The report on a shared disk tells only how one of its nodes sees it."""
     health = Condition.parse(annotations.get(names.HEALTH, ""))
     return health.code in DEAD and names.RECOVERABLE not in annotations and names.SHARED_DISK not in labels
+
+
+def volume_group_of(annotations: Mapping[str, str]) -> str:
+    """What the PVs of one LVM volume group have in common. It is empty for any other."""
+    found = _IN_A_VOLUME_GROUP.match(annotations.get(names.DISK, ""))
+    return found[1] or found[2] if found else ""
 
 
 def filesystem_of(annotations: Mapping[str, str]) -> str:

@@ -16,7 +16,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from agent.model.naming import upstream_name
+from agent.model.pvs import upstream_name
 from common.kube.errors import NotFound
 from common.kube.resources import VOLUMES
 from common.runtime.units import parse_duration

@@ -18,10 +18,10 @@ from pathlib import Path
 import structlog
 
 from agent.config.model import Config
-from agent.destroy import checks
+from agent.destroy import live_check
 from agent.ledger.file import FILE
 from agent.model.volume import GIB
-from agent.plan import disputes, evidence
+from agent.volumes import tokens
 from common.contract import names
 from tests.agent.model_agent import CLASS, FOLDER, Agent, Crash, Time
 from tests.agent.model_cluster import ALTERATIONS, PROTECTION, Kubernetes
@@ -35,9 +35,9 @@ THIRD_PARTY = "example.com/backup"
 ROUTINE = {"bind": 8, "write": 8, "release": 6, "control": 14, "hear": 12, "wipe": 10}
 OPERATORS = {"delete": 3, "force": 2, "set_policy": 5, "hand_on": 3, "unlabel": 1, "finalizer": 1, "empty": 1}
 DISKS = {"unmount": 2, "mount": 3, "swap": 2, "rename": 2, "link": 1, "grow": 1}
-TROUBLES = OPERATORS | DISKS | {"relist": 2, "crash": 2, "protect_state": 1}
+TROUBLES = OPERATORS | DISKS | {"relist": 2, "crash": 2, "protect_state": 1, "back_up": 3}
 BETWEEN_PASSES = {"make_pass": 22, "rest": 5, "second_thoughts": 3}
-PAST = {"restore": 4, "old_manifest": 4}
+PAST = {"restore": 4, "old_manifest": 4, "manifest_of_an_edit": 2}
 RARE = {"admission": 4, "corrupt": 0.5, "reinstall": 0.5, "restart_pod": 5, "outage": 2, "detour": 4}
 
 
@@ -214,9 +214,38 @@ class World:
 
     # The past, and admission
 
+    def back_up(self):
+        """At any moment, even between two steps of the agent."""
+        self.note("a backup is taken")
+        self.backups.append(self.cluster.backup())
+
+    def passes_for_an_edit(self, saved):
+        """The agent never saw that state, or it would have replaced the token. Nothing can tell it from a new edit."""
+        now = self.cluster.volumes.get(saved.name)
+        return now and saved.stamp == now.stamp and (saved.ref, saved.policy) != (now.ref, now.policy)
+
+    def manifest_of_an_edit(self):
+        """It is saved just after an edit that the agent sees, so it has the stamp from before that edit."""
+        self.rest()
+        if not (pv := self.pick_pv("set Retain, Delete and Retain on", lambda pv: pv.phase == "Bound")):
+            return
+        for policy in ("Retain", "Delete", "Retain"):
+            self.give_policy(self.cluster.volumes[pv.name], policy)
+            if policy == "Delete":
+                saved = self.cluster.volumes[pv.name]
+            self.rest()
+        del self.cluster.claims[pv.ref["name"]]
+        self.rest()
+        if (now := self.cluster.volumes.get(pv.name)) and now.uid == pv.uid:
+            self.oracle.went_back([self.cluster.apply(saved, replace=False)])
+            self.after_the_past()
+
     def restore(self):
         self.rest()
-        if backup := self.pick("restore", range(1, len(self.backups) + 1)):
+        usable = (
+            n for n, (pvs, _, _) in enumerate(self.backups, 1) if not any(map(self.passes_for_an_edit, pvs.values()))
+        )
+        if backup := self.pick("restore", usable):
             self.cluster.restore(self.backups[backup - 1], bump_revision=self.random.random() < 0.5)
             self.oracle.went_back(self.cluster.volumes.values())
             for pv in list(self.cluster.volumes.values()):
@@ -392,7 +421,7 @@ class World:
         self.agent.hear()
         self.clock.seconds += 400
         self.agent.make_pass()
-        busy = any(wipe.attempt and "still exists" not in str(wipe.error) for wipe in self.agent.wipes.all())
+        busy = any(wipe.attempt and "still exists" not in str(wipe.operation.error) for wipe in self.agent.wipes.all())
         while self.agent.paused:
             self.agent.paused[0].advance()
         return busy
@@ -444,14 +473,15 @@ class World:
 
 def take_out_guards(move):
     """The ledger no longer outranks the API, as far as that move needs."""
-    weigh, claims_are_gone = evidence.weigh, checks.claims_are_gone
+    before_wipe = live_check.before_wipe
 
     def credulous(record, pv):
-        return evidence.Evidence.CONSISTENT if record.pv_uid == pv.uid else weigh(record, pv)
+        agrees = (tokens.claim_of(pv), pv.policy) == (record.claim, record.policy)
+        return tokens.Verdict.AGREES if agrees else tokens.Verdict.ACCEPTED
 
-    evidence.weigh = disputes.weigh = credulous
+    tokens.weigh = credulous
     if move == "old_manifest":
-        checks.claims_are_gone = lambda api, request: claims_are_gone(api, replace(request, earlier_claims=()))
+        live_check.before_wipe = lambda api, request: before_wipe(api, replace(request, earlier_claims=()))
 
 
 def main(folder, first, count, unguarded_move="", sought=""):

@@ -16,19 +16,19 @@ from uuid import UUID
 
 from prometheus_client import CollectorRegistry
 
-from agent.apply.wipes import Wipes
 from agent.cluster.other_pvs import OtherPvs
 from agent.cluster.view import ClusterView
 from agent.destroy.attempt import WipeAttempt
 from agent.host.scan import Scan
 from agent.ledger.file import Ledger
-from agent.loop.at_rest import AtRest
-from agent.loop.wiring import build_reconciler
-from agent.model.reasons import Skip, SkipReason
-from agent.model.volume import Entry, Volume
+from agent.model.volume import Entry, Skip, SkipReason, Volume
 from agent.model.wipe import Refused, WipeError
-from agent.plan import manifest, records
-from agent.plan.decide import plan
+from agent.operations import Operations
+from agent.volumes import manifest, records, tokens
+from agent.volumes.at_rest import AtRest
+from agent.volumes.plan import plan
+from agent.volumes.reconcile import build_reconciler
+from agent.volumes.wipes import Wipes
 from common.contract import names
 from common.contract.conditions import Condition
 from common.kube.errors import ApiError, Unavailable
@@ -272,7 +272,7 @@ class Scanner:
     def partitions(self, volume):
         return []
 
-    def all_zero(self, entry, version):
+    def all_zero(self, entry):
         return self._read(entry, lambda drive: not drive.data)
 
     def _read_each(self, entries, read):
@@ -346,9 +346,11 @@ class CheckedAtRest(AtRest):
         super().__init__()
         self.world = world
 
-    def has_followed(self, record, pv):
-        known = super().has_followed(record, pv)
-        assert not known or records.follow(record, pv) == record
+    def has_followed(self, history, pv):
+        if known := super().has_followed(history, pv):
+            own = history.pvs[pv.uid]
+            assert tokens.observed(own, pv, "") == own
+            assert records.follow(history.volumes[own.identity], pv) == history.volumes[own.identity]
         return known
 
     def plan(self, facts):
@@ -369,7 +371,9 @@ class Agent:
         def new_thread(**options):
             return Coroutine(self.paused, **options)
 
-        self.wipes = InAgent(self.api, NoJobs, world.state_dir, 8, ignore, ModelAttempt, new_thread)
+        self.wipes = InAgent(
+            self.api, NoJobs, Operations(world.clock, 8, new_thread), world.state_dir, ignore, ModelAttempt
+        )
         self.view = view = ClusterView(self.api, NODE, ignore, self.wipes.notice, ignore)
         self.reconciler = build_reconciler(
             api=self.api,
@@ -385,6 +389,7 @@ class Agent:
             new_tasks=lambda *_, **__: SeededTasks(world, self.paused),
         )
         self.reconciler.at_rest = CheckedAtRest(world)
+        self.reconciler.new_nonce = lambda: world.cluster.uid("nonce")
         meta = {"resourceVersion": "1", "uid": str(UUID(int=1)), "creationTimestamp": "2020-01-01T00:00:00Z"}
         view.nodes.remember({"metadata": meta | {"name": NODE, "labels": {names.HOSTNAME: NODE}}})
         storage_class = {"metadata": meta | {"name": CLASS}, "provisioner": "none", "reclaimPolicy": world.class_policy}

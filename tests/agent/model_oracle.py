@@ -3,8 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from agent.model.sample import Sample
-from agent.model.volume import BLOCK, FILESYSTEM, GIB
+from agent.model.volume import BLOCK, FILESYSTEM, GIB, Sample
 from common.contract import names
 from tests.agent.model_cluster import NAMESPACE
 

@@ -63,7 +63,9 @@ def relink(link, target):
 
 def wipe_request(**fields):
     """By default for a PV and a claim that do not exist."""
-    unused = dict.fromkeys(("identity", "kind", "folder", "path", "host_path"), "")
+    unused = dict.fromkeys(("identity", "kind", "folder", "path", "host_path"), "") | {
+        "marks": (fields.get("identity", ""),)
+    }
     return WipeRequest(**{"pv_name": "no-such-pv", "pv_uid": "uid", "claim": ClaimRef("a", "b", "c")} | unused | fields)
 
 

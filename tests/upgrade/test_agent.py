@@ -107,7 +107,7 @@ def test_devices_that_a_rule_selected_keep_their_links_and_pvs(server):
     assert state()[0] == before[0]
 
 
-def test_the_old_releases_jobs_end_in_fresh_volumes(server):
+def test_the_old_releases_jobs_are_waited_for_and_not_believed(server):
     paths = {state: server.add("device", state) for state in ("finished", "running", "pending")}
     old = server.start("old", useJobForCleaning=True)
     pvs = {state: server.recorded(server.use(path)) for state, path in paths.items()}
@@ -121,17 +121,14 @@ def test_the_old_releases_jobs_end_in_fresh_volumes(server):
     until(lambda: server.cleaner_runs()[paths["running"]], "the running Job's cleaner")
 
     server.start("new", useJobForCleaning=True)
-    server.renewed(paths["finished"], pvs["finished"])
     for state in ("running", "pending"):
-        assert server.volumes()[paths[state]].uid == pvs[state].uid
-    assert server.job(pvs["running"])["metadata"]["uid"] == jobs["running"]["metadata"]["uid"]
+        server.wait(paths[state], lambda pv: "once the earlier Job" in pv.status.message, "waiting for its Job")
+        assert server.job(pvs[state])["metadata"]["uid"] == jobs[state]["metadata"]["uid"]
     server.pause.unlink()
     assert server.end_job(jobs["running"], running) == 0
-    server.renewed(paths["running"], pvs["running"])
-
-    # The old image cannot read the migrated ledger, so the agent replaces a Job whose pod had not started.
-    assert server.end_job(jobs["pending"], server.start_pod(jobs["pending"])) == 1
-    job = server.next_job(pvs["pending"], after=jobs["pending"])
-    assert server.end_job(job, server.start_pod(job)) == 0
-    server.renewed(paths["pending"], pvs["pending"])
-    assert server.cleaner_runs() == Counter(paths.values())
+    assert server.end_job(jobs["pending"], server.start_pod(jobs["pending"])) == 1  # it cannot read today's ledger
+    for state, pv in pvs.items():
+        job = server.next_job(pv, after=jobs[state])
+        assert server.end_job(job, server.start_pod(job)) == 0
+        server.renewed(paths[state], pv)
+    assert server.cleaner_runs() == Counter([*paths.values(), paths["finished"], paths["running"]])

@@ -1,0 +1,132 @@
+"""Keeps the scan of the host current, and with it the links of the drives that a deviceSelector takes or prepares."""
+
+import os
+import posixpath
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import structlog
+
+from agent.cluster.view import ClusterView
+from agent.config.model import Config, sources
+from agent.drives.selector import Link, Selection, Selector, Taken, Verdict
+from agent.host.scan import Scan, Scanner
+from agent.ledger.file import Ledger
+from agent.model.marks import KnownVolumes
+from agent.pools.record import MAPPER, MAPPING_PREFIX
+from common.contract.volume import PersistentVolume
+
+if TYPE_CHECKING:
+    from agent.pools.preparer import Preparer
+log = structlog.get_logger()
+
+
+class Discovery:
+    def __init__(
+        self,
+        scanner: Scanner,
+        selector: Selector,
+        view: ClusterView,
+        ledger: Ledger,
+        new_preparer: Callable[[], "Preparer"],
+    ) -> None:
+        self.scan = Scan()
+        self.verdicts: Sequence[Verdict] = ()
+        self.settles_in: float | None = None  # when a selected drive will have been left alone for long enough
+        self._scanner = scanner
+        self._selector = selector
+        self._view = view
+        self._ledger = ledger
+        self._new_preparer = new_preparer
+        self._preparer: Preparer | None = None
+
+    def rescan(self, config: Config, afresh: bool = True) -> None:
+        """A small pass of its own, which comes first so that no plan is made from a stale link.
+
+        Unless `afresh`, it only takes in the late answers to the last scan.
+        """
+        if self._preparer:
+            self._preparer.record_results()
+        pvs, _ = self._view.snapshot()
+        scan = self._observe_folders(config, pvs, afresh)
+        selection = self._selector.select(config.classes, Taken.of(self._ledger.history, scan.entries, pvs, config))
+        self.verdicts, self.settles_in = selection.verdicts, selection.settles_in
+        links, preparation = self._record_links(config, selection), None
+        if selection.pools or self._ledger.history.groups:
+            self._preparer = self._preparer or self._new_preparer()
+            preparation = self._preparer.prepare(config, pvs, scan.entries, selection)
+            links |= preparation.links
+            self.verdicts = [
+                preparation.verdicts.get((each.storage_class, each.device), each) for each in self.verdicts
+            ]
+
+        changed, link_problems = make_links(links)
+        if changed:
+            scan = self._observe_folders(config, pvs, afresh=True)
+        if preparation:
+            scan = preparation.amend(scan)
+        self.scan = replace(
+            scan,
+            problems=(*scan.problems, *link_problems),
+            more_to_come=scan.more_to_come or selection.slow or selection.settles_in is not None,
+            unselected=selection.with_data,
+        )
+
+    def _observe_folders(self, config: Config, pvs: Sequence[PersistentVolume], afresh: bool) -> Scan:
+        published = {posixpath.normpath(pv.path) for pv in pvs}
+        bound = {posixpath.normpath(pv.path) for pv in pvs if pv.phase == "Bound"}
+        unwritten = {posixpath.normpath(pv.path) for pv in pvs if pv.unclaimed}
+        unwritten |= {each.path for each in self._ledger.history.volumes.values() if each.is_unwritten_replacement}
+        scan = self._scanner.scan(config.classes, published, bound, afresh, unwritten)
+        known = KnownVolumes.of(self._ledger.history, pvs)
+        if any(entry.volume and known.changed_slot(entry.volume.marks) for entry in scan.entries):
+            return replace(scan, duplicated_marks=self._selector.read_devices().duplicated)
+        return scan
+
+    def _record_links(self, config: Config, selection: Selection) -> dict[str, Link]:
+        """A link goes into the ledger before it is made, because one that is not there would never be corrected."""
+        before = self._ledger.history
+        folders = {settings.host_dir for _, _, settings in sources(config.classes)}
+        links = {path: identity for path, identity in before.links.items() if posixpath.dirname(path) not in folders}
+        links |= {path: link.identity for path, link in selection.links.items()}
+        if links != before.links:
+            with self._ledger.only_if_saved():
+                self._ledger.put_links(links)
+        return {path: link for path, link in selection.links.items() if path in self._ledger.history.links}
+
+
+def make_links(links: Mapping[str, Link]) -> tuple[bool, list[str]]:
+    """Whether anything changed, and what went wrong. Only a symbolic link is ever removed."""
+    changed, problems = False, []
+    for host_path, link in links.items():
+        try:
+            if link.via:
+                os.makedirs(os.path.dirname(link.via), exist_ok=True)
+            moved = bool(link.via) and _point(link.via, link.target) != link.target
+            if (current := _point(link.path, link.via or link.target)) == (link.via or link.target) and not moved:
+                continue
+        except OSError as error:
+            needs = "a deviceSelector needs to write its folder" + (" and /dev" if link.via else "")
+            problems.append(f"cannot link {host_path}: {error.strerror}; {needs}")
+            continue
+        changed = True
+        if (link.target or current).startswith(f"{MAPPER}/{MAPPING_PREFIX}"):
+            log.info("linked a slice" if link.target else "removed the link to a slice", link=host_path)
+        elif not link.target:
+            log.warning(
+                "a selected disk is gone or given up, so its link is removed", link=host_path, disk=link.identity
+            )
+        else:
+            log.info("linked a disk", link=host_path, target=link.target)
+    return changed, problems
+
+
+def _point(path: str, target: str) -> str:
+    """Returns where the link led before. With no target, it is removed."""
+    current = os.readlink(path) if os.path.islink(path) else ""
+    if current and current != target:
+        os.unlink(path)
+    if target and current != target:
+        os.symlink(target, path)
+    return current

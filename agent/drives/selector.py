@@ -1,0 +1,324 @@
+"""Gives every device a verdict, and says which links should exist. It changes nothing itself."""
+
+import os
+import posixpath
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Self
+
+from agent.config.model import ClassSettings, Config, sources
+from agent.drives.inspection import HELD, NOT_BLANK, Inspection, Ruling, activity, mismatch
+from agent.host.devices import HostDevices, cause
+from agent.host.sysfs import BlockDevice, Sysfs
+from agent.ledger.history import History
+from agent.model.marks import KnownVolumes, agree, marks_of_drive
+from agent.model.volume import BLOCK, WEAK, Entry, Marks, Volume
+from agent.pools.record import MAPPING_PREFIX, Group, stem_for
+from agent.volumes.record import Clean
+from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.runtime.clock import Clock
+from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
+
+SELECTED, WAITING, ALREADY_A_VOLUME = "selected", "waiting", "already-a-volume"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Verdict:
+    storage_class: str
+    device: str  # its node
+    code: str
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    identity: str
+    path: str  # as this process sees it
+    target: str  # empty while the drive is away, since its kernel name may be another's by now
+    via: str = ""  # a link under /dev that this one goes through, so that it leads nowhere after a reboot
+
+
+@dataclass(slots=True, kw_only=True)
+class Found:
+    """The drives that a rule of a class with `prepare` matches. They get no links, since they are to be built on."""
+
+    blank: list[BlockDevice] = field(default_factory=list)  # they have passed every check
+    in_use: list[BlockDevice] = field(default_factory=list)  # they are no volume, and may be in a group
+    settling: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class Selection:
+    verdicts: list[Verdict] = field(default_factory=list)
+    links: dict[str, Link] = field(default_factory=dict)  # by host path
+    settles_in: float | None = None
+    slow: bool = False  # a device has not answered yet, and may still be selected
+    with_data: dict[str, int] = field(default_factory=dict)  # the nodes and sizes of those refused as not blank
+    pools: dict[tuple[str, int], Found] = field(default_factory=dict)  # by class, and by the rule's place in that
+    kept: list[BlockDevice] = field(default_factory=list)  # those that a class has taken without linking them
+    host: HostDevices | None = None  # unless there was no need to look
+
+
+@dataclass(frozen=True, slots=True)
+class Taken:
+    """What is already spoken for."""
+
+    links: Mapping[str, str]  # those that the agent made, or is to make again: host path to identity
+    identities: Collection[str]  # of volumes that have a PV, or may hold data
+    volumes: Collection[Volume]  # of the entries that someone else made
+    known: KnownVolumes
+    out_of_service: Collection[Marks] = ()  # of the drives that are cordoned or retired
+    groups: Collection[Group] = ()
+    paused: Collection[str] = ()  # the classes that take nothing new
+
+    @classmethod
+    def of(
+        cls,
+        history: History,
+        entries: Collection[Entry],
+        pvs: Collection[PersistentVolume],
+        config: Config,
+    ) -> Self:
+        identities = {identity for identity, record in history.volumes.items() if not isinstance(record.state, Clean)}
+        identities |= {pv.annotations[names.DISK] for pv in pvs if names.DISK in pv.annotations}
+        volumes = [entry.volume for entry in entries if entry.volume and entry.host_path not in history.links]
+        links = _lost_links(entries, pvs, config.classes) | dict(history.links)
+        out_of_service = [drive.marks for drive in history.drives.values() if drive.out_of_service]
+        return cls(
+            links,
+            identities,
+            volumes,
+            KnownVolumes.of(history, pvs),
+            out_of_service,
+            history.groups.values(),
+            config.paused,
+        )
+
+
+def _lost_links(
+    entries: Collection[Entry], pvs: Collection[PersistentVolume], classes: Mapping[str, ClassSettings]
+) -> dict[str, str]:
+    """A reinstalled node has neither ledger nor links, but each claimed PV names its drive. A slot is no proof,
+    and a slice is linked again once its group is found.
+    """
+    present = {entry.host_path for entry in entries}
+    return {
+        pv.path: identity
+        for pv in pvs
+        for settings in (classes[pv.storage_class].sources if pv.storage_class in classes else ())
+        if settings.device_selector and _belongs(pv.path, settings)
+        if pv.claim and pv.published and pv.path not in present and not os.path.lexists(_seen_at(pv.path, settings))
+        if not (identity := pv.annotations.get(names.DISK, WEAK)).startswith((WEAK, "dm:LVM-", "dm:CRYPT-"))
+    }
+
+
+class Selector:
+    """One that is not `patient` takes no notice of settleTime."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        wake: Callable[[], None],
+        patient: bool = True,
+        sysfs: Callable[[], Sysfs] = Sysfs,
+        proc: str = "/proc",
+    ) -> None:
+        self._clock = clock
+        self._patient = patient
+        self._sysfs = sysfs
+        self._proc = proc
+        self._inspections: Tasks[tuple[str, Marks], Ruling | None] = Tasks(clock, wake, good_for=OUTLASTS_A_PASS)
+        self._readings: Tasks[str, BlockDevice] = Tasks(clock, wake)
+        self._quiet_since: dict[str, tuple[object, float]] = {}  # by kernel name: its activity, and since when
+        self._not_blank: dict[str, object] = {}
+
+    def read_devices(self) -> HostDevices:
+        return HostDevices(self._sysfs(), self._readings)
+
+    def select(self, classes: Mapping[str, ClassSettings], taken: Taken) -> Selection:
+        if (
+            not taken.links
+            and not taken.groups
+            and not any(settings.device_selector for _, _, settings in sources(classes))
+        ):
+            return Selection()
+        host = self.read_devices()
+        host.devices = [
+            replace(device, identity=taken.known.identify(device.identity, device.marks, host.duplicated))
+            for device in host.devices
+        ]
+        selection = Selection(links=_existing_links(host, classes, taken), slow=host.slow, host=host)
+        states = {device.name: activity(device) for device in host.devices}
+        self._not_blank = {name: state for name, state in self._not_blank.items() if states.get(name) == state}
+        self._quiet_since = {name: since for name, since in self._quiet_since.items() if states.get(name) == since[0]}
+        inspection = Inspection(host.sysfs, self._proc, set(self._not_blank))
+        for name, number, settings in sources(classes):
+            if settings.device_selector:
+                pool = selection.pools.setdefault((name, number), Found()) if settings.prepare else None
+                rulings = {
+                    host.sysfs.node(device): self._judge(name, settings, pool, device, selection, taken, inspection)
+                    for device in host.devices
+                } | {node: Ruling("error", problem) for node, problem in host.unreadable.items()}
+                selection.verdicts += [
+                    Verdict(storage_class=name, device=node, **ruling._asdict()) for node, ruling in rulings.items()
+                ]
+        return selection
+
+    def _judge(
+        self,
+        storage_class: str,
+        settings: ClassSettings,
+        pool: Found | None,
+        device: BlockDevice,
+        selection: Selection,
+        taken: Taken,
+        inspection: Inspection,
+    ) -> Ruling:
+        rule, host = settings.device_selector, selection.host
+        assert rule and host
+        own = {path: link for path, link in selection.links.items() if link.target and _belongs(path, settings)}
+        if path := next((path for path, link in own.items() if host.device_at(link.target) is device), None):
+            return Ruling(SELECTED, f"its link is {path}")
+        if problem := mismatch(rule, device, host.paths(device)):
+            return Ruling("no-match", problem)
+        if any(agree(marks, marks_of_drive(device.marks)) for marks in taken.out_of_service):
+            return Ruling("cordoned", "its drive is out of service; see kubectl localpv drives")
+        if _spoken_for(device, host, selection, taken):
+            return Ruling(ALREADY_A_VOLUME, "it is a volume, overlaps one, or has been used as one")
+        count = len(own) + len(pool.blank if pool else ()) + _attached_members(settings, host, taken)
+        full = rule.max_count is not None and count >= rule.max_count
+        at_most = Ruling("max-count", f"the class has its maxCount of {rule.max_count}")
+        if full and not pool:  # a group is found on its drives even then
+            return at_most
+        name = f"{stem_for(storage_class, 0)}-0" if pool else _free_name(device, settings, selection)
+        if not settings.includes(name):
+            return Ruling("no-match", f'its link, "{name}", would not match the namePattern')
+        if refusal := self._refusal(device, pool, selection, inspection):  # last, since it reads the drive
+            return refusal
+        if full:
+            return at_most
+        if storage_class in taken.paused:
+            selection.kept.append(device)
+            return Ruling(WAITING, "its class has a mistake in the new config; see the Node's ConfigRejected Event")
+        if settling := self._settling(device, pool, rule.settle_time, selection):
+            return settling
+        if pool:
+            pool.blank.append(device)
+            selection.kept.append(device)
+            return Ruling(SELECTED, "it is to be prepared")
+        link = _link(host, device.identity, f"{settings.folder}/{name}", host.link_targets(device)[0])
+        selection.links[f"{settings.host_dir}/{name}"] = link
+        return Ruling(SELECTED, f"its link is {settings.host_dir}/{name}")
+
+    def _settling(self, device: BlockDevice, pool: Found | None, time: float, selection: Selection) -> Ruling | None:
+        now = self._clock.monotonic()
+        if (wait := self._quiet_since[device.name][1] + time - now) <= 0 or not self._patient:
+            return None
+        selection.settles_in = min(wait, selection.settles_in or wait)
+        if pool:
+            pool.settling = True
+        return Ruling("settling", f"it is taken once it has been left alone for {time:g} s")
+
+    def _refusal(
+        self, device: BlockDevice, pool: Found | None, selection: Selection, inspection: Inspection
+    ) -> Ruling | None:
+        assert selection.host
+        state = activity(device)
+        key = device.name, device.marks
+        found = self._inspections.run({key: partial(inspection.refusal, device)})[key]
+        if found is None:
+            self._quiet_since.setdefault(device.name, (state, self._clock.monotonic()))
+            return None
+        self._quiet_since.pop(device.name, None)
+        selection.slow |= found == Late(hung=False)
+        if not isinstance(found, Ruling):
+            return Ruling("error", cause(found))
+        if found.code == NOT_BLANK:
+            self._not_blank[device.name] = state
+            selection.with_data[selection.host.sysfs.node(device)] = device.size
+        if pool and found.code in (NOT_BLANK, HELD):
+            pool.in_use.append(device)
+        return found
+
+
+def _free_name(device: BlockDevice, settings: ClassSettings, selection: Selection) -> str:
+    assert selection.host
+    name = selection.host.link_name(device)
+    taken = f"{settings.host_dir}/{name}" in selection.links or os.path.lexists(f"{settings.folder}/{name}")
+    return f"{name}-{names.digest(device.identity)[:8]}" if taken else name
+
+
+def _attached_members(settings: ClassSettings, host: HostDevices, taken: Taken) -> int:
+    members = [member for group in taken.groups if _belongs(group.host_path(0), settings) for member in group.members]
+    return sum(any(agree(member.marks, device.marks) for device in host.devices) for member in members)
+
+
+def _belongs(host_path: str, settings: ClassSettings) -> bool:
+    folder, name = posixpath.split(host_path)
+    return folder == settings.host_dir and settings.includes(name)
+
+
+def _seen_at(host_path: str, settings: ClassSettings) -> str:
+    return f"{settings.folder}/{posixpath.basename(host_path)}"
+
+
+def _existing_links(host: HostDevices, classes: Mapping[str, ClassSettings], taken: Taken) -> dict[str, Link]:
+    """Each link follows its drive. One is forgotten when nothing is left of it, or an operator has retired it."""
+    links = {}
+    for host_path, identity in taken.links.items():
+        folder, name = posixpath.split(host_path)
+        candidates = sorted(
+            (source for _, _, source in sources(classes)), key=lambda settings: not settings.includes(name)
+        )
+        if not (settings := next((each for each in candidates if each.host_dir == folder), None)):
+            continue
+        path, rule = _seen_at(host_path, settings), settings.device_selector
+        current = os.readlink(path) if os.path.islink(path) else ""
+        if current == _via(host, identity) and os.path.islink(current):
+            current = os.readlink(current)
+        if not current and identity not in taken.identities:
+            continue  # it has to pass every check again
+        same = [device for device in host.devices if device.identity == identity and device.number and device.size]
+        if not same:
+            unsure = current and os.path.realpath(current) in host.unreadable
+            links[host_path] = _link(host, identity, path, current if unsure else "")
+        elif current or (rule and any(not mismatch(rule, device, host.paths(device)) for device in same)):
+            # Multipath keeps its paths busy, so the link goes to the device on top of them.
+            linked = host.device_at(current) if current else None
+            device = max(same, key=lambda device: (len(device.below), device is linked))
+            targets = host.link_targets(device)
+            links[host_path] = _link(host, identity, path, current if current in targets else targets[0])
+    return links
+
+
+def _link(host: HostDevices, identity: str, path: str, target: str) -> Link:
+    """A slot or a kernel name may be another drive's at the next boot, when pods can start before the agent does."""
+    return Link(identity, path, target, via=_via(host, identity) if target and "/by-id/" not in target else "")
+
+
+def _via(host: HostDevices, identity: str) -> str:
+    return f"{host.sysfs.dev}/local-volume-provisioner/{names.digest(identity)}"
+
+
+def _spoken_for(device: BlockDevice, host: HostDevices, selection: Selection, taken: Taken) -> bool:
+    identities = {*taken.identities, *(link.identity for link in selection.links.values())}
+    used = [each.marks for each in host.devices if each.identity in identities]
+    used += [volume.marks for volume in taken.volumes if volume.kind == BLOCK]
+    used += [each.marks for each in selection.kept] + [each.marks for group in taken.groups for each in group.members]
+    if any(agree(marks, device.marks) for marks in used):  # it is the same drive, or cannot be told from it
+        return True
+    places = [(each.number, each.below) for each in host.devices if any(agree(marks, each.marks) for marks in used)]
+    places += [(volume.device, volume.below) for volume in taken.volumes if volume.device]
+    # The drives under a slice are spoken for by its group, which has to be found on them if the ledger lacks it.
+    return any(
+        device.number == number or number in device.below or (device.number in below and not _is_a_slice(number, host))
+        for number, below in places
+    )
+
+
+def _is_a_slice(number: int, host: HostDevices) -> bool:
+    return any(
+        host.sysfs.mapper_name(each).startswith(MAPPING_PREFIX) for each in host.devices if each.number == number
+    )

@@ -1,1 +1,0 @@
-"""Finding blank disks by rule, and linking them into the folder of their class."""

@@ -1,0 +1,33 @@
+"""All that the ledger stores. To change it or any record in it, add a step in migrations.py."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from agent.drives.record import DriveRecord
+from agent.pools.record import Group
+from agent.volumes.record import PvRecord, Record
+from common.contract import names
+from common.contract.volume import PersistentVolume
+
+FORMAT = 3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class History:
+    """All that the ledger holds."""
+
+    format: int = FORMAT
+    volumes: Mapping[str, Record] = field(default_factory=dict)  # by identity
+    pvs: Mapping[str, PvRecord] = field(default_factory=dict)  # this installation's: by UID, or by name until seen
+    pv_names: tuple[str, ...] = ()  # all of this node's, because no watch brings one that lacks the agent's label
+    links: Mapping[str, str] = field(default_factory=dict)  # those that a deviceSelector made: host path to identity
+    drives: Mapping[str, DriveRecord] = field(default_factory=dict)  # by the name of its LocalDrive
+    groups: Mapping[str, Group] = field(default_factory=dict)  # by name
+    node: str = ""  # the name of the Node that the drives are named for
+    installation: str = ""  # what this installation goes by on the LocalDrives that it writes
+    boot_id: str = ""  # the node's, at the last pass
+    searched: bool = False  # the first search of all PVs for this node's is done, or was not needed
+
+    def identity_of(self, pv: PersistentVolume) -> str:
+        """The identity of the volume that the PV stands for. An old manifest can change its annotation."""
+        return (record.identity if (record := self.pvs.get(pv.uid)) else "") or pv.annotations.get(names.DISK, "")

@@ -1,0 +1,97 @@
+"""Adds to the entries what a scan of the folders cannot tell: why a slice is not there, and what is out of date."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from agent.model.marks import as_mark
+from agent.model.volume import Entry, Skip, SkipReason
+from agent.pools.facts import GroupFacts, NodeFacts, SliceState, source_of
+from agent.pools.plan import is_being_rekeyed, is_outdated, unchecked
+from agent.pools.record import Prepared, Slice, Stage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Standing:
+    """How a group stands after a pass."""
+
+    facts: GroupFacts
+    problem: Skip | None = None  # why it stays inactive. With none, it is about to be active
+    closing: bool = False  # the last checks before it is taken down are under way
+
+
+def prepared_entries(
+    scanned: Sequence[Entry],
+    node: NodeFacts,
+    standings: Sequence[Standing],
+    old_links: Collection[str],
+    slice_links: Collection[str],
+) -> tuple[Entry, ...]:
+    """`old_links` are those to whole drives that are to be prepared, and `slice_links` those that lead to a slice."""
+    found = {(entry.storage_class, entry.host_path): entry for entry in scanned}
+    own = {(e.storage_class, e.host_path): e for each in standings for e in _slices(node, each, found)}
+    members = {m.device.number: each.facts.group for each in standings for m in each.facts.members if m.device}
+
+    def other(entry: Entry) -> Entry:
+        prepare, volume = node.config.classes[entry.storage_class].prepare, entry.volume
+        if entry.skip:
+            return entry
+        if entry.host_path in slice_links:
+            if node.reading or node.unrecorded:
+                return replace(entry, pending=True)
+            return replace(entry, volume=None, skip=Skip(SkipReason.PREPARING, "its volume group is not ready"))
+        if volume and (group := members.get(volume.device)):  # while that is inactive, nothing else shows the overlap
+            problem = f"it is a drive of the volume group {group.name}"
+            return replace(entry, skip=Skip(SkipReason.OVERLAP, problem, "remove it from the folder"))
+        if prepare and (prepare.encrypt or entry.host_path in old_links):
+            rebuilt_with = (entry.host_path,) if entry.host_path in old_links else ()
+            return replace(entry, prepared=Prepared(rebuilt_with=rebuilt_with, too_weak=prepare.encrypt))
+        return entry
+
+    return (*(other(entry) for key, entry in found.items() if key not in own), *own.values())
+
+
+def _slices(node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str], Entry]) -> Iterator[Entry]:
+    group = standing.facts.group
+    if group.stage is not Stage.READY or not (source := source_of(node.config, group)):
+        return
+    name, number, settings = source
+    paths = tuple(group.host_path(volume.number) for volume in group.slices) if is_outdated(node, group) else ()
+    too_weak = bool(settings.prepare and settings.prepare.encrypt and not group.layout.encrypt)
+    waiting_for_check = unchecked(node, standing.facts)
+    for volume in group.slices:
+        link, host_path = group.link_name(volume.number), group.host_path(volume.number)
+        bare = Entry(
+            storage_class=name, source=number, name=link, host_path=host_path, path=f"{settings.folder}/{link}"
+        )
+        entry = _slice(node, standing, volume, bare, scanned.get((name, host_path)))
+        prepared = Prepared(slice=volume, rebuilt_with=paths, too_weak=too_weak)
+        if (check := standing.facts.key_checks.get(volume.number)) and not is_being_rekeyed(node, volume):
+            prepared = replace(prepared, key_problem=check.problem, recovery_problem=check.recovery_problem)
+        elif volume.number in waiting_for_check and standing.problem:
+            prepared = replace(prepared, recovery_problem=standing.problem.problem)
+        elif volume.number in waiting_for_check and not (entry.fault or entry.skip):
+            entry = replace(entry, pending=True)
+        yield replace(entry, prepared=prepared)
+
+
+def _slice(node: NodeFacts, standing: Standing, volume: Slice, bare: Entry, scanned: Entry | None) -> Entry:
+    state, check = standing.facts.slices[volume.number], standing.facts.key_checks.get(volume.number)
+    if scanned and (
+        scanned.host_path in node.others_paths or (scanned.skip and scanned.skip.reason is SkipReason.PATTERN)
+    ):
+        problem = "something other than the agent's link has its name"
+        return replace(bare, skip=scanned.skip or Skip(SkipReason.PREPARING, problem, "remove that"))
+    if standing.closing:
+        return replace(bare, pending=True)
+    marks = (as_mark(volume.identity),)
+    if state is SliceState.OPEN and scanned and (scanned.volume.marks == marks if scanned.volume else scanned.fault):
+        return scanned
+    # A volume that is locked, or closed for a new key, is still itself, and can be held or wiped.
+    stays_closed = (state is SliceState.CLOSED and check and check.problem) or is_being_rekeyed(node, volume)
+    if stays_closed and (logical := standing.facts.logical_volumes.get(volume.number)):
+        return replace(bare, volume=replace(logical, identity=volume.identity, marks=marks, size=volume.size))
+    if state is SliceState.CLOSED and check and check.recovery_problem:
+        return replace(bare, skip=Skip(SkipReason.PREPARING, check.recovery_problem))
+    if standing.problem and (state is not SliceState.OPEN or volume.number in standing.facts.misleading):
+        return replace(bare, skip=standing.problem)
+    return replace(bare, pending=True)

@@ -1,0 +1,293 @@
+"""One pass over the node's groups. It saves each intent in the ledger, and leaves the slow work to threads."""
+
+import os
+import posixpath
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import structlog
+
+from agent.config.model import Config
+from agent.drives.selector import SELECTED, WAITING, Link, Selection, Verdict
+from agent.host.scan import Scan
+from agent.ledger.file import Ledger
+from agent.model.volume import Entry, Skip, SkipReason
+from agent.model.wipe import Tick
+from agent.operations import Control, Operation, Operations
+from agent.pools import links, messages, plan
+from agent.pools.entries import Standing, prepared_entries
+from agent.pools.facts import GroupFacts, NodeFacts, source_of, wants_recovery
+from agent.pools.observe import Observer, slice_at
+from agent.pools.plan import Action, Obstacle, Proposal
+from agent.pools.record import MAPPER, Group, Stage
+from agent.pools.work import Result, Workshop
+from common.contract.volume import PersistentVolume
+
+log = structlog.get_logger()
+
+LONGEST_WAIT = 30.0  # between tries of a step that a tenant may be waiting for
+LONGEST_BUILD_WAIT = 600.0  # a build may get through most of a drive before it fails
+
+
+@dataclass(slots=True, kw_only=True)
+class Preparation:
+    """What a pass leaves for the rest of the agent."""
+
+    node: NodeFacts
+    standings: list[Standing] = field(default_factory=list)
+    links: dict[str, Link] = field(default_factory=dict)
+    old_links: Collection[str] = ()  # to whole drives, in a class that now has `prepare`
+    verdicts: dict[tuple[str, str], Verdict] = field(default_factory=dict)  # by class and device
+    notices: list[str] = field(default_factory=list)
+    steps: set[Hashable] = field(default_factory=set)  # those that are wanted
+    busy: bool = False  # volumes may be about to appear
+
+    def amend(self, scan: Scan) -> Scan:
+        slice_links = {entry.host_path for entry in scan.entries if slice_at(entry.path)}
+        return replace(
+            scan,
+            entries=prepared_entries(scan.entries, self.node, self.standings, self.old_links, slice_links),
+            notices=(*scan.notices, *self.notices),
+            more_to_come=scan.more_to_come or self.busy,
+        )
+
+    def tell(self, storage_class: str, nodes: Collection[str], code: str, detail: str) -> None:
+        for node in nodes:
+            self.verdicts[storage_class, node] = Verdict(
+                storage_class=storage_class, device=node, code=code, detail=detail
+            )
+
+    def warn(self, storage_class: str, notice: str) -> None:
+        self.notices.append(f'class "{storage_class}": {notice}' if storage_class else notice)
+
+
+class Preparer:
+    def __init__(self, ledger: Ledger, workshop: Workshop, operations: Operations, wake: Callable[[], None]) -> None:
+        self._ledger = ledger
+        self._workshop = workshop
+        self._wake = wake
+        self._observer = Observer(workshop.api.clock, wake, workshop.state_dir, workshop.node_name)
+        self._clock = workshop.api.clock
+        self._operations = operations
+        self._steps: dict[Hashable, Operation[Result]] = {}  # each thing that is to be done, through all its tries
+        self._running: dict[str, Hashable] = {}  # by the group's name: the one step that works on it
+
+    def record_results(self) -> None:
+        for name, key in list(self._running.items()):
+            if not (ended := self._steps[key].collect()):
+                continue
+            del self._running[name]
+            self._observer.drives_were_written()
+            if not (result := ended.result):
+                log.warning("a step of preparing drives failed", group=name, error=str(ended.error))
+                continue
+            if not (before := self._ledger.history.groups.get(name)):
+                continue  # it was superseded meanwhile
+            self._observer.key_checks |= result.key_checks
+            if result.group is None:
+                log.info("removed a volume group", group=name)
+                self._ledger.forget_group(before, volumes_too=True)
+            elif result.group.stage is not before.stage:
+                log.info("a volume group has moved on", group=name, stage=result.group.stage.value)
+                self._ledger.put_group(result.group)
+
+    def prepare(
+        self, config: Config, pvs: Sequence[PersistentVolume], entries: Sequence[Entry], selection: Selection
+    ) -> Preparation:
+        node = self._relink(self._observer.observe(config, self._ledger.history, pvs, entries, selection))
+        done = Preparation(node=node, busy=node.reading or bool(node.unrecorded))
+        for facts in node.groups.values():
+            self._follow_group(done, facts)
+        self._remove_stale_links(done)
+        self._give_up_old_links(done, selection)
+        for group in node.unrecorded:
+            group, records = plan.adopted(self._now(node), group)
+            log.info("found a volume group of this node's that the ledger lacks", group=group.name)
+            self._ledger.put_group(group, records)
+            self._wake()
+        for pool in node.pools:
+            if pool.missing_support:
+                done.warn(pool.storage_class, messages.cannot_prepare(pool.missing_support))
+        for proposal in plan.proposals(node):
+            self._follow_proposal(done, proposal)
+        self._forget_steps_but({*done.steps, *self._running.values()})
+        done.busy |= any(not self._steps[key].tries for key in self._running.values())
+        return done
+
+    def _forget_steps_but(self, wanted: Collection[Hashable]) -> None:
+        """Steps that failed are remembered for a while, since a failed build is undone before it is wanted again."""
+        recently = self._clock.monotonic() - LONGEST_BUILD_WAIT
+        self._steps = {
+            key: step
+            for key, step in self._steps.items()
+            if key in wanted or (step.error and step.not_before > recently)
+        }
+
+    def _step(self, key: Hashable, longest_wait: float) -> Operation[Result]:
+        return self._steps.setdefault(
+            key, Operation(self._clock, after_refusal=LONGEST_WAIT, after_failure=longest_wait)
+        )
+
+    def _start(self, group: Group, key: Hashable, work: Callable[[Tick], Result], heavy: bool) -> None:
+        self._running[group.name], control = key, Control(self._clock, on_progress=self._wake)
+        self._operations.start(self._steps[key], control, partial(work, control.tick), self._wake, heavy)
+
+    def _control(self, group: Group) -> Control | None:
+        return self._steps[self._running[group.name]].control if group.name in self._running else None
+
+    def _relink(self, node: NodeFacts) -> NodeFacts:
+        groups = links.relinked(node)
+        for group in groups.values():
+            self._ledger.put_group(group)
+        return replace(self._now(node), groups={n: replace(each, group=groups[n]) for n, each in node.groups.items()})
+
+    def _follow_group(self, done: Preparation, facts: GroupFacts) -> None:
+        node, group = done.node, facts.group
+        source = source_of(node.config, group)
+        storage_class, task = source[0] if source else "", self._control(group)
+        action = plan.plan_group(node, facts)
+        problem = None
+        if task:
+            if group.stage is Stage.BUILDING and plan.is_unwanted(node, group):
+                task.stop("it was called off, since the config or a drive's cordon has changed")
+        elif action is Action.FORGET:
+            log.warning("the drives of a volume group are blank or gone for good", group=group.name)
+            self._set_links(done, facts, wanted=False)
+            self._ledger.forget_group(group)
+            done.busy = True
+            self._wake()
+            return
+        else:
+            self._ledger.put_group(plan.with_present_marks(facts))
+        if action is Action.LEAVE and not task:
+            problem = Skip(SkipReason.NO_MEDIUM, messages.lacks_a_member(facts), "see Lost drives in docs/prepare.md")
+        elif action not in (Action.SERVE, Action.WAIT) and (why := self._take(done, action, facts)):
+            problem = Skip(SkipReason.PREPARING, f"the volume group {group.name} {messages.CANNOT[action]}: {why}")
+        for recovery_problem in {check.recovery_problem for check in facts.key_checks.values()} - {""}:
+            done.warn(storage_class, f"a volume of the volume group {group.name} is not offered: {recovery_problem}")
+        if problem:
+            done.warn(storage_class, problem.detail)
+        elif group.stage is Stage.READY and plan.is_outdated(node, group):
+            paths = {group.host_path(volume.number): volume.identity for volume in group.slices}
+            self._warn_of_outdated(
+                done, storage_class, paths, facts.drives.values(), "prepare" if source else "hostDir"
+            )
+        elif not source:
+            done.warn("", messages.without_a_folder(group))
+
+        self._set_links(done, facts, wanted=group.stage is Stage.READY)
+        task, closing = self._control(group), self._running.get(group.name) == (Action.GIVE_UP, group.name)
+        done.standings.append(Standing(facts=facts, problem=problem, closing=closing))
+        detail = problem.detail if problem else messages.membership(group, task.share_done if task else None)
+        done.tell(storage_class, [each.device.node for each in facts.members if each.device], SELECTED, detail)
+
+    def _take(self, done: Preparation, action: Action, facts: GroupFacts) -> str:
+        """Starts the step if it is due. Returns what keeps it from being done."""
+        node, group, drives = done.node, facts.group, facts.drives
+        unchecked = plan.unchecked(node, facts) if action is Action.CHECK_KEYS else []
+        key = (action, group.name, *unchecked)  # so that a new key does not wait for the retry of another
+        done.steps.add(key)
+        if missing := self._observer.missing_support(group.layout.encrypt):
+            return missing
+        step, heavy = self._step(key, LONGEST_WAIT), action is Action.REMOVE and group.unwiped
+        if group.name in self._running or not step.is_due:
+            return str(step.error or "")
+        if heavy and not self._operations.has_room():
+            return self._operations.queue_message
+        if not self._ledger.save() and action not in (Action.ACTIVATE, Action.CHECK_KEYS):
+            return self._ledger.problem
+        wiped = {identity for identity, record in node.history.volumes.items() if record.last_wipe}
+        records = (node.history.volumes.get(volume.identity) for volume in group.slices)
+        claims, work = {claim for record in records if record for claim in record.claims}, self._workshop
+        to_check = unchecked or plan.to_check(node, facts)
+        call = {
+            Action.ACTIVATE: partial(work.activate, group, drives, plan.to_activate(node, facts)),
+            Action.CHECK_KEYS: partial(work.check_keys, group, to_check, wants_recovery(node.config, group)),
+            Action.RECOVER: partial(work.recover, group, drives),
+            Action.GIVE_UP: partial(work.give_up, group, drives, wiped, claims, not plan.is_withdrawn(node, group)),
+            Action.REMOVE: partial(work.remove, group, drives, claims),
+        }[action]
+        self._start(group, key, lambda _: call(), heavy)
+        return str(step.error or "")
+
+    def _follow_proposal(self, done: Preparation, proposal: Proposal) -> None:
+        storage_class, nodes = proposal.pool.storage_class, [drive.node for drive in proposal.drives]
+        key = (Stage.BUILDING, frozenset(drive.marks for drive in proposal.drives))
+        done.steps.add(key)
+        if proposal.obstacle:
+            done.tell(storage_class, nodes, WAITING, why := messages.waiting(proposal))
+            done.busy |= proposal.obstacle is Obstacle.SETTLING
+            if proposal.obstacle in (Obstacle.TOO_FEW, Obstacle.DOES_NOT_FIT):
+                done.warn(storage_class, why)
+            return
+        step, settings = self._step(key, LONGEST_BUILD_WAIT), proposal.pool.settings
+        if step.error:
+            done.tell(storage_class, nodes, WAITING, why := f"{', '.join(nodes)} could not be prepared: {step.error}")
+            done.warn(storage_class, why)
+        if not step.is_due:
+            return
+        heavy = not (settings.prepare and settings.prepare.encrypt)  # encrypted slices need no zeroing
+        if heavy and not self._operations.has_room():
+            done.tell(storage_class, nodes, WAITING, self._operations.queue_message)
+            done.busy = True
+            return
+        with self._ledger.only_if_saved():
+            if old := plan.superseded(self._now(done.node), proposal):
+                self._ledger.forget_group(old)
+            self._ledger.put_group(group := plan.new_group(self._now(done.node), proposal, os.urandom(16).hex()))
+        if group.name not in self._ledger.history.groups:
+            return
+        log.info(
+            "preparing drives", group=group.name, drives=nodes, volumes=messages.volumes(group, proposal.cut.count)
+        )
+        drives = dict(zip(group.members, nodes, strict=True))
+        build = partial(self._workshop.build, group, drives, proposal.cut, settings.wipe_rate)
+        self._start(group, key, build, heavy)
+        done.tell(storage_class, nodes, SELECTED, messages.membership(group, None))
+
+    def _give_up_old_links(self, done: Preparation, selection: Selection) -> None:
+        """Once its link is gone, the selector forgets a free drive, and then finds it blank."""
+        old = plan.old_links(done.node)
+        done.old_links = old.keys()
+        for path, storage_class in old.items():
+            if not (link := selection.links.get(path)) or not link.target:
+                continue
+            if plan.is_link_withdrawn(done.node, path):
+                done.links[path] = replace(link, target="")
+            self._warn_of_outdated(done, storage_class, {path: link.identity}, [link.target], "prepare")
+
+    def _warn_of_outdated(
+        self, done: Preparation, name: str, paths: dict[str, str], drives: Collection[str], setting: str
+    ) -> None:
+        if in_use := plan.in_use(done.node, paths):
+            done.warn(name, messages.outdated(drives, in_use, setting))
+        else:
+            done.busy = True
+
+    def _set_links(self, done: Preparation, facts: GroupFacts, wanted: bool) -> None:
+        """A link stays while its volume is inactive, and then leads nowhere."""
+        group = facts.group
+        if not (source := source_of(done.node.config, group)):
+            return
+        for volume in group.slices:
+            safe = volume.number not in facts.misleading or plan.is_being_rekeyed(done.node, volume)
+            if (host_path := group.host_path(volume.number)) not in done.node.others_paths:
+                path = f"{source[2].folder}/{group.link_name(volume.number)}"
+                done.links[host_path] = Link(
+                    volume.identity, path, f"{MAPPER}/{volume.name}" if wanted and safe else ""
+                )
+
+    def _remove_stale_links(self, done: Preparation) -> None:
+        """A slice that has been given another name must not stay within reach of the PV at its old one."""
+        node = done.node
+        slices = {volume.name: (facts.group, volume) for facts in node.groups.values() for volume in facts.group.slices}
+        for host_path, mapping in node.slice_links.items():
+            if host_path in done.links or mapping not in slices:
+                continue
+            (group, volume), (folder, name) = slices[mapping], posixpath.split(host_path)
+            if (source := source_of(node.config, group)) and folder == group.host_dir and source[2].includes(name):
+                done.links[host_path] = Link(volume.identity, f"{source[2].folder}/{name}", "")
+
+    def _now(self, node: NodeFacts) -> NodeFacts:
+        return replace(node, history=self._ledger.history)

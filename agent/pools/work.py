@@ -1,0 +1,177 @@
+"""The slow steps, each of which runs on a thread of its own. Each returns what the ledger is to say of its group."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from agent.cluster.other_pvs import OtherPvs
+from agent.cluster.recovery_key import RecoveryKey
+from agent.destroy import groups, live_check
+from agent.destroy.groups import Drives
+from agent.destroy.keys import add_recovery_key, mend_local_key, remove_recovery_key
+from agent.host import device_mapper, luks, lvm, mappings
+from agent.host.tools import ToolFailed
+from agent.ledger.locks import WipeLock
+from agent.model.marks import as_mark
+from agent.model.wipe import Refused, Tick, WipeError
+from agent.pools.facts import KeyCheck
+from agent.pools.plan import Cut
+from agent.pools.record import MAPPER, Group, Slice, Stage
+from common.contract.volume import ClaimRef
+from common.kube.api import Api
+
+STRIPE_SIZE = "256k"
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    group: Group | None  # None once it is gone
+    key_checks: Mapping[str, KeyCheck] = field(default_factory=dict)  # by the slice's identity
+
+
+@dataclass(frozen=True, slots=True)
+class Workshop:
+    state_dir: Path
+    node_name: str
+    api: Api
+    other_pvs: OtherPvs
+    recovery_key: RecoveryKey
+
+    def build(self, group: Group, drives: Drives, cut: Cut, rate: int, tick: Tick) -> Result:
+        nodes = list(drives.values())
+        # A drive with blank ends may still be a bound raw volume, as of the node that it was moved from.
+        live_check.before_destroying(self.other_pvs, tuple(mark for member in drives for mark in member.marks), nodes)
+        for member, node in drives.items():
+            groups.label_drive(member, node)
+        lvm.flush(nodes)
+        # The host's own LVM is to leave the group alone, and one that is too old for this option heeds the skip flag.
+        options = ("--physicalextentsize=1m", "--setautoactivation=n", f"--addtag={lvm.tag(group, self.node_name)}")
+        lvm.lvm("vgcreate", nodes, *options, group.name, *nodes)
+        stripes = (f"--stripes={len(nodes)}", f"--stripesize={STRIPE_SIZE}") if len(nodes) > 1 else ()
+        inactive = ("--activate=n", "--setactivationskip=y", "--zero=n", "--wipesignatures=n")
+        for number in range(cut.count):
+            tick(None)
+            shape = (*stripes, f"--extents={cut.extents}", f"--name=slice{number}")
+            lvm.lvm("lvcreate", nodes, *inactive, *shape, group.name)
+        group = group.with_equal_slices(lvm.report(nodes).slice_uuids or ())
+        if len(group.slices) != cut.count:
+            raise WipeError(f"LVM does not list the {cut.count} volumes that it was asked for")
+        _activate_logical_volumes(group, drives)
+        for volume in group.slices:
+            groups.clear_new_slice(self.state_dir, group, volume, rate, _share(tick, volume.number, cut.count))
+        lvm.flush(nodes)
+        lvm.lvm("vgchange", nodes, f"--addtag={lvm.READY_TAG}", group.name)
+        lvm.flush(nodes)
+        return Result(replace(group, stage=Stage.READY))
+
+    def recover(self, group: Group, drives: Drives) -> Result:
+        """No tenant gets a volume before every drive has the ready tag. If they all do, the ledger may be behind."""
+        reports = [lvm.report([node]) for member, node in drives.items() if lvm.contents_of(node, member.size).label]
+        if not reports or not all(lvm.READY_TAG in found.tags for found in reports):
+            groups.remove_group(self.state_dir, group, drives)
+            return Result(None)
+        if len(reports) < len(group.members):
+            raise Refused("it may have been finished, and lacks a drive; attach that")
+        if not (uuids := reports[0].slice_uuids):
+            raise Refused(f"{group.name} has a volume that the agent did not make; remove that with lvremove")
+        return Result(replace(group.with_equal_slices(uuids), stage=Stage.READY))
+
+    def activate(self, group: Group, drives: Drives, numbers: Collection[int]) -> Result:
+        """It asks the server nothing, so that no tenant waits for that. `check_keys` sees to those that stay closed."""
+        volumes, found = [volume for volume in group.slices if volume.number in numbers], mappings.read_mappings()
+        stale = [each for each in volumes if each.logical_name in found and 0 in found[each.logical_name].lower]
+        in_use = [volume for volume in stale if not _drop(volume, found)]
+        if len(in_use) < len(stale) or any(volume.logical_name not in found for volume in volumes):
+            _activate_logical_volumes(group, drives)
+        for volume in volumes:
+            if not volume.encrypted:
+                _mend_nodes(volume)
+                continue
+            with suppress(Refused), WipeLock(self.state_dir, volume.identity).held():  # or a wipe is opening it itself
+                if not _mend_nodes(volume) and luks.key_version(self.state_dir, volume):
+                    self._unlock_if_the_key_fits(volume)
+        if in_use:
+            path = group.host_path(in_use[0].number)
+            raise WipeError(f"{path} is still open from before its drive was pulled; restart the pod that uses it")
+        return Result(group)
+
+    def check_keys(self, group: Group, numbers: Collection[int], wants_recovery: bool | None) -> Result:
+        """Makes sure that each would open after a reboot, and gives it the recovery key if its class asks for that."""
+        checks, read_key = {}, cache(self.recovery_key.read)
+        for volume in (each for each in group.slices if each.number in numbers):
+            with suppress(Refused), WipeLock(self.state_dir, volume.identity).held():
+                is_open, problem, recovery_problem = _mend_nodes(volume), "", ""
+                try:
+                    if not (problem := mend_local_key(self.state_dir, volume, read_key)):
+                        if not is_open:
+                            luks.unlock(self.state_dir, volume)
+                        if wants_recovery:
+                            recovery_problem = add_recovery_key(self.state_dir, volume, read_key)
+                        elif wants_recovery is False:
+                            remove_recovery_key(self.state_dir, volume)
+                except (ToolFailed, OSError) as error:
+                    recovery_problem = f"its keys could not be checked: {error}"
+                checks[volume.identity] = KeyCheck(
+                    version=luks.key_version(self.state_dir, volume),
+                    wants_recovery=wants_recovery,
+                    at=self.api.clock.monotonic(),
+                    problem=problem,
+                    recovery_problem=recovery_problem,
+                )
+        return Result(group, checks)
+
+    def give_up(
+        self, group: Group, drives: Drives, wiped: Collection[str], claims: Collection[ClaimRef], unwiped: bool
+    ) -> Result:
+        groups.check_unused(group, drives, wiped)
+        self._ask_server(group, claims)
+        return Result(replace(group, stage=Stage.REMOVING, unwiped=unwiped))
+
+    def remove(self, group: Group, drives: Drives, claims: Collection[ClaimRef]) -> Result:
+        self._ask_server(group, claims)
+        groups.remove_group(self.state_dir, group, drives)
+        return Result(None)
+
+    def _ask_server(self, group: Group, claims: Collection[ClaimRef]) -> None:
+        paths = {path for each in group.slices for path in (group.host_path(each.number), f"{MAPPER}/{each.name}")}
+        marks = tuple(as_mark(volume.identity) for volume in group.slices)
+        live_check.before_destroying(self.other_pvs, marks, paths, claims)
+
+    def _unlock_if_the_key_fits(self, volume: Slice) -> None:
+        try:
+            luks.unlock(self.state_dir, volume)
+        except ToolFailed as error:
+            if error.status not in luks.WRONG_KEY_OR_HEADER:
+                raise
+
+
+def _mend_nodes(volume: Slice) -> bool:
+    """Returns whether it is open."""
+    found = mappings.read_mappings()
+    for name, uuid in {volume.logical_name: volume.logical_uuid, volume.name: volume.uuid}.items():
+        if (mapping := found.get(name)) and mapping.uuid != uuid:
+            raise WipeError(f"another device is named {name}; remove it with dmsetup remove on the node")
+        mappings.mend_node(name, mapping)
+    return volume.name in found
+
+
+def _activate_logical_volumes(group: Group, drives: Drives) -> None:
+    lvm.lvm(
+        "vgchange", drives.values(), "--activate=y", "--ignoreactivationskip", "--activationmode=complete", group.name
+    )
+
+
+def _drop(volume: Slice, found: Mapping[str, mappings.Mapping]) -> bool:
+    """A drive that comes back is a new device to the kernel, so the mappings on the old one have to go."""
+    stack = [found[name] for name in dict.fromkeys((volume.name, volume.logical_name)) if name in found]
+    if device_mapper.open_count(stack[0].number):
+        return False
+    for mapping in stack:
+        mappings.remove(mapping)
+    return True
+
+
+def _share(tick: Tick, index: int, count: int) -> Tick:
+    return lambda done: tick(None if done is None else (index + done) / count)

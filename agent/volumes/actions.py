@@ -1,0 +1,97 @@
+"""What a plan can ask for. The agent saves a step's record before it takes the step's action."""
+
+from dataclasses import dataclass
+
+from agent.model.volume import SkipReason
+from agent.volumes.facts import Fact, VolumeFacts
+from agent.volumes.record import PvRecord, Record
+from agent.volumes.situations import Reason, Situation
+from common.contract.volume import ClaimRef
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """Fetch one more fact, and classify this volume again."""
+
+    fact: Fact
+
+
+@dataclass(frozen=True, slots=True)
+class Idle:
+    """Change nothing, not even an annotation."""
+
+
+@dataclass(frozen=True, slots=True)
+class SkipEntry:
+    """Publish nothing, and say why."""
+
+    reason: SkipReason
+
+
+@dataclass(frozen=True, slots=True)
+class Keep:
+    """The PV stays, with its labels and annotations brought up to date."""
+
+    waiting_for: Reason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    """Create a PV. One with a claimRef is not on offer: it is held, due for a wipe, or the first of two steps."""
+
+    name: str
+    claim: ClaimRef | None = None
+    held: Reason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """The second step of publishing: remove the claimRef."""
+
+    unknown_data: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """Give the PV the claimRef in its record, and the policy Retain."""
+
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Withdraw:
+    """Delete the PV, if it is still exactly as it was seen."""
+
+    reason: Reason
+    routine: bool = False  # nothing is wrong with the volume, so no claim has to be kept from it
+
+
+@dataclass(frozen=True, slots=True)
+class Wipe:
+    """Start the wipe that the step's record names, or let it go on."""
+
+
+Action = Fetch | Idle | SkipEntry | Keep | Publish | Offer | Hold | Withdraw | Wipe
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    facts: VolumeFacts
+    situation: Situation
+    action: Action
+    record: Record | None = None  # the volume's new record, if it changes
+    pv_record: PvRecord | None = None  # the PV's new record, if it changes
+
+    @property
+    def recorded_identity(self) -> str:
+        """That of the volume that `record` is for."""
+        if self.pv_record:
+            return self.pv_record.identity
+        return self.facts.volume.identity if self.facts.volume else ""
+
+    @property
+    def wanted(self) -> PvRecord:
+        """What the PV is to be like after this step."""
+        record = self.pv_record or self.facts.pv_record
+        assert record
+        return record

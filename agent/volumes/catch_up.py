@@ -1,0 +1,153 @@
+"""Brings the ledger's records up to date with every state of the node's PVs that was seen since the last pass."""
+
+import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from agent.ledger.history import History
+from agent.volumes import records, tokens
+from agent.volumes.disputes import is_bound_again
+from agent.volumes.facts import Snapshot
+from agent.volumes.pairing import lies_in, ownership
+from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped
+from agent.volumes.tokens import Verdict
+from common.contract import names
+from common.contract.volume import PersistentVolume
+
+
+def catch_up(
+    snapshot: Snapshot, is_unchanged: Callable[[History, PersistentVolume], bool] = lambda *_: False
+) -> History:
+    """A state of a PV that needs a check, or is from the past, changes nothing here but to spend its token."""
+    is_ours, nonce = ownership(snapshot), snapshot.nonce
+    places = {(entry.host_path, entry.volume.identity) for entry in snapshot.entries if entry.volume}
+    ledger = _Records(dict(snapshot.history.volumes), dict(snapshot.history.pvs))
+    history = replace(snapshot.history, volumes=ledger.volumes, pvs=ledger.pvs)
+
+    for pv, deleted in snapshot.pv_changes:
+        was_never_seen = deleted and pv.claim_uid and snapshot.identity_of(pv) not in ledger.volumes
+        if is_ours(pv) and (ledger.recognise(pv) or (was_never_seen and ledger.adopt(pv))):
+            identity = ledger.pvs[pv.uid].identity
+            if ledger.take_in(pv, nonce, may_add_volume=bool(was_never_seen)) and deleted:
+                ledger.volumes[identity] = records.pv_deleted(
+                    ledger.volumes[identity], pv, (pv.path, identity) in places
+                )
+
+    for pv in snapshot.pvs:
+        if not is_unchanged(history, pv) and is_ours(pv):
+            identity = (ledger.recognise(pv) or ledger.adopt(pv)).identity
+            # With no record, a PV whose volume is elsewhere is all that tells who used that volume.
+            ledger.take_in(pv, nonce, may_add_volume=(pv.path, identity) not in places)
+
+    ledger.forget_pvs_that_are_gone(snapshot)
+    snapshot = replace(snapshot, history=history)
+    _doubt_what_was_away(snapshot, ledger.volumes, places)
+    _free_unwritten_replacements(snapshot, ledger.volumes, places)
+    _forget_what_a_wipe_covered(snapshot, ledger.volumes)
+    _forget_absent(snapshot, ledger.volumes)
+    return history
+
+
+@dataclass(frozen=True, slots=True)
+class _Records:
+    volumes: dict[str, Record]
+    pvs: dict[str, PvRecord]
+
+    def recognise(self, pv: PersistentVolume) -> PvRecord | None:
+        """The PV's record, which is filed under its UID once the PV that the agent has created is first seen."""
+        if (record := self.pvs.get(pv.uid)) is None and (record := self.pvs.get(pv.name)):
+            stamp = tokens.stamp_on(pv)
+            lost_its_stamp = not stamp and pv.annotations.get(names.DISK) == record.identity  # as to a webhook
+            if stamp != record.stamp and not lost_its_stamp:
+                return None
+            self.pvs[pv.uid] = self.pvs.pop(pv.name)
+            if (volume := self.volumes.get(record.identity)) and (volume.pv_name, volume.pv_uid) == (pv.name, ""):
+                self.volumes[record.identity] = replace(volume, pv_uid=pv.uid)
+        if record and not record.name:  # it is from an earlier format of the ledger
+            migrated = tokens.with_annotations(record, pv) if record.policy else tokens.adopted(pv, record.identity)
+            record = self.pvs[pv.uid] = migrated
+        return record
+
+    def adopt(self, pv: PersistentVolume) -> PvRecord:
+        """A PV that the ledger has forgotten may be back from a backup, so its volume does not simply follow it."""
+        record = self.pvs[pv.uid] = tokens.adopted(pv, pv.annotations.get(names.DISK, ""))
+        if (volume := self.volumes.get(record.identity)) and volume.pv_uid == pv.uid:
+            self.volumes[record.identity] = replace(volume, pv_uid="")
+        return record
+
+    def take_in(self, pv: PersistentVolume, nonce: str, may_add_volume: bool) -> bool:
+        """Returns whether the record of the PV's volume has followed this state of it."""
+        if pv.version < self.pvs[pv.uid].version:
+            return False  # this view is stale, or etcd was restored
+        record = self.pvs[pv.uid] = tokens.observed(self.pvs[pv.uid], pv, nonce)
+        if not record.identity or tokens.weigh(record, pv) is not Verdict.AGREES:
+            return False
+        # A restore can make the PV stand for the volume that was replaced, so a Retain has to reach that too.
+        if (original := self.volumes.get(record.original)) and original.claim == pv.claim and pv.policy == "Retain":
+            self.volumes[record.original] = original.become(Used(claim=pv.claim, retained=True))
+        volume = self.volumes.get(record.identity)
+        if volume.pv_uid != pv.uid or is_bound_again(volume, pv) if volume else not may_add_volume:
+            return False
+        self.volumes[record.identity] = records.follow(volume, pv, bool(record.held))
+        return True
+
+    def forget_pvs_that_are_gone(self, snapshot: Snapshot) -> None:
+        """The record of one that was never seen stays while its volume does, since the create may yet land."""
+        existing = {pv.uid for pv in snapshot.pvs}
+        present = {entry.volume.identity for entry in snapshot.entries if entry.volume}
+        for key, record in list(self.pvs.items()):
+            volume = self.volumes.get(record.identity)
+            is_awaited = (volume.pv_name, volume.pv_uid) == (key, "") if volume else record.identity in present
+            if key not in existing and not (key == record.name and is_awaited):
+                del self.pvs[key]
+
+
+def _doubt_what_was_away(snapshot: Snapshot, known: dict[str, Record], places: set[tuple[str, str]]) -> None:
+    """Another node may have given it to a claim meanwhile, so its next wipe asks for other PVs again."""
+    slow_paths = {entry.host_path for entry in snapshot.entries if entry.pending}
+    rebooted = snapshot.boot_id != snapshot.history.boot_id
+    for identity, record in known.items():
+        if record.origin is Origin.WIPED and (rebooted or (record.path, identity) not in places):
+            unsure = record.path in slow_paths or posixpath.dirname(record.path) in snapshot.unlisted_folders
+            known[identity] = record if unsure and not rebooted else replace(record, origin=Origin.BLANK)
+
+
+def _free_unwritten_replacements(snapshot: Snapshot, known: dict[str, Record], places: set[tuple[str, str]]) -> None:
+    """One whose PV has gone on to another volume has nothing of that claim's. It is checked before its next offer."""
+    if not (unwritten := {identity: record for identity, record in known.items() if record.is_unwritten_replacement}):
+        return
+    in_place = {pv.uid: named for pv in snapshot.pvs if (pv.path, named := snapshot.identity_of(pv)) in places}
+    for identity, record in unwritten.items():
+        if in_place.get(record.pv_uid, identity) != identity:
+            free = replace(record.become(Clean()), claims=(), pv_name="", pv_uid="")
+            known[identity] = replace(free, origin=Origin.UNKNOWN)
+
+
+def _forget_what_a_wipe_covered(snapshot: Snapshot, known: dict[str, Record]) -> None:
+    """Wiping a device also ends the filesystem on it, whose record would keep the drive from being retired."""
+    volumes = (entry.volume for entry in snapshot.entries if entry.volume)
+    wiped = [each for each in volumes if (record := known.get(each.identity)) and isinstance(record.state, Wiped)]
+    with_pvs = {snapshot.identity_of(pv) for pv in snapshot.pvs} if wiped else set()
+    for identity, record in list(known.items()) if wiped else ():
+        if record.has_data and identity not in with_pvs and any(lies_in(record, volume) for volume in wiped):
+            del known[identity]
+
+
+def _forget_absent(snapshot: Snapshot, known: dict[str, Record]) -> None:
+    """Anything may happen to a volume while it is away, so a clean one is checked again when it comes back."""
+    present = {entry.volume.identity for entry in snapshot.entries if entry.volume}
+    slow_paths = {entry.host_path for entry in snapshot.entries if entry.pending}
+    existing_pvs = {pv.uid for pv in snapshot.pvs}
+    for identity, record in list(known.items()):
+        if not isinstance(record.state, Clean) or identity in present or record.pv_uid in existing_pvs:
+            continue
+        if record.path in slow_paths or posixpath.dirname(record.path) in snapshot.unlisted_folders:
+            continue
+        if record.claims or record.holds is Contents.KEPT:  # it was handed on with its data, and nobody took it
+            known[identity] = record.become(Used())
+        elif record.sample and record.sample.counter:  # only its sample tells a cleaner's leavings from new data
+            known[identity] = record if record.origin is Origin.UNKNOWN else replace(record, origin=Origin.UNKNOWN)
+        elif record.retain:
+            known[identity] = record.become(Offered(retain=True))
+        else:
+            del known[identity]

@@ -1,0 +1,115 @@
+"""Settles what a PV and the ledger disagree on: the PV is believed, put right or held.
+
+A PV is first judged against its own record, by the rules in tokens.py. It is then compared with the record of its
+volume, which may have been under another PV since.
+"""
+
+from agent.volumes import situations as s
+from agent.volumes import tokens
+from agent.volumes.contents import never_written
+from agent.volumes.facts import Fact, VolumeFacts
+from agent.volumes.record import Clean, Contents, PvRecord, Record, Wiped, Wiping
+from agent.volumes.situations import Reason
+from agent.volumes.tokens import Verdict
+from common.contract.volume import ClaimRef, PersistentVolume
+
+
+def dispute(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
+    """What has to be settled before anything else is done, if there is anything."""
+    assert facts.pv_record
+    return _against_its_record(facts, facts.pv_record, pv) or _against_its_volume(facts, facts.pv_record, pv)
+
+
+def _against_its_record(facts: VolumeFacts, record: PvRecord, pv: PersistentVolume) -> s.Situation | None:
+    is_older = pv.version < record.version
+    if is_older and (stale := _unless_the_server_agrees(facts, pv)):
+        return stale
+    match tokens.weigh(record, pv):
+        case Verdict.AGREES | Verdict.ACCEPTED:
+            return s.Believed() if is_older else None
+        case Verdict.LIFTS_RETAIN:
+            if facts.fetched.retain_sticks is None:
+                return s.Needs(Fact.RETAIN_STICKS)
+            return s.Believed() if facts.fetched.retain_sticks else _hold(facts, pv, Reason.RETAIN_UNDONE)
+        case Verdict.SWITCHES_CLAIM:
+            if (live := facts.fetched.live_claims) is None:
+                return s.Needs(Fact.LIVE_CLAIMS)
+            displaced = _last_claim_needs(facts, pv) and pv.claim_uid not in live
+            return _hold(facts, pv, Reason.CLAIM_DISPLACED) if displaced else s.Believed()
+        case Verdict.UNDOES_RETAIN:
+            return _hold(facts, pv, Reason.RETAIN_UNDONE) if pv.claim_uid else s.RetainUndone()
+        case Verdict.FROM_THE_PAST:
+            return _from_the_past(facts, pv)
+
+
+def _against_its_volume(facts: VolumeFacts, record: PvRecord, pv: PersistentVolume) -> s.Situation | None:
+    if not facts.in_place:
+        return None
+    if (volume := facts.record) is None:
+        return s.Untracked()
+    if is_bound_again(volume, pv):
+        return _unless_the_server_agrees(facts, pv) or _from_the_past(facts, pv)
+    if volume.pv_uid == pv.uid and facts.volume and record.identity == facts.volume.identity:
+        return None
+    if stale := _unless_the_server_agrees(facts, pv):
+        return stale
+    if pv.claim_uid and volume.claim == pv.claim and not (pv.held and volume.pv_uid not in ("", pv.uid)):
+        return _hold(facts, pv, Reason.RETAIN_UNDONE) if volume.retained and pv.policy == "Delete" else s.Untracked()
+    return _from_the_past(facts, pv)
+
+
+def is_bound_again(volume: Record, pv: PersistentVolume) -> bool:
+    """Whether a restore has brought back the claim whose release the volume is being wiped for."""
+    return pv.phase == "Bound" and isinstance(volume.state, Wiping | Wiped) and volume.claim == pv.claim
+
+
+def _unless_the_server_agrees(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
+    """A PV that is older than the ledger comes from a stale view or a restored etcd, and the server tells which."""
+    if facts.fetched.server_version is None:
+        return s.Needs(Fact.SERVER_VERSION)
+    return None if facts.fetched.server_version == pv.version else s.Unsettled()
+
+
+def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
+    """Such a PV is believed only if that costs no claim its PV, and gives no data away."""
+    if facts.fetched.live_claims is None:
+        return s.Needs(Fact.LIVE_CLAIMS)
+    volume = facts.record if facts.in_place else None
+    if _last_claim_needs(facts, pv):
+        return _hold(facts, pv, Reason.PV_FROM_THE_PAST)
+    if pv.unclaimed and not facts.in_place:
+        return None  # it is withdrawn, as any free PV without its volume is
+    if volume and volume.holds is Contents.NOTHING:
+        if pv.claim is None and isinstance(volume.state, Clean) and volume.pv_uid == pv.uid:
+            return s.Unfit(Reason.PV_FROM_THE_PAST)  # the volume has yet to be cleared for offering
+        if pv.unclaimed or pv.held:
+            return s.Outdated()  # the checks of a free volume find anything that was written to it
+    if volume and not pv.held and isinstance(blank := never_written(facts), s.Needs | bool) and blank:
+        return blank if isinstance(blank, s.Needs) else s.Outdated()
+    # This cannot wait, so a volume that is slow to read, unreadable or away counts as having data.
+    return _hold(facts, pv, Reason.PV_FROM_THE_PAST)
+
+
+def _last_claims(facts: VolumeFacts) -> list[ClaimRef]:
+    volume = facts.record if facts.in_place else facts.own_record
+    return [each.claim for each in (volume, facts.pv_record) if each and each.claim and each.claim.uid]
+
+
+def _last_claim_needs(facts: VolumeFacts, pv: PersistentVolume) -> bool:
+    """Whether the ledger's last claim still exists and refers to this PV, which no longer refers to it."""
+    live = facts.fetched.live_claims or {}
+    return any(last != pv.claim and live.get(last.uid) == pv.name for last in _last_claims(facts))
+
+
+def _hold(facts: VolumeFacts, pv: PersistentVolume, reason: Reason) -> s.Situation:
+    """The PV is held for the claim that is using it, if there is one, and otherwise for none."""
+    record, live, last = facts.pv_record, facts.fetched.live_claims, _last_claims(facts)
+    assert record
+    if live is None:
+        return s.Needs(Fact.LIVE_CLAIMS)
+    for claim in (*last, pv.claim):
+        if claim and live.get(claim.uid) in ("", pv.name):
+            return s.Contradicted(reason, claim)
+    if record.held and record.claim and record.previous_stamp is not None and record.claim.uid not in live:
+        return s.Contradicted(reason, record.claim)  # the same hold again
+    return s.Contradicted(reason, facts.placeholder(next(iter(last), None)))

@@ -1,0 +1,164 @@
+"""What can be told about a volume without reading it: what keeps it from being offered, and whose disk it may be.
+
+A used volume can come back with all its marks changed, as when a virtual machine moves, and then seems new. A blank
+one can take the place of a bound PV's own, and the first may take its place back until the blank one is written to.
+"""
+
+from collections.abc import Iterable
+
+from agent.drives.record import Withheld
+from agent.ledger.history import History
+from agent.model.marks import as_mark, resemble
+from agent.model.volume import SkipReason, Volume, capacity
+from agent.volumes.facts import VolumeFacts
+from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used
+from agent.volumes.situations import Reason
+from common.contract import names
+from common.contract.volume import PersistentVolume
+
+
+def obstacle(facts: VolumeFacts) -> SkipReason | None:
+    """What is wrong with the entry itself."""
+    assert facts.entry
+    if facts.entry.skip:
+        return facts.entry.skip.reason
+    if facts.entry.fault:
+        return SkipReason.UNHEALTHY
+    return SkipReason.OVERLAP if facts.overlaps else None
+
+
+def withheld(facts: VolumeFacts) -> SkipReason | None:
+    """What keeps a sound volume from being offered. It is still wiped, or held."""
+    if facts.entry and facts.entry.withheld:
+        return SkipReason.UNHEALTHY if facts.entry.withheld is Withheld.FAILING else SkipReason.CORDONED
+    if facts.entry and facts.pv is None and facts.entry.storage_class in facts.snapshot.config.paused:
+        return SkipReason.CONFIG_REJECTED
+    if facts.entry and facts.entry.prepared and facts.entry.prepared.recovery_problem:
+        return _awaits_rebuilding(facts) or SkipReason.NO_RECOVERY_KEY
+    return _awaits_rebuilding(facts)
+
+
+def key_problem(facts: VolumeFacts) -> str:
+    return facts.entry.prepared.key_problem if facts.entry and facts.entry.prepared else ""
+
+
+def is_a_slice(facts: VolumeFacts) -> bool:
+    """The agent built it, so it keeps its marks, and any data on it is a tenant's."""
+    return bool(facts.entry and facts.entry.prepared and facts.entry.prepared.slice)
+
+
+def missing_in_cluster(facts: VolumeFacts) -> SkipReason | None:
+    """What a PV for the entry could not be written without."""
+    assert facts.entry
+    if facts.entry.storage_class not in facts.snapshot.classes:
+        return SkipReason.NO_STORAGE_CLASS
+    return None if names.HOSTNAME in facts.snapshot.node.labels else SkipReason.NO_HOSTNAME
+
+
+def class_removed(facts: VolumeFacts) -> bool:
+    """Whether the PV's class has left the config, and no other class has taken its entry over."""
+    if facts.pv is None or facts.pv.storage_class in facts.snapshot.config.classes:
+        return False
+    return facts.entry is None or (facts.entry.skip is not None and facts.entry.skip.reason is SkipReason.PATTERN)
+
+
+def reason_to_hold_unknown_data(facts: VolumeFacts) -> Reason | None:
+    """What this node alone can tell of a volume with unknown data."""
+    settings, snapshot = facts.settings, facts.snapshot
+    if is_a_slice(facts):
+        return Reason.UNKNOWN_DATA_PREPARED
+    if facts.shares_drive_with:
+        return Reason.SHARES_DRIVE_WITH_DATA
+    if missing_lookalikes(facts):
+        return Reason.MAY_BE_MISSING_VOLUME
+    if settings.shared:
+        return Reason.UNKNOWN_DATA_SHARED
+    if snapshot.lost_ledger:
+        return Reason.UNKNOWN_DATA_LEDGER_LOST
+    if settings.unknown_data == "Hold":
+        return Reason.UNKNOWN_DATA_CLASS_HOLDS
+    own = facts.volume and facts.volume.identity
+    others = (record for identity, record in snapshot.history.volumes.items() if identity != own)
+    if not settings.verify_disk_identity and any(record.path == facts.path for record in others):
+        return Reason.UNKNOWN_DATA_PATH_REUSED
+    return None
+
+
+def is_free(record: Record | None, pv: PersistentVolume | None) -> bool:
+    """Whether no claim has the volume, and none can have left anything on it."""
+    if pv and not pv.unclaimed:
+        return False
+    if record and record.holds is not Contents.NOTHING:
+        return False
+    return record is None or (isinstance(record.state, (Clean, Offered) if pv else Clean) and not record.claims)
+
+
+def _awaits_rebuilding(facts: VolumeFacts) -> SkipReason | None:
+    """A volume with the old layout serves on until all that share its drives are free, unless it lacks encryption."""
+    prepared = facts.entry.prepared if facts.entry else None
+    if not prepared or not (prepared.too_weak or prepared.rebuilt_with) or not is_free(facts.record, facts.pv):
+        return None
+    snapshot = facts.snapshot
+    pvs = {pv.path: pv for pv in snapshot.pvs}
+    others = (
+        entry for entry in snapshot.entries if entry.host_path in prepared.rebuilt_with and entry is not facts.entry
+    )
+    if prepared.rebuilt_with and all(
+        entry.volume and is_free(snapshot.history.volumes.get(entry.volume.identity), pvs.get(entry.host_path))
+        for entry in others
+    ):
+        return SkipReason.REBUILDING
+    return SkipReason.NOT_ENCRYPTED if prepared.too_weak else None
+
+
+def missing_lookalikes(facts: VolumeFacts) -> list[Record]:
+    """The used volumes that are missing, and that the unknown one at this path may be."""
+    if not facts.volume or (facts.record and (facts.record.has_data or facts.record.origin is not Origin.UNKNOWN)):
+        return []
+    return [record for identity, record in facts.missing.items() if _may_be(identity, record, facts.volume)]
+
+
+def where_its_data_may_be(facts: VolumeFacts) -> str:
+    """For a PV whose volume is missing: a volume or device that looks like it, with data of no known claim."""
+    snapshot, identity = facts.snapshot, facts.snapshot.identity_of(facts.pv) if facts.pv else ""
+    if not (missing := facts.missing.get(identity)):
+        return ""
+    for entry in snapshot.entries:
+        record = snapshot.history.volumes.get(entry.volume.identity) if entry.volume else None
+        if (
+            entry.volume
+            and record
+            and record.has_data
+            and not record.claims
+            and _may_be(identity, missing, entry.volume)
+        ):
+            return entry.host_path
+    return next((node for node, size in snapshot.unselected.items() if capacity(size) == capacity(missing.size)), "")
+
+
+def _may_be(identity: str, record: Record, volume: Volume) -> bool:
+    """A record that was made from a PV alone has that PV's capacity for its size."""
+    return capacity(record.size) == capacity(volume.size) or resemble(
+        record.marks or (as_mark(identity),), volume.marks
+    )
+
+
+def original_of(pv: PersistentVolume, history: History, pvs: Iterable[PersistentVolume]) -> str:
+    """The identity of the volume that the PV is to stand for again if that comes back, or nothing."""
+    if not (record := history.pvs.get(pv.uid)) or not (identity := record.original) or pv.released:
+        return ""
+    replacement, original = history.volumes.get(record.identity), history.volumes.get(identity)
+    if not (replacement and replacement.is_unwritten_replacement and replacement.pv_uid == pv.uid):
+        return ""
+    # An operator may have wiped it meanwhile, or handed it on under another PV.
+    still_the_claims = original and isinstance(original.state, Used) and original.claims[-1:] == (pv.claim,)
+    given_away = any(history.identity_of(other) == identity and not other.held for other in pvs)
+    return identity if still_the_claims and not given_away else ""
+
+
+def may_have_its_original_back(facts: VolumeFacts, pv: PersistentVolume) -> bool:
+    """Whether that volume is at the PV's path, or whatever is there has yet to answer."""
+    snapshot = facts.snapshot
+    original = original_of(pv, snapshot.history, snapshot.pvs)
+    at_its_path = (entry for entry in snapshot.entries if entry.host_path == pv.path)
+    return bool(original) and any(e.pending or (e.volume and e.volume.identity == original) for e in at_its_path)

@@ -1,0 +1,150 @@
+"""Everything that a plan is made from: a snapshot of the node, and the facts about each of its volumes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from agent.config.model import ClassSettings, Config
+from agent.ledger.history import History
+from agent.model.pvs import PvChange
+from agent.model.volume import Entry, Marks, Sample, Skip, Volume
+from agent.volumes import tokens
+from agent.volumes.record import PvRecord, Record
+from common.contract.objects import Node, StorageClass
+from common.contract.volume import ClaimRef, PersistentVolume
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    """The node at one moment."""
+
+    node: Node
+    config: Config
+    classes: Mapping[str, StorageClass] = field(default_factory=dict)
+    history: History
+    entries: Sequence[Entry]
+    unlisted_folders: frozenset[str] = frozenset()  # host folders whose first listing is still under way
+    unreadable_folders: Mapping[str, str] = field(default_factory=dict)  # host folders, each with its problem
+    samples: Mapping[Marks, Sample] = field(default_factory=dict)  # the latest of each volume that should not change
+    attached_drives: frozenset[str] = frozenset()  # by the names of their LocalDrives
+    unselected: Mapping[str, int] = field(default_factory=dict)  # devices that a rule left for having data, with sizes
+    boot_id: str = ""
+    nonce: str = ""  # random, and new at each pass. Planning is pure, so every new token is made from this
+    pvs: Sequence[PersistentVolume] = ()  # on this node, ours or not
+    pv_changes: Sequence[PvChange] = ()  # since the last pass, in order
+    lost_ledger: str = ""  # the name under which an unreadable ledger was set aside
+    abandoned: frozenset[str] = frozenset()  # UIDs of released PVs that no installation has begun to wipe for a while
+    failed_wipes: frozenset[str] = frozenset()  # identities
+    being_created: frozenset[str] = frozenset()  # host paths whose PV was sent to the server, with no answer yet
+    rejected: frozenset[str] = frozenset()  # names of PVs whose last write the server refused or altered
+
+    def identity_of(self, pv: PersistentVolume) -> str:
+        return self.history.identity_of(pv)
+
+
+class Fact(Enum):
+    """A fact that costs I/O, and is fetched only if `classify` asks for it. The value names its field in `Fetched`."""
+
+    BLANK = "blank"
+    ALL_ZERO = "all_zero"
+    SAMPLE = "sample"
+    SIGNATURE = "signature"
+    FREE_NAME = "free_name"
+    LIVE_CLAIMS = "live_claims"
+    PEERS = "peers"
+    OTHER_PVS = "other_pvs"
+    SERVER_VERSION = "server_version"
+    SEARCHED = "searched"
+    RETAIN_STICKS = "retain_sticks"
+
+
+@dataclass(frozen=True, slots=True)
+class Peers:
+    """Other nodes' PVs for the same shared volume."""
+
+    pvs: tuple[PersistentVolume, ...] = ()
+    recent: bool = False  # there was one a moment ago, and its agent may be about to publish it again
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fetched:
+    """The costly facts about one volume. Each is None until it has been fetched."""
+
+    blank: bool | Skip | None = None  # a Skip says why the volume could not be read
+    all_zero: bool | Skip | None = None  # every byte of the device is zero
+    sample: Sample | Skip | None = None  # taken just now
+    signature: bool | Skip | None = None  # the device has a filesystem, a partition table or the like
+    free_name: str | None = None  # a name for a new PV; empty if the server turned out to have a PV for this path
+    live_claims: Mapping[str, str] | None = None  # of the record's and the PV's last claims: UID to the PV it names
+    peers: Peers | None = None
+    other_pvs: tuple[PersistentVolume, ...] | None = None  # those of other agents that keep data on this disk
+    server_version: int | None = None  # the PV's resource version on the server, or 0 if it is gone
+    searched: bool | None = None  # the cluster's unlabelled PVs have been searched for this node's
+    retain_sticks: bool | None = None  # the server would store the policy Retain if it were asked to
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VolumeFacts:
+    """What is known of one host path, which has an entry, a PV or both."""
+
+    snapshot: Snapshot
+    path: str
+    entry: Entry | None
+    pv: PersistentVolume | None = None
+    ours: bool = True  # this installation may change the PV
+    record: Record | None = None  # of the volume that is at the path now
+    own_record: Record | None = None  # of the volume that the PV stands for, which is usually the same
+    pv_record: PvRecord | None = None  # every PV of this installation has one
+    misplaced: bool = False  # the PV's path is outside its class's folder
+    overlaps: str = ""  # the host path of an overlapping volume that has more to lose
+    # The missing used volumes that are a part of the one at this path, or that it is a part of.
+    shares_drive_with: Mapping[str, Record] = field(default_factory=dict)
+    siblings: tuple[PersistentVolume, ...] = ()  # the node's other PVs for this volume, or for one of those
+    last_sample: Sample | None = None  # as the last scan found it
+    missing: Mapping[str, Record] = field(default_factory=dict)  # the node's used volumes that no entry leads to
+    fetched: Fetched = Fetched()
+
+    @property
+    def volume(self) -> Volume | None:
+        return self.entry.volume if self.entry else None
+
+    @property
+    def settings(self) -> ClassSettings:
+        assert self.entry
+        return self.snapshot.config.classes[self.entry.storage_class].sources[self.entry.source]
+
+    @property
+    def same_volume(self) -> bool:
+        """The volume at the path is the one that the PV stands for, or there is no telling otherwise."""
+        if not (self.pv and self.volume):
+            return False
+        if self.snapshot.identity_of(self.pv) in ("", self.volume.identity):
+            return True
+        return bool(self.pv.claim_uid) and not self.settings.verify_disk_identity  # an unclaimed PV is just replaced
+
+    @property
+    def in_place(self) -> bool:
+        return self.same_volume and not (self.overlaps or self.misplaced)
+
+    def placeholder(self, last: ClaimRef | None) -> ClaimRef:
+        return tokens.placeholder(last, self.snapshot.nonce, self.path)
+
+    @property
+    def bound_sibling(self) -> PersistentVolume | None:
+        """Another PV under which a claim has this volume, or is about to."""
+        return next((pv for pv in self.siblings if not pv.unclaimed and not pv.released), None)
+
+    @property
+    def offered_sibling(self) -> PersistentVolume | None:
+        return next((pv for pv in self.siblings if pv.unclaimed), None)
+
+    @property
+    def retaining_sibling(self) -> PersistentVolume | None:
+        """Another PV under which an operator keeps a different claim's data on this volume."""
+        retained = (pv for pv in self.siblings if pv.released and pv.policy != "Delete" and not pv.held)
+        return next((pv for pv in retained if self.pv and pv.claim_uid != self.pv.claim_uid), None)
+
+    @property
+    def other_finalizers(self) -> list[str]:
+        """Those on the PV that Kubernetes will not remove by itself."""
+        return [name for name in (self.pv.finalizers if self.pv else ()) if name != "kubernetes.io/pv-protection"]

@@ -1,0 +1,213 @@
+"""Wipe Jobs: their manifests, and keeping track of them."""
+
+import posixpath
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from pydantic import TypeAdapter
+
+from agent.cluster.retries import RetryKey
+from agent.config.model import Toleration
+from agent.model.wipe import WipeError, WipeRequest
+from agent.volumes.writer import Write
+from common.contract import names
+from common.kube.api import Api
+from common.kube.cache import WatchCache
+from common.kube.documents import Json, version_of
+from common.kube.errors import Conflict, Forbidden, NotFound
+from common.kube.resources import JOBS
+from common.runtime import flags
+
+CLAIM_UID = names.PREFIX + "claim-uid"  # an annotation
+VERSION = names.PREFIX + "version"  # an annotation: that of the agent which made the Job
+ENTRY_POINT = "/local-provisioner"
+ASK_AGAIN_AFTER = 60.0  # when we may not read Jobs
+_NO_IMAGE = "useJobForCleaning is on and JOB_CONTAINER_IMAGE is not set; set it to the agent's image"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    name: str
+    uid: str
+    version: int
+    pv_name: str
+    pv_uid: str
+    claim_uid: str
+    started: str
+    succeeded: bool
+    failure: str
+    has_pods: bool
+    deleting: bool
+    foreign: bool  # another version or program made it, so it is waited for and not believed
+
+    @classmethod
+    def decode(cls, document: Json) -> Self:
+        meta, status = document["metadata"], document.get("status", {})
+        labels, annotations = meta.get("labels", {}), meta.get("annotations", {})
+        failed = [c for c in status.get("conditions", ()) if (c["type"], c["status"]) == ("Failed", "True")]
+        return cls(
+            name=meta["name"],
+            uid=meta["uid"],
+            version=version_of(document),
+            pv_name=labels.get("pv", ""),
+            pv_uid=labels.get("pvuuid", ""),
+            claim_uid=annotations.get(CLAIM_UID, ""),
+            started=meta["creationTimestamp"],
+            succeeded=status.get("succeeded", 0) > 0,
+            failure=failed[0].get("message") or failed[0].get("reason") or "it failed" if failed else "",
+            has_pods=bool(status.get("active") or status.get("terminating")),
+            deleting="deletionTimestamp" in meta,
+            foreign=annotations.get(VERSION) != flags.version(),
+        )
+
+    @property
+    def finished(self) -> bool:
+        return (self.succeeded or bool(self.failure)) and not self.has_pods
+
+    def is_for(self, pv_uid: str, claim_uid: str) -> bool:
+        return self.pv_uid == pv_uid and (self.foreign or self.claim_uid == claim_uid)
+
+
+class Jobs:
+    """Watches this node's Jobs while they are switched on. Otherwise it asks for one by name, to honour a leftover."""
+
+    def __init__(
+        self, api: Api, namespace: str, node: str, state_dir: Path, env: Mapping[str, str], wake: Callable[[], None]
+    ) -> None:
+        self.namespace = namespace
+        self._api = api
+        self._node = node
+        self._state_dir = state_dir
+        self._env = env
+        self._wake = wake
+        self._cache: WatchCache[Job] | None = None
+        self._thread: threading.Thread | None = None
+        self._forbidden_until = 0.0
+        self._to_delete: dict[str, Job] = {}
+
+    def switch(self, on: bool) -> None:
+        if on and self._cache is None:
+            self._cache = WatchCache(
+                self._api,
+                JOBS,
+                Job.decode,
+                namespace=self.namespace,
+                query={"labelSelector": f"{names.HOSTNAME}={names.label_value(self._node)},pvuuid"},
+                on_change=lambda _: self._wake(),
+                on_sync=self._wake,
+            )
+            self._thread = threading.Thread(target=self._cache.run, name="jobs", daemon=True)
+            self._thread.start()
+        elif not on and self._cache is not None:
+            self._cache.stop()
+            self._cache = self._thread = None
+
+    def problems(self) -> list[str]:
+        if (cache := self._cache) is None:
+            return []
+        return cache.problems() + ([] if self._env.get("JOB_CONTAINER_IMAGE") else [_NO_IMAGE])
+
+    def dead(self) -> list[str]:
+        return ["the jobs loop has died; see the log"] if (t := self._thread) and t.ident and not t.is_alive() else []
+
+    def known(self) -> list[Job]:
+        return self._cache.values() if self._cache is not None and self._cache.synced else []
+
+    def find(self, pv_name: str) -> Job | None:
+        name = job_name(pv_name)
+        if self._cache is not None and self._cache.synced:
+            return self._cache.get(f"{self.namespace}/{name}")
+        if self._cache is None and self._api.clock.monotonic() < self._forbidden_until:
+            return None
+        try:
+            document = self._api.get(JOBS, name, self.namespace)
+        except Forbidden:
+            if self._cache is not None:
+                raise
+            self._forbidden_until = self._api.clock.monotonic() + ASK_AGAIN_AFTER
+            return None
+        return Job.decode(document) if document else None
+
+    def create(self, request: WipeRequest, tolerations: Sequence[Toleration]) -> None:
+        created = self._api.create(JOBS, self._manifest(request, tolerations), self.namespace)
+        if (cache := self._cache) is not None:
+            cache.remember(created)
+
+    def delete(self, job: Job) -> None:
+        """Adds it to `deletions`."""
+        if not job.deleting:
+            self._to_delete[job.uid] = job
+
+    def deletions(self) -> list[Write]:
+        """The writes that were asked for since the last call."""
+        jobs, self._to_delete = self._to_delete.values(), {}
+        return [
+            Write(key=RetryKey("delete", "", job.name), content=job.uid, send=partial(self._delete, job))
+            for job in jobs
+        ]
+
+    def _delete(self, job: Job) -> None:
+        """One that may have a pod stays until that is gone, and so goes on blocking its volume."""
+        with suppress(NotFound, Conflict):
+            how = "Background" if job.finished else "Foreground"
+            self._api.delete(JOBS, job.name, self.namespace, uid=job.uid, propagation=how)
+
+    def _manifest(self, request: WipeRequest, tolerations: Sequence[Toleration]) -> Json:
+        env = self._env
+        if not env.get("JOB_CONTAINER_IMAGE"):
+            raise WipeError(_NO_IMAGE)
+        folders = {
+            "class": (posixpath.dirname(request.host_path), request.folder),
+            "dev": ("/dev", "/dev"),
+            "state": (env.get("JOB_STATE_HOST_DIR") or str(self._state_dir), str(self._state_dir)),
+        }
+        if request.folder == "/dev":
+            del folders["class"]
+        # The kubelet expands $(NAME) in a container's arguments. JSON can spell a dollar sign another way.
+        encoded = TypeAdapter(WipeRequest).dump_json(request).decode().replace("$", "\\u0024")
+        container = {
+            "name": "cleaner",
+            "image": env["JOB_CONTAINER_IMAGE"],
+            "imagePullPolicy": env.get("JOB_IMAGE_PULL_POLICY") or None,
+            "command": [ENTRY_POINT],
+            "args": [f"--state-dir={self._state_dir}", f"--wipe-job={encoded}"],
+            "env": [{"name": "LOCAL_PV_BLKDEVICE", "value": request.path.replace("$", "$$")}],
+            "securityContext": {"privileged": True},
+            "volumeMounts": [{"name": name, "mountPath": inside} for name, (_, inside) in folders.items()],
+        }
+        this_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [self._node]}]}
+        pod = {
+            "containers": [container],
+            "restartPolicy": "OnFailure",
+            "serviceAccountName": env.get("JOB_SERVICE_ACCOUNT", ""),
+            "imagePullSecrets": [{"name": name} for name in env.get("JOB_IMAGE_PULL_SECRETS", "").split(",") if name],
+            "affinity": {
+                "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [this_node]}}
+            },
+            "tolerations": [toleration.encode() for toleration in tolerations],
+            "volumes": [{"name": name, "hostPath": {"path": outside}} for name, (outside, _) in folders.items()],
+        }
+        metadata = {
+            "name": job_name(request.pv_name),
+            "labels": {
+                names.HOSTNAME: names.label_value(self._node),
+                "pv": names.label_value(request.pv_name),
+                "pvuuid": request.pv_uid,
+            },
+            "annotations": {
+                "device": request.path,
+                "start-time": self._api.clock.timestamp(),
+                CLAIM_UID: request.claim.uid,
+                VERSION: flags.version(),
+            },
+        }
+        return {"metadata": metadata, "spec": {"template": {"spec": pod}}}
+
+
+def job_name(pv_name: str) -> str:
+    return names.label_value(f"cleanup-{pv_name}")

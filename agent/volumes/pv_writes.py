@@ -1,0 +1,208 @@
+"""The requests that create, change, expand and delete PVs. Each counts as what the server answered.
+
+The agent grows no disk itself. If a claim asks for more and its volume has grown enough, the PV gets its new size, and
+the kubelet does the rest. No watch brings a node's own claims, so they are read by name now and then.
+"""
+
+import json
+import os
+import posixpath
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from agent.cluster.retries import RetryKey
+from agent.cluster.view import DRY_RUN, ClusterView, live_claim
+from agent.host.mount_points import beneath_mount
+from agent.model.pvs import labelled_for
+from agent.model.volume import FILESYSTEM, Entry, capacity
+from agent.volumes import manifest, situations
+from agent.volumes.actions import Hold, Keep, Offer, Publish, Step, Withdraw
+from agent.volumes.counters import Counters
+from agent.volumes.events import Reporter, about
+from agent.volumes.facts import VolumeFacts
+from agent.volumes.writer import Altered, Write, differences
+from common.contract import names
+from common.contract.conditions import Condition
+from common.contract.objects import Claim
+from common.contract.volume import NOT_OFFERED, PersistentVolume
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import Conflict, NotFound
+from common.kube.resources import VOLUMES
+from common.runtime.units import format_bytes
+
+CREATE = "create"
+ASK_EVERY = 5.0  # at the most; an idle agent asks at each rescan
+FOLDER = ".stranded"
+
+
+def retry_key(kind: str, facts: VolumeFacts) -> RetryKey:
+    return RetryKey(kind, facts.path, facts.pv.name if facts.pv else "")
+
+
+class PvWrites:
+    def __init__(self, api: Api, view: ClusterView, reporter: Reporter, counters: Counters) -> None:
+        self._api = api
+        self._view = view
+        self._reporter = reporter
+        self._counters = counters
+        self._deleting: dict[str, str] = {}  # PV names and UIDs
+
+    def deleted_by_agent(self, pv: PersistentVolume) -> bool:
+        return self._deleting.pop(pv.name, None) == pv.uid
+
+    def create(self, step: Step, action: Publish, began: float) -> Write:
+        body = manifest.new_pv(step, action)
+        send = partial(self._create, step, action, body, began)
+        return Write(key=retry_key(CREATE, step.facts), content=json.dumps(body), send=send)
+
+    def patch(self, step: Step, action: Keep | Offer | Hold, patch: Json) -> Write:
+        def send() -> None:
+            self._reporter.patched(step, action, self._patch(step.facts, patch))
+
+        return _to_existing(
+            "hold" if isinstance(action, Hold) else "offer" if isinstance(action, Offer) else "update",
+            step.facts,
+            patch,
+            send,
+        )
+
+    def delete(self, step: Step, action: Withdraw) -> Write:
+        return _to_existing("delete", step.facts, {}, partial(self._delete, step.facts, action))
+
+    def delete_instead_of_holding(self, step: Step, hold: Hold) -> Write:
+        """The ledger has the hold, so the volume's next PV is created held."""
+        send = partial(self._delete, step.facts, Withdraw(hold.reason))
+        return _to_existing("delete", step.facts, {}, send)
+
+    def reserve_instead_of_deleting(self, step: Step) -> Write:
+        """No claim can bind the PV then. If its volume recovers first, it is offered again."""
+        patch = {"spec": {"claimRef": NOT_OFFERED.encode()}}
+        return _to_existing("reserve", step.facts, patch, partial(self._patch, step.facts, patch))
+
+    def set_status(self, step: Step, status: Condition) -> Write:
+        """For when the PV's other changes do not get through, which this one may."""
+        patch = {"metadata": {"annotations": {names.STATUS: str(status)}}}
+        return _to_existing("status", step.facts, patch, partial(self._patch, step.facts, patch), quiet=True)
+
+    def expand(self, step: Step) -> Write:
+        assert step.facts.pv
+        send = partial(self._expand, step)
+        return Write(key=retry_key("expand", step.facts), content="", send=send, subject=about(step.facts.pv))
+
+    def move_stranded_files(self, step: Step) -> Write:
+        return _to_existing("move", step.facts, {}, partial(self._move_stranded_files, step.facts))
+
+    def _create(self, step: Step, action: Publish, body: Json, began: float) -> None:
+        facts, what = step.facts, f"create the PV {action.name}"
+        if action.claim and action.claim.uid:
+            # Without its claimRef, this PV would offer someone's data the moment that it exists.
+            trial = self._api.create(VOLUMES, body, query=DRY_RUN)
+            if found := list(differences({"spec": {"claimRef": body["spec"]["claimRef"]}}, trial)):
+                raise Altered(what, found)
+        elif any(record.path == facts.path for record in facts.snapshot.history.volumes.values()):
+            self._move_stranded_files(facts)
+        with self._counters.request("create"):
+            stored = self._api.create(VOLUMES, body)
+        pv = self._view.absorb(stored)
+        self._counters.published(pv.mode, self._api.clock.monotonic() - began)
+        self._reporter.published(step, pv)
+        if found := list(differences(body, stored)):
+            raise Altered(what, found, about(pv))
+
+    def _patch(self, facts: VolumeFacts, patch: Json) -> PersistentVolume:
+        pv = facts.pv
+        assert pv
+        metadata = patch.get("metadata", {}) | {"uid": pv.uid, "resourceVersion": str(pv.version)}
+        try:
+            stored = self._api.patch(VOLUMES, pv.name, patch | {"metadata": metadata})
+        except (Conflict, NotFound):
+            self._view.reread([pv.name])
+            raise
+        patched = self._view.absorb(stored)
+        if found := list(differences(patch, stored)):
+            raise Altered(f"change the PV {pv.name}", found)
+        return patched
+
+    def _delete(self, facts: VolumeFacts, action: Withdraw) -> None:
+        pv = facts.pv
+        assert pv
+        try:
+            with self._counters.request("delete"):
+                answer = self._api.delete(VOLUMES, pv.name, uid=pv.uid, version=pv.version)
+            self._deleting[pv.name] = pv.uid
+        except (Conflict, NotFound):
+            self._view.reread([pv.name])
+            raise
+        if "deletionTimestamp" in answer.get("metadata", {}):
+            self._view.absorb(answer)
+        if not labelled_for(facts.snapshot.node, pv):
+            self._view.reread([pv.name])
+        self._reporter.withdrawn(facts, pv, action)
+
+    def _expand(self, step: Step) -> None:
+        pv, volume = step.facts.pv, step.facts.volume
+        assert pv and pv.claim
+        if not (claim := live_claim(self._api, pv.claim)) or claim.size <= pv.capacity:
+            return
+        if obstacle := _why_not_expanded(step, claim):
+            self._reporter.not_expanded(claim, obstacle)
+        elif volume:
+            size = format_bytes(capacity(volume.size))
+            self._patch(step.facts, {"spec": {"capacity": {"storage": size}}})
+            self._reporter.expanded(claim, pv, size)
+
+    def _move_stranded_files(self, facts: VolumeFacts) -> None:
+        if not (facts.entry and facts.volume and facts.volume.kind == FILESYSTEM):
+            return
+        if target := move_stranded_files(facts.entry, f"{self._api.clock.now():%Y%m%dT%H%M%S.%f}"):
+            self._reporter.stranded_files_moved(facts.path, target)
+
+
+def _to_existing(kind: str, facts: VolumeFacts, patch: Json, send: Callable[[], object], quiet: bool = False) -> Write:
+    assert facts.pv
+    content = json.dumps([facts.pv.uid, patch])
+    return Write(key=retry_key(kind, facts), content=content, send=send, subject=about(facts.pv), quiet=quiet)
+
+
+def may_expand(step: Step) -> bool:
+    facts = step.facts
+    storage_class = facts.snapshot.classes.get(facts.pv.storage_class) if facts.pv else None
+    in_use = (
+        isinstance(step.situation, situations.Bound | situations.Sampled)
+        and facts.pv is not None
+        and facts.pv.phase == "Bound"
+    )
+    return in_use and storage_class is not None and storage_class.allows_expansion
+
+
+def _why_not_expanded(step: Step, claim: Claim) -> str:
+    """Why the claim cannot have the size that it asks for, or nothing."""
+    facts, asked = step.facts, format_bytes(claim.size)
+    if not (facts.volume and facts.same_volume) or facts.overlaps or (facts.entry and facts.entry.fault):
+        return f"it cannot have {asked} while the disk at {facts.path} is unhealthy; see kubectl localpv explain"
+    if (size := capacity(facts.volume.size)) < claim.size:
+        where = f"{facts.path} on {facts.snapshot.node.name}"
+        return f"it asks for {asked}, but {where} has {format_bytes(size)}; grow that disk, and the claim follows"
+    return ""
+
+
+def move_stranded_files(entry: Entry, timestamp: str) -> str:
+    """The host path that they went to, or nothing if there were none. Nothing is deleted."""
+    with beneath_mount(entry.path) as (bare, names):
+        if not names:
+            return ""
+        root = f"/proc/self/fd/{bare}"
+        os.makedirs(f"{root}/{FOLDER}", 0o700, exist_ok=True)
+        target = f"{FOLDER}/{entry.name[:200]}-{timestamp}"
+        os.mkdir(f"{root}/{target}")
+        try:
+            for name in names:
+                os.rename(f"{root}/{entry.name}/{name}", f"{root}/{target}/{name}")
+        except OSError as error:
+            with suppress(OSError):
+                os.rmdir(f"{root}/{target}")
+            problem = f"the folder beneath its mount has files that cannot be moved ({error.strerror})"
+            raise OSError(f"{problem}; unmount the disk, and empty that folder") from None
+    return posixpath.join(posixpath.dirname(entry.host_path), target)

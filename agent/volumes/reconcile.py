@@ -1,0 +1,303 @@
+"""One pass over the node's volumes: observe, plan, save the ledger, act, and lift the start-up taint if it is time."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from typing import Any
+
+import structlog
+from prometheus_client import CollectorRegistry
+
+from agent.cluster.other_pvs import OtherPvs
+from agent.cluster.retries import Retries, RetryKey
+from agent.cluster.view import ClusterView
+from agent.config.model import Config
+from agent.host.scan import Scan, Scanner
+from agent.ledger.file import Ledger
+from agent.model.volume import SkipReason
+from agent.volumes import messages, records
+from agent.volumes.actions import Fetch, Idle, Keep, SkipEntry, Step, Wipe
+from agent.volumes.applier import Applier
+from agent.volumes.at_rest import AtRest
+from agent.volumes.catch_up import catch_up
+from agent.volumes.counters import Counters
+from agent.volumes.events import Reporter
+from agent.volumes.facts import Snapshot
+from agent.volumes.fetch import Fetcher
+from agent.volumes.health import health
+from agent.volumes.jobs import Jobs
+from agent.volumes.pairing import identified, pair
+from agent.volumes.pv_writes import PvWrites
+from agent.volumes.record import PvRecord, Record, Wiping
+from agent.volumes.situations import BeingRead, Untracked
+from agent.volumes.wipes import Wipes
+from agent.volumes.writer import Write, Writer
+from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.errors import ApiError, Conflict
+from common.kube.events import Recorder
+from common.kube.resources import NODES
+from common.runtime.tasks import Tasks
+
+YOUNG_NODE = timedelta(minutes=10)
+ABANDONED_AFTER = 10.0
+log = structlog.get_logger()
+
+
+@dataclass(kw_only=True)
+class Reconciler:
+    api: Api
+    ledger: Ledger
+    view: ClusterView
+    scanner: Scanner
+    at_rest: AtRest
+    fetcher: Fetcher
+    applier: Applier
+    writer: Writer
+    retries: Retries
+    wipes: Wipes
+    jobs: Jobs
+    reporter: Reporter
+    counters: Counters
+    wake: Callable[[], None]
+    new_nonce: Callable[[], str] = secrets.token_hex
+    steps: Sequence[Step] = ()  # of the last pass
+    _released_since: dict[tuple[str, int], float] = field(default_factory=dict)
+
+    def reconcile(self, config: Config, scan: Scan, began: float) -> list[str] | None:
+        """Returns what keeps the agent from being ready, or None if the pass has to be made again."""
+        discoveries = self.view.discoveries
+        snapshot = self._observe(config, scan)
+        self.retries.begin_pass()
+        if not self._first_search_is_done(snapshot):
+            return None
+
+        self.at_rest.begin_pass(snapshot)
+        snapshot = replace(snapshot, history=catch_up(snapshot, self.at_rest.has_followed))
+        steps = self.fetcher.plan_all(pair(snapshot), self.at_rest.plan)
+        if self.view.discoveries != discoveries:  # a PV has turned up that may overlap any of these volumes
+            self.wake()
+            return None
+
+        steps = self.applier.wait_for_kubectl(snapshot.pv_changes, steps)
+        pv_names = sorted(pv.name for pv in snapshot.pvs)
+        self.ledger.put_pass(*_next_records(snapshot, steps), pv_names, snapshot.boot_id)
+        self.view.forget(snapshot.pv_changes)
+        self.wipes.discard_reports(_wipes_to_begin(steps))
+        self._save_ledger()
+
+        self.steps = steps
+        self._apply(snapshot, steps, began)
+        if any(isinstance(step.action, Keep) and _changes_a_record(step) for step in steps):
+            self.wake()  # a PV that has just been adopted needs another pass, even if no write to it causes one
+        return self._conclude(snapshot, scan, steps)
+
+    def resync(self) -> None:
+        """Has the next pass read each PV that the ledger knows and the watch does not bring."""
+        history = self.ledger.history
+        # The agent may have stopped between creating one of these and first seeing it.
+        unseen = [key for key, record in history.pvs.items() if key == record.name]
+        self.view.reread(
+            [name for name in sorted({*history.pv_names, *unseen}) if name and not self.view.pvs.get(name)]
+        )
+
+    def record_wipes(self) -> bool:
+        """Also while standing by, since a wipe outlasts the Lease. True if one failed, perhaps on a missed change."""
+        failed = False
+        finished: dict[str, Record] = {}
+        for outcome in self.wipes.collect():
+            self.counters.wipe_ended(outcome)
+            self.reporter.wipe_ended(outcome)
+            failed |= outcome.error is not None
+            identity = outcome.request.identity
+            if outcome.level and (record := finished.get(identity) or self.ledger.history.volumes.get(identity)):
+                result = f"{outcome.level} at {self.api.clock.timestamp()}"
+                finished[identity] = records.wipe_finished(record, outcome.request, result)
+        if finished:
+            self.ledger.put_volumes(finished)
+            self._save_ledger()
+        return failed
+
+    def _save_ledger(self) -> bool:
+        if not (saved := self.ledger.save()):
+            self.reporter.node_warning("LedgerUnwritable", self.ledger.problem)
+        return saved
+
+    def _observe(self, config: Config, scan: Scan) -> Snapshot:
+        # This comes before the PVs. The other way round, a create that ends in between would show in neither.
+        being_created = self.applier.being_created()
+        pvs, pv_changes = self.view.snapshot()
+        if (node := self.view.node) is None:
+            raise Conflict("the Node has just been deleted")
+        return Snapshot(
+            node=node,
+            config=config,
+            classes={storage_class.name: storage_class for storage_class in self.view.classes.values()},
+            history=self.ledger.history,
+            entries=identified(scan.entries, self.ledger.history, pvs, scan.duplicated_marks),
+            unselected=scan.unselected,
+            boot_id=scan.boot_id,
+            nonce=self.new_nonce(),
+            unlisted_folders=scan.unlisted_folders,
+            unreadable_folders=scan.unreadable_folders,
+            samples=self.scanner.samples.latest(),
+            attached_drives=scan.attached_drives,
+            pvs=pvs,
+            pv_changes=pv_changes,
+            lost_ledger=self.ledger.lost,
+            abandoned=self._abandoned(pvs),
+            failed_wipes=self.wipes.failed(),
+            being_created=being_created,
+            rejected=self.retries.rejected_names(),
+        )
+
+    def _abandoned(self, pvs: Sequence[PersistentVolume]) -> frozenset[str]:
+        """An installation that is at work says how its wipe stands within a second or two."""
+        now, ours = self.api.clock.monotonic(), self.ledger.history.pvs
+        due = (pv for pv in pvs if pv.uid not in ours and pv.released and pv.policy == "Delete" and not pv.status)
+        seen = {(pv.uid, pv.version): self._released_since.get((pv.uid, pv.version), now) for pv in due}
+        self._released_since = seen
+        return frozenset(uid for (uid, _), since in seen.items() if now - since > ABANDONED_AFTER)
+
+    def _first_search_is_done(self, snapshot: Snapshot) -> bool:
+        """With no ledger, upstream may have left PVs. A young Node is spared, so that a scale-up costs little."""
+        if snapshot.history.searched:
+            return True
+        young = self.api.clock.now() - datetime.fromisoformat(snapshot.node.created) < YOUNG_NODE
+        if young and not snapshot.lost_ledger and not any(entry.fault for entry in snapshot.entries):
+            return True
+        return self.fetcher.search(snapshot)
+
+    def _apply(self, snapshot: Snapshot, steps: Sequence[Step], began: float) -> None:
+        self.wipes.prepare(set(self.ledger.history.volumes))
+        writes = self.applier.writes_for(self.at_rest.leave_out(steps), began, self.ledger.problem)
+        # A volume that is undecided for now keeps what is known of its wipe, such as that it keeps failing.
+        wiping = {
+            s.facts.volume.identity for s in steps if s.facts.volume and isinstance(s.action, Wipe | Fetch | Idle)
+        }
+        self.wipes.keep_only(wiping, [pv for pv in snapshot.pvs if pv.uid in self.ledger.history.pvs], snapshot.config)
+        self.writer.send([*([write] for write in self.jobs.deletions()), *writes])
+        self.reporter.lasting_conditions(steps)
+
+    def _conclude(self, snapshot: Snapshot, scan: Scan, steps: Sequence[Step]) -> list[str]:
+        """Tells of the node as a whole, and lifts its start-up taint if nothing is left to wait for."""
+        problems = [*scan.problems, *self.retries.problems(), *filter(None, [self.ledger.problem])]
+        missing_classes = snapshot.config.classes.keys() - snapshot.classes
+        problems += [f'there is no StorageClass "{name}"; create it' for name in missing_classes]
+        unnamed = SkipEntry(SkipReason.NO_HOSTNAME)
+        no_hostname = (step for step in steps if step.action == unnamed)
+        problems += {messages.skip(SkipReason.NO_HOSTNAME, step.facts).detail for step in no_hostname}
+        notices = list(scan.notices)
+        if lost := snapshot.lost_ledger:
+            notices.append(f"the ledger was unreadable, so disks with unknown data are held; see {lost}")
+        if is_tainted(snapshot) and not problems and not scan.more_to_come and all_published(steps):
+            notices += (missing := missing_volumes(snapshot, steps))
+            if not missing:
+                self.writer.send([[lift(self.api, snapshot)]])
+                problems += self.retries.problems()
+        self.reporter.notices(notices)
+        return problems
+
+
+def _wipes_to_begin(steps: Sequence[Step]) -> Iterator[str]:
+    for facts in (step.facts for step in steps if isinstance(step.action, Wipe)):
+        if facts.volume and facts.record and not isinstance(facts.record.state, Wiping):
+            yield facts.volume.identity
+
+
+def _changes_a_record(step: Step) -> bool:
+    return step.record not in (None, step.facts.record) or step.pv_record not in (None, step.facts.pv_record)
+
+
+def _next_records(snapshot: Snapshot, steps: Sequence[Step]) -> tuple[dict[str, Record], dict[str, PvRecord]]:
+    volumes, pvs = dict(snapshot.history.volumes), dict(snapshot.history.pvs)
+    # A volume that has moved can have a step at each of its paths, and the one where it is now has the last word.
+    for step in sorted(
+        steps, key=lambda step: bool(step.facts.volume and step.facts.volume.identity == step.recorded_identity)
+    ):
+        facts = step.facts
+        if step.record and step.recorded_identity:
+            volumes[step.recorded_identity] = step.record
+        if facts.volume and not facts.overlaps and (record := volumes.get(facts.volume.identity)):
+            volumes[facts.volume.identity] = records.seen(record, facts)
+        if step.pv_record:
+            pvs[facts.pv.uid if facts.pv else step.pv_record.name] = step.pv_record
+    return volumes, pvs
+
+
+def is_tainted(snapshot: Snapshot) -> bool:
+    config = snapshot.config
+    return config.remove_taint and any(taint["key"] == config.taint_key for taint in snapshot.node.taints)
+
+
+def missing_volumes(snapshot: Snapshot, steps: Sequence[Step]) -> list[str]:
+    usable = Counter(
+        pv.storage_class
+        for step in steps
+        if (pv := step.facts.pv) and step.facts.ours and not (health(step) or pv.held or pv.deleting)
+    )
+    return [
+        f'the start-up taint stays: class "{name}" has {usable[name]} of its minVolumes of {settings.min_volumes}'
+        for name, settings in snapshot.config.classes.items()
+        if usable[name] < settings.min_volumes
+    ]
+
+
+def all_published(steps: Sequence[Step]) -> bool:
+    return all(map(_is_settled, steps))
+
+
+def _is_settled(step: Step) -> bool:
+    """A volume that is still being read is not skipped for good, and a PV that is being adopted may not be on offer."""
+    if step.action == SkipEntry(SkipReason.READING) or isinstance(step.situation, Untracked | BeingRead):
+        return False
+    return isinstance(step.action, Keep | SkipEntry | Wipe)
+
+
+def lift(api: Api, snapshot: Snapshot) -> Write:
+    node, key = snapshot.node, snapshot.config.taint_key
+
+    def send() -> None:
+        others = [taint for taint in node.taints if taint["key"] != key]
+        # The patch replaces the whole list, so it must not land on a Node that has changed since.
+        api.patch(NODES, node.name, {"metadata": {"resourceVersion": str(node.version)}, "spec": {"taints": others}})
+        log.info("lifted the start-up taint", key=key)
+
+    return Write(key=RetryKey("untaint", "", node.name), content=key, send=send)
+
+
+def build_reconciler(
+    *,
+    api: Api,
+    ledger: Ledger,
+    view: ClusterView,
+    scanner: Scanner,
+    other_pvs: OtherPvs,
+    wipes: Wipes,
+    jobs: Jobs,
+    events: Recorder,
+    registry: CollectorRegistry,
+    wake: Callable[[], None],
+    new_tasks: Callable[..., Tasks[Any, Any]] = Tasks,
+) -> Reconciler:
+    counters, retries, reporter = Counters(registry), Retries(api.clock), Reporter(events, lambda: view.node)
+    # A write records its own outcome, so its late result is of no use.
+    writer = Writer(new_tasks(api.clock, wake, good_for=0), retries, reporter, wake)
+    return Reconciler(
+        api=api,
+        ledger=ledger,
+        view=view,
+        scanner=scanner,
+        at_rest=AtRest(),
+        fetcher=Fetcher(api, view, scanner, other_pvs, new_tasks(api.clock, wake, (ApiError,), good_for=5), retries),
+        applier=Applier(writer, PvWrites(api, view, reporter, counters), retries, wipes, reporter),
+        writer=writer,
+        retries=retries,
+        wipes=wipes,
+        jobs=jobs,
+        reporter=reporter,
+        counters=counters,
+        wake=wake,
+    )

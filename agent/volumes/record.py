@@ -1,0 +1,188 @@
+"""The ledger's record of a volume, with its lifecycle, and of a PV. They are a part of the ledger's stored format."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from pydantic import Discriminator
+
+from agent.model.volume import Marks, Sample, TopFolder
+from common.contract.volume import ClaimRef
+
+
+class Lifecycle(StrEnum):
+    CLEAN = "clean"
+    OFFERED = "offered"
+    USED = "used"
+    WIPE_DUE = "wipe-due"
+    WIPING = "wiping"
+    WIPED = "wiped"
+
+
+# The usual round is CLEAN, OFFERED, USED, WIPING, WIPED and CLEAN again. A volume that may have data goes back to
+# OFFERED or CLEAN without a wipe only if an operator hands it on, or if it is found to be blank.
+TRANSITIONS = {
+    Lifecycle.CLEAN: {Lifecycle.OFFERED, Lifecycle.USED},
+    Lifecycle.OFFERED: {Lifecycle.USED, Lifecycle.CLEAN},
+    Lifecycle.USED: {Lifecycle.WIPING, Lifecycle.WIPE_DUE, Lifecycle.OFFERED, Lifecycle.CLEAN},
+    Lifecycle.WIPE_DUE: {Lifecycle.WIPING, Lifecycle.USED, Lifecycle.OFFERED, Lifecycle.CLEAN},
+    Lifecycle.WIPING: {Lifecycle.WIPED, Lifecycle.USED, Lifecycle.OFFERED, Lifecycle.CLEAN},
+    Lifecycle.WIPED: {Lifecycle.CLEAN, Lifecycle.OFFERED, Lifecycle.USED},
+}
+
+
+class Contents(StrEnum):
+    """What a volume holds."""
+
+    NOTHING = "nothing"  # it may have a cleaner's leavings, or data that its class does not mind
+    CLAIMS = "a claim's data"
+    KEPT = "data that an operator keeps"
+    UNKNOWN = "unknown data"
+
+
+class Origin(StrEnum):
+    """What a volume held when it was last cleared for offering. This stays as it is while a claim uses the volume."""
+
+    UNKNOWN = "unknown"  # it has not been cleared, or has been held or away since
+    BLANK = "blank"
+    WIPED = "wiped"  # from the start of its wipe, for as long as it stays at its path and the node stays up
+    ACCEPTED = "accepted"  # unread or unknown data, which its class allows or which an adopted PV was offering
+    HANDED_ON = "handed-on"  # data that an operator kept
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Clean:
+    """No claim has had a chance at it since it was found, wiped or withdrawn. Its origin tells if it may be offered."""
+
+    name: Literal[Lifecycle.CLEAN] = Lifecycle.CLEAN
+    last_wipe: str = ""  # the level and time, for the next PV's annotation
+    retain: bool = False  # an operator gave its last PV the policy Retain, which the next one keeps
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Offered:
+    """A claim may have had it, though none was seen."""
+
+    name: Literal[Lifecycle.OFFERED] = Lifecycle.OFFERED
+    last_wipe: str = ""
+    retain: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Used:
+    """It has, or may have, someone's data. A held volume is in this state."""
+
+    name: Literal[Lifecycle.USED] = Lifecycle.USED
+    claim: ClaimRef | None = None  # the claimRef that its PV last had, or is to be given
+    retained: bool = False  # that PV had the policy Retain, which no other PV of the volume can lift
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WipeDue:
+    """Its PV was seen deleted with the policy Delete, so it is to be wiped if its claim is gone too."""
+
+    name: Literal[Lifecycle.WIPE_DUE] = Lifecycle.WIPE_DUE
+    claim: ClaimRef
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wiping:
+    """The wipe for this claim's release may have begun."""
+
+    name: Literal[Lifecycle.WIPING] = Lifecycle.WIPING
+    claim: ClaimRef
+    pv_deleted: bool = False  # its PV was seen deleted with the policy Delete, so the wipe goes on without one
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wiped:
+    """The wipe is finished and verified, and the released PV has yet to go."""
+
+    name: Literal[Lifecycle.WIPED] = Lifecycle.WIPED
+    claim: ClaimRef
+    last_wipe: str
+
+
+LifecycleState = Clean | Offered | Used | WipeDue | Wiping | Wiped
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Record:
+    """What the ledger knows of one volume."""
+
+    state: Annotated[LifecycleState, Discriminator("name")]
+    claims: tuple[ClaimRef, ...] = ()  # every claim that was seen to have it since its last finished wipe
+    path: str = ""  # the host path where it last had a PV
+    pv_name: str = ""
+    pv_uid: str = ""  # empty until the PV of that name has been seen
+    marks: Marks = ()  # all that it was ever known by
+    size: int = 0
+    had_signature: bool = False  # it was not blank when last looked at, so its ends would give it away
+    top_folder: TopFolder | None = None  # of a filesystem, as it was when first seen blank
+    origin: Origin = Origin.UNKNOWN
+    # How a free volume looked when it was cleared. A used one has this only while it is an unwritten replacement.
+    sample: Sample | None = None
+    lies_on: tuple[Marks, ...] = ()  # the devices and folders that it is a part of
+
+    @property
+    def claim(self) -> ClaimRef | None:
+        """The last claimRef, unless the volume has been offered or cleared since."""
+        return None if isinstance(self.state, Clean | Offered) else self.state.claim
+
+    @property
+    def has_data(self) -> bool:
+        return isinstance(self.state, Used | WipeDue | Wiping)
+
+    @property
+    def holds(self) -> Contents:
+        """The one answer that drives and pools go by."""
+        if self.origin is Origin.HANDED_ON and not self.has_data:
+            return Contents.KEPT
+        if not self.has_data:
+            return Contents.NOTHING
+        return Contents.KEPT if self.retained and self.claims else Contents.CLAIMS if self.claims else Contents.UNKNOWN
+
+    @property
+    def is_unwritten_replacement(self) -> bool:
+        """It came blank under a bound PV, and nothing has been seen to write to it."""
+        return isinstance(self.state, Used) and self.sample is not None
+
+    @property
+    def last_wipe(self) -> str:
+        return self.state.last_wipe if isinstance(self.state, Clean | Offered | Wiped) else ""
+
+    @property
+    def retain(self) -> bool:
+        return isinstance(self.state, Clean | Offered) and self.state.retain
+
+    @property
+    def retained(self) -> bool:
+        return isinstance(self.state, Used) and self.state.retained
+
+    def become(self, state: LifecycleState) -> Self:
+        """The only way in which a record's state changes."""
+        if state.name != self.state.name and state.name not in TRANSITIONS[self.state.name]:
+            raise ValueError(f"a volume cannot go from {self.state.name} to {state.name}")
+        taken = not self.has_data and isinstance(state, Used)
+        return replace(self, state=state, sample=None if taken else self.sample)
+
+    def with_claim(self, claim: ClaimRef) -> Self:
+        return self if claim in self.claims else replace(self, claims=(*self.claims, claim))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PvRecord:
+    """What the ledger has accepted or decided for one PV. Where the PV differs from this, the PV is to be changed."""
+
+    name: str = ""
+    identity: str = ""  # of the volume that it stands for. One of upstream's has none until that volume is seen
+    claim: ClaimRef | None = None
+    policy: str = ""  # empty only in a migrated record, which takes its claim and policy from the PV
+    stamp: str = ""  # the annotation `last-claim`, which has the PV's token
+    # The stamp that the PV has until it is given this one. None once it was seen with this stamp, claim and policy.
+    previous_stamp: str | None = None
+    spent: bool = False  # the stamp was seen beside another claim or policy, or is not the agent's own
+    version: int = 0  # the PV's resource version when this record last changed
+    held: str = ""  # why the agent holds it
+    replaced: str = ""  # why its claim's earlier data is gone
+    original: str = ""  # the identity of the volume that had that data

@@ -1,0 +1,313 @@
+"""Every situation that a volume can be in. Each is a row of the table in docs/safety.md, under the same name."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from agent.model.volume import Sample, SkipReason
+from agent.volumes.facts import Fact
+from agent.volumes.record import Origin
+from common.contract.volume import ClaimRef
+
+
+class Reason(Enum):
+    """Why a PV is held, deleted or kept waiting. messages.py has the sentence for each."""
+
+    # Why a volume that has no PV is published held. Those for unknown data also hold one whose PV is free.
+    CLAIM_OUTLIVED_PV = auto()
+    IN_USE_UNDER_OTHER_PV = auto()
+    PV_DELETED_WITH_DATA = auto()
+    MOVED_WITH_DATA = auto()
+    HANDED_ON_BUT_RETIRING = auto()
+    KEY_MISSING = auto()
+    DISK_OF_OTHER_PV = auto()
+    SHARES_DRIVE_WITH_DATA = auto()
+    MAY_BE_MISSING_VOLUME = auto()
+    UNKNOWN_DATA_CLASS_HOLDS = auto()
+    UNKNOWN_DATA_SHARED = auto()
+    UNKNOWN_DATA_PREPARED = auto()
+    UNKNOWN_DATA_LEDGER_LOST = auto()
+    UNKNOWN_DATA_PATH_REUSED = auto()
+
+    # Why an existing PV is held.
+    PV_FROM_THE_PAST = auto()
+    CLAIM_DISPLACED = auto()
+    RETAIN_UNDONE = auto()
+    RESERVED_BUT_OTHER_VOLUME = auto()
+    RESERVED_BUT_OVERLAPPING = auto()
+    RELEASED_BUT_OTHER_VOLUME = auto()
+    RELEASED_BUT_OTHER_DRIVE = auto()
+    WRITTEN_WHILE_FREE = auto()
+
+    # Why a PV is deleted.
+    ABSENT = auto()
+    INELIGIBLE = auto()
+    WITHHELD = auto()
+    OTHER_VOLUME = auto()
+    REPLACED_BY_BLANK = auto()
+    CONFIG_CHANGED = auto()
+    PEER_PUBLISHED_FIRST = auto()
+    OFFERED_BY_OTHER_INSTALLATION = auto()
+    BACK_WITH_ITS_CLAIM = auto()
+    EMPTIED = auto()
+    WIPED = auto()
+
+    # What a PV waits for.
+    WAITS_FOR_VOLUME = auto()
+    WAITS_FOR_OWN_VOLUME = auto()
+    WAITS_FOR_HEALTH = auto()
+    WAITS_FOR_READ = auto()
+    WAITS_FOR_OVERLAP = auto()
+    WAITS_FOR_RETAINING_PV = auto()
+    WAITS_FOR_PEER = auto()
+    WAITS_FOR_OTHER_PV = auto()
+    WAITS_FOR_FINALIZER = auto()
+    WAITS_FOR_LABEL = auto()
+
+
+# Nothing can be decided yet.
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The decision needs a fact that has not been fetched."""
+
+    fact: Fact
+
+
+class Unsettled:
+    """The volume is slow to answer, or the view of its PV is about to change."""
+
+
+# The volume has no PV of ours.
+
+
+@dataclass(frozen=True)
+class Ineligible:
+    """The entry is no usable volume, or cannot be published now."""
+
+    reason: SkipReason
+
+
+@dataclass(frozen=True)
+class PublishedByOthers:
+    """A hand-made PV has its path, or another node has published this shared volume."""
+
+    reason: SkipReason
+    claim: ClaimRef | None
+
+
+@dataclass(frozen=True)
+class Blank:
+    pv_name: str
+
+
+@dataclass(frozen=True)
+class Offerable:
+    """It is not blank, but it was free before, or its class allows data that the agent knows nothing of."""
+
+    pv_name: str
+
+
+@dataclass(frozen=True)
+class OutOfService:
+    """It could be offered, but its drive is cordoned or failing."""
+
+    reason: SkipReason
+
+
+@dataclass(frozen=True)
+class DataWithoutPv:
+    """It has data that nobody gave up."""
+
+    reason: Reason
+    pv_name: str
+    claim: ClaimRef
+
+
+@dataclass(frozen=True)
+class DeletedWithDelete:
+    """Its PV was seen deleted with the policy Delete, and its claim is gone."""
+
+    claim: ClaimRef
+
+
+@dataclass(frozen=True)
+class WipeNeedsPv:
+    """The same, but a Job, other nodes or an operator who has to step in need a PV to look at."""
+
+    pv_name: str
+    claim: ClaimRef
+
+
+# The PV and the ledger do not agree yet.
+
+
+class Untracked:
+    """The volume's record does not follow this PV yet, and nothing speaks against that."""
+
+
+class Believed:
+    """The PV has a change that needed a check, and has passed it."""
+
+
+class Outdated:
+    """The PV is from the past, but its volume has nothing to give away."""
+
+
+class RetainUndone:
+    """A free PV from the past has lost the policy Retain."""
+
+
+class Unlabelled:
+    """The PV lacks the agent's label, so no watch reports its changes."""
+
+
+@dataclass(frozen=True)
+class Contradicted:
+    """The PV would give away data that the ledger says is to be kept."""
+
+    reason: Reason
+    claim: ClaimRef
+
+
+# The PV has no claim.
+
+
+class Available:
+    pass
+
+
+@dataclass(frozen=True)
+class ReadyToOffer:
+    """The PV was created set aside, and the second step is due."""
+
+    origin: Origin
+    sample: Sample | None
+    unknown_data: bool = False
+
+
+class BeingRead:
+    """The PV is set aside until all of its device has been read as zero."""
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The PV stays as it is, and the ledger has something new to keep about its volume's contents."""
+
+    origin: Origin
+    sample: Sample | None
+
+
+@dataclass(frozen=True)
+class FreeWithData:
+    """The PV is on offer or about to be, and its volume has data that nobody allowed it to have."""
+
+    reason: Reason
+    claim: ClaimRef
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """The volume is gone, different, unhealthy, cordoned or in use elsewhere, so no claim may get it."""
+
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Obsolete:
+    """The PV has had its day, and a new one can take its place."""
+
+    reason: Reason
+
+
+# The PV has a claim, or is set aside for one.
+
+
+class Bound:
+    pass
+
+
+@dataclass(frozen=True)
+class BoundAndReplaced:
+    """A blank volume has taken the place of the PV's own, or its own is blank after a reboot."""
+
+    sample: Sample
+
+
+class BoundAndRestored:
+    """The PV's own volume has taken its place back from a replacement that nobody wrote to."""
+
+
+@dataclass(frozen=True)
+class BoundButOtherVolume:
+    """The PV's path now leads to another volume, which has data."""
+
+    claim: ClaimRef
+
+
+@dataclass(frozen=True)
+class OtherVolumeAtPath:
+    """The PV is released or only set aside, and its path leads to a volume that it has no right to."""
+
+    reason: Reason
+    claim: ClaimRef
+    take_over: bool  # from now on the PV stands for that volume, so that an operator can decide about it
+
+
+# The PV is released.
+
+
+class Retained:
+    """Its policy is not Delete. This is also where a held volume stays."""
+
+
+@dataclass(frozen=True)
+class ReleasedWithDelete:
+    claim: ClaimRef
+
+
+class Terminating:
+    """The PV is deleted, and Kubernetes is about to remove it."""
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """Something outside the agent keeps the PV from moving on."""
+
+    reason: Reason
+
+
+Situation = (
+    Needs
+    | Unsettled
+    | Ineligible
+    | PublishedByOthers
+    | Blank
+    | Offerable
+    | OutOfService
+    | DataWithoutPv
+    | DeletedWithDelete
+    | WipeNeedsPv
+    | Untracked
+    | Unlabelled
+    | Contradicted
+    | Believed
+    | Outdated
+    | RetainUndone
+    | Available
+    | ReadyToOffer
+    | BeingRead
+    | Sampled
+    | FreeWithData
+    | Unfit
+    | Obsolete
+    | Bound
+    | BoundAndReplaced
+    | BoundAndRestored
+    | BoundButOtherVolume
+    | OtherVolumeAtPath
+    | Retained
+    | ReleasedWithDelete
+    | Terminating
+    | Blocked
+)

@@ -1,0 +1,105 @@
+"""A long wipe keeps to its rate and priority, and goes on after a restart only if nothing else has written."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from agent.destroy.device import DeviceWiper
+from agent.destroy.sweep import SweepSettings
+from agent.host.contents import DIRECT
+from agent.host.identify import open_volume
+from agent.ledger.locks import CheckpointFile
+from agent.model.wipe import BuiltIn, Stopped
+from common.runtime.clock import Clock
+from lab.wait import until
+from tests.agent.rig import MIB, is_empty, write_canary
+
+pytestmark = pytest.mark.slow
+
+SIZE = 24 * MIB
+CLEANERS = [None, BuiltIn("blkdiscard.sh"), BuiltIn("dd_zero.sh", 1), BuiltIn("dd_zero.sh", 2), BuiltIn("shred.sh", 1)]
+
+
+class SleeplessClock(Clock):
+    time = 0.0
+
+    def monotonic(self):
+        return self.time
+
+    def sleep(self, seconds):
+        self.time += max(seconds, 1e-6)
+
+
+class Wipe:
+    def __init__(self, device, folder, cleaner):
+        (folder / "locks").mkdir()
+        device.write_bytes(b"\x01" * SIZE)
+        self.device, self.cleaner, self.checkpoints = device, cleaner, CheckpointFile(folder, "it")
+
+    def run(self, stop_at=2, release="first"):
+        """The share that was done when it began, and the seconds that it took at 1 MiB each."""
+        shares, clock = [], SleeplessClock()
+
+        def tick(share):
+            shares.extend([share] if share is not None else [])
+            if share and share >= stop_at:
+                raise Stopped("by the test")
+
+        settings = SweepSettings(rate=MIB, checkpoints=self.checkpoints, wipe=release, clock=clock)
+        with open_volume(str(self.device), os.O_RDWR | os.O_EXCL | DIRECT) as (descriptor, volume):
+            DeviceWiper(descriptor, volume, tick, settings).wipe(self.cleaner)
+        return shares[0], round(clock.time)
+
+    def interrupt(self, at=0.75):
+        with pytest.raises(Stopped):
+            self.run(at)
+
+
+@pytest.fixture(params=["offers-commands", "plain"])
+def device(request, disks, tmp_path):
+    plain = request.param == "plain"
+    return disks.device(SIZE, folder=disks.mount("ramfs", tmp_path / "ramfs", "ramfs") if plain else None)
+
+
+@pytest.mark.parametrize("cleaner", CLEANERS, ids=str)
+def test_it_goes_on_from_its_checkpoint_at_its_rate(device, tmp_path, cleaner):
+    wipe = Wipe(device, tmp_path, cleaner)
+    wipe.interrupt(0.3)
+    wipe.interrupt(0.75)
+    began_at, seconds = wipe.run()
+    passes = 2 if cleaner in CLEANERS[-2:] else 1
+    assert 0.6 < began_at <= 0.75
+    assert seconds == round((1 - began_at) * passes * SIZE / MIB)
+    assert is_empty(device)
+    assert wipe.checkpoints.read() is None
+
+
+@pytest.mark.parametrize("since", ["a write", "a write in the page cache", "another release"])
+def test_it_begins_again_after(device, tmp_path, since):
+    wipe = Wipe(device, tmp_path, None)
+    wipe.interrupt()
+    if since == "a write":
+        write_canary(device)
+    with device.open("r+b", buffering=0) as still_open:
+        still_open.seek(5 * MIB)
+        still_open.write(b"late" if "cache" in since else b"")
+        assert wipe.run(release="second" if since == "another release" else "first")[0] == 0
+    assert is_empty(device)
+
+
+def test_the_agent_wipes_at_low_priority_and_goes_on_after_a_kill(rig):
+    rig.configure(wipeRate="2Mi", blockCleanerCommand=["/scripts/dd_zero.sh"])
+    path = rig.link()
+    rig.start()
+    rig.release(pv := rig.use(path))
+    until(lambda: list(rig.host.state_dir.glob("locks/*.checkpoint")), "a checkpoint")
+    threads = [task.name for task in Path(f"/proc/{rig.agent.child.pid}/task").iterdir()]
+    priorities = subprocess.run(["ionice", "-p", *threads], capture_output=True, text=True).stdout.splitlines()
+    assert priorities.count("best-effort: prio 7") == 1
+    rig.agent.kill()
+    rig.start()
+    rig.offered(path, after=pv)
+    assert "goes on from its checkpoint" in rig.agent.log()
+    assert is_empty(path)
