@@ -23,8 +23,10 @@ from agent.ledger.file import FILE
 from agent.model.volume import GIB
 from agent.volumes import tokens
 from common.contract import names
+from common.contract.drive import DriveSpec
 from tests.agent.model_agent import CLASS, FOLDER, Agent, Crash, Time
 from tests.agent.model_cluster import ALTERATIONS, PROTECTION, Kubernetes
+from tests.agent.model_drives import DriveObjects
 from tests.agent.model_oracle import Broken, Data, Drive, Oracle
 
 STEPS = 120
@@ -38,7 +40,7 @@ DISKS = {"unmount": 2, "mount": 3, "swap": 2, "rename": 2, "link": 1, "grow": 1}
 TROUBLES = OPERATORS | DISKS | {"relist": 2, "crash": 2, "protect_state": 1, "back_up": 3}
 BETWEEN_PASSES = {"make_pass": 22, "rest": 5, "second_thoughts": 3}
 PAST = {"restore": 4, "old_manifest": 4, "manifest_of_an_edit": 2}
-RARE = {"admission": 4, "corrupt": 0.5, "reinstall": 0.5, "restart_pod": 5, "outage": 2, "detour": 4}
+RARE = {"admission": 4, "corrupt": 0.5, "reinstall": 0.5, "restart_pod": 5, "outage": 2, "detour": 4, "visit": 3}
 
 
 class World:
@@ -56,6 +58,8 @@ class World:
         self.events = ROUTINE | {name: weight for name, weight in TROUBLES.items() if rng.random() < 0.55}
         self.moves = self.events | BETWEEN_PASSES | {name: w for name, w in RARE.items() if rng.random() < 0.4}
         self.moves |= {name: weight for name, weight in PAST.items() if (name == only if only else rng.random() < 0.4)}
+        self.has_inventory, self.drive_objects = rng.random() < 0.4, DriveObjects(self.cluster)
+        self.moves |= {"ask_about_a_drive": 6} if self.has_inventory else {}
         self.fault_rate, self.race_rate = rng.choice([0, 0.03, 0.15]), rng.choice([0, 0.1, 0.4])
         self.device_share = rng.choice([0, 0.5, 1])
         self.places = [f"{FOLDER}/{name}" for name in "abc"[: rng.choice([1, 2, 2, 3])]]
@@ -212,6 +216,13 @@ class World:
         if drive := self.pick("empty", (drive for drive in self.drives.values() if drive.data and not drive.device)):
             drive.data = []
 
+    def ask_about_a_drive(self):
+        if found := self.pick("ask about", (each for each in self.drive_objects.cache.values() if each.status.serial)):
+            erase = DriveSpec(retire=True, erase=found.status.token)
+            spec = self.random.choice([DriveSpec(), DriveSpec(), DriveSpec(cordoned=True), erase, erase])
+            self.note(f"  {spec}")
+            self.drive_objects.ask(found, spec)
+
     # The past, and admission
 
     def back_up(self):
@@ -341,6 +352,19 @@ class World:
             step()
         self.put(home, self.paths.pop(away))
 
+    def visit(self):
+        """A disk goes to another node, gets a claim there, and comes back. Or that claim ends, and leaves nothing."""
+        if name := self.pick("end the claim of", self.cluster.elsewhere):
+            drive = self.drives[(pv := self.cluster.elsewhere.pop(name)).disk]
+            drive.data = [data for data in drive.data if data.owner != pv.claim_uid]
+        elif path := self.pick("visit from", (path for path, drive in self.paths.items() if drive)):
+            drive, self.paths[path] = self.paths[path], None
+            self.rest()
+            if drive not in self.paths.values():
+                drive.data.append(Data(self.cluster.bind_elsewhere(drive.name).claim_uid, shows=True))
+                drive.writes += 1
+            self.put(path, drive)
+
     def link(self):
         self.put(self.pick("link", self.places), self.paths.get(self.random.choice(self.places)))
 
@@ -426,6 +450,9 @@ class World:
             self.agent.paused[0].advance()
         return busy
 
+    def progress(self):
+        return self.writes, len(self.cluster.history), self.drive_objects.current()
+
     def rest(self):
         """No more trouble, until the agent has nothing left to do."""
         self.note("rest")
@@ -438,9 +465,9 @@ class World:
             self.note("admission ends")
             self.cluster.denied, self.cluster.alteration = (), ""
         for _ in range(MOST_PASSES):
-            before = self.writes, len(self.cluster.history)
+            before = self.progress()
             busy = self.calm_pass()
-            idle = 0 if busy or before != (self.writes, len(self.cluster.history)) else idle + 1
+            idle = 0 if busy or before != self.progress() else idle + 1
             if idle == 2:
                 break
         else:
@@ -456,6 +483,8 @@ class World:
         """An operator does what each PV says, and then every disk must be on offer."""
         self.note("free everything")
         self.cluster.claims.clear()
+        self.cluster.elsewhere.clear()
+        self.drive_objects.put_all_in_service()
         for _ in range(4):
             self.cluster.run_controllers()
             for pv in list(self.cluster.volumes.values()):

@@ -6,7 +6,6 @@ effect, `world.meanwhile()` lets anything else happen, a crash included.
 """
 
 import json
-import os
 import re
 import threading
 from contextlib import contextmanager
@@ -35,8 +34,8 @@ from common.kube.errors import ApiError, Unavailable
 from common.kube.resources import CLAIMS
 from common.runtime.clock import Clock
 from tests.agent.model_cluster import NAMESPACE
+from tests.agent.model_drives import model_inventory, number_of
 
-NO_DRIVER = 4095  # so that no device of the machine has the number of a model drive
 NODE, CLASS, FOLDER = "node-1", "fast", "/mnt/fast"
 
 
@@ -77,7 +76,7 @@ class Client:
     def get(self, resource, name, namespace=""):
         self._send()
         if resource is not CLAIMS:
-            pv = self.cluster.volumes.get(name)
+            pv = self.cluster.volumes.get(name) or self.cluster.elsewhere.get(name)
             return pv and pv.document
         if claim := self.cluster.claims.get(name):
             spec = {"volumeName": claim.volume, "accessModes": [], "resources": {"requests": {"storage": "1"}}}
@@ -87,7 +86,8 @@ class Client:
 
     def pages(self, resource, namespace="", query=None, metadata_only=False, most_pages=0):
         wanted = query["labelSelector"]
-        items = [pv.document for pv in self.cluster.volumes.values() if selects(wanted, pv.document["metadata"])]
+        everywhere = (*self.cluster.volumes.values(), *self.cluster.elsewhere.values())
+        items = [pv.document for pv in everywhere if selects(wanted, pv.document["metadata"])]
         yield {"metadata": {"resourceVersion": len(self.cluster.history)}, "items": items}
 
     def items(self, resource, query):
@@ -240,7 +240,7 @@ def volume_on(drive):
         marks=(drive.name,),
         kind=drive.kind,
         size=drive.size,
-        device=os.makedev(NO_DRIVER, drive.number),
+        device=number_of(drive),
         **mount,
     )
 
@@ -371,16 +371,15 @@ class Agent:
         def new_thread(**options):
             return Coroutine(self.paused, **options)
 
-        self.wipes = InAgent(
-            self.api, NoJobs, Operations(world.clock, 8, new_thread), world.state_dir, ignore, ModelAttempt
-        )
+        operations, other_pvs = Operations(world.clock, 8, new_thread), OtherPvs(self.api, NODE, None)
+        self.wipes = InAgent(self.api, NoJobs, operations, world.state_dir, ignore, ModelAttempt)
         self.view = view = ClusterView(self.api, NODE, ignore, self.wipes.notice, ignore)
         self.reconciler = build_reconciler(
             api=self.api,
             ledger=self.ledger,
             view=view,
             scanner=self.scanner,
-            other_pvs=OtherPvs(self.api, NODE, None),
+            other_pvs=other_pvs,
             wipes=self.wipes,
             jobs=NoJobs,
             events=SimpleNamespace(normal=ignore, warning=ignore),
@@ -394,6 +393,7 @@ class Agent:
         view.nodes.remember({"metadata": meta | {"name": NODE, "labels": {names.HOSTNAME: NODE}}})
         storage_class = {"metadata": meta | {"name": CLASS}, "provisioner": "none", "reclaimPolicy": world.class_policy}
         view.classes.remember(storage_class)
+        self.inventory = model_inventory(self, other_pvs, operations, SeededTasks(world, self.paused))
         self.ledger.load()
         self.relist()
         self.reconciler.resync()
@@ -419,6 +419,9 @@ class Agent:
             self.reconciler.resync()
             self.scan = self.scanner.scan()
         try:
-            self.reconciler.reconcile(self.world.config, self.scan, 0)
+            scan = self.inventory.withhold(self.scan) if self.world.has_inventory else self.scan
+            if self.reconciler.reconcile(self.world.config, scan, 0) is not None and self.world.has_inventory:
+                self.inventory.planned(self.reconciler.steps, ())
+                self.inventory.follow()
         except ApiError:
             self.world.note("  the pass is cut short")

@@ -7,6 +7,7 @@ real one in test_no_leak.py, test_no_loss.py, test_restores.py and test_admissio
 import itertools
 from dataclasses import dataclass
 
+from agent.model.pvs import mark_label
 from common.contract import names
 from common.kube.errors import Conflict, Forbidden, NotFound
 
@@ -75,6 +76,7 @@ class Claim:
 class Kubernetes:
     def __init__(self):
         self.volumes = {}
+        self.elsewhere = {}  # the PVs of another node, which no restore touches
         self.claims = {}
         self.history = []  # (before, after); a change's resource version is its place here, from 1
         self.denied, self.alteration = (), ""
@@ -136,6 +138,18 @@ class Kubernetes:
         claim = self.claims[name] = Claim(name, self.uid("claim"), pv.name, pv.path)
         self.patch(pv.name, {"spec": {"claimRef": {"namespace": NAMESPACE, "name": name, "uid": claim.uid}}})
         return claim
+
+    def bind_elsewhere(self, disk):
+        name, mark = f"elsewhere-{disk}", {names.DISK: mark_label(disk), names.NODE: "node-2"}
+        meta = {"name": name, "uid": self.uid("pv"), "resourceVersion": "1", "labels": mark}
+        spec = {"local": {"path": "/mnt/elsewhere"}, "accessModes": [], "persistentVolumeReclaimPolicy": "Delete"}
+        spec |= {"claimRef": {"namespace": NAMESPACE, "name": name, "uid": self.uid("claim")}}
+        document = {"metadata": meta | {"annotations": {names.DISK: disk}}, "status": {"phase": "Bound"}}
+        self.elsewhere[name] = Pv(document | {"spec": spec | {"capacity": {"storage": "1Gi"}}})
+        return self.elsewhere[name]
+
+    def is_bound_elsewhere(self, disk):
+        return f"elsewhere-{disk}" in self.elsewhere
 
     def claim_of(self, pv):
         return next((claim for claim in self.claims.values() if claim.uid == pv.claim_uid), None)

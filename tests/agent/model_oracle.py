@@ -18,6 +18,7 @@ class Data:
     shows: bool  # a test for blankness finds it
     known: bool = False  # the agent had every chance to record that this claim has this disk
     free: bool = False  # an operator or the config allows others to have it
+    kept: bool = False  # an operator handed it on, and the ledger knows that
 
     @property
     def noticeable(self):
@@ -111,7 +112,7 @@ class Oracle:
         self.known.clear()
         for drive in self.world.drives.values():
             for data in drive.data:
-                data.known = False
+                data.known = data.kept = False
 
     def policy_set(self, pv, policy):
         self.policy[pv.path, pv.claim_uid] = policy
@@ -123,7 +124,7 @@ class Oracle:
         self.policy[pv.path, pv.claim_uid] = "Retain"
         if drive := self.world.drive_of(pv):
             for data in drive.data:
-                data.free = True
+                data.free, data.kept = True, data.known
 
     def went_back(self, pvs):
         """The past gives nothing away: a Retain stands for as long as the data that it was for."""
@@ -157,7 +158,26 @@ class Oracle:
         if names.HELD in pv.notes and not (before and names.HELD in before.notes):
             self.world.tally["holds"] += 1
 
+    def erasing(self, drive):
+        """Only a release with Delete gives up a claim's data, and only the config gives up a stranger's."""
+        self._not_bound_elsewhere(drive)
+        living = {claim.uid for claim in self.cluster.claims.values()}
+        policies = (
+            self.policy.get(key) for key, disks in self.disks.items() if drive in disks and key[1] not in living
+        )
+        released = "Delete" in policies or any(each is drive for each, _ in self.replacements)
+        for data in drive.data:
+            knowable = data.known or (data.shows and drive in self.world.paths.values())
+            given_up = (released and data.owner not in living) or (data.free and not data.kept)
+            if knowable and not given_up:
+                raise Broken(f"loss: {drive} is erased, though nobody gave up {data}")
+
+    def _not_bound_elsewhere(self, drive):
+        if self.cluster.is_bound_elsewhere(drive.name):
+            raise Broken(f"loss: {drive} is destroyed while another node has a claim on it")
+
     def wiping(self, drive, path, claim_uid):
+        self._not_bound_elsewhere(drive)
         owners = {data.owner for data in drive.data if data.known}
         for claim in self.cluster.claims.values():
             if claim.uid in owners and claim.path == path and not claim.stopped:
@@ -191,7 +211,10 @@ class Oracle:
         for pv in volumes:
             self._settled(pv, paths.get(pv.path), [other for other in volumes if other is not pv])
         for path, drive in paths.items():
-            if drive and not any(
+            if drive and self.world.drive_objects.out_of_service(drive):
+                if any(pv.path == path and not (pv.ref or pv.deleting) for pv in volumes):
+                    raise Broken(f"stall: {drive} is out of service, and still on offer")
+            elif drive and not any(
                 paths.get(pv.path) is drive or (pv.deleting and pv.disk == drive.name) for pv in volumes
             ):
                 raise Broken(f"stall: {drive} at {path} has no PV")
@@ -215,6 +238,7 @@ class Oracle:
             fine = waits  # for a third party's finalizer
         elif pv.claim_uid and pv.policy == "Delete":
             displaced = any(claim.volume == pv.name for claim in self.cluster.claims.values())
+            displaced |= drive is not None and self.cluster.is_bound_elsewhere(drive.name)
             fine = waits and (displaced or drive is None or beside or any(other.disk == drive.name for other in others))
         elif pv.claim_uid:
             fine = self.policy.get((pv.path, pv.claim_uid)) == "Retain"

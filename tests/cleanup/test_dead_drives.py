@@ -122,6 +122,18 @@ def test_the_delay_starts_anew_after_a_short_recovery_and_with_a_new_agent(scene
     until(lambda: not agents.status(name), "the status to go")
 
 
+@pytest.mark.parametrize(
+    "identity",
+    [f"dm:LVM-{'g' * 32}{'{n}' * 32}", f"dm:CRYPT-LUKS2-{'{n}' * 32}-localpv--0123456789abcdef-slice{{n}}-crypt"],
+    ids=["plain", "encrypted"],
+)
+def test_the_slices_of_one_pool_count_as_one_dead_drive(scene, agents, identity):
+    slices = [dead(scene, f"slice{n}", annotations={names.DISK: identity.format(n=n)}) for n in range(3)]
+    start(scene, BRAKE)
+    for name in slices:
+        scene.wait_gone(name)
+
+
 def test_three_dead_drives_pause_until_each_recovers_also_under_the_next_leader(scene, agents):
     one_drive = [dead(scene, f"dir{n}", annotations={names.DISK: f"xfs:1234:/dir{n}"}) for n in range(3)]
     opted_out = dead(scene, "opted-out", annotations={names.CLEANUP: "never"})

@@ -12,11 +12,13 @@ from lab.guest.image import agent_disk, system_image
 from tests.drives.case import Case
 from tests.drives.lockstep import Lockstep
 from tests.drives.node import GuestNode
+from tests.upgrade.old_release import OldRelease
 
 
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
-    return system_image(), agent_disk(tmp_path_factory.mktemp("agent"))
+    earlier = OldRelease("0.2.0", tmp_path_factory.mktemp("earlier"))
+    return system_image(), agent_disk(tmp_path_factory.mktemp("agent"), earlier.site)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,8 @@ import re
 
 from common.contract import names
 from common.contract.drive import DRIVES
-from common.kube.resources import EVENTS, JOBS, NODES
+from common.kube.resources import EVENTS, JOBS, NODES, SECRETS
+from lab.commands import CommandFailed
 from lab.guest.agent import STATE_DIR
 from tests.drives.case import MIB, SECRET
 
@@ -62,13 +63,13 @@ def reinstall(case):
     case.boot()
 
 
-def notice(case, *words):
-    def told():
-        events = case.cluster.api.items(EVENTS, query={"fieldSelector": "reason=ProvisionerNotice"})
-        messages = (event["message"] for event in events if f'class "{case.name}"' in event["message"])
-        return next((message for message in messages if all(word in message for word in words)), None)
+def notices(case, *words):
+    events = case.cluster.api.items(EVENTS, query={"fieldSelector": "reason=ProvisionerNotice"})
+    return [event["message"] for event in events if all(word in event["message"] for word in words)]
 
-    return case.wait(told, f"a notice with {words}")
+
+def notice(case, *words):
+    return case.wait(lambda: notices(case, f'class "{case.name}"', *words), f"a notice with {words}")[0]
 
 
 def raw(*some):
@@ -126,3 +127,17 @@ def when_the_taint_lifts(case, look):
     seen = []
     case.node.proxy.before_node_patch.append(lambda: seen.append(look()))
     return lambda: case.wait(lambda: seen, "the start-up taint to be lifted")[0]
+
+
+def recovery_key(case):
+    return case.cluster.api.get(SECRETS, "local-volume-provisioner-recovery-key", "default")
+
+
+def opens_with_the_recovery_key(case, pv):
+    lower = case.run(f"readlink {pv.path}").strip().removesuffix("-crypt")
+    key = f"echo {recovery_key(case)['data']['key']} | base64 -d"
+    try:
+        case.run(f"{key} | cryptsetup open --test-passphrase --key-file=- {lower}")
+    except CommandFailed:
+        return False
+    return True

@@ -8,13 +8,24 @@ import base64
 import pytest
 
 from common.contract import names
-from common.kube.resources import SECRETS, VOLUMES
-from lab.commands import CommandFailed
+from common.kube.resources import VOLUMES
 from lab.guest.agent import STATE_DIR
-from tests.drives.case import SECRET, is_zero, on_offer
-from tests.drives.prepared import OTHER, ask, drives, key_file, listed, path, raw, reconfigure, recycled, start
-
-RECOVERY_KEY = "local-volume-provisioner-recovery-key"
+from tests.drives.case import MIB, SECRET, is_zero, on_offer
+from tests.drives.prepared import (
+    OTHER,
+    ask,
+    drives,
+    key_file,
+    listed,
+    notices,
+    opens_with_the_recovery_key,
+    path,
+    raw,
+    reconfigure,
+    recovery_key,
+    recycled,
+    start,
+)
 
 
 def lose_the_state_folder(case):
@@ -33,20 +44,6 @@ def reinstall(case):
     case.reinstall()
     case.boot()
     start(case)
-
-
-def recovery_key(case):
-    return case.cluster.api.get(SECRETS, RECOVERY_KEY, "default")
-
-
-def opens_with_the_recovery_key(case, pv):
-    lower = case.run(f"readlink {pv.path}").strip().removesuffix("-crypt")
-    key = f"echo {recovery_key(case)['data']['key']} | base64 -d"
-    try:
-        case.run(f"{key} | cryptsetup open --test-passphrase --key-file=- {lower}")
-    except CommandFailed:
-        return False
-    return True
 
 
 def drop_out_and_add_another(case, first, pv):
@@ -172,3 +169,32 @@ def test_a_pool_is_not_taken_down_while_the_server_has_a_pv_that_the_agent_has_n
     case.cluster.delete(VOLUMES, f"{case.name}-by-hand")
     listed(case, drive, lambda status: status.erasure)
     assert is_zero(drive.medium)
+
+
+def test_a_pool_follows_its_class_to_another_folder_once_its_slices_are_free(case):
+    drives(case, 1, slices=2)
+    case.boot()
+    start(case)
+    used = case.use(path(case))
+    first_folder, case.folder = case.folder, f"{case.folder}-moved"
+    case.run(f"mkdir {case.folder}")
+    reconfigure(case, hostDir=case.folder)
+    case.wait(lambda: any(used.path in told for told in notices(case, "hostDir has changed")), "a notice")
+    assert case.read(used.path) == SECRET
+    reconfigure(case, hostDir=first_folder)
+    case.recycled(used)
+    reconfigure(case, hostDir=case.folder)
+    for number in range(2):
+        case.offered(path(case, number))
+
+
+def test_zeroing_a_new_pool_heeds_the_wipe_rate(case):
+    (drive,) = drives(case, 1, slices=1)
+    case.settings["wipeRate"] = "4Ki"
+    drive.medium.write(2 * MIB, b"an-earlier-owners" * MIB)
+    case.boot()
+    start(case)
+    listed(case, drive, lambda status: "being prepared" in status.reason and "% done" in status.reason)
+    case.settle()
+    assert b"an-earlier-owners" in raw(drive)
+    assert not case.history()

@@ -21,13 +21,13 @@ class OldRelease:
         commit = COMMITS[version]
         if subprocess.run(["git", "-C", CHECKOUT, "cat-file", "-e", commit], capture_output=True).returncode:
             pytest.fail(f"commit {commit[:7]} is not in this clone; run git fetch --unshallow", pytrace=False)
-        archive, self._site = folder / "source.tar", folder / "site"
+        archive, self.site = folder / "source.tar", folder / "site"
         run("git", "-C", CHECKOUT, "archive", "--prefix=source/", f"--output={archive}", commit)
         offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
-        run(sys.executable, "-m", "pip", "install", *offline, f"--target={self._site}", archive)
-        self._env = ["env", f"PYTHONPATH={self._site}"]
+        run(sys.executable, "-m", "pip", "install", *offline, f"--target={self.site}", archive)
+        self._env = ["env", f"PYTHONPATH={self.site}"]
         found = run(*self._env, sys.executable, "-P", "-c", "import agent; print(agent.__file__)")
-        assert found.startswith(str(self._site)), "today's code hides the old release's"
+        assert found.startswith(str(self.site)), "today's code hides the old release's"
 
     def command(self, program):
-        return [*self._env, str(self._site / "bin" / program)]
+        return [*self._env, str(self.site / "bin" / program)]

@@ -15,7 +15,8 @@ from lab.wait import until
 STATE_DIR = "/var/lib/local-volume-provisioner"
 PERIOD = 3  # The seconds between rescans, and between reads of each drive.
 _SETTINGS = "/run/agent"
-_COMMAND = "env PYTHONPATH=/opt/agent python3 /opt/agent/bin/local-volume-provisioner"
+_COMMAND = "env PYTHONPATH={0} python3 {0}/bin/local-volume-provisioner"
+THIS_RELEASE, EARLIER_RELEASE = "/opt/agent", "/opt/agent/earlier"
 _FETCH = "busybox wget -q -O - http://127.0.0.1:8080"
 _FLAGS = (
     f"--config-dir={_SETTINGS}/config",
@@ -29,6 +30,7 @@ class GuestAgent:
     """It logs to agent.log in the machine's folder."""
 
     def __init__(self, machine: Machine, plane: ControlPlane, node: str) -> None:
+        self.release = THIS_RELEASE
         self._machine = machine
         self._plane = plane
         self._node = node
@@ -43,7 +45,7 @@ class GuestAgent:
             printf %s {shlex.quote(self._plane.certificate.read_text())} >server.crt
             printf %s {shlex.quote(self._kubeconfig())} >kubeconfig
             export MY_NODE_NAME={self._node} JOB_CONTAINER_IMAGE=none
-            {_COMMAND} {shlex.join(_FLAGS)} >/dev/virtio-ports/log 2>&1 &
+            {_COMMAND.format(self.release)} {shlex.join(_FLAGS)} >/dev/virtio-ports/log 2>&1 &
             echo $! >pid
         """)
         until(self._is_up, "the agent to start", TIMEOUT, 0.5)
@@ -56,7 +58,8 @@ class GuestAgent:
 
     def command(self, *arguments: str) -> str:
         """Runs the program once with the agent's config and credentials, as for `--check` or a wipe Job."""
-        return self._machine.run(f"MY_NODE_NAME={self._node} {_COMMAND} {shlex.join((*_FLAGS, *arguments))}")
+        command = _COMMAND.format(self.release)
+        return self._machine.run(f"MY_NODE_NAME={self._node} {command} {shlex.join((*_FLAGS, *arguments))}")
 
     def kill(self) -> None:
         self._machine.run(f"pid=$(cat {_SETTINGS}/pid); kill -KILL $pid; while [ -d /proc/$pid ]; do sleep 0.1; done")

@@ -48,10 +48,15 @@ def system_image() -> Image:
     return Image(folder / "kernel", folder / "initrd", folder / "system.img")
 
 
-def agent_disk(folder: Path) -> Path:
-    """The checkout as it is now, installed with its bytecode, since compiling is slow in the guest."""
+def agent_disk(folder: Path, earlier_release: Path | None = None) -> Path:
+    """The checkout as it is now, installed with its bytecode, since compiling is slow in the guest.
+
+    An installed earlier release is copied into its folder `earlier`.
+    """
     run(*_PIP, "--no-build-isolation", f"--target={folder / 'agent'}", CHECKOUT)
-    run("mkfs.ext4", "-q", "-O", "^has_journal", "-d", folder / "agent", folder / "agent.img", "32M")
+    if earlier_release:
+        shutil.copytree(earlier_release, folder / "agent" / "earlier")
+    run("mkfs.ext4", "-q", "-O", "^has_journal", "-d", folder / "agent", folder / "agent.img", "48M")
     return folder / "agent.img"
 
 

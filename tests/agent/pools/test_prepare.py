@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -14,10 +16,14 @@ from agent.host import lvm
 from agent.ledger.file import Ledger
 from agent.ledger.history import History
 from agent.model.volume import GIB, MIB, capacity
+from agent.operations import Operations
 from agent.pools import plan
 from agent.pools.facts import Device, GroupFacts, KeyCheck, MemberFacts, NodeFacts, Pool, Presence, SliceState
+from agent.pools.links import relinked
 from agent.pools.plan import Action, Obstacle, cut, fits
+from agent.pools.preparer import Preparer
 from agent.pools.record import Group, Layout, Member, Stage
+from agent.pools.work import Result, Workshop
 from agent.volumes.record import Clean, Offered, Record, Used, Wiping
 from common.contract import names
 from common.contract.drive import DriveSpec
@@ -292,3 +298,36 @@ def test_a_typo_or_a_missing_device_mapper_stops_only_that_class(rig):
     agent.wait_ready("/ready")
     assert [pv.path for pv in rig.volumes()] == [str(mount)]
     assert is_empty(later)
+
+
+SECOND = replace(GROUP, name="localpv-fedcba9876543210").with_equal_slices(("LVM-c", "LVM-d"))
+
+
+def links_with(pvs, records=None):
+    """The first link of each of two groups that were both built as `fast-0`."""
+    node = node_with(pvs=pvs)
+    second = replace(node.groups[GROUP.name], group=SECOND)
+    history = replace(node.history, groups={GROUP.name: GROUP, SECOND.name: SECOND}, volumes=records or {})
+    groups = relinked(replace(node, history=history, groups=node.groups | {SECOND.name: second}))
+    every_link = [volume.link for group in groups.values() for volume in group.slices]
+    assert len(set(every_link)) == len(every_link)
+    return [groups[group.name].link_name(0) for group in (GROUP, SECOND)]
+
+
+def test_the_pvs_decide_where_each_slice_is_linked():
+    other = SECOND.slices[0].identity
+    assert links_with([]) == ["fast-0-0", "fast-1-0"]
+    assert links_with([pv(CLAIM, identity=other), pv(CLAIM, path="/mnt/fast/fast-7-0")]) == ["fast-7-0", "fast-0-0"]
+    used_elsewhere = {identity: Record(state=Offered()) for identity in (FIRST, other)}
+    assert links_with([pv(CLAIM, identity="dm:absent")], used_elsewhere) == ["fast-1-0", "fast-2-0"]
+
+
+def test_the_result_for_a_group_that_was_superseded_meanwhile_is_dropped(tmp_path):
+    ledger, ended = Ledger(tmp_path, Clock()), threading.Event()
+    workshop = Workshop(tmp_path, "node", SimpleNamespace(clock=Clock()), None, None)
+    preparer = Preparer(ledger, workshop, Operations(Clock(), 1), ended.set)
+    preparer._step("recover", 1)
+    preparer._start(GROUP, "recover", lambda _: Result(None), heavy=False)
+    ended.wait()
+    preparer.record_results()
+    assert (ledger.history.groups, preparer._running) == ({}, {})
