@@ -19,7 +19,7 @@ from common.kube.resources import VOLUMES
 
 def before_wipe(api: Api, request: WipeRequest) -> None:
     """The volume's own PV comes last, to keep the time between that read and the wipe short."""
-    _no_claim_is_left(api, (*request.earlier_claims, request.claim), request.pv_name)
+    no_claim_is_left(api, (*request.earlier_claims, request.claim), request.pv_name)
     for peer in pvs_of_shared_volume(api, request.identity) if request.shared else ():
         if peer.uid != request.pv_uid:
             raise Refused(f"{peer.name} stands for the same shared disk; delete that PV")
@@ -39,14 +39,14 @@ def before_destroying(
 
     A free PV of another node is only what is left from before the drive was moved, so that does not count.
     """
-    _no_claim_is_left(other_pvs.api, claims)
+    no_claim_is_left(other_pvs.api, claims)
     for pv in other_pvs.on_this_node(marks, paths):
         raise Refused(f"{pv.name} is still on it")
     for pv in filter(keeps_data, other_pvs.search(marks)):
         raise Refused(f"it is the disk of {describe_other_pv(pv)}; to give up that data, delete its claim and that PV")
 
 
-def _no_claim_is_left(api: Api, claims: Iterable[ClaimRef], pv_name: str = "") -> None:
+def no_claim_is_left(api: Api, claims: Iterable[ClaimRef], pv_name: str = "") -> None:
     """Before the wipe of that PV, it is enough that a claim has been bound to another one."""
     for reference in claims:
         claim = live_claim(api, reference)

@@ -71,7 +71,7 @@ class Sweeper:
             wipe=self._wipe, phase=phase, offset=start, seed=self.seed, sectors_before=sectors, sectors_after=sectors
         )
         for offset in range(start, size, step):
-            self._tick((number + offset / size) / of)
+            self._tick((number + offset / self._device.size) / of)
             length, began = min(step, size - offset), self._clock.monotonic()
             sectors += length // SECTOR
             self._save(done, done.sectors_after, sectors)

@@ -18,7 +18,7 @@ class History:
 
     format: int = FORMAT
     volumes: Mapping[str, Record] = field(default_factory=dict)  # by identity
-    pvs: Mapping[str, PvRecord] = field(default_factory=dict)  # this installation's: by UID, or by name until seen
+    pvs: Mapping[str, PvRecord] = field(default_factory=dict)  # this installation's: by UID, or by stamp until seen
     pv_names: tuple[str, ...] = ()  # all of this node's, because no watch brings one that lacks the agent's label
     links: Mapping[str, str] = field(default_factory=dict)  # those that a deviceSelector made: host path to identity
     drives: Mapping[str, DriveRecord] = field(default_factory=dict)  # by the name of its LocalDrive
@@ -27,6 +27,10 @@ class History:
     installation: str = ""  # what this installation goes by on the LocalDrives that it writes
     boot_id: str = ""  # the node's, at the last pass
     searched: bool = False  # the first search of all PVs for this node's is done, or was not needed
+
+    def unseen_pvs(self) -> dict[str, PvRecord]:
+        """Those that the agent has set out to create, by the identity of their volume."""
+        return {record.identity: record for key, record in self.pvs.items() if key == record.stamp}
 
     def identity_of(self, pv: PersistentVolume) -> str:
         """The identity of the volume that the PV stands for. An old manifest can change its annotation."""

@@ -55,12 +55,8 @@ class _Records:
 
     def recognise(self, pv: PersistentVolume) -> PvRecord | None:
         """The PV's record, which is filed under its UID once the PV that the agent has created is first seen."""
-        if (record := self.pvs.get(pv.uid)) is None and (record := self.pvs.get(pv.name)):
-            stamp = tokens.stamp_on(pv)
-            lost_its_stamp = not stamp and pv.annotations.get(names.DISK) == record.identity  # as to a webhook
-            if stamp != record.stamp and not lost_its_stamp:
-                return None
-            self.pvs[pv.uid] = self.pvs.pop(pv.name)
+        if (record := self.pvs.get(pv.uid)) is None and (record := self._created_as(pv)):
+            self.pvs[pv.uid] = self.pvs.pop(record.stamp)
             if (volume := self.volumes.get(record.identity)) and (volume.pv_name, volume.pv_uid) == (pv.name, ""):
                 self.volumes[record.identity] = replace(volume, pv_uid=pv.uid)
         if record and not record.name:  # it is from an earlier format of the ledger
@@ -68,11 +64,20 @@ class _Records:
             record = self.pvs[pv.uid] = migrated
         return record
 
+    def _created_as(self, pv: PersistentVolume) -> PvRecord | None:
+        if stamp := tokens.stamp_on(pv):
+            return self.pvs.get(stamp)
+        named = (pv.name, pv.annotations.get(names.DISK))  # a webhook may have removed the stamp
+        return next(
+            (each for key, each in self.pvs.items() if key == each.stamp and (each.name, each.identity) == named), None
+        )
+
     def adopt(self, pv: PersistentVolume) -> PvRecord:
         """A PV that the ledger has forgotten may be back from a backup, so its volume does not simply follow it."""
         record = self.pvs[pv.uid] = tokens.adopted(pv, pv.annotations.get(names.DISK, ""))
-        if (volume := self.volumes.get(record.identity)) and volume.pv_uid == pv.uid:
-            self.volumes[record.identity] = replace(volume, pv_uid="")
+        if volume := self.volumes.get(record.identity):
+            record = self.pvs[pv.uid] = replace(record, spent=True)
+            self.volumes[record.identity] = replace(volume, pv_uid="") if volume.pv_uid == pv.uid else volume
         return record
 
     def take_in(self, pv: PersistentVolume, nonce: str, may_add_volume: bool) -> bool:
@@ -97,8 +102,8 @@ class _Records:
         present = {entry.volume.identity for entry in snapshot.entries if entry.volume}
         for key, record in list(self.pvs.items()):
             volume = self.volumes.get(record.identity)
-            is_awaited = (volume.pv_name, volume.pv_uid) == (key, "") if volume else record.identity in present
-            if key not in existing and not (key == record.name and is_awaited):
+            is_awaited = (volume.pv_name, volume.pv_uid) == (record.name, "") if volume else record.identity in present
+            if key not in existing and not (key == record.stamp and is_awaited):
                 del self.pvs[key]
 
 

@@ -210,12 +210,24 @@ def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef
         # Where any volume passes for a held PV's own, the ledger must know of the hold before a webhook can alter it.
         take_over = not (facts.overlaps or facts.settings.verify_disk_identity)
         return s.OtherVolumeAtPath(reason, facts.placeholder(claim), take_over)
-    if not claim.uid and not pv.deleting and facts.volume and facts.bound_sibling:
-        return s.OtherVolumeAtPath(Reason.IN_USE_UNDER_OTHER_PV, facts.placeholder(claim), take_over=True)
+    if not claim.uid and not pv.deleting and facts.volume and (taken := _taken_by_another_claim(facts, pv, claim)):
+        return taken
     if pv.deleting and pv.phase != "Bound":
         return _terminating(facts)
     sound = entry and record and facts.same_volume and not (facts.overlaps or facts.misplaced or entry.fault)
     return (_watch_replacement(facts, record, pv) if sound and record else None) or s.Bound()
+
+
+def _taken_by_another_claim(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation | None:
+    """For a PV that is set aside for one claim. A volume that is just back may have been on another node."""
+    if facts.bound_sibling:
+        return s.OtherVolumeAtPath(Reason.IN_USE_UNDER_OTHER_PV, facts.placeholder(claim), take_over=True)
+    if pv.health.code in (Health.MISSING, Health.DIFFERENT) and not eligibility.key_problem(facts):
+        if facts.fetched.other_pvs is None:
+            return s.Needs(Fact.OTHER_PVS)
+        if facts.fetched.other_pvs:
+            return s.OtherVolumeAtPath(Reason.DISK_OF_OTHER_PV, facts.placeholder(claim), take_over=True)
+    return None
 
 
 def _watch_replacement(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> s.Situation | None:
@@ -441,6 +453,10 @@ def _publish(
     policy = "Delete" if claim and claim.uid else facts.snapshot.classes[facts.entry.storage_class].policy
     policy = "Retain" if reason or (record and record.retain) else policy
     held = messages.held(reason, facts, name) if reason else ""
+    if reason is Reason.PV_DELETED_WITH_DATA and (
+        last_try := facts.snapshot.history.unseen_pvs().get(facts.volume.identity)
+    ):
+        held = (last_try.name == name and last_try.held) or held  # that PV never came to exist
     new_pv = tokens.for_new_pv(name, facts.volume.identity, claim, policy, held, facts.snapshot.nonce)
     return _Decision(Publish(name, claim, reason), record, new_pv)
 

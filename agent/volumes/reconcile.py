@@ -98,7 +98,7 @@ class Reconciler:
         """Has the next pass read each PV that the ledger knows and the watch does not bring."""
         history = self.ledger.history
         # The agent may have stopped between creating one of these and first seeing it.
-        unseen = [key for key, record in history.pvs.items() if key == record.name]
+        unseen = [record.name for record in history.unseen_pvs().values()]
         self.view.reread(
             [name for name in sorted({*history.pv_names, *unseen}) if name and not self.view.pvs.get(name)]
         )
@@ -213,6 +213,7 @@ def _changes_a_record(step: Step) -> bool:
 
 def _next_records(snapshot: Snapshot, steps: Sequence[Step]) -> tuple[dict[str, Record], dict[str, PvRecord]]:
     volumes, pvs = dict(snapshot.history.volumes), dict(snapshot.history.pvs)
+    unseen = snapshot.history.unseen_pvs()
     # A volume that has moved can have a step at each of its paths, and the one where it is now has the last word.
     for step in sorted(
         steps, key=lambda step: bool(step.facts.volume and step.facts.volume.identity == step.recorded_identity)
@@ -222,8 +223,12 @@ def _next_records(snapshot: Snapshot, steps: Sequence[Step]) -> tuple[dict[str, 
             volumes[step.recorded_identity] = step.record
         if facts.volume and not facts.overlaps and (record := volumes.get(facts.volume.identity)):
             volumes[facts.volume.identity] = records.seen(record, facts)
-        if step.pv_record:
-            pvs[facts.pv.uid if facts.pv else step.pv_record.name] = step.pv_record
+        if step.pv_record and facts.pv:
+            pvs[facts.pv.uid] = step.pv_record
+        elif step.pv_record:
+            if earlier := unseen.get(step.pv_record.identity):
+                pvs.pop(earlier.stamp, None)
+            pvs[step.pv_record.stamp] = step.pv_record
     return volumes, pvs
 
 

@@ -6,6 +6,7 @@ stamp and another claimRef or policy is a request. It is accepted once, and the 
 other stamp is from the past. Nothing here looks at a disk.
 """
 
+import re
 import uuid
 from dataclasses import replace
 from enum import Enum, auto
@@ -17,6 +18,7 @@ from common.contract.ownership import PROVISIONER
 from common.contract.volume import ClaimRef, PersistentVolume
 
 _RETAIN = "/Retain"
+_HAS_TOKEN = re.compile(r"[^/]*/[0-9a-f]{16}(/Retain)?")
 
 
 class Verdict(Enum):
@@ -86,7 +88,7 @@ def put_right(record: PvRecord, pv: PersistentVolume, claim: ClaimRef | None, he
 
 def for_new_pv(name: str, identity: str, claim: ClaimRef | None, policy: str, held: str, nonce: str) -> PvRecord:
     claim = claim if claim and claim.uid else None
-    stamp = _stamp(claim.uid if claim else "", claim is not None and policy == "Retain", nonce, name)
+    stamp = _stamp(claim.uid if claim else "", claim is not None and policy == "Retain", nonce, name, identity)
     return PvRecord(name=name, identity=identity, claim=claim, policy=policy, stamp=stamp, previous_stamp="", held=held)
 
 
@@ -103,7 +105,7 @@ def with_annotations(record: PvRecord, pv: PersistentVolume) -> PvRecord:
     if claim_of(pv) == record.claim:
         replaced = pv.health.message if pv.health.code == Health.REPLACED else ""
         record = replace(record, held=pv.held, replaced=replaced, original=pv.annotations.get(names.REPLACED_DISK, ""))
-    return replace(record, name=pv.name, spent=True)
+    return replace(record, name=pv.name, spent=not _HAS_TOKEN.fullmatch(record.stamp))
 
 
 def placeholder(last: ClaimRef | None, nonce: str, path: str) -> ClaimRef:

@@ -245,7 +245,7 @@ class Wipes:
         is_for_it = job.is_for(request.pv_uid, request.claim.uid) and not job.deleting
         if job.foreign and is_for_it and not job.finished:
             way_out = f"to begin sooner, run kubectl delete job -n {self._jobs.namespace} {job.name}"
-            return Condition(Status.WAITING, f"the wipe begins once the earlier {where} has ended; {way_out}")
+            return Condition(Status.WAITING, f"the wipe begins once the earlier one in {where} has ended; {way_out}")
         if job.foreign:
             lock.write_report(Report(""))
         report = lock.read_report(request.release)

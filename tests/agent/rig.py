@@ -49,6 +49,11 @@ def is_empty(path):
     return {entry.name for entry in path.iterdir()} <= {"lost+found"} if path.is_dir() else not any(path.read_bytes())
 
 
+def writes_to(device):
+    with open(f"/sys/block/{device.name}/stat") as stat:
+        return int(stat.read().split()[6])
+
+
 def alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"

@@ -122,7 +122,7 @@ def test_the_old_releases_jobs_are_waited_for_and_not_believed(server):
 
     server.start("new", useJobForCleaning=True)
     for state in ("running", "pending"):
-        server.wait(paths[state], lambda pv: "once the earlier Job" in pv.status.message, "waiting for its Job")
+        server.wait(paths[state], lambda pv: "once the earlier one in Job" in pv.status.message, "waiting for its Job")
         assert server.job(pvs[state])["metadata"]["uid"] == jobs[state]["metadata"]["uid"]
     server.pause.unlink()
     assert server.end_job(jobs["running"], running) == 0

@@ -350,11 +350,11 @@ def test_a_wipe_that_began_is_never_reported_as_not_started(rig, dirty, tmp_path
 
 
 def test_a_retry_that_falls_due_during_a_pass_gets_a_pass_of_its_own(cluster, refused, tmp_path):
-    wipes = Wipes(cluster.api, None, Operations(cluster.api.clock, 1), tmp_path, lambda: None)
+    wipes = Wipes(cluster.api, None, operations := Operations(cluster.api.clock, 1), tmp_path, lambda: None)
     wipes.ensure(replace(refused, kind="Filesystem"), None)
     until(lambda: list(wipes.collect()))
-    until(lambda: cluster.api.clock.monotonic() > wipes.all()[0].not_before)
-    assert (wipes.next_look(), wipes.next_look()) == (0, None)
+    until(lambda: cluster.api.clock.monotonic() > wipes.all()[0].operation.not_before)
+    assert (operations.next_retry(), operations.next_retry()) == (0, None)
 
 
 def test_memory_does_not_grow_with_the_number_of_files(disks, tmp_path, monkeypatch):

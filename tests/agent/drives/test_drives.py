@@ -11,7 +11,7 @@ from common.contract.drive import DRIVES
 from common.kube.resources import VOLUMES
 from lab.disks import Disks
 from lab.wait import stays, until
-from tests.agent.rig import CANARY, MIB, has_canary, is_empty, write_canary
+from tests.agent.rig import CANARY, MIB, has_canary, is_empty, write_canary, writes_to
 
 
 @pytest.fixture(autouse=True)
@@ -187,13 +187,13 @@ def test_an_old_manifest_never_erases_a_drive_that_went_back_into_service(rig):
 
     # The same, as a whole object that is applied while the agent is down.
     rig.agent.kill()
-    write_canary(device)
+    writes = writes_to(device)
     rig.cluster.delete(DRIVES, saved.name)
     body = {"apiVersion": DRIVES.api_version, "kind": DRIVES.kind, "metadata": {"name": saved.name}}
     rig.api.create(DRIVES, body | {"spec": saved.spec.encode()})
     rig.start()
     assert not rig.drive(device, "Retired").status.erasure
-    assert has_canary(device)
+    assert writes_to(device) == writes
 
 
 def test_an_erase_asks_the_server_and_not_the_ledger_alone(rig):

@@ -67,6 +67,7 @@ def test_a_denied_create_is_quoted_on_the_node_and_backs_off(rig, webhook):
 
 def test_a_pv_that_is_made_by_hand_while_creates_are_denied_stays_the_only_one(rig, webhook):
     webhook.deny("local PVs need a ticket", "CREATE")
+    rig.configure(unknownData="Publish")
     write_canary(path := rig.mount())
     rig.start(ready=False)
     until(lambda: len(webhook.requests) > 5)  # by then its first search is no longer recent

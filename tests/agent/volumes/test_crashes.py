@@ -52,6 +52,7 @@ def test_a_crash_during_a_wipe_leaks_and_loses_nothing(rig, kind):
 
 def test_a_crash_while_publishing_never_leaks_what_a_claim_wrote_unseen(rig):
     """After each crash, whatever is on offer is used and deleted before an agent runs again."""
+    rig.configure(unknownData="Publish")
     for step in itertools.count(1):
         armed = start_dying(rig, step)
         path, staging = rig.folder / f"d{step}", rig.disks.tmpfs(rig.host.folder / f"staging{step}")

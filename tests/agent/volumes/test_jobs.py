@@ -117,9 +117,10 @@ def test_a_failed_job_stays_and_shows_on_the_pv(rig, released):
 
 def test_no_job_is_made_for_a_device_that_is_in_use(rig, tmp_path):
     rig.configure(ON)
-    path = rig.link("a", device := rig.disks.filesystem())
+    path = rig.link("a", device := rig.disks.device())
     rig.start(env=ENV)
     used = rig.use(path)
+    subprocess.run(["mkfs.ext4", "-q", device], check=True)
     rig.disks.mount(device, tmp_path / "kubelet")
     rig.release(used)
     rig.says(path, "still mounted")

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from agent.destroy.checks import claims_are_gone
+from agent.destroy.live_check import no_claim_is_left
 from agent.model.wipe import Refused
 from common.contract import names
 from common.kube.resources import CLAIMS, VOLUMES
@@ -187,12 +187,12 @@ def test_a_pv_marked_released_while_its_claim_lives_is_not_wiped(rig):
     used = rig.use(path)
     request = wipe_request(pv_name=used.name, claim=used.claim)
     with pytest.raises(Refused, match="still exists"):
-        claims_are_gone(rig.api, request)
-    claims_are_gone(rig.api, wipe_request(pv_name="another-pv", claim=used.claim))
+        no_claim_is_left(rig.api, [request.claim], request.pv_name)
+    no_claim_is_left(rig.api, [used.claim], "another-pv")
     rig.release(used)
     until(lambda: not rig.api.get(CLAIMS, used.claim.name, used.claim.namespace))
     rig.cluster.add_claim(used.claim.name, "none")
-    claims_are_gone(rig.api, request)
+    no_claim_is_left(rig.api, [request.claim], request.pv_name)
 
 
 def test_a_removed_label_is_not_a_deletion(rig):

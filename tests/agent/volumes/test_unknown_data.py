@@ -10,7 +10,7 @@ from agent.model.pvs import upstream_name
 from common.contract import names
 from common.kube.resources import NODES
 from lab.wait import stays, until
-from tests.agent.rig import CANARY, MIB, has_canary, is_empty, relink, write_canary
+from tests.agent.rig import CANARY, MIB, has_canary, is_empty, relink, write_canary, writes_to
 
 LARGE = 256 << 30  # sparse, and too large to be read before a test looks
 
@@ -20,11 +20,6 @@ def write_at(device, offset, data=CANARY):
         file.seek(offset)
         file.write(data)
         os.fsync(file.fileno())
-
-
-def writes_to(device):
-    with open(f"/sys/block/{device.name}/stat") as stat:
-        return int(stat.read().split()[6])
 
 
 def used_filesystem(rig):
@@ -409,7 +404,7 @@ def test_a_disk_that_comes_back_is_not_wiped_while_the_node_that_it_visited_has_
         rig.start()
         rig.delete(bound)
         rig.release(bound)
-        rig.ledger_has('"wiping"')
+        rig.ledger_has('"pv_deleted":true')
         rig.agent.kill()
         link.unlink()
         rig.configure()
