@@ -1,7 +1,8 @@
 """The one runner of slow work: wipes, erases, and building, opening and removing pools.
 
-Each try runs on a thread of its own. This module gives all of them the same limit, back-off, time-out, progress and way
-to be stopped. A thread is not waited for after a crash. The ledger has its intent, and the next agent takes that up.
+Each try runs on a thread of its own. All share one limit and one back-off. Work that ticks its Control also shows its
+progress, can be stopped, and can have a time-out. The ledger has each intent, so the next agent takes up what a crash
+cut short.
 """
 
 import ctypes
@@ -129,7 +130,7 @@ class Operations:
 
     @property
     def queue_message(self) -> str:
-        return f"{self.limit} other wipes are running; see --max-concurrent-wipes"
+        return f"{self.limit} other wipes are running, counting erases and new pools; see --max-concurrent-wipes"
 
     def begin_pass(self) -> None:
         self._wait_until = self._clock.monotonic() + MOST_WAITING

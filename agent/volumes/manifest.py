@@ -70,7 +70,8 @@ def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_sav
     labels, annotations = _bookkeeping(step, pv)
     annotations[names.STATUS] = str(status) or None
     wanted = step.wanted
-    # A stamp goes onto the PV only after it is in the ledger, and only beside the claimRef and policy that it is for.
+    # A stamp goes onto the PV only beside the claimRef and policy that it is for. It waits until it is in the ledger,
+    # unless it comes with a hold, which is safe whatever the ledger has.
     if isinstance(action, Hold) or (ledger_saved and weigh(wanted, pv) is Verdict.AGREES):
         annotations |= _or_removed(_from_the_record(wanted))
 

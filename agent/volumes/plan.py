@@ -130,7 +130,7 @@ def _blank(facts: VolumeFacts, name: str) -> s.Situation:
 
 
 def _is_blank_but_claimed_elsewhere(facts: VolumeFacts) -> bool | s.Needs:
-    """A disk may be moved before its claim has written to it. offering.py asks the same about a device."""
+    """A disk may be moved before its claim has written to it. contents.py asks the same about a device."""
     volume, record = facts.volume, facts.record
     is_whole_disk = volume and volume.kind != BLOCK and volume.device and volume.root == "/"
     if not is_whole_disk or (record and record.origin is Origin.WIPED):
@@ -453,11 +453,10 @@ def _publish(
     policy = "Delete" if claim and claim.uid else facts.snapshot.classes[facts.entry.storage_class].policy
     policy = "Retain" if reason or (record and record.retain) else policy
     held = messages.held(reason, facts, name) if reason else ""
-    if reason is Reason.PV_DELETED_WITH_DATA and (
-        last_try := facts.snapshot.history.unseen_pvs().get(facts.volume.identity)
-    ):
-        held = (last_try.name == name and last_try.held) or held  # that PV never came to exist
     new_pv = tokens.for_new_pv(name, facts.volume.identity, claim, policy, held, facts.snapshot.nonce)
+    last_try = facts.snapshot.history.unseen_pvs().get(facts.volume.identity)
+    if last_try and (last_try.name, last_try.claim, last_try.policy) == (name, new_pv.claim, policy):
+        new_pv = last_try  # that create may yet land
     return _Decision(Publish(name, claim, reason), record, new_pv)
 
 

@@ -21,6 +21,7 @@ from agent.volumes.actions import Hold, Keep, Offer, Publish, Step, Withdraw
 from agent.volumes.counters import Counters
 from agent.volumes.events import Reporter, about
 from agent.volumes.facts import VolumeFacts
+from agent.volumes.tokens import without_token
 from agent.volumes.writer import Altered, Write, differences
 from common.contract import names
 from common.contract.conditions import Condition
@@ -55,7 +56,7 @@ class PvWrites:
     def create(self, step: Step, action: Publish, began: float) -> Write:
         body = manifest.new_pv(step, action)
         send = partial(self._create, step, action, body, began)
-        return Write(key=retry_key(CREATE, step.facts), content=json.dumps(body), send=send)
+        return Write(key=retry_key(CREATE, step.facts), content=_as_content(body), send=send)
 
     def patch(self, step: Step, action: Keep | Offer | Hold, patch: Json) -> Write:
         def send() -> None:
@@ -160,9 +161,17 @@ class PvWrites:
             self._reporter.stranded_files_moved(facts.path, target)
 
 
+def _as_content(body: Json) -> str:
+    """Without what is random, so that a write which someone keeps undoing counts as a repeat, and backs off."""
+    text, annotations = json.dumps(body), body.get("metadata", {}).get("annotations", {})
+    if stamp := annotations.get(names.LAST_CLAIM):
+        text = text.replace(stamp, without_token(stamp))
+    return text.replace(held_for, "") if (held_for := annotations.get(names.HELD_FOR)) else text
+
+
 def _to_existing(kind: str, facts: VolumeFacts, patch: Json, send: Callable[[], object], quiet: bool = False) -> Write:
     assert facts.pv
-    content = json.dumps([facts.pv.uid, patch])
+    content = facts.pv.uid + _as_content(patch)
     return Write(key=retry_key(kind, facts), content=content, send=send, subject=about(facts.pv), quiet=quiet)
 
 

@@ -181,7 +181,7 @@ class PvRecord:
     stamp: str = ""  # the annotation `last-claim`, which has the PV's token
     # The stamp that the PV has until it is given this one. None once it was seen with this stamp, claim and policy.
     previous_stamp: str | None = None
-    spent: bool = False  # the stamp was seen beside another claim or policy, or is not the agent's own
+    spent: bool = False  # the token is due to be replaced, as when it was seen beside another claim or policy
     version: int = 0  # the PV's resource version when this record last changed
     held: str = ""  # why the agent holds it
     replaced: str = ""  # why its claim's earlier data is gone

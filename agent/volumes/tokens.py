@@ -2,8 +2,9 @@
 
 Every PV carries a random token in its stamp, the annotation `last-claim`, and its record in the ledger has the same
 stamp with the PV's claimRef and reclaim policy. An operator's edit leaves the stamp alone, so a PV with the current
-stamp and another claimRef or policy is a request. It is accepted once, and the token is then replaced. A PV with any
-other stamp is from the past. Nothing here looks at a disk.
+stamp and another claimRef or policy is a request. It is accepted once, and the token is then replaced. Until the new one
+has been seen on the PV, the one before it still counts for changes that give nothing away. A PV with any other stamp is
+from the past. Nothing here looks at a disk.
 """
 
 import re
@@ -36,6 +37,8 @@ def weigh(record: PvRecord, pv: PersistentVolume) -> Verdict:
     if same_claim and pv.policy == record.policy:
         return Verdict.AGREES
     lifts_retain = record.policy == "Retain" and pv.policy != "Retain"
+    if not same_claim and pv.claim_uid and pv.claim_uid == claim_in(record.stamp) and pv.policy != "Retain":
+        return Verdict.FROM_THE_PAST  # a manifest with no stamp has undone the hand-over of this very claim's data
     if stamp == record.stamp and record.previous_stamp is None:
         if record.claim and record.claim.uid and pv.claim_uid and not same_claim:
             return Verdict.SWITCHES_CLAIM
@@ -104,6 +107,7 @@ def with_annotations(record: PvRecord, pv: PersistentVolume) -> PvRecord:
     """Takes in what only the PV has kept, as after a reinstall or from a version that stored less."""
     if claim_of(pv) == record.claim:
         replaced = pv.health.message if pv.health.code == Health.REPLACED else ""
+        record = replace(record, policy="Retain") if pv.held and not record.stamp else record  # format 1 kept no policy
         record = replace(record, held=pv.held, replaced=replaced, original=pv.annotations.get(names.REPLACED_DISK, ""))
     return replace(record, name=pv.name, spent=not _HAS_TOKEN.fullmatch(record.stamp))
 
@@ -120,6 +124,10 @@ def claim_of(pv: PersistentVolume) -> ClaimRef | None:
 
 def stamp_on(pv: PersistentVolume) -> str:
     return pv.annotations.get(names.LAST_CLAIM, "")
+
+
+def without_token(stamp: str) -> str:
+    return claim_in(stamp) + (_RETAIN if stamp.endswith(_RETAIN) else "")
 
 
 def claim_in(stamp: str) -> str:

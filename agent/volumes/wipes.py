@@ -213,11 +213,8 @@ class Wipes:
     def next_look(self) -> float | None:
         """In how many seconds the status of a wipe may have changed without a wake-up."""
         now = self._clock.monotonic()
-        in_between = (
-            wipe.running or (wipe.operation.not_before > now and not wipe.operation.error)
-            for wipe in self._wipes.values()
-        )
-        return QUIET_START if any(in_between) else None
+        soon = (wipe.running or now < wipe.operation.not_before < now + QUIET_START for wipe in self._wipes.values())
+        return QUIET_START if any(soon) else None
 
     def stop(self) -> None:
         """A Job goes on. An interrupted wipe is in the ledger, and the next agent starts it again."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from common.contract import names
 from common.kube.resources import VOLUMES
 from lab.wait import stays, until
 from tests.upgrade.server import has_secret
@@ -87,6 +88,9 @@ def test_with_the_copy_put_back_nothing_that_happened_since_leaks_or_is_lost(ser
     for pv in held:
         server.set_policy(pv, "Delete")
         server.renewed(Path(pv.path), pv)
+    for state in ("bound-since", "reused-since"):  # The old agent does not know their stamps.
+        server.set_policy(server.wait(paths[state], lambda pv: pv.held and pv.phase == "Bound", "held"), "Delete")
+        server.wait(paths[state], lambda pv: not pv.annotations[names.LAST_CLAIM].endswith("/Retain"), "let go")
     server.release(pvs["bound-since"])
     server.renewed(paths["bound-since"], pvs["bound-since"])
     server.offered(paths["wiped-since"])

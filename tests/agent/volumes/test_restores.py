@@ -443,3 +443,18 @@ def test_a_manifest_from_a_lifted_retain_does_not_lift_the_next_one(rig, saved):
     rig.api.patch(VOLUMES, used.name, manifest)
     rig.held(path)
     assert has_canary(path)
+
+
+def test_a_manifest_with_no_stamp_does_not_undo_a_hand_over(rig):
+    path = rig.mount()
+    rig.start()
+    used = rig.use(path)
+    saved = {"spec": manifest_of(rig, path)["spec"]}
+    retain(rig, used)
+    rig.release(used)
+    rig.wait(path, lambda pv: pv.released)
+    rig.patch(used, claimRef=None)
+    rig.wait(path, lambda pv: not pv.annotations[names.LAST_CLAIM].endswith("/Retain"))
+    rig.api.patch(VOLUMES, used.name, saved)
+    rig.held(path)
+    assert has_canary(path)
