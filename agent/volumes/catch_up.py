@@ -143,13 +143,15 @@ def _forget_absent(snapshot: Snapshot, known: dict[str, Record]) -> None:
     present = {entry.volume.identity for entry in snapshot.entries if entry.volume}
     slow_paths = {entry.host_path for entry in snapshot.entries if entry.pending}
     existing_pvs = {pv.uid for pv in snapshot.pvs}
+    withdrawn_pvs = {pv.uid for pv in snapshot.pvs if pv.deleting and pv.unclaimed}  # a finalizer may keep one for long
     for identity, record in list(known.items()):
-        if not isinstance(record.state, Clean) or identity in present or record.pv_uid in existing_pvs:
+        is_clean = isinstance(record.state, Clean) and record.pv_uid not in existing_pvs
+        if identity in present or not (is_clean or (record.pv_uid in withdrawn_pvs and record.holds is Contents.KEPT)):
             continue
         if record.path in slow_paths or posixpath.dirname(record.path) in snapshot.unlisted_folders:
             continue
         if record.claims or record.holds is Contents.KEPT:  # it was handed on with its data, and nobody took it
-            known[identity] = record.become(Used())
+            known[identity] = replace(record.become(Used()), pv_uid="")
         elif record.sample and record.sample.counter:  # only its sample tells a cleaner's leavings from new data
             known[identity] = record if record.origin is Origin.UNKNOWN else replace(record, origin=Origin.UNKNOWN)
         elif record.retain:

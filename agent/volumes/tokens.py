@@ -2,9 +2,9 @@
 
 Every PV carries a random token in its stamp, the annotation `last-claim`, and its record in the ledger has the same
 stamp with the PV's claimRef and reclaim policy. An operator's edit leaves the stamp alone, so a PV with the current
-stamp and another claimRef or policy is a request. It is accepted once, and the token is then replaced. Until the new one
-has been seen on the PV, the one before it still counts for changes that give nothing away. A PV with any other stamp is
-from the past. Nothing here looks at a disk.
+stamp and another claimRef or policy is a request. It is accepted once, and the token is then replaced. Until the new
+one has been seen on the PV, the one before it still counts for changes that give nothing away. A PV with any other
+stamp is from the past. Nothing here looks at a disk.
 """
 
 import re

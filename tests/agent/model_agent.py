@@ -417,6 +417,7 @@ class Agent:
         self.reconciler.record_wipes()
         if rescan:
             self.reconciler.resync()
+            self.reconciler.fetcher.forget_peers()
             self.scan = self.scanner.scan()
         try:
             scan = self.inventory.withhold(self.scan) if self.world.has_inventory else self.scan
