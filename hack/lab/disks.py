@@ -15,7 +15,7 @@ from typing import BinaryIO
 from lab.confine import is_confined
 
 MIB = 1 << 20
-_LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
+_LOOP_CTL_GET_FREE, _LOOP_CONFIGURE, _LOOP_SET_CAPACITY = 0x4C82, 0x4C0A, 0x4C07
 _LOOP_CONTROL, _FUSE = 237, 229
 _READ_ONLY, _AUTOCLEAR = 1, 4
 _REMOUNT, _BIND, _DETACH = 32, 4096, 2
@@ -38,6 +38,7 @@ class Disks:
         self.folder = folder
         self._libc = ctypes.CDLL(None, use_errno=True)
         self._undo = ExitStack()
+        self._images: dict[Path, Path] = {}
         folder.mkdir(parents=True, exist_ok=True)
 
     def device(self, size: int = 32 * MIB, folder: Path | None = None) -> Path:
@@ -46,7 +47,14 @@ class Disks:
         image.touch()
         os.truncate(image, size)
         self._undo.callback(image.unlink, missing_ok=True)
-        return self.attach(image)
+        self._images[device := self.attach(image)] = image
+        return device
+
+    def kill(self, device: Path) -> None:
+        """Its data is gone and its size is zero, as the kernel shows an NVMe drive that has died while in use."""
+        os.truncate(self._images[device], 0)
+        with device.open("rb") as opened:
+            fcntl.ioctl(opened, _LOOP_SET_CAPACITY)
 
     def attach(self, backing: Path, read_only: bool = False) -> Path:
         if not is_confined():

@@ -82,6 +82,9 @@ class Machine:
         self.run("ln", "-s", device, path)
         return device
 
+    def kill_drive(self, device: Path) -> None:
+        self._disks.kill(device)
+
     def power_off(self) -> None:
         """Ends all its processes at once and discards its disks. The Node object stays."""
         if self.running:

@@ -77,7 +77,7 @@ def test_both_programs_work_under_the_charts_permissions(plane, cluster, release
 
     ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
     api.request("patch", NODES, kubelet.node, subresource="status", body=ready)
-    dead = cluster.bind("dead", kubelet.volume_at(dying := disks.mount(disks.filesystem(), folder / "dying")))
+    dead = cluster.bind("dead", kubelet.volume_at(dying := disks.tmpfs(folder / "dying")))
     disks.unmount(dying)
 
     kubelet.configure(values | {"useJobForCleaning": True})

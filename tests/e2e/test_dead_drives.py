@@ -2,6 +2,8 @@
 
 import pytest
 
+from common.contract import names
+from common.kube.resources import VOLUMES
 from lab.commands import CommandFailed
 from lab.wait import until
 from tests.e2e.installation import PATIENCE
@@ -11,7 +13,7 @@ from tests.e2e.replica import Replica
 @pytest.mark.parametrize("by", ["the plugin", "the controller"])
 def test_the_replica_of_a_missing_drive_comes_back_on_a_spare(lab, chart, tenants, by):
     other, node = lab.nodes
-    node.add_filesystem(f"{chart.folder}/disk")
+    drive = node.add_filesystem(f"{chart.folder}/disk")
     cleanup = {"storageClassNames": [chart.name], "replaceDeadAfter": "3s", "replicas": 1}
     chart.install(cleanup=cleanup | {"enabled": by == "the controller"})
     (dead,) = chart.available()
@@ -23,8 +25,15 @@ def test_the_replica_of_a_missing_drive_comes_back_on_a_spare(lab, chart, tenant
         lab.kubectl(*replace)
 
     node.run("umount", "--lazy", dead.path)
+    until(
+        lambda: names.RECOVERABLE in lab.api.get(VOLUMES, dead.name)["metadata"]["annotations"], "the report", PATIENCE
+    )
+    with pytest.raises(CommandFailed, match="still attached"):
+        lab.kubectl(*replace)
+
+    node.kill_drive(drive)
     if by == "the plugin":
-        until(lambda: any(volume.health.code == "Missing" for volume in chart.volumes()), "the report", PATIENCE)
+        until(lambda: not any(names.RECOVERABLE in pv.annotations for pv in chart.volumes()), "its death", PATIENCE)
         lab.kubectl(*replace)
 
     assert replica.runs_on(other, spare) == ""
