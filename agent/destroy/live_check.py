@@ -12,6 +12,7 @@ from agent.cluster.view import live_claim, pvs_of_shared_volume
 from agent.model.pvs import describe_other_pv, keeps_data
 from agent.model.volume import Marks
 from agent.model.wipe import Refused, WipeRequest
+from common.contract import names
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
 from common.kube.resources import VOLUMES
@@ -30,6 +31,8 @@ def before_wipe(api: Api, request: WipeRequest) -> None:
             raise Refused(f"{request.pv_name} was not deleted after all")
     elif not (pv and request.allowed_by(pv) and posixpath.normpath(pv.path) == request.host_path):
         raise Refused(f"{request.pv_name} is no longer released with policy Delete")
+    elif names.NODE not in pv.labels:
+        raise Refused(f"{request.pv_name} has lost the agent's label, so a change to it would go unheard")
 
 
 def before_destroying(

@@ -25,22 +25,21 @@ The exceptions, which are limits in docs/safety.md:
 5. With verifyDiskIdentity: false, the released disk is whichever is at the path.
 6. A wipe that has begun goes on while the watch lags.
 7. The label of a PV that is already being deleted is never removed here: that looks the same as its end.
-
-8. Backups are taken, and restored or applied, while the agent is at rest. Until it is again, no claim binds. A manifest
-   with the PV's present stamp, or one that is applied and has none, is an operator's edit. A restore erases all trace
-   of a claim that the agent never saw, if its disk is away. A blank replacement has the policy that its PV shows.
+8. A backup is taken at any moment, but restored or applied while the agent is at rest. Until it is again, no claim
+   binds. A restore erases all trace of a claim that the agent never saw, if its disk is away. A blank replacement has
+   the policy that its PV shows.
 9. A webhook that denies, alters or holds up the agent's writes stays until the agent has had a few passes.
 
-Not modelled: shared disks, upstream's PVs, Jobs' pods, and config changes.
+Operators also cordon, retire and erase drives, and a disk may come back from another node with a claim there. Not
+modelled: pools, shared disks, upstream's PVs, Jobs' pods, and config changes.
 
-Beyond the seeds that run here, a rare history meets something that the oracle does not know:
+Beyond the seeds that run here, about one history in 500 ends in one of these:
 
-- A restore brings a claim back while its wiped disk is away, and its PV is forced away before the disk returns.
-- A new PV is unlabelled and its disk goes away, and the agent restarts before it has recorded that PV.
-- The ledger is lost after a restore has freed a PV, and before the agent has overruled that.
-- An operator hands one disk on under two PVs.
-- Two live claims refer to one PV, and the agent gives it back to the one from which a manifest took it.
-- The oracle keeps one policy for each path and claim, so it applies a Retain to every disk that has had both.
+- With unknownData: Publish, a disk has the data of another node's claim, and that node's PV is deleted (seeds 2054 and
+  2452). Or a claim wrote to a replacement, and its own disk has since come back (1164). The agent offers the disk.
+- With verifyDiskIdentity: false, an operator hands on a PV that does not yet name the disk now at its path (754).
+- An operator hands on a volume whose wipe has begun, deletes its PV with the policy Delete, and asks for an erase. The
+  oracle still counts the data as handed on (2212).
 """
 
 import json
@@ -81,6 +80,11 @@ def test_nothing_leaks_is_lost_or_stalls(run_model, first_seed):
 @pytest.mark.parametrize("seed", [4407, 7536])
 def test_a_pv_that_is_unlabelled_before_the_agent_saw_it_is_withdrawn_with_its_disk(run_model, seed):
     run = run_model(seed, 1)
+    assert run.returncode == 0, run.stderr
+
+
+def test_no_wipe_begins_under_a_pv_that_has_just_lost_its_label(run_model):
+    run = run_model(1390, 1)
     assert run.returncode == 0, run.stderr
 
 
