@@ -24,6 +24,7 @@ from agent.operations import Operations
 from agent.volumes.wipes import Wipes
 from common.contract import names
 from common.contract.volume import ClaimRef
+from common.kube.resources import VOLUMES
 from lab.wait import until
 from tests.agent.rig import MIB, has_canary, is_empty, wipe_request, write_canary
 
@@ -339,6 +340,7 @@ def test_a_wipe_that_began_is_never_reported_as_not_started(rig, dirty, tmp_path
     """The check after the cleaner fails in the same way as one before it."""
     path, claim = rig.link("a", dirty), ClaimRef("a", "b", "c")
     pv = rig.upstream_pv(rig.node, path, claimRef=claim.encode())
+    rig.api.patch(VOLUMES, pv.name, {"metadata": {"labels": {names.NODE: rig.node}}})
     swap = ("ln", "-sfn", str(rig.disks.device()), str(path))
     place = {"folder": str(rig.folder), "path": str(path), "host_path": str(path)}
     request = wipe_request(pv_name=pv.name, pv_uid=pv.uid, identity=identity(path), kind="Block", command=swap, **place)
