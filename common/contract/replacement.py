@@ -34,6 +34,11 @@ def is_dead(volume: PersistentVolume) -> bool:
     return is_reported_dead(volume.labels, volume.annotations)
 
 
+def is_out_of_order(volume: PersistentVolume) -> bool:
+    """It is dead, or its data may be whole but the agent may never be able to wipe it."""
+    return volume.health.code in DEAD and names.SHARED_DISK not in volume.labels
+
+
 def is_reported_dead(labels: Mapping[str, str], annotations: Mapping[str, str]) -> bool:
     """Whether the PV's data cannot be read. The report on a shared disk tells only how one of its nodes sees it."""
     health = Condition.parse(annotations.get(names.HEALTH, ""))

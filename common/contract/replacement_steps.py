@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from common.contract.pod import Pod
-from common.contract.replacement import Workload, is_dead
+from common.contract.replacement import Workload, is_dead, is_out_of_order
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
 from common.kube.errors import Conflict, NotFound
@@ -48,7 +48,7 @@ class Replacement:
     volume: str
     on_pod_deleted: Callable[[Pod], None]
     on_volume_deleted: Callable[[PersistentVolume], None]
-    forced: bool = False  # The pods go even if the volume is sound.
+    forced: bool = False  # The pods go even if the volume is sound, and the PV even if its data may be whole.
     _gone_at: float | None = field(default=None, init=False)
     _stuck: set[str] | None = field(default=None, init=False)  # The pods that replace these UIDs are spared.
 
@@ -100,7 +100,7 @@ class Replacement:
         """The agent's ledger remembers the data, so a drive that comes back is wiped or held, and never offered."""
         if not volume:
             return Progress.VOLUME_GONE
-        if volume.policy != "Delete" or not is_dead(volume):
+        if volume.policy != "Delete" or not (is_out_of_order(volume) if self.forced else is_dead(volume)):
             return Progress.VOLUME_LEFT
         if volume.released and not volume.deleting:
             with suppress(NotFound, Conflict):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from common.contract import names
 from common.contract.cleanup import APPROVED
 from common.contract.conditions import CleanupStatus, Condition, Health, Status
-from common.contract.replacement import REPLACEMENT_STATUS, is_dead
+from common.contract.replacement import REPLACEMENT_STATUS, is_dead, is_out_of_order
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume, State
 from kubectl_localpv.classify import drive, duplicates, rejections
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
@@ -122,7 +122,7 @@ def _health(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | 
         force = [] if is_dead(volume) else ["--force"]
         replace = kubectl("localpv", "replace", f"pvc/{claim.name}", "-n", claim.namespace, *force)
         remedies.append(("Or give up its data, so that its pod starts afresh on another volume", replace))
-    elif volume.released and is_dead(volume) and not volume.deleting:
+    elif volume.released and is_out_of_order(volume) and not volume.deleting:
         remedies.append(("Or, if the disk is gone for good", kubectl("delete", "pv", volume.name)))
     message = f"{volume.name} is {volume.path} on {node}: {health.message}"
     if why := volume.annotations.get(names.RECOVERABLE):

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from common.contract.objects import Claim
-from common.contract.replacement import is_dead, recovered_too_late
+from common.contract.replacement import is_dead, is_out_of_order, recovered_too_late
 from common.contract.replacement_steps import Progress, Replacement, read_workload
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
@@ -87,7 +87,7 @@ def _describe(session: Session, case: Case) -> None:
     if volume.policy != "Delete":
         terminal.say(f"  The claim is deleted. The PV stays with its data, because its policy is {volume.policy}.")
     else:
-        fate = "and so is the PV" if is_dead(volume) else "and the volume is wiped"
+        fate = "and so is the PV" if is_out_of_order(volume) else "and the volume is wiped"
         terminal.say(f"  The claim is deleted, {fate}. All of its data is lost.")
     if workload.pods:
         terminal.say(f"  These pods are deleted: {', '.join(pod.name for pod in workload.pods)}.")
@@ -101,7 +101,9 @@ def _check_permissions(api: Api, case: Case) -> None:
     """A claim's deletion cannot be undone, so dry runs show beforehand that the other steps will be allowed."""
     targets = [(CLAIMS, case.claim.name, case.claim.namespace)]
     targets += [(PODS, pod.name, case.claim.namespace) for pod in case.workload.pods]
-    targets += [(VOLUMES, case.volume.name, "")] if is_dead(case.volume) and case.volume.policy == "Delete" else []
+    targets += (
+        [(VOLUMES, case.volume.name, "")] if is_out_of_order(case.volume) and case.volume.policy == "Delete" else []
+    )
     for resource, name, namespace in targets:
         with suppress(NotFound):
             api.request("delete", resource, name, namespace, body={"dryRun": ["All"]})

@@ -60,6 +60,7 @@ def test_replace_a_drive(lab, cluster, chart, tenants, follow, tmp_path):
     (row,) = [line for line in page.step(1).splitlines() if line.startswith(name)]
     assert {str(device), "Failing", failing.name} <= set(row.split())
     assert f"{chart.name}/{replica.claim}" in page.step(2)
+    page.left[3] = f"{page.left[3].rstrip()} --force"  # as the page says, since the drive can still be read
     page.step(3)
     assert replica.runs_on(other, spare) == ""
     page.step(4, node)

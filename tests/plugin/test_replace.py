@@ -72,12 +72,14 @@ def test_warnings_retain_force_and_bad_input(sandbox):
     sandbox.lease(silent, renewed=datetime(2020, 1, 1, tzinfo=UTC))
     retained = sandbox.bound(node, "retained", notes=DEAD, persistentVolumeReclaimPolicy="Retain")
     stale, sound = sandbox.bound(silent, "stale", notes=DEAD), sandbox.bound(node, "sound")
+    aborted = sandbox.bound(node, "aborted", notes={names.HEALTH: "Failing: it aborted", names.RECOVERABLE: "it reads"})
     sandbox.claim("pending")
     sandbox.pod("bare", "retained")
     sandbox.start_pods()
     until(lambda: sandbox.api.get(PODS, "bare", sandbox.name)["status"]["phase"] == "Running")
     for name, words in (
         ("pvc/stale", "no live agent"),
+        ("pvc/aborted", "may be whole"),
         ("pvc/pending", "not bound"),
         ("pvc/absent", "there is no claim"),
         (f"pv/{stale}", "is not pvc/NAME"),
@@ -90,10 +92,11 @@ def test_warnings_retain_force_and_bad_input(sandbox):
     assert "no controller: bare" in done.err
     assert "is wiped" in sandbox.run("replace", "pvc/sound", "--yes", "--force").ok
     assert sandbox.run("replace", "pvc/stale", "--yes", "--force").ok
+    assert "so is the PV" in sandbox.run("replace", "pvc/aborted", "--yes", "--force").ok
 
     assert [claim["metadata"]["name"] for claim in sandbox.api.items(CLAIMS, sandbox.name)] == ["pending"]
     assert [sandbox.cluster.volume(name).deleting for name in (retained, sound)] == [False, False]
-    assert sandbox.cluster.volume(stale) is None
+    assert sandbox.cluster.volume(stale) is None and sandbox.cluster.volume(aborted) is None
 
 
 def test_running_it_again_finishes_after_each_step(sandbox, proxy):
