@@ -20,7 +20,10 @@ from common.kube.api import Api
 from common.kube.errors import ApiError
 from common.runtime.tasks import Late, Tasks
 
-GOOD_FOR = 30.0  # how long a volume's facts are kept while it waits for another one
+# How long a late answer, and a volume's facts while it waits for another one, are kept for the next pass. That is due
+# at once. But a wipe needs several answers in turn, and would never begin if each expired during one slow pass.
+GOOD_FOR = 120.0
+PEERS_GOOD_FOR = 30.0
 GOOD_AFTER_DECIDING = 5.0
 SEARCH_GOOD_FOR = 5.0
 SHARED_GRACE = 60.0  # how long a shared volume is left to the node that last had it, once that has no PV for it
@@ -113,7 +116,7 @@ class Fetcher:
         if (before := self._kept.get(key)) and before.fetched == fetched:
             return
         if _still_waits(step):
-            self._kept[key] = _Kept(fetched, now + GOOD_FOR)
+            self._kept[key] = _Kept(fetched, now + (GOOD_FOR if fetched.peers is None else PEERS_GOOD_FOR))
         elif before:
             self._kept[key] = _Kept(fetched, now + GOOD_AFTER_DECIDING)
 
@@ -141,7 +144,8 @@ class Fetcher:
             elif fact is Fact.SEARCHED and self._was_searched_for(facts):
                 answers[index] = True
             elif self._retries.due(retry_key(FETCH, facts)):
-                task_of[index] = _SEARCH if fact is Fact.SEARCHED else (_key(facts), fact)
+                next_search = (_SEARCH, self._last_finished_search)  # so that no earlier one's late answer is taken
+                task_of[index] = next_search if fact is Fact.SEARCHED else (_key(facts), fact)
                 calls[task_of[index]] = partial(self._ask_server, facts, fact)
         results = self._tasks.run(calls)
         for index, task in task_of.items():

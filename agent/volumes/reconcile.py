@@ -25,7 +25,7 @@ from agent.volumes.catch_up import catch_up
 from agent.volumes.counters import Counters
 from agent.volumes.events import Reporter
 from agent.volumes.facts import Snapshot
-from agent.volumes.fetch import Fetcher
+from agent.volumes.fetch import GOOD_FOR, Fetcher
 from agent.volumes.health import health
 from agent.volumes.jobs import Jobs
 from agent.volumes.pairing import identified, pair
@@ -296,7 +296,9 @@ def build_reconciler(
         view=view,
         scanner=scanner,
         at_rest=AtRest(),
-        fetcher=Fetcher(api, view, scanner, other_pvs, new_tasks(api.clock, wake, (ApiError,), good_for=5), retries),
+        fetcher=Fetcher(
+            api, view, scanner, other_pvs, new_tasks(api.clock, wake, (ApiError,), good_for=GOOD_FOR), retries
+        ),
         applier=Applier(writer, PvWrites(api, view, reporter, counters), retries, wipes, reporter),
         writer=writer,
         retries=retries,

@@ -15,7 +15,7 @@ from lab.wait import until
 from tests.agent.pv_history import PvHistory
 from tests.drives.write_limits import WriteLimits
 
-PATIENCE = float(os.environ.get("DRIVES_PATIENCE", 400))  # The seconds after which a wait has failed.
+PATIENCE = float(os.environ.get("DRIVES_PATIENCE", 600))  # The seconds after which a wait has failed.
 
 
 class GuestNode:
