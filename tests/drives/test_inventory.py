@@ -125,6 +125,7 @@ def test_an_nvme_namespace_is_formatted_and_its_neighbour_is_kept(case):
 @pytest.mark.parametrize("served", [(1,), (1, 2)], ids=["one", "both"])
 def test_only_the_agents_own_partitions_are_erased(case, served):
     drive = case.plug("scsi")
+    case.settings["unknownData"] = "Publish"
     case.boot()
     case.run(f"printf 'label: gpt\\n2048,4096\\n6144,8192\\n' | sfdisk -q --lock {drive.path}")
     for number in (1, 2):

@@ -53,6 +53,7 @@ def test_publishing(case, kind, writes, fate):
     """The device is blank. The mount has an operator's file, and so is published in two steps."""
     _, path = volume(case, kind)
     if kind == "mount":
+        case.settings["unknownData"] = "Publish"
         case.write(path, "from-the-operator")
     allow(case, writes)
     case.start_agent()
