@@ -134,7 +134,7 @@ def test_a_luks_volume_that_is_opened_under_another_name_is_the_same_volume(case
     disk = case.plug("scsi", size=case.size + 2 * MIB)
     case.boot()
     device = layers.encrypted(case, disk.path)
-    case.run(f"head -c $(blockdev --getsize64 {device}) /dev/zero | dd of={device} bs=1M conv=fsync status=none")
+    case.run(f"dd if=/dev/zero of={device} bs=1M count={case.size // MIB} conv=fsync status=none")
     pv = used_until_a_reboot(case, case.link(device))
     case.boot()
     case.link(layers.unlocked(case, disk.path, f"{case.word}-renamed"))
