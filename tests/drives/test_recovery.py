@@ -189,12 +189,13 @@ def test_a_pool_follows_its_class_to_another_folder_once_its_slices_are_free(cas
 
 
 def test_zeroing_a_new_pool_heeds_the_wipe_rate(case):
+    case.size += 700 * MIB
     (drive,) = drives(case, 1, slices=1)
-    case.settings["wipeRate"] = "4Ki"
-    drive.medium.write(2 * MIB, b"an-earlier-owners" * MIB)
+    case.settings["wipeRate"] = "1M"  # at which the zeroes take 12 minutes to reach the data
+    drive.medium.write(700 * MIB, data := b"an-earlier-owners")
     case.boot()
     start(case)
     listed(case, drive, lambda status: "being prepared" in status.reason and "% done" in status.reason)
     case.settle()
-    assert b"an-earlier-owners" in raw(drive)
+    assert drive.medium.read(700 * MIB, len(data)) == data
     assert not case.history()
