@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import zlib
 
 from common.kube.resources import VOLUMES
 from lab.guest.drives import Nvme, Scsi, Virtio
@@ -35,6 +36,8 @@ class Case:
         self.folder = self.settings["hostDir"]
         self.error = None
         self._number = number
+        # Files share a control plane, where a drive with the marks of another node's PV counts as that PV's disk.
+        self._batch = zlib.crc32(node.name.encode()) & 0xFFFF
         self._counter = itertools.count(1)
 
     # The steps that all tests of a file take together. Each test starts with the guest off.
@@ -57,10 +60,10 @@ class Case:
     # Drives.
 
     def serial(self):
-        return f"S{self._number}X{next(self._counter)}X"
+        return f"S{self._batch:04X}N{self._number}X{next(self._counter)}X"
 
     def world_wide_name(self):
-        return 0x5000C500_00000000 + (self._number << 16) + next(self._counter)
+        return 0x5000C500_00000000 + (self._batch << 24) + (self._number << 16) + next(self._counter)
 
     def plug(self, kind, size=0, **fields):
         """A "virtio", "scsi" or "nvme" drive. Unless `fields` say otherwise it has a serial, and if SCSI a WWN."""
