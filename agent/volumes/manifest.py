@@ -8,7 +8,7 @@ from agent.model.pvs import mark_label, shared_disk_label
 from agent.model.volume import BLOCK, capacity
 from agent.volumes.actions import Hold, Keep, Offer, Publish, Step
 from agent.volumes.facts import VolumeFacts
-from agent.volumes.health import health, why_recoverable
+from agent.volumes.health import health, is_blank_after_reboot, why_recoverable
 from agent.volumes.record import PvRecord
 from agent.volumes.spec import annotations_for, follow_class, immutable_fields, spec_hash
 from agent.volumes.tokens import Verdict, weigh
@@ -120,7 +120,9 @@ def _bookkeeping(step: Step, pv: PersistentVolume) -> tuple[Changes, Changes]:
         described = _or_removed(_volume_annotations(facts))
         is_described = pv.annotations.get(names.DISK) == facts.volume.identity
         annotations |= {names.MARKS: described[names.MARKS]} if is_described else described
-        if pv.phase == "Bound" and facts.entry and facts.entry.looks_blank is not None:
+        # After a reinstall, this annotation is the only sign of a loss until the ledger has recorded that.
+        loss_is_unrecorded = is_blank_after_reboot(facts, pv) and not step.wanted.replaced
+        if pv.phase == "Bound" and facts.entry and facts.entry.looks_blank is not None and not loss_is_unrecorded:
             annotations[names.DATA_SEEN] = None if facts.entry.looks_blank else facts.snapshot.boot_id
     # A PV with two disks has no label for either, so that a search for each of them finds it by its annotations.
     identity = step.wanted.identity
