@@ -4,10 +4,13 @@ A weak identity repeats across nodes, so it is never looked for. Serials and fil
 virtual machines. One of those counts only while no other node shows that it has such a disk of its own.
 """
 
+import math
 import os
 import posixpath
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from datetime import datetime, timedelta
+from functools import partial
+from typing import NamedTuple
 
 from agent.cluster.view import UNLABELLED
 from agent.model.marks import is_worldwide, lasting
@@ -18,9 +21,13 @@ from common.contract.objects import Node
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.election import LeaseSettings
+from common.kube.errors import ApiError
 from common.kube.resources import LEASES, NODES, VOLUMES
+from common.runtime.clock import Clock
 from common.runtime.flags import is_object_name
+from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
+ASK_AGAIN_AFTER = 5.0
 # A PV that stands for a replacement, or that its agent has yet to label, is told by its annotations alone.
 _WITHOUT_DISK_LABEL = f"{names.NODE},!{names.DISK}"
 
@@ -99,3 +106,42 @@ class OtherPvs:
 def _leads_to_any(path: str, paths: Collection[str]) -> bool:
     """A hand-made PV may name a device by any of its links under /dev, which the agent shares with the node."""
     return posixpath.normpath(path) in paths or (path.startswith("/dev/") and os.path.realpath(path) in paths)
+
+
+class _Answer(NamedTuple):
+    pvs: list[PersistentVolume] | str | None
+    good_until: float
+
+
+_UNASKED = _Answer(None, 0)
+
+
+class PvsElsewhere:
+    """Finds other nodes' PVs for the drives that are being retired.
+
+    A search is costly, so there is one for each request to retire. The PVs that it finds are then read again by name.
+    """
+
+    def __init__(self, other_pvs: OtherPvs, clock: Clock, wake: Callable[[], None]) -> None:
+        self._other_pvs = other_pvs
+        self._clock = clock
+        self._tasks: Tasks[Hashable, list[PersistentVolume]] = Tasks(clock, wake, (ApiError,), good_for=OUTLASTS_A_PASS)
+        self._answers: dict[Hashable, _Answer] = {}
+
+    def find(self, requests: Mapping[Hashable, Marks]) -> dict[Hashable, list[PersistentVolume] | str | None]:
+        """An answer is None until the server has given it, and a string if the server gave an error."""
+        now = self._clock.monotonic()
+        answers = self._answers = {key: self._answers.get(key, _UNASKED) for key in requests}
+        due = [key for key, answer in answers.items() if answer.good_until <= now]
+        results = self._tasks.run({key: partial(self._ask, requests[key], answers[key].pvs) for key in due})
+        for key, result in results.items():
+            if isinstance(result, list):
+                answers[key] = _Answer(result, now + ASK_AGAIN_AFTER if result else math.inf)
+            elif not isinstance(result, Late):
+                answers[key] = _Answer(f"cannot ask whether another node uses it: {result}", now + ASK_AGAIN_AFTER)
+        return {key: answer.pvs for key, answer in answers.items()}
+
+    def _ask(self, marks: Marks, earlier: object) -> list[PersistentVolume]:
+        still_there = self._other_pvs.as_they_are_now(earlier) if isinstance(earlier, list) else []
+        found = still_there or self._other_pvs.search(marks)
+        return [pv for pv in found if not self._other_pvs.is_on_this_node(pv)]

@@ -1,18 +1,16 @@
 """The drives' part of a pass: `withhold` comes before the volumes are planned, and `follow` after."""
 
-import math
 import os
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
 
 import structlog
 
-from agent.cluster.other_pvs import OtherPvs
+from agent.cluster.other_pvs import OtherPvs, PvsElsewhere
 from agent.cluster.view import ClusterView
 from agent.drives import usage
 from agent.drives.erases import Erases
+from agent.drives.health_logs import HealthLogs
 from agent.drives.objects import LocalDrives, Wanted
 from agent.drives.plan import (
     DriveFacts,
@@ -26,13 +24,12 @@ from agent.drives.plan import (
     plan_drive,
     take_in,
 )
-from agent.drives.record import AttachedDrive, DriveRecord, EraseProgress, HealthLog
+from agent.drives.record import AttachedDrive, DriveRecord, EraseProgress
 from agent.drives.selector import Verdict
 from agent.drives.usage import described, name_drives, renamed, stand_ins
 from agent.host.devices import DriveReader
 from agent.host.scan import Scan
 from agent.ledger.file import Ledger
-from agent.model.volume import Marks
 from agent.operations import Operations
 from agent.volumes.actions import Step
 from agent.volumes.events import Reporter
@@ -40,16 +37,12 @@ from common.contract.conditions import Condition
 from common.contract.drive import DriveHealth, DriveState, DriveStatus, LocalDrive
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
-from common.kube.errors import ApiError
-from common.runtime.clock import Clock
-from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 log = structlog.get_logger()
 
 # `follow` goes over every drive. However many passes there are, it waits this long, or that long for each drive.
 PACE, PACE_PER_DRIVE = 0.5, 0.02
 _WITH_HEALTH_LOG = ("nvme", "scsi")
-ASK_AGAIN_AFTER = 5.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -323,67 +316,3 @@ def _as_missing(found: LocalDrive) -> DriveStatus | None:
         status = replace(status, state=DriveState.MISSING, reason=way_out)
     health = Condition(DriveHealth.UNKNOWN, "it is not attached")
     return replace(status, health=health, volumes=(), claims=(), observed_generation=found.generation)
-
-
-class HealthLogs:
-    def __init__(self, clock: Clock, period: float, wake: Callable[[], None]) -> None:
-        self.latest: Mapping[str, HealthLog] = {}  # by the drive's name. It is replaced only when a log has changed
-        self._clock = clock
-        self._period = period
-        self._tasks: Tasks[str, HealthLog | None] = Tasks(clock, wake, good_for=period)
-        self._asked: dict[str, float] = {}
-
-    def refresh(self, drives: Mapping[str, AttachedDrive]) -> None:
-        """A drive that does not answer, or is asleep, keeps its last log."""
-        now = self._clock.monotonic()
-        self._asked = {name: at for name, at in self._asked.items() if name in drives and now - at < self._period}
-        due = {name: partial(_read, drive) for name, drive in drives.items() if name not in self._asked}
-        logs = {name: log for name, log in self.latest.items() if name in drives}
-        for name, result in self._tasks.run(due).items():
-            if not isinstance(result, Late):
-                self._asked[name] = now
-            if isinstance(result, HealthLog):
-                logs[name] = result
-        self.latest = logs if logs != self.latest else self.latest
-
-
-def _read(drive: AttachedDrive) -> HealthLog | None:
-    from agent.host.smart import read_health_log  # a node with only virtual drives never loads it
-
-    return read_health_log(drive)
-
-
-class _Answer(NamedTuple):
-    pvs: list[PersistentVolume] | str | None
-    good_until: float
-
-
-_UNASKED = _Answer(None, 0)
-
-
-class PvsElsewhere:
-    """A search is dear, so there is one for each request. The PVs that it finds are then only read again by name."""
-
-    def __init__(self, other_pvs: OtherPvs, clock: Clock, wake: Callable[[], None]) -> None:
-        self._other_pvs = other_pvs
-        self._clock = clock
-        self._tasks: Tasks[Hashable, list[PersistentVolume]] = Tasks(clock, wake, (ApiError,), good_for=OUTLASTS_A_PASS)
-        self._answers: dict[Hashable, _Answer] = {}
-
-    def find(self, requests: Mapping[Hashable, Marks]) -> dict[Hashable, list[PersistentVolume] | str | None]:
-        """An answer is None until the server has given it, and a string if the server gave an error."""
-        now = self._clock.monotonic()
-        answers = self._answers = {key: self._answers.get(key, _UNASKED) for key in requests}
-        due = [key for key, answer in answers.items() if answer.good_until <= now]
-        results = self._tasks.run({key: partial(self._ask, requests[key], answers[key].pvs) for key in due})
-        for key, result in results.items():
-            if isinstance(result, list):
-                answers[key] = _Answer(result, now + ASK_AGAIN_AFTER if result else math.inf)
-            elif not isinstance(result, Late):
-                answers[key] = _Answer(f"cannot ask whether another node uses it: {result}", now + ASK_AGAIN_AFTER)
-        return {key: answer.pvs for key, answer in answers.items()}
-
-    def _ask(self, marks: Marks, earlier: object) -> list[PersistentVolume]:
-        still_there = self._other_pvs.as_they_are_now(earlier) if isinstance(earlier, list) else []
-        found = still_there or self._other_pvs.search(marks)
-        return [pv for pv in found if not self._other_pvs.is_on_this_node(pv)]

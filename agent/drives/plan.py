@@ -7,7 +7,7 @@ that object, which is the one with PVs on the drive; its health; and its state, 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from agent.drives.record import WHOLE, AttachedDrive, DriveRecord, EraseProgress, EraseRequest, HealthLog
+from agent.drives.record import WHOLE, WORN_AT, AttachedDrive, DriveRecord, EraseProgress, EraseRequest, HealthLog
 from agent.drives.usage import Usage
 from agent.model.marks import as_mark
 from agent.model.pvs import describe_other_pv, mark_label, stands_for_any
@@ -19,7 +19,6 @@ from common.contract.conditions import Condition, Health
 from common.contract.drive import DriveHealth, DriveSpec, DriveState, DriveStatus, LocalDrive
 from common.contract.volume import PersistentVolume
 
-WORN_AT = 80  # per cent of its rated endurance
 _NEW_MEDIA_ERRORS = "it has new media errors (to accept them, cordon and uncordon it)"
 MOST_NAMED = 5  # of the things that a drive waits for
 
@@ -97,7 +96,7 @@ def judged(record: DriveRecord, log: HealthLog) -> DriveRecord:
         health = Condition(DriveHealth.FAILING, ", and ".join(problems))
     elif log.hot:
         health = Condition(DriveHealth.HOT, "its temperature is outside its limits; check its cooling")
-    elif log.worn_out or (log.endurance_used or 0) >= WORN_AT:
+    elif (log.endurance_used or 0) >= WORN_AT:
         health = Condition(DriveHealth.WORN, "most or all of its rated endurance is used; plan to replace it")
     else:
         health = Condition(DriveHealth.HEALTHY)

@@ -9,6 +9,7 @@ from common.contract.drive import DriveSpec, Erasure
 from common.contract.volume import ClaimRef
 
 WHOLE = 0  # a part of a drive goes by its first sector, and no partition starts here
+WORN_AT = 80  # per cent of a drive's rated endurance
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,6 +19,11 @@ class Drive:
     vendor: str = ""
     serial: str = ""
     rotational: bool | None = None
+
+    @property
+    def is_hard_disk(self) -> bool:
+        """Virtual drives of other kinds often claim to rotate, but are quick to read and never spin down."""
+        return self.kind == "scsi" and bool(self.rotational)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,7 +94,6 @@ class HealthLog:
     warnings: tuple[str, ...] = ()  # its own reasons to expect a failure
     unanswered: str = ""  # set if asking for the log timed out
     hot: bool = False  # its temperature is outside its limits, which passes and destroys nothing
-    worn_out: bool = False
     temperature: int | None = None  # in degrees Celsius
     spare: int | None = None  # in per cent, as is the next
     endurance_used: int | None = None

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.destroy.erase import erase_by_command
+from agent.drives.health_logs import from_nvme, from_smartctl
 from agent.drives.plan import DriveFacts, judged, plan_drive, take_in
 from agent.drives.record import WHOLE, AttachedDrive, Drive, DriveRecord, HealthLog
 from agent.drives.usage import Usage, described, name_drives
 from agent.host.nvme import Rejected
-from agent.host.smart import from_nvme, from_smartctl
 from agent.model.wipe import Stopped, WipeError
 from common.contract.drive import DriveSpec, DriveStatus, LocalDrive, readable_size
 from common.runtime.flags import is_object_name
@@ -28,11 +28,13 @@ def health_page(critical=0, spare=100, threshold=10, used=0, errors=0):
         ({}, "Healthy"),
         ({"used": 79}, "Healthy"),
         ({"used": 80}, "Worn"),
-        ({"critical": 0x04}, "Worn"),
+        ({"critical": 0x04}, "Failing"),
+        ({"critical": 0x04, "used": 79}, "Failing"),
+        ({"critical": 0x04, "used": 100}, "Worn"),
         ({"spare": 10}, "Healthy"),
         ({"spare": 9}, "Failing"),
         ({"spare": 0, "threshold": 0}, "Healthy"),
-        *(({"critical": 0x04 | bit}, "Failing") for bit in (0x01, 0x08, 0x10, 0x20)),
+        *(({"critical": 0x04 | bit, "used": 100}, "Failing") for bit in (0x01, 0x08, 0x10, 0x20)),
         ({"critical": 0x02}, "Hot"),
         ({"critical": 0x02 | 0x08}, "Failing"),
     ],
@@ -59,8 +61,62 @@ def test_only_new_media_errors_count_until_the_drive_is_put_back_into_service():
     assert after(record, 9).health.code == "Failing"
 
 
+def attribute(number, name, value=100, raw=0, threshold=0):
+    return {"id": number, "name": name, "value": value, "thresh": threshold, "raw": {"value": raw}}
+
+
+def sata_log(*attributes, endurance_statistic=None):
+    report = {"smart_status": {"passed": True}, "ata_smart_attributes": {"table": attributes}}
+    if endurance_statistic:
+        other_page = {"number": 1, "table": [{"offset": 8, "value": 99}]}
+        ssd_page = {"number": 7, "table": [{"offset": 8} | endurance_statistic]}
+        report["ata_device_statistics"] = {"pages": [other_page, ssd_page]}
+    return from_smartctl(report)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "statistic", "used"),
+    [
+        ([], {"value": 91}, 91),
+        ([attribute(177, "Wear_Leveling_Count", 9)], {"value": 0}, 0),
+        ([attribute(177, "Wear_Leveling_Count", 9, raw=2730)], {"flags": {"valid": False}}, 91),
+        ([attribute(233, "Media_Wearout_Indicator", 9)], None, 91),
+        ([attribute(202, "Percent_Lifetime_Remain", 9, raw=91, threshold=1)], None, 91),
+        ([attribute(202, "Percent_Lifetime_Remain", 99, raw=1)], None, 1),
+        ([attribute(231, "SSD_Life_Left", 9, threshold=5)], None, 91),
+        ([attribute(231, "SSD_Life_Left", 100, raw=1, threshold=10)], None, 0),
+        ([attribute(231, "SSD_Life_Left", 2, raw=98)], None, 2),
+        ([attribute(177, "Wear_Leveling_Count"), attribute(169, "Remaining_Lifetime_Perc", raw=9)], None, 91),
+        ([attribute(230, "Media_Wearout_Indicator", 1)], None, None),  # under this number, it counts up
+        ([attribute(233, "Media_Wearout_Indicator", 0), attribute(173, "Wear_Leveling_Count", 190)], None, None),
+        ([attribute(231, "Temperature_Celsius", 9), attribute(177, "Wear_Range_Delta", 9)], None, None),
+    ],
+)
+def test_the_wear_of_a_sata_ssd(attributes, statistic, used):
+    log = sata_log(*attributes, endurance_statistic=statistic)
+    assert log.endurance_used == used
+    assert judged(DriveRecord(), log).health.code == ("Worn" if used == 91 else "Healthy")
+
+
+@pytest.mark.parametrize(
+    ("number", "name", "health"),
+    [
+        (198, "Offline_Uncorrectable", "Failing"),
+        (187, "Uncorrectable_Error_Cnt", "Failing"),
+        (187, "Reported_UE_Counts", "Failing"),
+        (198, "Host_Reads_GiB", "Healthy"),
+        (198, "Read_Sectors_Tot_Ct", "Healthy"),
+        (187, "Unknown_JMF_Attribute", "Healthy"),
+    ],
+)
+def test_a_rising_attribute_counts_only_if_it_is_named_for_uncorrectable_errors(number, name, health):
+    before = judged(DriveRecord(), sata_log(attribute(number, name, raw=5)))
+    assert judged(before, sata_log(attribute(number, name, raw=6))).health.code == health
+
+
 def test_what_smartctl_says_of_sata_and_sas():
-    rows = [{"id": number, "raw": {"value": value}} for number, value in ((9, 40000), (187, 2), (198, 1))]
+    rows = [attribute(9, "Power_On_Hours", raw=40000), attribute(187, "Reported_Uncorrect", raw=2)]
+    rows.append(attribute(198, "Offline_Uncorrectable", raw=1))
     sata = {"smart_status": {"passed": False}, "ata_smart_attributes": {"table": rows}, "temperature": {"current": 41}}
     assert from_smartctl(sata) == HealthLog(warnings=("it predicts its own failure",), temperature=41, media_errors=3)
     errors = {"read": {"total_uncorrected_errors": 4}, "write": {"total_uncorrected_errors": 0}}
