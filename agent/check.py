@@ -24,8 +24,10 @@ from common.runtime.units import format_bytes
 def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> int:
     loaded = load(read_folder(config_dir))
     config = loaded.config
+    ledger = Ledger(state_dir, clock)
+    lost_ledger = ledger.lost if state_dir.is_dir() else ""
     try:
-        history = Ledger(state_dir, clock).read()
+        history = ledger.read()
     except (OSError, ValueError, LedgerError):
         history = History()
     scanner = Scanner(clock, 0, lambda: None)
@@ -35,11 +37,12 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
         node=Node(name=node_name, labels={}),
         config=config,
         history=history,
+        lost_ledger=lost_ledger,
         entries=identified(scan.entries, history, ()),
     )
     volumes = sorted(pair(snapshot), key=lambda facts: facts.path)
     selection = Selector(clock, lambda: None, patient=False).select(
-        config.classes, Taken.of(history, scan.entries, (), config)
+        config.classes, Taken.of(history, scan.entries, (), config, lost_ledger)
     )
     layouts: list[tuple[str, str]] = []
     if selection.pools or history.groups:
@@ -81,24 +84,26 @@ def _settled_scan(scanner: Scanner, config: Config, clock: Clock) -> Scan:
 def _describe(facts: VolumeFacts, blank: bool | Skip | None) -> str:
     entry, volume = facts.entry, facts.volume
     assert entry
-    obstacle = eligibility.obstacle(facts)
+    obstacle = eligibility.obstacle(facts) or eligibility.too_small(facts)
     if skip := messages.skip(obstacle, facts) if obstacle else blank if isinstance(blank, Skip) else None:
         return f"skip     {entry.name}: {skip.reason}: {skip.detail}"
     assert volume
     notes = [f"{volume.kind.lower()} of {format_bytes(capacity(volume.size))}", volume.identity]
     if node := facts.snapshot.node.name:
         notes.insert(0, upstream_name(entry.name, node, entry.storage_class))
-    verb = "publish"
+    verb, reason = "publish", eligibility.reason_to_hold_unknown_data(facts)
+    read_whole = volume.kind == BLOCK and (facts.settings.reads_new_devices_whole or may_hide_a_missing_volume(facts))
     if facts.record:
         verb = "known"
         notes.append(f"the ledger has it as {facts.record.state.name}")
-    elif (
-        blank and volume.kind == BLOCK and (facts.settings.reads_new_devices_whole or may_hide_a_missing_volume(facts))
-    ):
+    elif facts.settings.wipes_unknown_data and not reason and (read_whole or not blank):
+        verb = "wipe"
+        notes.append(f"it {'may have' if blank else 'has'} data, and its class has unknownData: Wipe")
+    elif blank and read_whole:
         notes.append("its ends are blank; it is offered once all of it has been read as zero, and held otherwise")
     elif blank:
         notes.append("blank")
-    elif reason := eligibility.reason_to_hold_unknown_data(facts):
+    elif reason:
         verb = "hold"
         notes.append(messages.sentence(reason, facts))
     else:

@@ -44,6 +44,8 @@ need_tools() {
   local folders
   folders=$(python -m lab.binaries "$@") || exit
   PATH=$PATH${folders:+:$folders}
+  # The folders also hold other programs, so they come first only when a version was asked for.
+  [[ -z ${KUBERNETES_VERSION:-} ]] || PATH=$PWD/.venv/bin:${folders:+$folders:}$PATH
 }
 
 # need_guest  Installs QEMU, and builds the image of the guest in lab/guest.

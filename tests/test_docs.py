@@ -105,3 +105,15 @@ def test_links_lead_somewhere(source):
         if anchor:
             headings = re.findall(r"^#+ (.*)", PAGES[target], re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_karpenter_node_pool_is_complete_and_removes_no_node_by_itself():
+    """The fields are those that the NodePool CRD of karpenter.sh/v1 requires, in any of its releases."""
+    (pool,) = (each for each in map(yaml.safe_load, examples("yaml", page("autoscaling.md"))) if "kind" in each)
+    assert (pool["apiVersion"], pool["kind"], bool(pool["metadata"]["name"])) == ("karpenter.sh/v1", "NodePool", True)
+    node, disruption = pool["spec"]["template"]["spec"], pool["spec"]["disruption"]
+    assert node["nodeClassRef"].keys() == {"group", "kind", "name"}
+    assert all(each.keys() >= {"key", "operator"} for each in node["requirements"])
+    assert all(each.keys() >= {"key", "effect"} for each in node["startupTaints"])
+    assert (node["expireAfter"], disruption["consolidateAfter"]) == ("Never", "Never")
+    assert disruption["budgets"] == [{"nodes": "0"}]

@@ -33,6 +33,7 @@ from common.kube.documents import Json
 NEAR_MISS = 0.75  # difflib's ratio; catches `blockCleaner` and `cleanerCommand` for `blockCleanerCommand`
 MOST_SLICES = 256  # LVM's metadata for this many fits in the first MiB of a drive
 SMALLEST_SLICE = 4 << 20
+_SMALLEST_FILESYSTEM = {"xfs": 300 << 20, "btrfs": 109 << 20}  # their mkfs refuses a smaller device
 
 
 def _refuse(key: str, problem: str) -> PydanticCustomError:
@@ -209,7 +210,7 @@ class ClassSettings(FolderSettings):
     filesystem_cleaner_command: Command | None = None
     wipe_timeout: Seconds = 0  # none: zeroing a large hard disk takes a day, and a limit would only restart it
     wipe_rate: Bytes = 0  # a second; none
-    unknown_data: Annotated[str, one_of("Publish", "Hold")] = "Hold"
+    unknown_data: Annotated[str, one_of("Publish", "Hold", "Wipe")] = "Hold"
     verify_disk_identity: bool = True
     min_volumes: NonNegativeInt = 0
     top_folder: TopFolderSettings = Field(default_factory=TopFolderSettings)
@@ -260,7 +261,17 @@ class ClassSettings(FolderSettings):
     def reads_new_devices_whole(self) -> bool:
         """A class that publishes unknown data, or whose wipe leaves most data in place, has no use for that."""
         cleaner = BuiltIn.parse(self.block_cleaner_command) if self.block_cleaner_command else None
-        return (self.shared or self.unknown_data == "Hold") and cleaner != BuiltIn(QUICK_RESET)
+        return (self.shared or self.unknown_data != "Publish") and cleaner != BuiltIn(QUICK_RESET)
+
+    @property
+    def wipes_unknown_data(self) -> bool:
+        """On a shared disk, it may be another node's."""
+        return self.unknown_data == "Wipe" and not self.shared
+
+    @property
+    def smallest_device(self) -> int:
+        """The size below which the kubelet could not format a device of this class."""
+        return _SMALLEST_FILESYSTEM.get(self.fs_type, 0) if self.volume_mode == "Filesystem" else 0
 
     @property
     def has_own_block_cleaner(self) -> bool:

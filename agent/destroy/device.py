@@ -13,7 +13,17 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agent.destroy.sweep import Sweeper, SweepSettings
-from agent.host.contents import PAGE, PIECE, ends, is_zero_at, last_page, read_at, sample_places, signature_places
+from agent.host.contents import (
+    PAGE,
+    PIECE,
+    ends,
+    is_zero_at,
+    last_page,
+    read_at,
+    reads_all_zero,
+    sample_places,
+    signature_places,
+)
 from agent.host.sysfs import Sysfs, attribute
 from agent.model.volume import MIB, Volume
 from agent.model.wipe import FSCLEAN, BuiltIn, Tick, WipeError
@@ -21,6 +31,7 @@ from agent.model.wipe import FSCLEAN, BuiltIn, Tick, WipeError
 WRITE_STEP = 8 * MIB  # a wipe can stop, and report, between steps
 RANDOM_STEP = MIB // 2  # each wipe that runs needs this much memory
 COMMAND_STEP = 256 * MIB
+TIMED_STRETCH = 32 * MIB
 _BLKDISCARD = 0x1277
 # Two modes of fallocate, each with KEEP_SIZE, that send the device's own write-zeroes command.
 _MAY_UNMAP, _KEEP_MAPPED = 0x03, 0x11
@@ -36,7 +47,9 @@ class DeviceWiper:
         self._tick = tick
         if not (device := Sysfs().by_number(volume.device)) or device.size != volume.size:
             raise WipeError("the device has just gone, or changed its size; check the disk")
-        self._sweeper = Sweeper(descriptor, device, tick, settings or SweepSettings())
+        settings = settings or SweepSettings()
+        self._clock = settings.clock
+        self._sweeper = Sweeper(descriptor, device, tick, settings)
         self._offers = {
             command: attribute(device.queue, f"{command}_max_bytes") not in ("", "0")
             for command in ("discard", "write_zeroes")
@@ -47,7 +60,7 @@ class DeviceWiper:
             raise WipeError(f"{cleaner.name} cleans filesystems, and this is a device; change blockCleanerCommand")
         self.mark_unfinished()
         match cleaner:
-            case None if all(self._offers.values()) and self._zeroes_itself("unmap", self.write_zeroes_command):
+            case None if all(self._offers.values()) and self._zeroes_and_deallocates():
                 return "zeroed"
             case None | BuiltIn("blkdiscard.sh"):
                 return "discarded" if self._offers["discard"] and self._discards_to_zero() else self._zero(1)
@@ -103,10 +116,47 @@ class DeviceWiper:
     def zero_in_place(self, offset: int, length: int) -> None:
         self.write_zeroes_command(offset, length, _KEEP_MAPPED)
 
-    def _zeroes_itself(self, phase: str, command: Callable[[int, int], None]) -> bool:
+    def _zeroes_and_deallocates(self) -> bool:
+        """For a device with both commands. Both ways leave zeroes, and discard wherever that keeps them."""
+        if self._writes_zeroes_slowly():
+            return self._zeroes_itself("unmap", self._discard_and_read_back)
+        return self._zeroes_itself("unmap", self._write_zeroes_and_discard, commands=2)
+
+    def _writes_zeroes_slowly(self) -> bool:
+        """Write-zeroes either deallocates, or writes every block, as on NVMe under Linux 6.1. No attribute tells which.
+
+        So it is timed on the start of the device. If it is slower than reading, it is writing.
+        """
+        if self._size < 4 * TIMED_STRETCH:
+            return False
+        try:
+            began = self._clock.monotonic()
+            self.write_zeroes_command(0, TIMED_STRETCH)
+            written = self._clock.monotonic()
+            is_zero_at(self._descriptor, 0, TIMED_STRETCH)
+        except OSError:
+            return False
+        return written - began > self._clock.monotonic() - written
+
+    def _discard_and_read_back(self, offset: int, length: int) -> None:
+        """A discard is only a hint, so every byte is read."""
+        self.discard(offset, length)
+        if not reads_all_zero(self._descriptor, length, lambda _: self._tick(None), start=offset):
+            self.write_zeroes_command(offset, length)
+
+    def _write_zeroes_and_discard(self, offset: int, length: int) -> None:
+        """On some drives, discarded space reads as all ones or as noise. It is then zeroed again."""
+        self.write_zeroes_command(offset, length)
+        with suppress(OSError):
+            self.discard(offset, length)
+        pages = (0, length // 2 // PAGE * PAGE, last_page(length)[0])
+        if not all(is_zero_at(self._descriptor, offset + at, min(PAGE, length - at)) for at in pages):
+            self.write_zeroes_command(offset, length)
+
+    def _zeroes_itself(self, phase: str, command: Callable[[int, int], None], commands: int = 1) -> bool:
         """The command is binding, so a few marks are enough to catch a device that ignores it."""
         _, _, *between_the_ends = places = self._samples()
-        return self._command_zeroes(phase, command, places, marked=between_the_ends[::32])
+        return self._command_zeroes(phase, command, places, marked=between_the_ends[::32], commands=commands)
 
     def _discards_to_zero(self) -> bool:
         """A discard is only a hint, and a device may keep any part."""
@@ -115,7 +165,9 @@ class DeviceWiper:
             places.append((step - PAGE, 2 * PAGE))
         return self._command_zeroes("discard", self.discard, places, marked=places)
 
-    def _command_zeroes(self, phase: str, command: Callable[[int, int], None], places: Places, marked: Places) -> bool:
+    def _command_zeroes(
+        self, phase: str, command: Callable[[int, int], None], places: Places, marked: Places, commands: int = 1
+    ) -> bool:
         """Marks make sure that places that are read back afterwards did hold data."""
         if self._sweeper.resumes_at not in ("", phase):
             return False  # an earlier try found that it does not
@@ -128,7 +180,7 @@ class DeviceWiper:
         last_step = last_page(self._size)[0] // step * step
         before = [place for place in places if sum(place) <= last_step]
         try:
-            self._sweeper.sweep(phase, step, command)
+            self._sweeper.sweep(phase, step, command, commands=commands, leaves_zeroes=True)
             if self.reads_as_zero(before):
                 command(last_step, self._size - last_step)
                 if self.reads_as_zero([place for place in places if sum(place) > last_step]):
@@ -149,7 +201,9 @@ class DeviceWiper:
             self._write(offset, zeroes[:length])
 
         for number in range(before, before + passes):
-            self._sweeper.sweep(f"pass {number}", self._sweeper.step(WRITE_STEP), write, number, before + passes)
+            self._sweeper.sweep(
+                f"pass {number}", self._sweeper.step(WRITE_STEP), write, number, before + passes, leaves_zeroes=True
+            )
         return self._verified("zeroed", self._samples())
 
     def _shred(self, passes: int) -> str:

@@ -10,7 +10,7 @@ from agent.destroy.device import DeviceWiper
 from agent.destroy.keys import zero_places
 from agent.destroy.sweep import SweepSettings
 from agent.host import device_mapper, lvm, mappings
-from agent.host.contents import DIRECT, PAGE, device_is_blank, signature_places
+from agent.host.contents import DIRECT, PAGE, device_is_blank, has_any_signature, signature_places
 from agent.host.identify import open_volume
 from agent.host.sysfs import Sysfs
 from agent.model.marks import agree
@@ -21,11 +21,18 @@ from agent.pools.record import Group, Member, Slice, Stage
 Drives = Mapping[Member, str]  # the nodes of those members that are attached
 
 
-def label_drive(member: Member, node: str) -> None:
-    """The first write to a drive, which has to be as blank as when it was selected."""
+def label_drive(member: Member, node: str, takes_noise: bool) -> None:
+    """The first write to a drive, which has to be as it was when it was selected: blank, or with no signature."""
     with _exclusively(node, os.O_RDONLY) as (descriptor, drive):
-        if not agree(member.marks, drive.marks) or not device_is_blank(descriptor, drive.size):
+        blank = device_is_blank(descriptor, drive.size)
+        is_noise = takes_noise and not blank and not has_any_signature(descriptor, drive.size)
+        if not (agree(member.marks, drive.marks) and (blank or is_noise)):
             raise Refused(f"{node} is no longer the blank drive that was selected")
+    if is_noise:
+        with _exclusively(node, os.O_RDWR) as (descriptor, same):
+            if same != drive:
+                raise Refused(f"{node} is no longer the drive that was selected")
+            zero_places(descriptor, signature_places(drive.size))
     lvm.lvm("pvcreate", [node], "--norestorefile", f"--uuid={member.label}", node)
 
 

@@ -3,8 +3,10 @@
 It has two key slots, for the node's key and the recovery key. Each is only ever replaced with the other's key in hand.
 """
 
+import fcntl
 import mmap
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -22,6 +24,7 @@ from agent.pools.record import MAPPER, Slice
 LEVEL = "key-destroyed"
 KEY_SIZE = 64
 SECTOR = 512
+_BLKSSZGET = 0x1268
 _FORMAT = ("--cipher=aes-xts-plain64", "--key-size=512", "--luks2-keyslots-size=512k", *luks.DERIVATION)
 ReadRecoveryKey = Callable[[bool], bytes]  # its argument says whether to create the key if there is none
 
@@ -57,7 +60,8 @@ def replace_key(state_dir: Path, volume: Slice) -> None:
     header_size = _destroy_header(volume)
     write_key(key := luks.key_file(state_dir, volume))
     place = (f"--uuid={volume.luks_uuid}", f"--offset={header_size // SECTOR}")
-    luks.cryptsetup("luksFormat", key, volume, *_FORMAT, *place)
+    # On a drive with 4 KiB physical sectors, cryptsetup would choose those, and 512-byte direct I/O would fail.
+    luks.cryptsetup("luksFormat", key, volume, *_FORMAT, *place, f"--sector-size={_logical_sector_size(volume)}")
     luks.unlock(state_dir, volume)
     with mapping_of(volume.name, volume.uuid, os.O_RDWR | os.O_EXCL) as (descriptor, fresh):
         zero_places(descriptor, signature_places(fresh.size))  # the rest reads as noise
@@ -70,6 +74,11 @@ def _destroy_header(volume: Slice) -> int:
             raise WipeError(f"{volume.logical_name} has been made smaller; give it back its size with lvextend")
         zero_places(descriptor, [(0, MIB)])
     return size
+
+
+def _logical_sector_size(volume: Slice) -> int:
+    with the_logical_volume(volume, os.O_RDONLY) as (descriptor, _):
+        return int.from_bytes(fcntl.ioctl(descriptor, _BLKSSZGET, bytes(4)), sys.byteorder)
 
 
 def destroy_key_files(state_dir: Path, group: str) -> None:
@@ -92,8 +101,18 @@ def write_key(file: Path) -> None:
 
 
 def mend_local_key(state_dir: Path, volume: Slice, read_recovery_key: ReadRecoveryKey) -> str:
-    """Makes a new key file if the volume's own is lost or wrong. Returns why it still has none that opens it."""
-    file = luks.key_file(state_dir, volume)
+    """Makes a new key file if the volume's own is lost or wrong.
+
+    Returns why it still would not open, with the way out.
+    """
+    try:
+        problem = _mend_key_file(luks.key_file(state_dir, volume), volume, read_recovery_key)
+    except luks.DamagedHeader as error:
+        return f"{error}; if you have a backup of that header, restore it with cryptsetup luksHeaderRestore"
+    return problem and f"{problem}; restore that file from a backup"
+
+
+def _mend_key_file(file: Path, volume: Slice, read_recovery_key: ReadRecoveryKey) -> str:
     if not file.exists():
         problem = f"its key {file} is missing"
     elif refusal := luks.refusal(file, volume):

@@ -1,7 +1,8 @@
 """Goes over a device from end to end: no faster than the class allows, and from a checkpoint if that still holds.
 
 A checkpoint holds only if the kernel has counted no write to the device but the wipe's own. That count ends with a
-reboot, and misses another node's writes, so a shared volume and a node that has restarted begin again.
+reboot, and misses another node's writes, so a shared volume and a node that has restarted begin again. It also misses
+commands that bypass the block layer, so what a checkpoint says is zero is read back as well.
 """
 
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import structlog
 
-from agent.host.contents import last_page
+from agent.host.contents import is_zero_at, last_page, reads_all_zero, sample_places
 from agent.host.sysfs import SECTOR, BlockDevice, attribute
 from agent.ledger.locks import Checkpoint, CheckpointFile
 from agent.model.volume import MIB
@@ -58,14 +59,28 @@ class Sweeper:
         """A power of two, of about a tenth of a second's worth if there is a rate."""
         return min(longest, max(MIB, 1 << (self._settings.rate // 16).bit_length())) if self._settings.rate else longest
 
-    def sweep(self, phase: str, step: int, command: Callable[[int, int], None], number: int = 0, of: int = 1) -> None:
+    def sweep(
+        self,
+        phase: str,
+        step: int,
+        command: Callable[[int, int], None],
+        number: int = 0,
+        of: int = 1,
+        *,
+        commands: int = 1,
+        leaves_zeroes: bool = False,
+    ) -> None:
         """Gives `command` each offset and length, and then flushes. It is pass `number` of that many.
 
+        `commands` is how many writes or discards of that whole stretch the kernel counts for each call.
         It stops short of the last page, which is to show that the device is not blank until all the rest is.
         """
         if self.resumes_at not in ("", phase):
             return
         start, self._resume = self._resume.offset if self._resume else 0, None
+        if start and leaves_zeroes and not self._is_zero_before(start):
+            log.info("a wipe begins again, since what it had zeroed has been written to", device=self._device.name)
+            start = 0
         size, sectors = last_page(self._device.size)[0], self._sectors_written()
         done = Checkpoint(
             wipe=self._wipe, phase=phase, offset=start, seed=self.seed, sectors_before=sectors, sectors_after=sectors
@@ -73,7 +88,7 @@ class Sweeper:
         for offset in range(start, size, step):
             self._tick((number + offset / self._device.size) / of)
             length, began = min(step, size - offset), self._clock.monotonic()
-            sectors += length // SECTOR
+            sectors += commands * length // SECTOR
             self._save(done, done.sectors_after, sectors)
             command(offset, length)
             if self._clock.monotonic() - self._flushed_at > CHECKPOINT_EVERY:
@@ -88,6 +103,12 @@ class Sweeper:
     def forget(self) -> None:
         if self._settings.checkpoints:
             self._settings.checkpoints.remove()
+
+    def _is_zero_before(self, offset: int) -> bool:
+        """A hard disk is only sampled, since reading it takes as long as writing it again."""
+        if self._device.drive.is_hard_disk:
+            return all(is_zero_at(self._descriptor, *place) for place in sample_places(offset, self.seed))
+        return reads_all_zero(self._descriptor, offset, lambda _: self._tick(None))
 
     def _save(self, done: Checkpoint, sectors_before: int, sectors_after: int) -> Checkpoint:
         done = replace(done, sectors_before=sectors_before, sectors_after=sectors_after)

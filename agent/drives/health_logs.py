@@ -23,7 +23,7 @@ _CRITICAL_WARNINGS = {
     0x10: "its protection against power loss has failed",
     0xE0: "it reports a critical warning",
 }
-# Vendors give the number of an ATA attribute different meanings, so each is matched with the name that smartctl gave it.
+# Vendors give the number of an ATA attribute different meanings, so each is matched with its name from smartctl.
 _UNCORRECTABLE = re.compile(r"(187|198) .*(Unc|_UE).*")
 _LIFE_LEFT = re.compile(
     r"\d+ (Wear_Leveling_Count|SSD_Life_Left|Percent_Lifetime_(Remain|Used)|Perc_Rated_Life_(Remain|Used)"

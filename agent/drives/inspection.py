@@ -18,9 +18,10 @@ from typing import NamedTuple
 from agent.config.model import DeviceSelector
 from agent.config.values import matches
 from agent.host import mounts
-from agent.host.contents import DIRECT, device_is_blank
+from agent.host.contents import DIRECT, device_is_blank, has_any_signature
 from agent.host.identify import opened
-from agent.host.sysfs import BlockDevice, Sysfs, attribute, block_number, required
+from agent.host.samples import sample_digest
+from agent.host.sysfs import SATA, BlockDevice, Sysfs, attribute, block_number, required
 from agent.model.volume import NotAVolume
 from common.runtime.units import format_bytes
 
@@ -50,6 +51,7 @@ _WORDS = ("boot", "bios", "efi", "reserved")
 def mismatch(rule: DeviceSelector, device: BlockDevice, paths: Collection[str]) -> str:
     """The first part of the rule that the device does not meet. `paths` are its node and udev's links to it."""
     drive = device.drive
+    vendor = f"{SATA} {device.full_model}" if drive.vendor == SATA else drive.vendor  # its maker is named in its model
 
     def has(words: Collection[str], text: str) -> bool:
         return not words or any(word.lower() in text.lower() for word in words)
@@ -62,8 +64,8 @@ def mismatch(rule: DeviceSelector, device: BlockDevice, paths: Collection[str]) 
         (max(rule.min_size, 1) <= device.size, f"it is too small ({format_bytes(device.size)})"),
         (rule.max_size is None or device.size <= rule.max_size, f"it is too large ({format_bytes(device.size)})"),
         (rule.rotational in (None, drive.rotational), f"it is {'' if drive.rotational else 'not '}rotational"),
-        (has(rule.vendors, drive.vendor), f'its vendor is "{drive.vendor}"'),
-        (has(rule.models, drive.model), f'its model is "{drive.model}"'),
+        (has(rule.vendors, vendor), f'its vendor is "{vendor}"'),
+        (has(rule.models, device.full_model), f'its model is "{device.full_model}"'),
         (not rule.paths or at(rule.paths), "it is at none of the paths"),
         (not at(rule.exclude_paths), "it is at one of the excludePaths"),
     )
@@ -71,12 +73,33 @@ def mismatch(rule: DeviceSelector, device: BlockDevice, paths: Collection[str]) 
 
 
 def activity(device: BlockDevice) -> tuple[str, ...]:
-    """Changes whenever the device is written, discarded, resized or swapped."""
+    """Changes when the device is resized or swapped, and with each write or discard that the kernel counts.
+
+    The kernel does not count `nvme format`, and Linux 6.1 counts nothing on a multipath NVMe namespace.
+    """
     try:
         counters, sequence = attribute(device.folder, "stat").split(), attribute(device.folder, "diskseq")
     except OSError:
         return ()  # it is just going away
     return (*counters[4:5], *counters[6:7], *counters[11:12], str(device.size), sequence, *device.marks)
+
+
+def look_again_after(device: BlockDevice) -> float:
+    """For a device whose `activity` has not changed. Reading a hard disk more often would keep it from sleeping."""
+    return 3600.0 if device.drive.is_hard_disk else 10.0
+
+
+class Look(NamedTuple):
+    """What a device held when it was last read."""
+
+    activity: tuple[str, ...]
+    at: float
+    digest: str
+    blank: bool
+    has_signature: bool
+
+    def passes(self, takes_noise: bool) -> bool:
+        return self.blank or (takes_noise and not self.has_signature)
 
 
 class Ruling(NamedTuple):
@@ -89,15 +112,17 @@ class Ruling(NamedTuple):
 class Inspection:
     """One look at the node. Each check returns what is wrong, or nothing."""
 
-    def __init__(self, sysfs: Sysfs, proc: str, known_not_blank: Collection[str]) -> None:
+    def __init__(self, sysfs: Sysfs, proc: str, looks: dict[str, Look], now: float) -> None:
+        """`looks` are by kernel name, and are brought up to date."""
         self._sysfs = sysfs
         self._proc = proc
-        self._known_not_blank = known_not_blank  # kernel names; reading them again would only wake the disks
+        self._looks = looks
+        self._now = now
 
-    def refusal(self, device: BlockDevice) -> Ruling | None:
+    def refusal(self, device: BlockDevice, takes_noise: bool) -> Ruling | None:
         checks: dict[str, Callable[[BlockDevice], str]] = {
             "read-only": lambda d: "it is read-only" if d.read_only else "",
-            "removable": self._removable,
+            "removable": lambda d: "it is on USB, or has a removable medium" if d.removable else "",
             "hidden": lambda d: "it is one path of a multipath device" if attribute(d.folder, "hidden") == "1" else "",
             "suspended": self._suspended,
             "partitioned": self._partitioned,
@@ -105,7 +130,7 @@ class Inspection:
             "mounted": lambda d: "it is mounted" if d.number in self._mounted else "",
             "swap": lambda d: "it is swap" if d.number in self._swaps else "",
             HELD: self._held,
-            NOT_BLANK: self._not_blank,
+            NOT_BLANK: lambda d: self._not_blank(d, takes_noise),
             "busy": self._busy,
         }
         for name, check in checks.items():
@@ -116,10 +141,6 @@ class Inspection:
             if problem:
                 return Ruling(name, problem)
         return None
-
-    def _removable(self, device: BlockDevice) -> str:
-        removable = attribute(os.path.dirname(device.queue), "removable") == "1" or "/usb" in device.folder
-        return "it is removable" if removable else ""
 
     def _suspended(self, device: BlockDevice) -> str:
         state = attribute(os.path.dirname(device.queue), "device/state")
@@ -144,14 +165,29 @@ class Inspection:
         holders = os.listdir(f"{device.folder}/holders") or self._sysfs.loops_on(device)
         return f"{holders[0]} is built on it" if holders else ""
 
-    def _not_blank(self, device: BlockDevice) -> str:
-        if device.name not in self._known_not_blank:
-            with opened(self._sysfs.node(device), os.O_RDONLY | os.O_NONBLOCK | DIRECT) as descriptor:
-                if os.fstat(descriptor).st_rdev != device.number:
-                    raise ValueError(f"{self._sysfs.node(device)} is another device")
-                if device_is_blank(descriptor, device.size):
-                    return ""
-        return "it has a signature, or data in its first or last MiB"
+    def _not_blank(self, device: BlockDevice, takes_noise: bool) -> str:
+        """A device passes only on a fresh look. An earlier one is enough to refuse it."""
+        look = self._looks.get(device.name)
+        if not look or look.passes(takes_noise) or self._now - look.at >= look_again_after(device):
+            look = self._looks[device.name] = self._look(device, look)
+        if look.passes(takes_noise):
+            return ""
+        zero_it = f"run blkdiscard -z {self._sysfs.node(device)} on the node"
+        if look.has_signature:
+            return f"it has a signature, such as a filesystem's; if nothing needs its data, {zero_it}"
+        return (
+            f"it is not zero, but has no known signature; if it is new, give its class unknownData: Wipe, or {zero_it}"
+        )
+
+    def _look(self, device: BlockDevice, earlier: Look | None) -> Look:
+        state = activity(device)
+        with opened(self._sysfs.node(device), os.O_RDONLY | os.O_NONBLOCK | DIRECT) as descriptor:
+            if os.fstat(descriptor).st_rdev != device.number:
+                raise ValueError(f"{self._sysfs.node(device)} is another device")
+            digest, blank = sample_digest(descriptor, device.size), device_is_blank(descriptor, device.size)
+            if earlier and (earlier.activity, earlier.digest, earlier.blank) == (state, digest, blank):
+                return earlier._replace(at=self._now)  # this spares a run of blkid
+            return Look(state, self._now, digest, blank, not blank and has_any_signature(descriptor, device.size))
 
     def _busy(self, device: BlockDevice) -> str:
         """This also finds a mount in a namespace that we cannot see."""

@@ -2,26 +2,27 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
 from agent.config.model import ClassSettings, Config, sources
-from agent.drives.inspection import HELD, NOT_BLANK, Inspection, Ruling, activity, mismatch
+from agent.drives.inspection import HELD, NOT_BLANK, Inspection, Look, Ruling, activity, mismatch
 from agent.host.devices import HostDevices, cause
 from agent.host.sysfs import BlockDevice, Sysfs
 from agent.ledger.history import History
-from agent.model.marks import KnownVolumes, agree, marks_of_drive
-from agent.model.volume import BLOCK, WEAK, Entry, Marks, Volume
+from agent.model.marks import KnownVolumes, agree, marks_of_drive, resemble
+from agent.model.volume import BLOCK, WEAK, Entry, Marks, Volume, capacity
 from agent.pools.record import MAPPING_PREFIX, Group, stem_for
-from agent.volumes.record import Clean
+from agent.volumes.record import Clean, Record
 from common.contract import names
 from common.contract.volume import PersistentVolume
 from common.runtime.clock import Clock
 from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 SELECTED, WAITING, ALREADY_A_VOLUME = "selected", "waiting", "already-a-volume"
+_MAPPED = ("dm:LVM-", "dm:CRYPT-")  # how the identities of slices begin. Their drives have a signature
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,6 +73,15 @@ class Taken:
     out_of_service: Collection[Marks] = ()  # of the drives that are cordoned or retired
     groups: Collection[Group] = ()
     paused: Collection[str] = ()  # the classes that take nothing new
+    missing: Collection[Record] = ()  # the used volumes that no entry leads to, other than slices
+    lost_ledger: str = ""
+
+    def why_it_may_have_kept_data(self, device: BlockDevice) -> str:
+        """For a device with no signature. A volume would be held for the same reasons under any unknownData."""
+        for record in self.missing:
+            if capacity(record.size) == capacity(device.size) or resemble(record.marks, device.marks):
+                return f"it may be the missing disk of {record.claim or record.path}; give that volume up first"
+        return self.lost_ledger and f"the ledger was unreadable; delete {self.lost_ledger} from the state folder"
 
     @classmethod
     def of(
@@ -80,20 +90,29 @@ class Taken:
         entries: Collection[Entry],
         pvs: Collection[PersistentVolume],
         config: Config,
+        lost_ledger: str,
     ) -> Self:
         identities = {identity for identity, record in history.volumes.items() if not isinstance(record.state, Clean)}
         identities |= {pv.annotations[names.DISK] for pv in pvs if names.DISK in pv.annotations}
         volumes = [entry.volume for entry in entries if entry.volume and entry.host_path not in history.links]
         links = _lost_links(entries, pvs, config.classes) | dict(history.links)
         out_of_service = [drive.marks for drive in history.drives.values() if drive.out_of_service]
+        known = KnownVolumes.of(history, pvs)
+        present = {known.identify(entry.volume.identity, entry.volume.marks) for entry in entries if entry.volume}
+        present |= {identity for identity in history.volumes if identity.startswith(_MAPPED)}
+        missing = [
+            record for identity, record in history.volumes.items() if record.has_data and identity not in present
+        ]
         return cls(
             links,
             identities,
             volumes,
-            KnownVolumes.of(history, pvs),
+            known,
             out_of_service,
             history.groups.values(),
             config.paused,
+            missing,
+            lost_ledger,
         )
 
 
@@ -110,7 +129,7 @@ def _lost_links(
         for settings in (classes[pv.storage_class].sources if pv.storage_class in classes else ())
         if settings.device_selector and _belongs(pv.path, settings)
         if pv.claim and pv.published and pv.path not in present and not os.path.lexists(_seen_at(pv.path, settings))
-        if not (identity := pv.annotations.get(names.DISK, WEAK)).startswith((WEAK, "dm:LVM-", "dm:CRYPT-"))
+        if not (identity := pv.annotations.get(names.DISK, WEAK)).startswith((WEAK, *_MAPPED))
     }
 
 
@@ -129,10 +148,10 @@ class Selector:
         self._patient = patient
         self._sysfs = sysfs
         self._proc = proc
-        self._inspections: Tasks[tuple[str, Marks], Ruling | None] = Tasks(clock, wake, good_for=OUTLASTS_A_PASS)
+        self._inspections: Tasks[Hashable, Ruling | None] = Tasks(clock, wake, good_for=OUTLASTS_A_PASS)
         self._readings: Tasks[str, BlockDevice] = Tasks(clock, wake)
-        self._quiet_since: dict[str, tuple[object, float]] = {}  # by kernel name: its activity, and since when
-        self._not_blank: dict[str, object] = {}
+        self._looks: dict[str, Look] = {}  # by kernel name, as is the next
+        self._quiet_since: dict[str, Look] = {}  # the first look that found the device as it is now
 
     def read_devices(self) -> HostDevices:
         return HostDevices(self._sysfs(), self._readings)
@@ -151,9 +170,10 @@ class Selector:
         ]
         selection = Selection(links=_existing_links(host, classes, taken), slow=host.slow, host=host)
         states = {device.name: activity(device) for device in host.devices}
-        self._not_blank = {name: state for name, state in self._not_blank.items() if states.get(name) == state}
-        self._quiet_since = {name: since for name, since in self._quiet_since.items() if states.get(name) == since[0]}
-        inspection = Inspection(host.sysfs, self._proc, set(self._not_blank))
+        for looks in (self._looks, self._quiet_since):
+            for name in [name for name, look in looks.copy().items() if states.get(name) != look.activity]:
+                del looks[name]
+        inspection = Inspection(host.sysfs, self._proc, self._looks, self._clock.monotonic())
         for name, number, settings in sources(classes):
             if settings.device_selector:
                 pool = selection.pools.setdefault((name, number), Found()) if settings.prepare else None
@@ -195,7 +215,11 @@ class Selector:
         name = f"{stem_for(storage_class, 0)}-0" if pool else _free_name(device, settings, selection)
         if not settings.includes(name):
             return Ruling("no-match", f'its link, "{name}", would not match the namePattern')
-        if refusal := self._refusal(device, pool, selection, inspection):  # last, since it reads the drive
+        why_noise_stays = taken.why_it_may_have_kept_data(device)
+        takes_noise = settings.wipes_unknown_data and not why_noise_stays
+        if refusal := self._refusal(device, takes_noise, pool, selection, inspection):  # last, since it reads the drive
+            if refusal.code == NOT_BLANK and settings.wipes_unknown_data and why_noise_stays:
+                return Ruling(NOT_BLANK, f"it has data, which unknownData: Wipe spares, since {why_noise_stays}")
             return refusal
         if full:
             return at_most
@@ -214,7 +238,7 @@ class Selector:
 
     def _settling(self, device: BlockDevice, pool: Found | None, time: float, selection: Selection) -> Ruling | None:
         now = self._clock.monotonic()
-        if (wait := self._quiet_since[device.name][1] + time - now) <= 0 or not self._patient:
+        if (wait := self._quiet_since[device.name].at + time - now) <= 0 or not self._patient:
             return None
         selection.settles_in = min(wait, selection.settles_in or wait)
         if pool:
@@ -222,21 +246,22 @@ class Selector:
         return Ruling("settling", f"it is taken once it has been left alone for {time:g} s")
 
     def _refusal(
-        self, device: BlockDevice, pool: Found | None, selection: Selection, inspection: Inspection
+        self, device: BlockDevice, takes_noise: bool, pool: Found | None, selection: Selection, inspection: Inspection
     ) -> Ruling | None:
         assert selection.host
-        state = activity(device)
-        key = device.name, device.marks
-        found = self._inspections.run({key: partial(inspection.refusal, device)})[key]
-        if found is None:
-            self._quiet_since.setdefault(device.name, (state, self._clock.monotonic()))
+        key = device.name, device.marks, takes_noise
+        found = self._inspections.run({key: partial(inspection.refusal, device, takes_noise)})[key]
+        if found is None and (look := self._looks.get(device.name)):
+            if self._quiet_since.setdefault(device.name, look).digest != look.digest:
+                self._quiet_since[device.name] = look
             return None
-        self._quiet_since.pop(device.name, None)
+        found = found or Late(hung=False)  # it has been written to since that late answer
+        if not isinstance(found, Late):
+            self._quiet_since.pop(device.name, None)
         selection.slow |= found == Late(hung=False)
         if not isinstance(found, Ruling):
             return Ruling("error", cause(found))
         if found.code == NOT_BLANK:
-            self._not_blank[device.name] = state
             selection.with_data[selection.host.sysfs.node(device)] = device.size
         if pool and found.code in (NOT_BLANK, HELD):
             pool.in_use.append(device)

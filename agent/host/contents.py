@@ -51,8 +51,8 @@ def is_zero_at(descriptor: int, offset: int, length: int) -> bool:
     return True
 
 
-def reads_all_zero(descriptor: int, size: int, tick: Tick) -> bool:
-    """Two threads take turns, so that the drive reads one piece while the other is compared."""
+def reads_all_zero(descriptor: int, size: int, tick: Tick, start: int = 0) -> bool:
+    """Reads that many bytes. Two threads take turns, so that the drive reads one piece while the other is compared."""
     offsets, over = iter(range(0, size, MIB)), threading.Event()
 
     def compare() -> bool:
@@ -61,8 +61,8 @@ def reads_all_zero(descriptor: int, size: int, tick: Tick) -> bool:
                 for offset in itertools.takewhile(lambda _: not over.is_set(), offsets):
                     tick(offset / size)
                     with buffer[: size - offset] as piece:
-                        if os.preadv(descriptor, [piece], offset) != len(piece):
-                            raise OSError(0, f"the device ends before byte {offset + len(piece)}")
+                        if os.preadv(descriptor, [piece], start + offset) != len(piece):
+                            raise OSError(0, f"the device ends before byte {start + offset + len(piece)}")
                         if not _ZEROES.startswith(piece):
                             return False
             return True
@@ -97,7 +97,11 @@ def signature_places(size: int) -> list[tuple[int, int]]:
 
 
 def device_is_blank(descriptor: int, size: int) -> bool:
-    return all(is_zero_at(descriptor, *place) for place in ends(size)) and not any(
+    return all(is_zero_at(descriptor, *place) for place in ends(size)) and not _has_deep_signature(descriptor, size)
+
+
+def _has_deep_signature(descriptor: int, size: int) -> bool:
+    return any(
         read_at(descriptor, offset, PAGE).startswith(magic, start)
         for offset, (start, magic) in _DEEP_SIGNATURES.items()
         if offset + PAGE <= size
@@ -137,10 +141,19 @@ def is_blank(path: str, marks: Marks, table: MountTable | None = None) -> bool:
 def has_signature(path: str, marks: Marks) -> bool:
     """Whether blkid finds a filesystem, a partition table or the like on the device. Upstream's cleaners leave none."""
     with reading(path, marks) as (descriptor, _):
-        try:
-            tools.run("blkid", "--probe", f"/proc/{os.getpid()}/fd/{descriptor}")
-        except tools.ToolFailed as error:
-            if error.status not in (_BLKID_FOUND_NONE, _BLKID_FOUND_SEVERAL):
-                raise OSError(0, str(error)) from None
-            return error.status == _BLKID_FOUND_SEVERAL
+        return _blkid_finds_any(descriptor)
+
+
+def has_any_signature(descriptor: int, size: int) -> bool:
+    """A device that is not blank and has none reads as noise, as a new drive may."""
+    return _blkid_finds_any(descriptor) or _has_deep_signature(descriptor, size)
+
+
+def _blkid_finds_any(descriptor: int) -> bool:
+    try:
+        tools.run("blkid", "--probe", f"/proc/{os.getpid()}/fd/{descriptor}")
+    except tools.ToolFailed as error:
+        if error.status not in (_BLKID_FOUND_NONE, _BLKID_FOUND_SEVERAL):
+            raise OSError(0, str(error)) from None
+        return error.status == _BLKID_FOUND_SEVERAL
     return True

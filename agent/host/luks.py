@@ -7,12 +7,25 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agent.host import tools
+from agent.host.contents import DIRECT, read_at
+from agent.host.identify import opened
+from agent.model.volume import MIB
+from agent.model.wipe import WipeError
 from agent.pools.record import MAPPER, Slice
 
 LOCAL_SLOT, RECOVERY_SLOT = 0, 1  # the header has room for no more
 ITERATIONS = 1000  # a slow derivation only protects a key that can be guessed
 DERIVATION = ("--pbkdf=pbkdf2", f"--pbkdf-force-iterations={ITERATIONS}")
-WRONG_KEY_OR_HEADER = (1, 2)  # cryptsetup's exit statuses
+# cryptsetup's exit statuses. The first also stands for a damaged header and for an I/O error, and names neither.
+_FAILED, _WRONG_KEY = 1, 2
+
+
+class UnreadableHeader(WipeError):
+    """The drive failed a read, so nothing is known about the keys."""
+
+
+class DamagedHeader(WipeError):
+    """The header reads, but cryptsetup does not take it for one."""
 
 
 def key_file(state_dir: Path, volume: Slice) -> Path:
@@ -51,23 +64,36 @@ def unlock(state_dir: Path, volume: Slice) -> None:
 
 
 def refusal(key: Path, volume: Slice) -> str:
-    """What cryptsetup says if that key does not open the volume."""
+    """What cryptsetup says if that key is the wrong one. Any other trouble is raised."""
     try:
         cryptsetup("open", key, volume, "--test-passphrase")
     except tools.ToolFailed as error:
-        if error.status not in WRONG_KEY_OR_HEADER:
-            raise
-        return str(error)
+        if error.status == _WRONG_KEY or (error.status == _FAILED and not key.stat().st_size):
+            return str(error)
+        if error.status == _FAILED:
+            _read_header(f"{MAPPER}/{volume.logical_name}")
+            key_slots(volume)  # this raises DamagedHeader, if that is the cause
+        raise
     return ""
 
 
 def key_slots(volume: Slice) -> dict[int, bool]:
-    """The slots in use, each with whether it is such as the agent makes. There are none if the header is damaged."""
+    """The slots in use, each with whether it is such as the agent makes."""
     node = f"{MAPPER}/{volume.logical_name}"
     try:
         header = json.loads(tools.run("cryptsetup", "luksDump", "--disable-locks", "--dump-json-metadata", node))
     except tools.ToolFailed as error:
-        if error.status not in WRONG_KEY_OR_HEADER:
+        if error.status != _FAILED:
             raise
-        return {}
+        _read_header(node)
+        raise DamagedHeader(f"its LUKS header on {node} is damaged ({error})") from None
     return {int(number): slot["kdf"].get("iterations") == ITERATIONS for number, slot in header["keyslots"].items()}
+
+
+def _read_header(node: str) -> None:
+    with opened(node, os.O_RDONLY | DIRECT) as descriptor:
+        try:
+            read_at(descriptor, 0, MIB)
+        except OSError as error:
+            problem = f"its LUKS header cannot be read ({error.strerror})"
+            raise UnreadableHeader(f"{problem}; check the drive, and the kernel's log on the node") from None

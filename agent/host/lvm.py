@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.host import tools
-from agent.host.contents import DIRECT, PAGE, device_is_blank, ends, is_zero_at, read_at
+from agent.host.contents import DIRECT, PAGE, device_is_blank, ends, has_any_signature, is_zero_at, read_at
 from agent.host.identify import opened
 from agent.model.volume import MIB
 from agent.pools.record import GROUP_PREFIX, Group, Layout, Member, Stage
@@ -23,6 +23,8 @@ _TAG = re.compile(
 )
 _SETTINGS = (
     'devices { obtain_device_list_from_udev=0 external_device_info_source="none" hints="none"',
+    # A pool of version 0.2.0 reaches to the end of its drives, where a tenant's md array can have its signature.
+    "md_component_detection=0",
     # The data then starts at 1 MiB on every drive, so that a layout can be worked out beforehand.
     "data_alignment_detection=0 data_alignment_offset_detection=0 md_chunk_alignment=0 allow_mixed_block_sizes=1 }",
     "activation { udev_sync=0 udev_rules=0 monitoring=0 } backup { backup=0 archive=0 }",
@@ -42,6 +44,7 @@ class Contents:
     label: str = ""  # the UUID of the LVM physical volume that the drive is
     blank: bool = False
     torn: bool = False  # it is blank, but for the one sector that pvcreate writes before the label
+    noise: bool = False  # it is not blank, and was found to have no signature
     has_our_names: bool = False
 
 
@@ -55,9 +58,11 @@ def contents(descriptor: int, size: int) -> Contents:
     return Contents(blank=device_is_blank(descriptor, size))
 
 
-def contents_of(node: str, size: int) -> Contents:
+def contents_of(node: str, size: int, look_for_noise: bool = False) -> Contents:
     with opened(node, os.O_RDONLY | os.O_NONBLOCK | DIRECT) as descriptor:
-        return contents(descriptor, size)
+        if (found := contents(descriptor, size)) == Contents() and look_for_noise:
+            return Contents(noise=not has_any_signature(descriptor, size))
+        return found
 
 
 def flush(drives: Collection[str]) -> None:

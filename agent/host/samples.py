@@ -76,7 +76,7 @@ class Samples:
         if volume.kind == BLOCK:
             counter, sectors = flushed_write_count(descriptor, volume.device)
             self._first_pages[volume.marks] = _first_page(descriptor, volume)
-            sample = Sample(digest=_digest(descriptor, volume.size), counter=counter, sectors_written=sectors)
+            sample = Sample(digest=sample_digest(descriptor, volume.size), counter=counter, sectors_written=sectors)
         else:
             sample = Sample(digest="" if folder_is_blank(descriptor) else str(os.fstat(descriptor).st_mtime_ns))
         self._latest[volume.marks] = sample
@@ -87,7 +87,8 @@ def _first_page(descriptor: int, volume: Volume) -> bytes:
     return hashlib.sha256(read_at(descriptor, 0, min(PAGE, volume.size))).digest()
 
 
-def _digest(descriptor: int, size: int) -> str:
+def sample_digest(descriptor: int, size: int) -> str:
+    """Of a device's ends and some pages between them. It is empty if they are all zero."""
     digest, all_zero = hashlib.sha256(), True
     for offset, length in sample_places(size, seed=0, count=PAGES):
         for at in range(offset, offset + length, PIECE):

@@ -17,6 +17,8 @@ from agent.model.marks import START, as_mark, by_kind, tidy, token
 from agent.model.volume import WEAK, Marks
 
 SECTOR = 512  # sysfs counts in these whatever the device's own size
+SATA = "ATA"  # the vendor that Linux gives every SATA drive
+_IDENTIFY_AT, _REMOVABLE_MEDIA = 60, 0x80  # where the VPD page 0x89 has a SATA drive's IDENTIFY data, and a bit of that
 _LOOP_GET_STATUS64 = 0x4C05
 _KINDS = {"sd": "scsi", "vd": "virtio", "xvd": "xen", "mmcblk": "mmc"}
 _FAMILY = re.compile(r"sd|vd|xvd|[a-z]+")
@@ -66,6 +68,8 @@ class BlockDevice:
     below: frozenset[int]
     lies_on: tuple[Marks, ...]  # the marks of the devices below it
     drive: Drive
+    full_model: str  # sysfs cuts a SATA drive's model to 16 characters, and so do `drive` and the marks
+    removable: bool
     read_only: bool
     queue: str  # the sysfs folder of the whole device's limits
 
@@ -142,10 +146,12 @@ class Sysfs:
             whole = self.by_name(os.path.basename(os.path.dirname(folder)))
             kind, drive, queue, lower = "part", whole.drive, whole.queue, [whole]
             identity, marks = self._identify_partition(folder, whole)
+            full_model, removable = whole.full_model, whole.removable
         else:
             family = match[0] if (match := _FAMILY.match(name)) else name
             kind, drive, queue = _type(folder, family), _drive(folder, _KINDS.get(family, family)), f"{folder}/queue"
             lower, (identity, marks) = self._lower(folder, family), self._identify(folder, family, drive)
+            full_model, removable = _model_and_removable(folder, drive)
         return BlockDevice(
             name=name,
             number=device_number(attribute(folder, "dev") or "0:0"),  # a hidden path of a multipath device has none
@@ -157,6 +163,8 @@ class Sysfs:
             below=frozenset(number for part in lower for number in (part.number, *part.below)),
             lies_on=tuple(each for part in lower for each in (part.marks, *part.lies_on)),
             drive=drive,
+            full_model=full_model,
+            removable=removable,
             read_only=attribute(folder, "ro") == "1",
             queue=queue,
         )
@@ -225,11 +233,25 @@ def _drive(folder: str, kind: str) -> Drive:
 
 def _unit_serial(folder: str) -> str:
     """SCSI and SATA keep it in a raw page, after a four-byte header."""
+    return _vpd_page(folder, "80")[4:].decode("ascii", "replace")
+
+
+def _model_and_removable(folder: str, drive: Drive) -> tuple[str, bool]:
+    """Linux calls any drive on an external SATA port removable, so a SATA drive is asked by its own IDENTIFY data."""
+    on_usb = "/usb" in folder
+    if drive.vendor != SATA:
+        return drive.model, on_usb or attribute(folder, "removable") == "1"
+    words = struct.unpack_from("<47H", _vpd_page(folder, "89").ljust(_IDENTIFY_AT + 512, b"\0"), _IDENTIFY_AT)
+    model = struct.pack(">20H", *words[27:]).decode("ascii", "replace")
+    return tidy(model) or drive.model, on_usb or bool(words[0] & _REMOVABLE_MEDIA)
+
+
+def _vpd_page(folder: str, number: str) -> bytes:
     try:
-        with open(f"{folder}/device/vpd_pg80", "rb") as page:
-            return page.read()[4:].decode("ascii", "replace")
+        with open(f"{folder}/device/vpd_pg{number}", "rb") as page:
+            return page.read()
     except OSError:
-        return ""
+        return b""
 
 
 def _names(folder: str, family: str, drive: Drive) -> list[str]:

@@ -11,6 +11,7 @@ from agent.model.wipe import WipeError
 # In a container, the tools would wait for ever to hear from the host's udev. This way they make their own nodes.
 _ENVIRONMENT = {"DM_DISABLE_UDEV": "1", "LVM_SYSTEM_DIR": "", "LC_ALL": "C"}
 TIMEOUT = 300.0
+TIMED_OUT = -1  # in place of an exit status
 _CHATTER = ("WARNING:", "Udev is running")
 
 
@@ -37,7 +38,9 @@ def run(*command: str, timeout: float = 0, failure_is_an_answer: bool = False) -
     except subprocess.TimeoutExpired:
         process.kill()  # one that is stuck in the kernel may not end for long, so it is not waited for here
         threading.Thread(target=process.communicate, daemon=True).start()
-        raise ToolFailed(f"{name} did not finish within {timeout:g} s; see the kernel's log on the node", -1) from None
+        raise ToolFailed(
+            f"{name} did not finish within {timeout:g} s; see the kernel's log on the node", TIMED_OUT
+        ) from None
     if process.returncode and not failure_is_an_answer:
         lines = [line for line in map(str.strip, errors.splitlines()) if not line.startswith(_CHATTER)]
         raise ToolFailed(

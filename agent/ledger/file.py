@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from agent.drives.record import DriveRecord
 from agent.ledger.history import FORMAT, History
 from agent.ledger.migrations import MIGRATIONS
+from agent.model.volume import Marks
 from agent.pools.record import Group
 from agent.volumes.record import PvRecord, Record
 from common.runtime.clock import Clock
@@ -75,6 +76,10 @@ class Ledger:
             self._history = replace(self._history, groups={**self._history.groups, group.name: group})
         if its_volumes:
             self.put_volumes(its_volumes)
+
+    def put_survivors(self, survivors: Mapping[str, tuple[Marks, ...]]) -> None:
+        if survivors != self._history.survivors:
+            self._history = replace(self._history, survivors=survivors)
 
     def forget_group(self, group: Group, volumes_too: bool = False) -> None:
         history, identities = self._history, {volume.identity for volume in group.slices if volumes_too}

@@ -23,6 +23,8 @@ class History:
     links: Mapping[str, str] = field(default_factory=dict)  # those that a deviceSelector made: host path to identity
     drives: Mapping[str, DriveRecord] = field(default_factory=dict)  # by the name of its LocalDrive
     groups: Mapping[str, Group] = field(default_factory=dict)  # by name
+    # By host folder: the marks of each drive that is left of a broken stripe.
+    survivors: Mapping[str, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
     node: str = ""  # the name of the Node that the drives are named for
     installation: str = ""  # what this installation goes by on the LocalDrives that it writes
     boot_id: str = ""  # the node's, at the last pass

@@ -38,6 +38,7 @@ class SkipReason(StrEnum):
     READING = "reading"
     REBUILDING = "rebuilding"
     SHARED = "shared"
+    TOO_SMALL = "too-small"
     UNHEALTHY = "unhealthy"
     UNREADABLE = "unreadable"
     WRONG_MODE = "wrong-mode"

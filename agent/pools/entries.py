@@ -8,6 +8,7 @@ from agent.model.volume import Entry, Skip, SkipReason
 from agent.pools.facts import GroupFacts, NodeFacts, SliceState, source_of
 from agent.pools.plan import is_being_rekeyed, is_outdated, unchecked
 from agent.pools.record import Prepared, Slice, Stage
+from common.contract.conditions import Condition, Health
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,6 +68,8 @@ def _slices(node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str
         prepared = Prepared(slice=volume, rebuilt_with=paths, too_weak=too_weak)
         if (check := standing.facts.key_checks.get(volume.number)) and not is_being_rekeyed(node, volume):
             prepared = replace(prepared, key_problem=check.problem, recovery_problem=check.recovery_problem)
+            if check.read_error:
+                entry = replace(entry, fault=entry.fault or Condition(Health.FAILING, check.read_error))
         elif volume.number in waiting_for_check and standing.problem:
             prepared = replace(prepared, recovery_problem=standing.problem.problem)
         elif volume.number in waiting_for_check and not (entry.fault or entry.skip):
@@ -87,7 +90,9 @@ def _slice(node: NodeFacts, standing: Standing, volume: Slice, bare: Entry, scan
     if state is SliceState.OPEN and scanned and (scanned.volume.marks == marks if scanned.volume else scanned.fault):
         return scanned
     # A volume that is locked, or closed for a new key, is still itself, and can be held or wiped.
-    stays_closed = (state is SliceState.CLOSED and check and check.problem) or is_being_rekeyed(node, volume)
+    stays_closed = (state is SliceState.CLOSED and check and (check.problem or check.read_error)) or is_being_rekeyed(
+        node, volume
+    )
     if stays_closed and (logical := standing.facts.logical_volumes.get(volume.number)):
         return replace(bare, volume=replace(logical, identity=volume.identity, marks=marks, size=volume.size))
     if state is SliceState.CLOSED and check and check.recovery_problem:

@@ -24,7 +24,7 @@ class Presence(Enum):
 
     LABELLED = auto()  # one device has its label
     TORN = auto()  # its drive has only the start of a label
-    BLANK = auto()
+    BLANK = auto()  # or it reads as noise, and its class has unknownData: Wipe
     OVERWRITTEN = auto()
     CLONED = auto()  # several devices have its label, and its marks do not tell which is meant
     UNREADABLE = auto()
@@ -54,6 +54,7 @@ class KeyCheck:
     at: float
     problem: str = ""  # why it would not open after a reboot
     recovery_problem: str = ""  # why it would not open on a node that has lost its state folder
+    read_error: str = ""  # set if its drive failed to read the header, so that neither of those is known
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -100,6 +101,7 @@ class NodeFacts:
     pvs: Sequence[PersistentVolume] = ()
     groups: Mapping[str, GroupFacts] = field(default_factory=dict)
     pools: Sequence[Pool] = ()
+    survivors: Mapping[str, Sequence[Device]] = field(default_factory=dict)  # those in the ledger that are attached
     unrecorded: Sequence[Group] = ()  # this agent's own, as their drives describe them, that the ledger lacks
     matched_by_a_rule: Collection[str] = ()  # the nodes of the drives that a class would take if they were free
     reading: bool = False  # a drive has yet to tell whether it is in such a group

@@ -42,6 +42,15 @@ def waiting(proposal: Proposal) -> str:
     match proposal.obstacle:
         case Obstacle.NO_SUPPORT:
             return cannot_prepare(proposal.pool.missing_support)
+        case Obstacle.SURVIVORS:
+            rest = ", ".join(drive.node for drive in proposal.awaited)
+            way_out = "see Lost drives in docs/prepare.md, or detach those to go on without them"
+            return f"{nodes} will be striped with what is left of a broken stripe, and waits for {rest}; {way_out}"
+        case Obstacle.TOO_SMALL_TO_FORMAT:
+            settings = proposal.pool.settings
+            least = f"mkfs.{settings.fs_type} needs {format_bytes(settings.smallest_device)}"
+            way_out = "make fewer and larger slices, or use another fsType"
+            return f"{nodes} would give slices of {format_bytes(found.size)}, and {least}; {way_out}"
         case Obstacle.TOO_FEW:
             return f"the stripe has {len(proposal.drives)} of its minDrives of {prepare.min_drives}: {nodes}"
         case Obstacle.DOES_NOT_FIT if found.count > MOST_SLICES:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from agent.config.model import Config, sources
-from agent.drives.inspection import activity
+from agent.drives.inspection import activity, look_again_after
 from agent.drives.selector import ALREADY_A_VOLUME, Selection
 from agent.host import device_mapper, luks, lvm, mappings, tools
 from agent.host.devices import HostDevices
@@ -17,7 +17,7 @@ from agent.host.identify import as_volume
 from agent.host.sysfs import BlockDevice, attribute
 from agent.ledger.history import History
 from agent.model.marks import agree
-from agent.model.volume import Entry
+from agent.model.volume import Entry, Marks
 from agent.pools.facts import (
     Device,
     GroupFacts,
@@ -27,6 +27,7 @@ from agent.pools.facts import (
     Pool,
     Presence,
     SliceState,
+    source_of,
     wants_recovery,
 )
 from agent.pools.record import MAPPER, MAPPING_PREFIX, Group, Member, Slice, Stage
@@ -84,10 +85,19 @@ class Observer:
         host = selection.host
         assert host
         members = [member for group in history.groups.values() for member in group.members]
-        drives = _drives(host, members, [device for found in selection.pools.values() for device in found.in_use])
-        keys = {drive.name: (drive.name, self._writes, _version(drive)) for drive in drives}
+        drives = _drives(
+            host,
+            [member.marks for member in members],
+            [device for found in selection.pools.values() for device in found.in_use],
+        )
+        now = self._clock.monotonic()
+        takes_noise = any(settings.wipes_unknown_data for _, _, settings in sources(config.classes))
+        keys = {drive.name: (drive.name, self._writes, _version(drive, now), takes_noise) for drive in drives}
         answers = self._contents.ask(
-            {keys[each.name]: partial(lvm.contents_of, host.sysfs.node(each), each.size) for each in drives}
+            {
+                keys[each.name]: partial(lvm.contents_of, host.sysfs.node(each), each.size, takes_noise)
+                for each in drives
+            }
         )
         read = {name: answers[key] for name, key in keys.items()}
         unrecorded, reading = self._unrecorded(config, selection, read, {member.label for member in members})
@@ -98,11 +108,11 @@ class Observer:
         return NodeFacts(
             config=config,
             history=history,
-            now=self._clock.monotonic(),
+            now=now,
             pvs=pvs,
             groups={
                 name: replace(
-                    _group(group, [_find(each, host, drives, read, slow) for each in group.members], host, found),
+                    _group(group, _members(config, group, host, drives, read, slow), host, found),
                     key_checks=self._key_checks(config, group),
                     busy_replacements=[each.number for each in group.slices if _is_busy(each, history, found)],
                 )
@@ -119,6 +129,10 @@ class Observer:
                 for name, number, settings in sources(config.classes)
                 if settings.prepare and (name, number) in selection.pools
             ],
+            survivors={
+                folder: [_device(host, drive) for drive in _drives(host, its_marks, ())]
+                for folder, its_marks in history.survivors.items()
+            },
             unrecorded=[group for group in unrecorded if group.name not in history.groups],
             matched_by_a_rule={
                 each.device
@@ -197,7 +211,7 @@ def _is_busy(volume: Slice, history: History, found: Mapping[str, mappings.Mappi
         return True  # the next pass finds out
 
 
-def _drives(host: HostDevices, members: Sequence[Member], in_use: Sequence[BlockDevice]) -> list[BlockDevice]:
+def _drives(host: HostDevices, members: Sequence[Marks], in_use: Sequence[BlockDevice]) -> list[BlockDevice]:
     """Those that may be members. A multipath device stands for its paths."""
     paths = {number for device in host.devices if device.type == "mpath" for number in device.below}
     names = {device.name for device in in_use}
@@ -205,17 +219,31 @@ def _drives(host: HostDevices, members: Sequence[Member], in_use: Sequence[Block
         device
         for device in host.devices
         if device.number and device.size and device.number not in paths
-        if device.name in names or any(agree(member.marks, device.marks) for member in members)
+        if device.name in names or any(agree(marks, device.marks) for marks in members)
     ]
 
 
-def _version(drive: BlockDevice) -> Hashable:
+def _version(drive: BlockDevice, now: float) -> Hashable:
     """Changes when its label may have. Tenants write all the time to a drive that has volumes, but not there."""
     try:
         held = os.listdir(f"{drive.folder}/holders")
-        return (attribute(drive.folder, "diskseq"), drive.marks) if held else activity(drive)
+        return (
+            (attribute(drive.folder, "diskseq"), drive.marks)
+            if held
+            else (activity(drive), now // max(look_again_after(drive), 60))
+        )
     except OSError:
         return None
+
+
+def _members(
+    config: Config, group: Group, host: HostDevices, drives: Sequence[BlockDevice], read: _Read, slow: bool
+) -> list[MemberFacts]:
+    """A cloud machine's drives may come back from a stop reading as noise, just as they did when they were new."""
+    if (source := source_of(config, group)) and source[2].wipes_unknown_data:
+        noisy = (name for name, found in read.items() if isinstance(found, lvm.Contents) and found.noise)
+        read = {**read, **dict.fromkeys(noisy, lvm.Contents(blank=True))}
+    return [_find(member, host, drives, read, slow) for member in group.members]
 
 
 def _find(member: Member, host: HostDevices, drives: Sequence[BlockDevice], read: _Read, slow: bool) -> MemberFacts:

@@ -9,7 +9,7 @@ from agent.config.model import MOST_SLICES, SMALLEST_SLICE, Prepare
 from agent.drives.record import DriveRecord
 from agent.model.marks import agree, marks_of_drive, merged
 from agent.model.volume import GIB, MIB, capacity
-from agent.pools.facts import Device, GroupFacts, NodeFacts, Pool, Presence, SliceState, source_of
+from agent.pools.facts import Device, GroupFacts, MemberFacts, NodeFacts, Pool, Presence, SliceState, source_of
 from agent.pools.record import GROUP_PREFIX, Group, Layout, Member, Slice, Stage, stem_for
 from agent.volumes.eligibility import is_free
 from agent.volumes.record import Offered, Record, Wiping
@@ -18,6 +18,9 @@ from common.contract.drive import DriveHealth
 
 EXTENT = MIB
 LVM_METADATA = MIB  # at the start of each drive
+# This much is left unused at the end of each drive. The host looks there for the signatures of md, DRBD and firmware
+# RAID, and believes them before the LVM label. The farthest is 1.5 MiB from the end.
+END_GUARD = 2 * MIB
 LUKS_HEADER = MIB  # the least; it also takes up what a stripe's rounding adds
 CHECK_KEYS_EVERY = 3600.0  # so that a Secret that was deleted is made again, and every volume gets its new key
 
@@ -38,7 +41,7 @@ def layout_of(prepare: Prepare) -> Layout:
 def cut(layout: Layout, drive_sizes: Sequence[int]) -> Cut:
     """A stripe takes the same from each drive, so its smallest sets its size. Check the result with `fits`."""
     row = len(drive_sizes) * EXTENT
-    rows = max(min(drive_sizes) - LVM_METADATA, 0) // EXTENT
+    rows = max(min(drive_sizes) - LVM_METADATA - END_GUARD, 0) // EXTENT
     header = LUKS_HEADER if layout.encrypt else 0
     if layout.slice_size:
         asked = _shown_in_full(layout.slice_size)
@@ -132,6 +135,7 @@ def to_check(node: NodeFacts, facts: GroupFacts) -> list[int]:
         if not check
         or check.problem
         or check.recovery_problem
+        or check.read_error
         or state is SliceState.CLOSED
         or node.now - check.at > CHECK_KEYS_EVERY
     ]
@@ -230,8 +234,10 @@ class Obstacle(Enum):
 
     NO_SUPPORT = auto()
     SETTLING = auto()
+    SURVIVORS = auto()  # the rest of a broken stripe is to join them
     TOO_FEW = auto()
     DOES_NOT_FIT = auto()
+    TOO_SMALL_TO_FORMAT = auto()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -242,6 +248,7 @@ class Proposal:
     drives: Sequence[Device]
     cut: Cut
     obstacle: Obstacle | None
+    awaited: Sequence[Device] = ()  # the survivors of a broken stripe that are not blank and in service yet
 
 
 def proposals(node: NodeFacts) -> Iterator[Proposal]:
@@ -250,15 +257,44 @@ def proposals(node: NodeFacts) -> Iterator[Proposal]:
         assert prepare
         for drives in filter(None, [pool.blank] if prepare.stripe else [[drive] for drive in pool.blank]):
             found = cut(layout_of(prepare), [drive.size for drive in drives])
+            rest = survivors(node).get(pool.settings.host_dir, ()) if prepare.stripe else ()
+            awaited = [each for each in rest if each.number not in {drive.number for drive in drives}]
             obstacles = {
                 Obstacle.NO_SUPPORT: bool(pool.missing_support),
                 # A group that is still to be found on its drives has the first right to its links' names.
                 Obstacle.SETTLING: node.reading or bool(node.unrecorded) or (prepare.stripe and pool.settling),
+                Obstacle.SURVIVORS: bool(awaited),
                 Obstacle.TOO_FEW: len(drives) < prepare.min_drives,
                 Obstacle.DOES_NOT_FIT: not fits(found),
+                Obstacle.TOO_SMALL_TO_FORMAT: found.size < pool.settings.smallest_device,
             }
             obstacle = next((obstacle for obstacle, applies in obstacles.items() if applies), None)
-            yield Proposal(pool=pool, drives=drives, cut=found, obstacle=obstacle)
+            yield Proposal(pool=pool, drives=drives, cut=found, obstacle=obstacle, awaited=awaited)
+
+
+def survivors(node: NodeFacts) -> dict[str, list[Device]]:
+    """By host folder: the sound drives of each stripe that has lost a drive, or is about to.
+
+    New drives wait for them, or a replacement would become a stripe of its own. A drive stays a survivor after its
+    stripe is taken down, until it is in a sound group again or is detached.
+    """
+    found = {folder: {drive.number: drive for drive in drives} for folder, drives in node.survivors.items()}
+    for facts in node.groups.values():
+        group = facts.group
+        attached = {each.device.number: each.device for each in facts.members if each.device}
+        sound = {each.device.number: each.device for each in facts.members if each.device and _is_sound(node, each)}
+        earlier = found.get(group.host_dir, {})
+        if group.stage is Stage.READY and len(sound) == len(group.members):
+            found[group.host_dir] = {number: drive for number, drive in earlier.items() if number not in attached}
+        elif group.stage is Stage.READY:
+            found[group.host_dir] = earlier | sound
+    return {folder: list(drives.values()) for folder, drives in found.items() if drives}
+
+
+def _is_sound(node: NodeFacts, facts: MemberFacts) -> bool:
+    records = _drive_records(node, [facts.member])
+    on_its_way_out = any(each.spec.retire or each.health.code == DriveHealth.FAILING for each in records)
+    return facts.presence is Presence.LABELLED and not on_its_way_out
 
 
 def superseded(node: NodeFacts, proposal: Proposal) -> Group | None:

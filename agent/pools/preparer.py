@@ -97,6 +97,9 @@ class Preparer:
     ) -> Preparation:
         node = self._relink(self._observer.observe(config, self._ledger.history, pvs, entries, selection))
         done = Preparation(node=node, busy=node.reading or bool(node.unrecorded))
+        if not node.reading:  # a drive that is slow to answer may look detached
+            survivors = plan.survivors(node).items()
+            self._ledger.put_survivors({folder: tuple(each.marks for each in drives) for folder, drives in survivors})
         for facts in node.groups.values():
             self._follow_group(done, facts)
         self._remove_stale_links(done)
@@ -218,7 +221,7 @@ class Preparer:
         if proposal.obstacle:
             done.tell(storage_class, nodes, WAITING, why := messages.waiting(proposal))
             done.busy |= proposal.obstacle is Obstacle.SETTLING
-            if proposal.obstacle in (Obstacle.TOO_FEW, Obstacle.DOES_NOT_FIT):
+            if proposal.obstacle not in (Obstacle.SETTLING, Obstacle.NO_SUPPORT):
                 done.warn(storage_class, why)
             return
         step, settings = self._step(key, LONGEST_BUILD_WAIT), proposal.pool.settings
@@ -242,7 +245,7 @@ class Preparer:
             "preparing drives", group=group.name, drives=nodes, volumes=messages.volumes(group, proposal.cut.count)
         )
         drives = dict(zip(group.members, nodes, strict=True))
-        build = partial(self._workshop.build, group, drives, proposal.cut, settings.wipe_rate)
+        build = partial(self._workshop.build, group, drives, proposal.cut, settings)
         self._start(group, key, build, heavy)
         done.tell(storage_class, nodes, SELECTED, messages.membership(group, None))
 

@@ -8,17 +8,19 @@ from pathlib import Path
 
 from agent.cluster.other_pvs import OtherPvs
 from agent.cluster.recovery_key import RecoveryKey
+from agent.config.model import ClassSettings
 from agent.destroy import groups, live_check
 from agent.destroy.groups import Drives
 from agent.destroy.keys import add_recovery_key, mend_local_key, remove_recovery_key
-from agent.host import device_mapper, luks, lvm, mappings
-from agent.host.tools import ToolFailed
+from agent.host import device_mapper, luks, lvm, mappings, stacks
+from agent.host.sysfs import Sysfs, block_number
+from agent.host.tools import TIMED_OUT, ToolFailed
 from agent.ledger.locks import WipeLock
 from agent.model.marks import as_mark
 from agent.model.wipe import Refused, Tick, WipeError
 from agent.pools.facts import KeyCheck
 from agent.pools.plan import Cut
-from agent.pools.record import MAPPER, Group, Slice, Stage
+from agent.pools.record import MAPPER, MAPPING_PREFIX, Group, Slice, Stage
 from common.contract.volume import ClaimRef
 from common.kube.api import Api
 
@@ -39,12 +41,12 @@ class Workshop:
     other_pvs: OtherPvs
     recovery_key: RecoveryKey
 
-    def build(self, group: Group, drives: Drives, cut: Cut, rate: int, tick: Tick) -> Result:
+    def build(self, group: Group, drives: Drives, cut: Cut, settings: ClassSettings, tick: Tick) -> Result:
         nodes = list(drives.values())
         # A drive with blank ends may still be a bound raw volume, as of the node that it was moved from.
         live_check.before_destroying(self.other_pvs, tuple(mark for member in drives for mark in member.marks), nodes)
         for member, node in drives.items():
-            groups.label_drive(member, node)
+            groups.label_drive(member, node, settings.wipes_unknown_data)
         lvm.flush(nodes)
         # The host's own LVM is to leave the group alone, and one that is too old for this option heeds the skip flag.
         options = ("--physicalextentsize=1m", "--setautoactivation=n", f"--addtag={lvm.tag(group, self.node_name)}")
@@ -60,7 +62,9 @@ class Workshop:
             raise WipeError(f"LVM does not list the {cut.count} volumes that it was asked for")
         _activate_logical_volumes(group, drives)
         for volume in group.slices:
-            groups.clear_new_slice(self.state_dir, group, volume, rate, _share(tick, volume.number, cut.count))
+            groups.clear_new_slice(
+                self.state_dir, group, volume, settings.wipe_rate, _share(tick, volume.number, cut.count)
+            )
         lvm.flush(nodes)
         lvm.lvm("vgchange", nodes, f"--addtag={lvm.READY_TAG}", group.name)
         lvm.flush(nodes)
@@ -79,7 +83,7 @@ class Workshop:
         return Result(replace(group.with_equal_slices(uuids), stage=Stage.READY))
 
     def activate(self, group: Group, drives: Drives, numbers: Collection[int]) -> Result:
-        """It asks the server nothing, so that no tenant waits for that. `check_keys` sees to those that stay closed."""
+        """It asks the server nothing, so that no tenant waits for that. `check_keys` tells why one stays closed."""
         volumes, found = [volume for volume in group.slices if volume.number in numbers], mappings.read_mappings()
         stale = [each for each in volumes if each.logical_name in found and 0 in found[each.logical_name].lower]
         in_use = [volume for volume in stale if not _drop(volume, found)]
@@ -91,7 +95,7 @@ class Workshop:
                 continue
             with suppress(Refused), WipeLock(self.state_dir, volume.identity).held():  # or a wipe is opening it itself
                 if not _mend_nodes(volume) and luks.key_version(self.state_dir, volume):
-                    self._unlock_if_the_key_fits(volume)
+                    self._try_to_unlock(volume)
         if in_use:
             path = group.host_path(in_use[0].number)
             raise WipeError(f"{path} is still open from before its drive was pulled; restart the pod that uses it")
@@ -102,7 +106,7 @@ class Workshop:
         checks, read_key = {}, cache(self.recovery_key.read)
         for volume in (each for each in group.slices if each.number in numbers):
             with suppress(Refused), WipeLock(self.state_dir, volume.identity).held():
-                is_open, problem, recovery_problem = _mend_nodes(volume), "", ""
+                is_open, problem, recovery_problem, read_error = _mend_nodes(volume), "", "", ""
                 try:
                     if not (problem := mend_local_key(self.state_dir, volume, read_key)):
                         if not is_open:
@@ -111,7 +115,9 @@ class Workshop:
                             recovery_problem = add_recovery_key(self.state_dir, volume, read_key)
                         elif wants_recovery is False:
                             remove_recovery_key(self.state_dir, volume)
-                except (ToolFailed, OSError) as error:
+                except luks.UnreadableHeader as error:
+                    read_error = str(error)
+                except (ToolFailed, luks.DamagedHeader, OSError) as error:
                     recovery_problem = f"its keys could not be checked: {error}"
                 checks[volume.identity] = KeyCheck(
                     version=luks.key_version(self.state_dir, volume),
@@ -119,6 +125,7 @@ class Workshop:
                     at=self.api.clock.monotonic(),
                     problem=problem,
                     recovery_problem=recovery_problem,
+                    read_error=read_error,
                 )
         return Result(group, checks)
 
@@ -139,11 +146,11 @@ class Workshop:
         marks = tuple(as_mark(volume.identity) for volume in group.slices)
         live_check.before_destroying(self.other_pvs, marks, paths, claims)
 
-    def _unlock_if_the_key_fits(self, volume: Slice) -> None:
+    def _try_to_unlock(self, volume: Slice) -> None:
         try:
             luks.unlock(self.state_dir, volume)
         except ToolFailed as error:
-            if error.status not in luks.WRONG_KEY_OR_HEADER:
+            if error.status == TIMED_OUT:
                 raise
 
 
@@ -158,9 +165,19 @@ def _mend_nodes(volume: Slice) -> bool:
 
 
 def _activate_logical_volumes(group: Group, drives: Drives) -> None:
+    _refuse_if_held_by_others(drives)
     lvm.lvm(
         "vgchange", drives.values(), "--activate=y", "--ignoreactivationskip", "--activationmode=complete", group.name
     )
+
+
+def _refuse_if_held_by_others(drives: Drives) -> None:
+    """The host may have assembled an array on a drive, from a signature that a tenant wrote at its end."""
+    sysfs = Sysfs()
+    for node in drives.values():
+        stack = stacks.holders(sysfs, drive) if (drive := sysfs.by_number(block_number(node))) else []
+        if stack and not any(sysfs.mapper_name(holder).startswith(MAPPING_PREFIX) for holder in stack):
+            raise Refused(f"its drive {node} is in use by {stacks.describe(sysfs, stack)}")
 
 
 def _drop(volume: Slice, found: Mapping[str, mappings.Mapping]) -> bool:

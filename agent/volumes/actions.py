@@ -59,6 +59,13 @@ class Hold:
 
 
 @dataclass(frozen=True, slots=True)
+class Release:
+    """Give a free PV that claimRef and the policy Delete. Kubernetes then releases it, and it gets the usual wipe."""
+
+    claim: ClaimRef
+
+
+@dataclass(frozen=True, slots=True)
 class Withdraw:
     """Delete the PV, if it is still exactly as it was seen."""
 
@@ -71,7 +78,7 @@ class Wipe:
     """Start the wipe that the step's record names, or let it go on."""
 
 
-Action = Fetch | Idle | SkipEntry | Keep | Publish | Offer | Hold | Withdraw | Wipe
+Action = Fetch | Idle | SkipEntry | Keep | Publish | Offer | Hold | Release | Withdraw | Wipe
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,10 +7,10 @@ from agent.cluster.retries import Retries, RetryKey
 from agent.model.pvs import PvChange
 from agent.model.volume import BLOCK
 from agent.volumes import manifest, messages
-from agent.volumes.actions import Fetch, Hold, Idle, Keep, Offer, Publish, Step, Wipe, Withdraw
+from agent.volumes.actions import Fetch, Hold, Idle, Keep, Offer, Publish, Release, Step, Wipe, Withdraw
 from agent.volumes.events import Reporter
 from agent.volumes.pv_writes import ASK_EVERY, CREATE, PvWrites, may_expand, retry_key
-from agent.volumes.situations import BeingRead, WipeNeedsPv
+from agent.volumes.situations import BeingRead, Reason, WipeNeedsPv
 from agent.volumes.wipes import Wipes, wipe_request
 from agent.volumes.writer import Write, Writer
 from common.contract.conditions import Condition, Status
@@ -93,7 +93,10 @@ class Applier:
             case Withdraw():
                 return self._withdraw(step, action, ledger_saved)
             case Hold():
-                return self._hold(step, action)
+                write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
+                return self._keep_claims_away(step, write, action.reason)
+            case Release():
+                return self._keep_claims_away(step, self._pvs.release(step, action), Reason.UNKNOWN_DATA_CLASS_WIPES)
             case Offer():
                 write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
                 return [write, *self._report(step, write.key)]
@@ -122,12 +125,12 @@ class Applier:
         instead = [self._pvs.reserve_instead_of_deleting(step)] if still_on_offer else []
         return [*instead, write, *self._report(step, write.key)]
 
-    def _hold(self, step: Step, action: Hold) -> list[Write]:
+    def _keep_claims_away(self, step: Step, write: Write, reason: Reason) -> list[Write]:
+        """If the write that gives the PV a claimRef does not get through, the PV is deleted instead."""
         pv = step.facts.pv
         assert pv
-        write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
         can_be_bound = not pv.claim_uid and not pv.deleting and self._is_stuck(write)
-        instead = [self._pvs.delete_instead_of_holding(step, action)] if can_be_bound else []
+        instead = [self._pvs.delete(step, Withdraw(reason))] if can_be_bound else []
         return [*instead, write, *self._report(step, write.key)]
 
     def _keep(self, step: Step, action: Keep, status: Condition, ledger_saved: bool = True) -> list[Write]:
@@ -172,4 +175,4 @@ def _depends_on_ledger(step: Step) -> bool:
     """Holding a volume, and withdrawing one that is unfit, are safe whatever the ledger has."""
     if isinstance(step.action, Withdraw):
         return step.action.routine or (step.facts.pv is not None and step.facts.pv.released)
-    return isinstance(step.action, Publish | Offer | Wipe)
+    return isinstance(step.action, Publish | Offer | Release | Wipe)

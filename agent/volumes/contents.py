@@ -13,8 +13,9 @@ from agent.volumes.eligibility import missing_lookalikes
 from agent.volumes.facts import Fact, VolumeFacts
 from agent.volumes.record import Clean, Origin, Record, Wiped
 from agent.volumes.situations import Reason
-from agent.volumes.tokens import claim_in, stamp_on
-from common.contract.volume import PersistentVolume
+from agent.volumes.tokens import claim_in, placeholder, stamp_on
+from common.contract.ownership import PROVISIONER
+from common.contract.volume import ClaimRef, PersistentVolume
 
 T = TypeVar("T", bool, Sample)
 _LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded", "custom (reads as zero)")
@@ -86,11 +87,20 @@ def before_offer(facts: VolumeFacts, record: Record) -> s.Situation:
         return _offer_unread(facts, sample)
     just_built = eligibility.is_a_slice(facts) and not earlier
     read_whole = not just_built and (facts.settings.reads_new_devices_whole or may_hide_a_missing_volume(facts))
+    if read_whole and _is_device(facts) and facts.settings.wipes_unknown_data:  # a wipe is quicker than that reading
+        if isinstance(reason := why_hold_unknown_data(facts), s.Needs):
+            return reason
+        if not reason:
+            return _to_wipe(facts)
     if situation := _offer_if_blank(facts, sample, read_whole):
         return situation
     if isinstance(reason := why_hold_unknown_data(facts), s.Needs):
         return reason
-    return _hold(facts, reason) if reason else s.ReadyToOffer(Origin.ACCEPTED, sample, unknown_data=True)
+    if reason:
+        return _hold(facts, reason)
+    if facts.settings.wipes_unknown_data:
+        return _to_wipe(facts)
+    return s.ReadyToOffer(Origin.ACCEPTED, sample, unknown_data=True)
 
 
 def while_on_offer(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> s.Situation:
@@ -113,11 +123,13 @@ def while_on_offer(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> 
             return reason
         if reason:
             return _hold_if_still_free(facts, pv, reason)
+        if facts.settings.wipes_unknown_data:
+            return _to_wipe(facts)
     return s.Sampled(Origin.ACCEPTED if has_data or _is_device(facts) else Origin.BLANK, sample)
 
 
 def why_hold_unknown_data(facts: VolumeFacts) -> Reason | s.Needs | None:
-    """For a volume with data that the ledger knows nothing of. With no reason, it is offered with that data."""
+    """For a volume with data that the ledger knows nothing of. With no reason, its class has it offered or wiped."""
     if facts.fetched.searched is None:  # the data may be that of a claim whose PV the agent cannot see
         return s.Needs(Fact.SEARCHED)
     if facts.fetched.other_pvs is None:
@@ -175,6 +187,12 @@ def _hold_if_still_free(facts: VolumeFacts, pv: PersistentVolume, reason: Reason
 
 def _hold(facts: VolumeFacts, reason: Reason) -> s.Situation:
     return s.FreeWithData(reason, facts.placeholder(None))
+
+
+def _to_wipe(facts: VolumeFacts) -> s.Situation:
+    """The claim's UID stays the same from one try to the next, so that a write which is refused backs off."""
+    assert facts.pv_record
+    return s.UnknownDataToWipe(placeholder(ClaimRef(PROVISIONER, "unknown-data"), facts.pv_record.stamp, facts.path))
 
 
 def _is_device(facts: VolumeFacts) -> bool:

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from agent.drives.record import Withheld
 from agent.ledger.history import History
 from agent.model.marks import as_mark, resemble
-from agent.model.volume import SkipReason, Volume, capacity
+from agent.model.volume import BLOCK, SkipReason, Volume, capacity
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used
 from agent.volumes.situations import Reason
+from agent.volumes.tokens import claim_in, stamp_on
 from common.contract import names
 from common.contract.volume import PersistentVolume
 
@@ -35,7 +36,14 @@ def withheld(facts: VolumeFacts) -> SkipReason | None:
         return SkipReason.CONFIG_REJECTED
     if facts.entry and facts.entry.prepared and facts.entry.prepared.recovery_problem:
         return _awaits_rebuilding(facts) or SkipReason.NO_RECOVERY_KEY
-    return _awaits_rebuilding(facts)
+    return _awaits_rebuilding(facts) or too_small(facts)
+
+
+def too_small(facts: VolumeFacts) -> SkipReason | None:
+    """A device that was handed on has its filesystem already, so the kubelet need not format it."""
+    if not (facts.volume and facts.volume.kind == BLOCK) or (facts.record and facts.record.holds is Contents.KEPT):
+        return None
+    return SkipReason.TOO_SMALL if facts.volume.size < facts.settings.smallest_device else None
 
 
 def key_problem(facts: VolumeFacts) -> str:
@@ -81,7 +89,14 @@ def reason_to_hold_unknown_data(facts: VolumeFacts) -> Reason | None:
     others = (record for identity, record in snapshot.history.volumes.items() if identity != own)
     if not settings.verify_disk_identity and any(record.path == facts.path for record in others):
         return Reason.UNKNOWN_DATA_PATH_REUSED
-    return None
+    return Reason.UNKNOWN_DATA_RETAINED if settings.wipes_unknown_data and _may_have_been_handed_on(facts) else None
+
+
+def _may_have_been_handed_on(facts: VolumeFacts) -> bool:
+    """Without a ledger, only the PV shows that an operator has kept the data and removed the claimRef."""
+    pv, record = facts.pv, facts.record
+    on_offer_with_retain = pv and pv.claim is None and pv.policy == "Retain"
+    return bool(on_offer_with_retain or (record and record.retain) or (pv and claim_in(stamp_on(pv))))
 
 
 def is_free(record: Record | None, pv: PersistentVolume | None) -> bool:

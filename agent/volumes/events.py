@@ -89,6 +89,10 @@ class Reporter:
         if before.health and not pv.health and not isinstance(action, Hold):
             self._events.normal(about(pv), "VolumeHealthy", f"{pv.path} is healthy again")
 
+    def released_for_a_wipe(self, pv: PersistentVolume) -> None:
+        told = f"{pv.path} is wiped before its first offer; its class has unknownData: Wipe"
+        self._events.normal(about(pv), "UnknownData", told)
+
     def write_rejected(self, subject: Subject | None, problem: str) -> None:
         if subject:
             self._events.warning(subject, names.WRITE_REJECTED, problem)

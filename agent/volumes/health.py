@@ -29,7 +29,7 @@ def health(step: Step) -> Condition:
     if not facts.same_volume and (own := step.wanted.identity) != facts.volume.identity:
         return Condition(Health.DIFFERENT, f"{facts.path} was {own}, and is now {facts.volume.identity}{_hint(facts)}")
     if problem := eligibility.key_problem(facts):
-        return Condition(Health.MISSING, f"{facts.path} is encrypted, and {problem}; restore that file from a backup")
+        return Condition(Health.MISSING, f"{facts.path} is encrypted, and {problem}")
     if facts.overlaps:
         return Condition(Health.OVERLAPPING, f"{facts.path} shares its disk with the volume at {facts.overlaps}")
     if step.wanted.replaced and pv.phase == "Bound":  # it stays as long as the claim, whose earlier data is still gone
@@ -84,7 +84,7 @@ def _without_volume(facts: VolumeFacts, pv: PersistentVolume) -> Condition:
 def _why_it_may_come_back(facts: VolumeFacts, pv: PersistentVolume) -> str:
     snapshot, identity = facts.snapshot, facts.snapshot.identity_of(pv)
     if eligibility.key_problem(facts):
-        return "it only lacks its key"
+        return "it only lacks its key or its LUKS header"
     if place := where_its_data_may_be(facts):
         return f"{place} has data, and may be its disk with a new ID"
     lost_its_drive = facts.entry and facts.entry.skip and facts.entry.skip.reason is SkipReason.NO_MEDIUM

@@ -1,5 +1,6 @@
 """Wipe Jobs: their manifests, and keeping track of them."""
 
+import math
 import posixpath
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,14 +20,27 @@ from common.contract import names
 from common.kube.api import Api
 from common.kube.cache import WatchCache
 from common.kube.documents import Json, version_of
-from common.kube.errors import Conflict, Forbidden, NotFound
-from common.kube.resources import JOBS
+from common.kube.errors import ApiError, Conflict, Forbidden, NotFound
+from common.kube.resources import EVENTS, JOBS, PODS
 from common.runtime import flags
+from common.runtime.logs import printable
+from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 CLAIM_UID = names.PREFIX + "claim-uid"  # an annotation
 VERSION = names.PREFIX + "version"  # an annotation: that of the agent which made the Job
 ENTRY_POINT = "/local-provisioner"
 ASK_AGAIN_AFTER = 60.0  # when we may not read Jobs
+ASK_ABOUT_POD_EVERY = 5.0
+# Kubernetes gives these to a DaemonSet's pods, so that they run on a node that is drained or short of something.
+_NODE_TROUBLES = {
+    **dict.fromkeys(("not-ready", "unreachable"), "NoExecute"),
+    **dict.fromkeys(("disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"), "NoSchedule"),
+}
+_LIKE_A_DAEMON = [
+    {"key": f"node.kubernetes.io/{trouble}", "operator": "Exists", "effect": effect}
+    for trouble, effect in _NODE_TROUBLES.items()
+]
+_NO_POD = "it has no pod yet"
 _NO_IMAGE = "useJobForCleaning is on and JOB_CONTAINER_IMAGE is not set; set it to the agent's image"
 
 
@@ -42,6 +56,7 @@ class Job:
     succeeded: bool
     failure: str
     has_pods: bool
+    pod_is_running: bool
     deleting: bool
     foreign: bool  # another version or program made it, so it is waited for and not believed
 
@@ -61,6 +76,7 @@ class Job:
             succeeded=status.get("succeeded", 0) > 0,
             failure=failed[0].get("message") or failed[0].get("reason") or "it failed" if failed else "",
             has_pods=bool(status.get("active") or status.get("terminating")),
+            pod_is_running=bool(status.get("ready")),
             deleting="deletionTimestamp" in meta,
             foreign=annotations.get(VERSION) != flags.version(),
         )
@@ -89,6 +105,8 @@ class Jobs:
         self._thread: threading.Thread | None = None
         self._forbidden_until = 0.0
         self._to_delete: dict[str, Job] = {}
+        self._pod_reads: Tasks[str, str] = Tasks(api.clock, wake, (ApiError,), good_for=OUTLASTS_A_PASS)
+        self._not_started: dict[str, tuple[float, str]] = {}  # by the Job's UID: when that was last asked, and why
 
     def switch(self, on: bool) -> None:
         if on and self._cache is None:
@@ -132,6 +150,26 @@ class Jobs:
             self._forbidden_until = self._api.clock.monotonic() + ASK_AGAIN_AFTER
             return None
         return Job.decode(document) if document else None
+
+    def why_not_started(self, job: Job) -> str:
+        """For a Job with no running pod. It is nothing if one turns out to be running after all."""
+        now = self._api.clock.monotonic()
+        asked, why = self._not_started.get(job.uid, (-math.inf, _NO_POD))
+        if now - asked >= ASK_ABOUT_POD_EVERY:
+            answer = self._pod_reads.run({job.uid: partial(self._ask_why_not_started, job)})[job.uid]
+            if not isinstance(answer, Late):
+                why = answer if isinstance(answer, str) else f"its pod cannot be looked at ({answer})"
+                recent = {uid: each for uid, each in self._not_started.items() if now - each[0] < ASK_AGAIN_AFTER}
+                self._not_started = recent | {job.uid: (now, why)}
+        return printable(why)
+
+    def _ask_why_not_started(self, job: Job) -> str:
+        own_pods = {"labelSelector": f"batch.kubernetes.io/controller-uid={job.uid}"}
+        for pod in self._api.items(PODS, self.namespace, own_pods):
+            if pod["status"].get("phase") not in ("Failed", "Succeeded"):
+                return _why_it_waits(pod["status"])
+        refusals = {"fieldSelector": f"involvedObject.uid={job.uid},reason=FailedCreate"}
+        return next((event["message"] for event in self._api.items(EVENTS, self.namespace, refusals)), _NO_POD)
 
     def create(self, request: WipeRequest, tolerations: Sequence[Toleration]) -> None:
         created = self._api.create(JOBS, self._manifest(request, tolerations), self.namespace)
@@ -189,7 +227,7 @@ class Jobs:
             "affinity": {
                 "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [this_node]}}
             },
-            "tolerations": [toleration.encode() for toleration in tolerations],
+            "tolerations": [*(toleration.encode() for toleration in tolerations), *_LIKE_A_DAEMON],
             "volumes": [{"name": name, "hostPath": {"path": outside}} for name, (outside, _) in folders.items()],
         }
         metadata = {
@@ -207,6 +245,14 @@ class Jobs:
             },
         }
         return {"metadata": metadata, "spec": {"template": {"spec": pod}}}
+
+
+def _why_it_waits(pod_status: Json) -> str:
+    unscheduled = (c for c in pod_status.get("conditions", ()) if (c["type"], c["status"]) == ("PodScheduled", "False"))
+    waiting = (each["state"].get("waiting") for each in pod_status.get("containerStatuses", ()))
+    if cause := next(filter(None, (*waiting, *unscheduled)), None):
+        return ": ".join(filter(None, (cause.get("reason"), cause.get("message"))))
+    return "" if pod_status.get("phase") == "Running" else "its pod is pending"
 
 
 def job_name(pv_name: str) -> str:

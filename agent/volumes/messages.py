@@ -3,7 +3,7 @@
 import posixpath
 
 from agent.model.pvs import describe_other_pv
-from agent.model.volume import Skip, SkipReason
+from agent.model.volume import Skip, SkipReason, capacity
 from agent.volumes import eligibility
 from agent.volumes.eligibility import missing_lookalikes
 from agent.volumes.facts import VolumeFacts
@@ -13,6 +13,7 @@ from agent.volumes.spec import outdated_field
 from common.contract import names
 from common.contract.conditions import Condition, Status
 from common.contract.ownership import PROVISIONER
+from common.runtime.units import format_bytes
 
 # The names in braces are filled in by `sentence`.
 _SENTENCES = {
@@ -21,7 +22,7 @@ _SENTENCES = {
     Reason.PV_DELETED_WITH_DATA: "its PV was deleted while {path} had {data}",
     Reason.MOVED_WITH_DATA: "{path} was {record.path}, and has {data}",
     Reason.HANDED_ON_BUT_RETIRING: "{path} was on offer with its data, and its drive is being retired",
-    Reason.KEY_MISSING: "{path} is encrypted, and {key_problem}; restore that file to get at its data",
+    Reason.KEY_MISSING: "{path} is encrypted, and {key_problem}",
     Reason.DISK_OF_OTHER_PV: "{path} is the disk of {other_pv}, and is not wiped while that PV exists",
     Reason.SHARES_DRIVE_WITH_DATA: "{path} is on the same drive as {sharer.path}, whose data nobody gave up",
     Reason.MAY_BE_MISSING_VOLUME: "{path} has data, and may be the missing disk of {lookalike}, with a new ID",
@@ -30,6 +31,8 @@ _SENTENCES = {
     Reason.UNKNOWN_DATA_PREPARED: "{unknown_data}, though it was blank when the agent built it",
     Reason.UNKNOWN_DATA_LEDGER_LOST: "{unknown_data}, and its ledger was unreadable (set aside as {lost_ledger})",
     Reason.UNKNOWN_DATA_PATH_REUSED: "{unknown_data}, and that path was a volume before",
+    Reason.UNKNOWN_DATA_RETAINED: "{unknown_data}, and its PV shows that an operator may have kept that",
+    Reason.UNKNOWN_DATA_CLASS_WIPES: "{unknown_data}, and its class has unknownData: Wipe",
     Reason.PV_FROM_THE_PAST: "this PV seems to come from a backup or an old manifest, and {path} may have newer {data}",
     Reason.CLAIM_DISPLACED: "its claimRef was changed to {pv.claim} while the claim {last_claim} still had {path}",
     Reason.RETAIN_UNDONE: "a webhook, a backup or an old manifest set its policy to Delete, and {path} has {data}",
@@ -160,6 +163,11 @@ def skip(reason: SkipReason, facts: VolumeFacts) -> Skip:
             return Skip(reason, "it already belongs to another class or PV", "give each class its own namePattern")
         case SkipReason.OVERLAP:
             return Skip(reason, f"it overlaps the volume at {facts.overlaps}", "remove one of the two")
+        case SkipReason.TOO_SMALL if facts.volume:
+            settings = facts.settings
+            least, size = format_bytes(settings.smallest_device), format_bytes(capacity(facts.volume.size))
+            problem = f"it has {size}, and mkfs.{settings.fs_type} needs {least}"
+            return Skip(reason, problem, "use a larger device, or another fsType")
         case SkipReason.NO_STORAGE_CLASS:
             return Skip(reason, f'there is no StorageClass "{entry.storage_class}"', "create it")
         case SkipReason.MOVED if facts.offered_sibling:

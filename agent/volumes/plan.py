@@ -15,7 +15,20 @@ from agent.model.pvs import labelled_for, upstream_name
 from agent.model.volume import BLOCK, Entry, Sample, SkipReason
 from agent.volumes import eligibility, health, messages, records, tokens
 from agent.volumes import situations as s
-from agent.volumes.actions import Action, Fetch, Hold, Idle, Keep, Offer, Publish, SkipEntry, Step, Wipe, Withdraw
+from agent.volumes.actions import (
+    Action,
+    Fetch,
+    Hold,
+    Idle,
+    Keep,
+    Offer,
+    Publish,
+    Release,
+    SkipEntry,
+    Step,
+    Wipe,
+    Withdraw,
+)
 from agent.volumes.contents import (
     before_offer,
     fresh_sample,
@@ -420,6 +433,8 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
         case s.ReadyToOffer(origin, sample, unknown_data):
             assert record
             return _Decision(Offer(unknown_data), replace(records.offered(record), origin=origin, sample=sample))
+        case s.UnknownDataToWipe(claim):
+            return _Decision(Release(claim))
         case s.Unfit(reason):
             return _Decision(Withdraw(reason))
         case s.Obsolete(reason):

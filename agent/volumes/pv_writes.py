@@ -17,7 +17,7 @@ from agent.host.mount_points import beneath_mount
 from agent.model.pvs import labelled_for
 from agent.model.volume import FILESYSTEM, Entry, capacity
 from agent.volumes import manifest, situations
-from agent.volumes.actions import Hold, Keep, Offer, Publish, Step, Withdraw
+from agent.volumes.actions import Hold, Keep, Offer, Publish, Release, Step, Withdraw
 from agent.volumes.counters import Counters
 from agent.volumes.events import Reporter, about
 from agent.volumes.facts import VolumeFacts
@@ -72,10 +72,13 @@ class PvWrites:
     def delete(self, step: Step, action: Withdraw) -> Write:
         return _to_existing("delete", step.facts, {}, partial(self._delete, step.facts, action))
 
-    def delete_instead_of_holding(self, step: Step, hold: Hold) -> Write:
-        """The ledger has the hold, so the volume's next PV is created held."""
-        send = partial(self._delete, step.facts, Withdraw(hold.reason))
-        return _to_existing("delete", step.facts, {}, send)
+    def release(self, step: Step, action: Release) -> Write:
+        patch = {"spec": {"claimRef": action.claim.encode(), "persistentVolumeReclaimPolicy": "Delete"}}
+
+        def send() -> None:
+            self._reporter.released_for_a_wipe(self._patch(step.facts, patch))
+
+        return _to_existing("release", step.facts, patch, send)
 
     def reserve_instead_of_deleting(self, step: Step) -> Write:
         """No claim can bind the PV then. If its volume recovers first, it is offered again."""

@@ -34,6 +34,7 @@ from agent.volumes.record import PvRecord, Record, Wiping
 from agent.volumes.situations import BeingRead, Untracked
 from agent.volumes.wipes import Wipes
 from agent.volumes.writer import Write, Writer
+from common.contract.ownership import PROVISIONER
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.errors import ApiError, Conflict
@@ -258,6 +259,9 @@ def _is_settled(step: Step) -> bool:
     """A volume that is still being read is not skipped for good, and a PV that is being adopted may not be on offer."""
     if step.action == SkipEntry(SkipReason.READING) or isinstance(step.situation, Untracked | BeingRead):
         return False
+    pv = step.facts.pv
+    if pv and pv.claim and pv.claim.namespace == PROVISIONER and pv.policy == "Delete":
+        return False  # it is on offer only once its unknown data has been wiped
     return isinstance(step.action, Keep | SkipEntry | Wipe)
 
 

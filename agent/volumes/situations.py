@@ -27,6 +27,7 @@ class Reason(Enum):
     UNKNOWN_DATA_PREPARED = auto()
     UNKNOWN_DATA_LEDGER_LOST = auto()
     UNKNOWN_DATA_PATH_REUSED = auto()
+    UNKNOWN_DATA_RETAINED = auto()
 
     # Why an existing PV is held.
     PV_FROM_THE_PAST = auto()
@@ -49,6 +50,7 @@ class Reason(Enum):
     OFFERED_BY_OTHER_INSTALLATION = auto()
     BACK_WITH_ITS_CLAIM = auto()
     EMPTIED = auto()
+    UNKNOWN_DATA_CLASS_WIPES = auto()
     WIPED = auto()
 
     # What a PV waits for.
@@ -207,6 +209,13 @@ class FreeWithData:
 
 
 @dataclass(frozen=True)
+class UnknownDataToWipe:
+    """The PV is on offer or about to be, its volume may have unknown data, and its class has unknownData: Wipe."""
+
+    claim: ClaimRef  # one that does not exist
+
+
+@dataclass(frozen=True)
 class Unfit:
     """The volume is gone, different, unhealthy, cordoned or in use elsewhere, so no claim may get it."""
 
@@ -299,6 +308,7 @@ Situation = (
     | BeingRead
     | Sampled
     | FreeWithData
+    | UnknownDataToWipe
     | Unfit
     | Obsolete
     | Bound

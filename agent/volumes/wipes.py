@@ -262,6 +262,9 @@ class Wipes:
                 self._job_ended(wipe, Outcome(request=request, by_job=True, seconds=seconds, error=error))
             return Condition(Status.FAILED, str(error))
         wipe.job_progress = report.progress
+        if not (job.pod_is_running or report.level) and (why := self._jobs.why_not_started(job)):
+            way_out = f"see kubectl describe job -n {self._jobs.namespace} {job.name}"
+            return Condition(Status.WAITING, f"the wipe in {where} has not started: {why}; {way_out}")
         return _progress_status(report.progress, f"in {where}")
 
     def _job_ended(self, wipe: WipeProgress, outcome: Outcome) -> None:

@@ -6,6 +6,7 @@ classes:
     fsType: ext4
     deviceSelector:
       paths: [/dev/disk/by-id/google-local-nvme-ssd-*]
+    unknownData: Wipe  # A new drive may read as noise. One with a filesystem or any other signature is still left alone.
     prepare:  # Remove this for one volume on each drive, or add slices or encrypt; see docs/prepare.md.
       stripe: true
     storageClass: true

@@ -3,19 +3,21 @@
 import asyncio
 import fcntl
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
 
-KUBERNETES = "1.34.*"
-SERVER = f"kubernetes-server {KUBERNETES}"
+ASKED_FOR = os.environ.get("KUBERNETES_VERSION", "")  # such as 1.30. It outranks the programs on PATH
+KUBERNETES = ASKED_FOR or "1.34"
+SERVER = f"kubernetes-server {KUBERNETES}.*"
 PACKAGES = {
     "etcd": "etcd >=3.4",
     "kube-apiserver": SERVER,
     "kube-controller-manager": SERVER,
     "kube-scheduler": SERVER,
     "kubelet": SERVER,
-    "kubectl": f"kubernetes-client {KUBERNETES}",
+    "kubectl": f"kubernetes-client {KUBERNETES}.*",
     "helm": "kubernetes-helm",
     "prometheus": "prometheus",
     "shellcheck": "shellcheck 0.11.*",
@@ -27,11 +29,12 @@ def cache_folder() -> Path:
 
 
 def find(program: str) -> str:
-    return shutil.which(program) or str(_install(PACKAGES[program]) / "bin" / program)
+    on_path = None if ASKED_FOR and program.startswith("kube") else shutil.which(program)
+    return on_path or str(_install(PACKAGES[program]) / "bin" / program)
 
 
 def _install(spec: str) -> Path:
-    prefix = cache_folder() / "tools" / spec.split()[0]
+    prefix = cache_folder() / "tools" / re.sub(r"[^\w.-]+", "-", spec).strip("-.")
     prefix.mkdir(parents=True, exist_ok=True)
     with (prefix / "installed").open("a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)
@@ -52,6 +55,6 @@ async def _download(spec: str, prefix: Path) -> None:
 
 
 if __name__ == "__main__":
-    missing = [program for program in sys.argv[1:] if not shutil.which(program)]
-    print(":".join(dict.fromkeys(os.path.dirname(find(program)) for program in missing)), flush=True)
+    installed = [path for program in sys.argv[1:] if (path := find(program)) != shutil.which(program)]
+    print(":".join(dict.fromkeys(map(os.path.dirname, installed))), flush=True)
     os._exit(0)  # rattler's threads can crash an interpreter that is shutting down

@@ -1,4 +1,4 @@
-"""Programs out of Debian packages that would start a service on this machine if they were installed."""
+"""The Debian release of the lab, and programs out of packages that would start a service if they were installed."""
 
 import fcntl
 import shutil
@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 
 from lab.binaries import cache_folder
+
+RELEASE = "bookworm"  # of the guest and the stand-in base image. The Dockerfiles name it too
 
 
 def find_unpacked(program: str, package: str) -> str:

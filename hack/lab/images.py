@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lab.binaries import cache_folder
 from lab.commands import run
+from lab.debian import RELEASE
 
 CHECKOUT = Path(__file__).parents[2]
 TAG = "lab"
@@ -38,7 +39,7 @@ def base_filesystem(architecture: str = "") -> Path:
     if os.environ.get("PIP_CERT"):
         recipe.append(_TRUST)
         certificates = Path(os.environ["PIP_CERT"]).read_bytes()
-    key = hashlib.sha256(repr(recipe).encode() + certificates).hexdigest()[:12]
+    key = hashlib.sha256(repr((RELEASE, recipe)).encode() + certificates).hexdigest()[:12]
     archive = cache_folder() / "images" / f"base-{key}.tar"
     archive.parent.mkdir(parents=True, exist_ok=True)
     with archive.with_suffix(".lock").open("w") as lock:
@@ -46,7 +47,7 @@ def base_filesystem(architecture: str = "") -> Path:
         if not archive.exists():
             print(f"Making a base image in {archive}", file=sys.stderr)
             partial = archive.with_suffix(".partial.tar")
-            run("unshare", "--mount", "mmdebstrap", *recipe, "bookworm", partial, timeout=1800)
+            run("unshare", "--mount", "mmdebstrap", *recipe, RELEASE, partial, timeout=1800)
             partial.rename(archive)
     return archive
 

@@ -37,6 +37,13 @@ def write_canary(path):
         os.fsync(device.fileno())
 
 
+def write_behind(device, offset, data):
+    """Into a loop device's file, so that the kernel counts no write to the device, as with `nvme format`."""
+    backing = Path(f"/sys/dev/block/7:{os.minor(device.stat().st_rdev)}/loop/backing_file").read_text().strip()
+    with open(backing, "r+b") as file:
+        os.pwrite(file.fileno(), data, offset)
+
+
 def has_canary(path):
     if path.is_dir():
         return (path / "secret").exists()

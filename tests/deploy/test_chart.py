@@ -263,7 +263,8 @@ def test_each_permission_comes_with_its_feature():
     assert permissions(plain, "Role") == {"get leases", "create leases", "update leases"}
     assert gained({"removeNodeNotReadyTaint": True}) == {"patch nodes"}
     assert gained({"useJobForCleaning": True}) == set()
-    assert {grant.split()[1] for grant in gained({"useJobForCleaning": True}, "Role")} == {"jobs"}
+    for_jobs = gained({"useJobForCleaning": True}, "Role")
+    assert {grant for grant in for_jobs if not grant.endswith(" jobs")} == {"list pods", "list events"} < for_jobs
     cleaning = render({"cleanup": CLEANUP | {"replaceDeadAfter": "0m0s"}})
     assert "delete persistentvolumeclaims" in permissions(cleaning, "ClusterRole")
     stuck = CLEANUP | {"deleteStuckPods": True}

@@ -60,6 +60,7 @@ def policies(release):
     return {item["metadata"]["name"].rpartition("-")[2] for item in release.plane.api.items(POLICIES, query=own)}
 
 
+@pytest.mark.oldest_kubernetes
 def test_a_token_is_confined_to_its_node(agents):
     thief, victim = agents
     assert victim.lease == f"renamed-{victim.node}"

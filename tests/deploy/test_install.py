@@ -25,6 +25,7 @@ def try_apply(plane, *source, text=""):
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.oldest_kubernetes
 def test_the_server_accepts_each_example(plane, cluster, example):
     more = {"serviceMonitor": {"enabled": True}, "grafanaDashboard": {"enabled": True}}
     objects = render(EXAMPLES[example] | more, namespace=cluster.namespace)
@@ -32,6 +33,7 @@ def test_the_server_accepts_each_example(plane, cluster, example):
 
 
 @pytest.mark.parametrize(("folder", "workloads"), [("agent", {"DaemonSet"}), ("cleanup", {"DaemonSet", "Deployment"})])
+@pytest.mark.oldest_kubernetes
 def test_the_server_accepts_the_plain_manifests(plane, folder, workloads):
     run("kubectl", "apply", f"--kubeconfig={plane.kubeconfig}", "-f", ROOT / "deploy/manifests/agent/namespace.yaml")
     made = try_apply(plane, "--kustomize", ROOT / "deploy/manifests" / folder)

@@ -47,6 +47,7 @@ def test_the_agent_accepts_each_examples_config(tmp_path, example):
     assert all(entry["name"] in result.stdout for entry in classes)
 
 
+@pytest.mark.oldest_kubernetes
 def test_both_programs_work_under_the_charts_permissions(plane, cluster, release, kubelet, disks, unique):
     api, folder = plane.api, kubelet.host.discovery_folder("fast")
     mount = disks.mount(disks.filesystem(), folder / "mount")

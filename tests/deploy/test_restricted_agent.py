@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
     [{}, {"enabled": True}, {"enabled": True, "lookUpHostnames": False}],
     ids=["default", "strict", "hostname-is-name"],
 )
+@pytest.mark.oldest_kubernetes
 def test_nothing_that_the_agent_does_is_refused(plane, cluster, release, disks, unique, tmp_path, restriction):
     api, plain = plane.api, restriction.get("lookUpHostnames") is False
     node, hostname = (unique, unique) if plain else (".".join([unique, *["n" * 36] * 6, "n" * 21]), f"{unique}.host")

@@ -114,9 +114,9 @@ class Case:
     def read(self, path):
         """What `write` left there. It gives nothing if the path leads nowhere."""
         return self.run(f"""
-            if [ -b {path} ]; then dd if={path} bs=512 skip={MIDDLE // 512} count=1 iflag=direct status=none
+            if [ -b {path} ]; then dd if={path} bs=4096 skip={MIDDLE // 4096} count=1 iflag=direct status=none
             elif [ -e {path}/secret ]; then cat {path}/secret; fi
-        """).rstrip("\0")
+        """)[:512].rstrip("\0")
 
     def bind(self, pv):
         claim = f"{self.name}-{next(self._counter)}"

@@ -52,3 +52,10 @@ def partition(case, device, size=0):
 def appears(case, path):
     case.wait(lambda: case.run(f"if [ -b {path} ]; then echo there; fi"), f"{path} to appear")
     return path
+
+
+def array_with_its_signature_at_the_end(case, device):
+    """A mirror of one, in md's format 0.90. It is left stopped."""
+    options = "--run --force --assume-clean --metadata=0.90 --level=1 --raid-devices=1"
+    case.run(f"mdadm --create /dev/md/{case.word} {options} $(realpath {device})")
+    case.run(f"until mdadm --stop /dev/md/{case.word}; do sleep 1; done; sync {device}")

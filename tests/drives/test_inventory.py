@@ -22,7 +22,7 @@ class Sata(Drive):
         return "/sys/bus/pci/devices/0000:00:01.1"
 
     def devices(self):
-        return [self._device("ide-hd", bus="ide.0", drive=f"{self.name}-medium")]
+        return [self._device("ide-hd", bus="ide.0", drive=f"{self.name}-medium", model="Acme Solid State Drive 870")]
 
 
 def start(case):
@@ -55,7 +55,7 @@ def warn(case, drive, bits):
     case.machine.monitor.execute("qom-set", setting)
 
 
-def test_a_critical_warning_withdraws_free_volumes_and_warns_claims_and_wear_and_heat_do_not(case):
+def test_a_critical_warning_withdraws_free_volumes_and_warns_claims_and_heat_does_not(case):
     bound_drive, free_drive = case.plug("nvme"), case.plug("nvme")
     case.boot()
     paths = [case.link(bound_drive.path, "a"), case.link(free_drive.path, "b")]
@@ -64,16 +64,13 @@ def test_a_critical_warning_withdraws_free_volumes_and_warns_claims_and_wear_and
     name = listed(case, free_drive, lambda status: status.health.code == "Healthy").name
     assert case.node.agent.metric("local_volume_provisioner_drive_temperature_celsius", drive=name) == 50
 
-    warn(case, free_drive, 0x04)
-    listed(case, free_drive, lambda status: status.health.code == "Worn")
-    assert case.now(free)
     for drive in (bound_drive, free_drive):
         warn(case, drive, 0x02)
         listed(case, drive, lambda status: status.health.code == "Hot")
     case.settle()
     assert (case.now(free).health.code, case.now(bound).health.code) == ("", "")
-    for drive in (bound_drive, free_drive):
-        warn(case, drive, 0x10)
+    warn(case, bound_drive, 0x10)
+    warn(case, free_drive, 0x04)  # QEMU's drive has used none of its endurance
     assert "power loss" in case.health(bound, "Failing").message
     assert names.RECOVERABLE in case.now(bound).annotations
     case.wait(lambda: case.cluster.events(bound.claim.uid, "VolumeUnhealthy"), "an Event on the claim")
@@ -89,14 +86,14 @@ def test_a_critical_warning_withdraws_free_volumes_and_warns_claims_and_wear_and
     case.offered(paths[1])
 
 
-def test_a_sata_drive_is_asked_through_smartctl(case):
+def test_a_sata_drive_is_selected_by_its_whole_model_and_asked_through_smartctl(case):
     case.machine.plug(sata := Sata(Medium(case.size), 1, case.serial()))
+    case.select_by_rule(vendors=["Acme"], models=["Solid State Drive 870"])
     without_smart = case.plug("virtio")
     case.node.has_smartctl = True
     case.boot()
-    node = f"/dev/disk/by-id/ata-QEMU_HARDDISK_{sata.serial}"
+    node = f"/dev/disk/by-id/ata-Acme_Solid_State_Drive_870_{sata.serial}"
     case.run(f"modprobe ata_piix; until [ -e {node} ]; do sleep 0.5; done")
-    case.link(node, "a")
     case.link(without_smart.path, "b")
     start(case)
     listed(case, sata, lambda status: status.health.code == "Healthy")
@@ -105,11 +102,13 @@ def test_a_sata_drive_is_asked_through_smartctl(case):
     assert (system.status.state, system.status.served) == ("Unused", False)
 
 
-def test_an_nvme_namespace_is_formatted_and_its_neighbour_is_kept(case):
-    drive = case.plug("nvme", more_namespaces=[neighbour := Medium(case.size + 64 * MIB)])
+@pytest.mark.parametrize(("neighbours", "method"), [(0, "nvme-format"), (1, "zeroes")])
+def test_an_nvme_namespace_is_formatted_only_if_it_is_alone(case, neighbours, method):
+    drive = case.plug("nvme", more_namespaces=[Medium(case.size + 64 * MIB)] * neighbours)
     case.boot()
     path = case.mount(drive.path)
-    case.write(drive.namespace_path(2))
+    if neighbours:
+        case.write(drive.namespace_path(2))
     start(case)
     case.recycled(case.use(path))
     retire_and_erase(case, drive)
@@ -117,9 +116,9 @@ def test_an_nvme_namespace_is_formatted_and_its_neighbour_is_kept(case):
     assert SECRET.encode() in drive.medium.read(0, case.size)
     case.run(f"until umount {path}; do sleep 1; done; sed -i '\\#{path} #d' /etc/fstab")
     erasure = in_state(case, drive, "Retired").erasure
-    assert (erasure.serial, erasure.method, erasure.bytes_verified) == (drive.serial, "nvme-format", case.size)
+    assert (erasure.serial, erasure.method, erasure.bytes_verified) == (drive.serial, method, case.size)
     assert is_zero(drive.medium)
-    assert neighbour.read(MIDDLE, len(SECRET)).decode() == SECRET
+    assert [each.read(MIDDLE, len(SECRET)).decode() for each in drive.more_namespaces] == [SECRET] * neighbours
 
 
 @pytest.mark.parametrize("served", [(1,), (1, 2)], ids=["one", "both"])

@@ -94,7 +94,7 @@ def test_an_encrypted_stripe_with_no_recovery_key(case):
     told = case.node.agent.command("--check").partition(f"class {case.name}:")[2].partition("\nclass ")[0]
     case.run("rm /etc/modprobe.d/lab.conf")
     assert "the kernel module dm_crypt is missing" in told
-    size = 2 * ((case.size - MIB) // (3 * MIB)) - 1
+    size = 2 * ((case.size - 3 * MIB) // (3 * MIB)) - 1
     assert f"would make 3 encrypted volumes of {size}Mi, striped over 2 drives, at {path(case)} to " in told
     assert all(is_zero(drive.medium) for drive in members)
 
@@ -235,7 +235,7 @@ def test_a_stripe_that_lacks_a_member_is_left_alone_until_that_is_back(case):
 
 @pytest.mark.parametrize("rebooted", [False, True], ids=["still active", "after a reboot"])
 def test_a_stripe_that_lost_a_drive_for_good_is_rebuilt_as_the_manual_says(case, rebooted):
-    first, second = drives(case, 2, stripe=True, minDrives=2)
+    first, second = drives(case, 2, stripe=True)
     case.boot()
     start(case)
     used = case.use(path(case))
@@ -245,6 +245,8 @@ def test_a_stripe_that_lost_a_drive_for_good_is_rebuilt_as_the_manual_says(case,
         case.cut_power()
         restart(case)
     case.health(used, "Missing", "Failing")
+    new = case.plug("scsi")
+    notice(case, "what is left of a broken stripe")
 
     case.release(used)
     case.cluster.delete(VOLUMES, used.name)
@@ -252,8 +254,8 @@ def test_a_stripe_that_lost_a_drive_for_good_is_rebuilt_as_the_manual_says(case,
     case.wait(lambda: not case.cluster.api.get(DRIVES, lost.name), "the lost drive to be forgotten")
     ask(case, first, retire=True, erase=listed(case, first).status.token)
     listed(case, first, lambda status: status.state == "Retired")
-    assert is_zero(first.medium)
-    case.plug("scsi")
+    case.settle()
+    assert is_zero(first.medium) and is_zero(new.medium)
     ask(case, first, cordoned=None, retire=None, erase=None)
     fresh = case.offered()
     assert (fresh.capacity, case.read(fresh.path)) == (used.capacity, "")

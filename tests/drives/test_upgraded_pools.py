@@ -5,6 +5,7 @@ import pytest
 from common.contract import names
 from common.kube.resources import VOLUMES
 from lab.guest.agent import EARLIER_RELEASE, THIS_RELEASE
+from tests.drives import layers
 from tests.drives.case import SECRET, on_offer
 from tests.drives.prepared import OTHER, ask, drives, key_of, listed, opens_with_the_recovery_key, path, recycled, start
 
@@ -68,3 +69,19 @@ def test_a_cordon_stays_and_can_be_lifted(case):
     assert not case.volumes()
     ask(case, drive, cordoned=False)
     assert case.offered(free.path).annotations[names.DISK] == free.annotations[names.DISK]
+
+
+def test_an_array_that_the_host_assembles_from_the_end_of_an_old_pool_is_named(case):
+    (drive,) = drives(case, 1, slices=1)
+    start_the_earlier_release(case)
+    bound = case.use(path(case))
+    layers.array_with_its_signature_at_the_end(case, bound.path)
+
+    case.together(_upgrade)
+    case.machine.pull(drive)
+    case.wait(lambda: case.run(f"dmsetup remove $(readlink {bound.path}) && echo gone || true"), "the slice to close")
+    case.machine.plug(drive)
+    named = case.find(lambda pv: "mdadm --stop" in pv.health.message, "the PV to name the array")
+    case.run(named.health.message.partition("run this on the node: ")[2])
+    case.health(bound, "")
+    assert case.read(bound.path) == SECRET

@@ -48,6 +48,7 @@ class Scsi(Drive):
 
     target: int = 0
     wwn: int = 0
+    sector_sizes: tuple[int, int] = (512, 512)  # The logical one, and the physical one.
 
     @property
     def name(self) -> str:
@@ -59,7 +60,8 @@ class Scsi(Drive):
 
     def devices(self) -> list[Json]:
         disk = self._device("scsi-hd", bus=f"scsi{self.slot}.0", drive=f"{self.name}-medium", wwn=self.wwn)
-        return [disk | {"scsi-id": self.target}]
+        logical, physical = self.sector_sizes
+        return [disk | {"scsi-id": self.target, "logical_block_size": logical, "physical_block_size": physical}]
 
 
 def scsi_controller(slot: int) -> Json:

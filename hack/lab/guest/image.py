@@ -14,6 +14,7 @@ from pathlib import Path
 
 from lab.binaries import cache_folder
 from lab.commands import run
+from lab.debian import RELEASE
 
 CHECKOUT = Path(__file__).parents[3]
 _FILES = Path(__file__).with_name("files")
@@ -42,7 +43,7 @@ class Image:
 
 def system_image() -> Image:
     """Builds it once for each version of this recipe, the guest's files and the locked Python packages."""
-    packages = _cached("packages", repr(_RECIPE).encode(), _install_debian)
+    packages = _cached("packages", repr((RELEASE, _RECIPE)).encode(), _install_debian)
     sources = [Path(__file__), _LOCK, *sorted(path for path in _FILES.iterdir() if path.is_file())]
     folder = _cached("system", b"".join(path.read_bytes() for path in sources), partial(_assemble, packages))
     return Image(folder / "kernel", folder / "initrd", folder / "system.img")
@@ -65,10 +66,10 @@ def container_runtime() -> Path:
     recipe = ("--variant=extract", "--architectures=amd64", "--include=containerd,runc,containernetworking-plugins")
 
     def unpack(folder: Path) -> None:
-        run("unshare", "--mount", "mmdebstrap", *recipe, "bookworm", folder, timeout=1800)
+        run("unshare", "--mount", "mmdebstrap", *recipe, RELEASE, folder, timeout=1800)
         shutil.rmtree(folder / "dev", ignore_errors=True)
 
-    return _cached("runtime", repr(recipe).encode(), unpack)
+    return _cached("runtime", repr((RELEASE, recipe)).encode(), unpack)
 
 
 def _cached(name: str, inputs: bytes, build: Callable[[Path], None]) -> Path:
@@ -93,7 +94,7 @@ def _install_debian(folder: Path) -> None:
         "--mount",
         "mmdebstrap",
         *_RECIPE,
-        "bookworm",
+        RELEASE,
         folder / "root.tar",
         env={"INITRD": "No"},
         timeout=1800,

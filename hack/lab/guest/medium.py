@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +24,7 @@ class Medium:
         self.hangs_in: Literal["write", "flush", ""] = ""  # Such a request never ends, until the power is cut.
         self.hung = False
         self.flushes_to_pass = 0  # Before one hangs. Those with nothing to flush do not count.
+        self.before_read: Callable[[range], object] = lambda _: None  # For the guest's reads. It may wait, or raise.
         self._base = base
         self._lock = threading.RLock()
         self._durable: dict[int, bytes] = {}

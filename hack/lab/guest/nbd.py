@@ -77,6 +77,7 @@ class _Session(StreamRequestHandler):
         data = self._receive(length) if command == _WRITE else b""
         medium.check()
         if command == _READ:
+            medium.before_read(range(offset, offset + length))
             return medium.read(offset, length)
         if command == _FLUSH:
             medium.flush()

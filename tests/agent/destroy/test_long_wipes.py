@@ -12,24 +12,14 @@ from agent.host.contents import DIRECT
 from agent.host.identify import open_volume
 from agent.ledger.locks import CheckpointFile
 from agent.model.wipe import BuiltIn, Stopped
-from common.runtime.clock import Clock
 from lab.wait import until
-from tests.agent.rig import MIB, is_empty, write_canary
+from tests.agent.rig import MIB, is_empty, write_behind, write_canary
+from tests.agent.sleepless_clock import SleeplessClock
 
 pytestmark = pytest.mark.slow
 
 SIZE = 24 * MIB
 CLEANERS = [None, BuiltIn("blkdiscard.sh"), BuiltIn("dd_zero.sh", 1), BuiltIn("dd_zero.sh", 2), BuiltIn("shred.sh", 1)]
-
-
-class SleeplessClock(Clock):
-    time = 0.0
-
-    def monotonic(self):
-        return self.time
-
-    def sleep(self, seconds):
-        self.time += max(seconds, 1e-6)
 
 
 class Wipe:
@@ -86,6 +76,15 @@ def test_it_begins_again_after(device, tmp_path, since):
         still_open.seek(5 * MIB)
         still_open.write(b"late" if "cache" in since else b"")
         assert wipe.run(release="second" if since == "another release" else "first")[0] == 0
+    assert is_empty(device)
+
+
+@pytest.mark.parametrize("cleaner", [None, BuiltIn("dd_zero.sh", 1)], ids=str)
+def test_a_write_that_the_kernel_did_not_count_is_wiped_too(device, tmp_path, cleaner):
+    wipe = Wipe(device, tmp_path, cleaner)
+    wipe.interrupt()
+    write_behind(device, 5 * MIB + 512, b"late")
+    assert wipe.run()[0] == 0
     assert is_empty(device)
 
 

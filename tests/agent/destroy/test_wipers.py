@@ -16,6 +16,7 @@ from agent.destroy import device as device_module
 from agent.destroy.attempt import WipeAttempt, wipe_volume
 from agent.destroy.checks import the_recorded_volume
 from agent.destroy.device import DeviceWiper
+from agent.destroy.sweep import SweepSettings
 from agent.host import contents, mounts, tree_walk
 from agent.host.contents import DIRECT, is_blank
 from agent.host.identify import open_volume
@@ -27,6 +28,7 @@ from common.contract.volume import ClaimRef
 from common.kube.resources import VOLUMES
 from lab.wait import until
 from tests.agent.rig import MIB, has_canary, is_empty, wipe_request, write_canary
+from tests.agent.sleepless_clock import SleeplessClock
 
 SIZE = 20 * MIB + 512
 
@@ -167,6 +169,39 @@ def test_a_device_that_rejects_the_commands_that_it_offers_is_written_over(dirty
     with opened(dirty) as (descriptor, disk):
         assert Boastful(descriptor, disk, quiet).wipe(None) == "zeroed"
     assert is_empty(dirty)
+
+
+@pytest.mark.parametrize("speed", ["quick", "slow"])
+@pytest.mark.parametrize("discard", ["zeroes", "leaves ones", "keeps a page"])
+def test_the_default_wipe_takes_the_quicker_way_to_zeroes_and_deallocates(disks, tmp_path, monkeypatch, speed, discard):
+    class Nvme(DeviceWiper):
+        """As under Linux 6.1, its write-zeroes leaves the blocks allocated."""
+
+        zeroed = 0
+
+        def write_zeroes_command(self, offset, length):
+            clock.time += speed == "slow"
+            self.zeroed += length
+            self._fill(offset, length, b"\0")
+
+        def discard(self, offset, length):
+            if discard == "leaves ones":
+                self._fill(offset, length, b"\xff")
+            else:
+                kept = 4096 if discard == "keeps a page" and offset == 8 * MIB else 0
+                super().discard(offset + kept, length - kept)
+
+    monkeypatch.setattr(device_module, "TIMED_STRETCH", MIB)
+    monkeypatch.setattr(device_module, "COMMAND_STEP", 2 * MIB)
+    clock, backing = SleeplessClock(), disks.tmpfs(tmp_path / "backing", 64 * MIB)
+    (device := disks.device(SIZE, folder=backing)).write_bytes(b"\x01" * SIZE)
+    with opened(device) as (descriptor, disk):
+        wiper = Nvme(descriptor, disk, quiet, SweepSettings(clock=clock))
+        assert wiper.wipe(None) == "zeroed"
+    if discard != "leaves ones":
+        assert next(backing.glob("*.img")).stat().st_blocks * 512 <= (2 * MIB if discard == "keeps a page" else 4096)
+        assert (wiper.zeroed < 4 * MIB) is (speed == "slow")
+    assert is_empty(device)
 
 
 def test_a_device_wipe_can_be_stopped(dirty):

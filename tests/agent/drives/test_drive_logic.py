@@ -1,5 +1,6 @@
 """The pure parts of the inventory, and the NVMe commands that QEMU's drive does not have."""
 
+import os
 import struct
 from dataclasses import replace
 
@@ -7,15 +8,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.destroy.erase import erase_by_command
+from agent.destroy import erase
+from agent.destroy.nvme_erase import erase_by_command, finish_earlier_sanitize
 from agent.drives.health_logs import from_nvme, from_smartctl
 from agent.drives.plan import DriveFacts, judged, plan_drive, take_in
 from agent.drives.record import WHOLE, AttachedDrive, Drive, DriveRecord, HealthLog
 from agent.drives.usage import Usage, described, name_drives
+from agent.host.contents import DIRECT
+from agent.host.identify import open_volume
 from agent.host.nvme import Rejected
 from agent.model.wipe import Stopped, WipeError
 from common.contract.drive import DriveSpec, DriveStatus, LocalDrive, readable_size
 from common.runtime.flags import is_object_name
+from tests.agent.rig import writes_to
 
 
 def health_page(critical=0, spare=100, threshold=10, used=0, errors=0):
@@ -201,10 +206,10 @@ def test_what_an_erase_covers(own, partitions, fields, erased):
 class Controller:
     """Answers as the NVMe specification has it, and keeps the commands that destroy."""
 
-    def __init__(self, active=(1,), allocated=None, sanitize=0, shared=0, format_reach=0, statuses=(0, 2, 1)):
+    def __init__(self, active=(1,), allocated=None, sanitize=0, shared=0, statuses=(2, 1)):
         self.sent, self.statuses, self.refuses = [], list(statuses), ()
         controller, namespace = bytearray(4096), bytearray(4096)
-        controller[76], controller[328], controller[524] = shared, sanitize, format_reach
+        controller[76], controller[328] = shared, sanitize
         controller[256] = 0x02 | (0x08 if allocated else 0)
         namespace[26], namespace[29] = 0b0011_0011, 0b1001  # format 19 with extended metadata; protection type 1, first
         listings = (struct.pack(f"<{len(each)}I4000x", *each) for each in (active, allocated or ()))
@@ -220,7 +225,7 @@ class Controller:
         return struct.pack("<HH", 0x8000, self.statuses.pop(0))
 
     def command(self, opcode, namespace, dword10, timeout=0):
-        if opcode in self.refuses:
+        if opcode in self.refuses or (opcode, dword10) in self.refuses:
             raise Rejected(0, "invalid opcode")
         self.sent.append((opcode, namespace, dword10))
 
@@ -233,16 +238,13 @@ FORMAT = (0x80, 1, 0b01_001_1_001_1_0011)
     [
         ({"sanitize": 0b011}, "nvme-sanitize", [(0x84, 0, 0b1010)]),
         ({"sanitize": 0b001, "allocated": (1,), "shared": 2}, "nvme-sanitize", [(0x84, 0, 0b1100)]),
-        ({"sanitize": 0b010, "statuses": (2, 2, 4)}, "nvme-sanitize", []),  # it began before a restart
-        ({"sanitize": 0b010, "active": (1, 2)}, "nvme-format", [FORMAT]),
-        ({"sanitize": 0b010, "allocated": (1, 2)}, "nvme-format", [FORMAT]),
-        ({"sanitize": 0b010, "shared": 2}, "nvme-format", [FORMAT]),
-        ({"format_reach": 0b11}, "nvme-format", [FORMAT]),
-        ({"sanitize": 0b010, "active": (1, 2), "format_reach": 0b01}, "", []),
-        ({"allocated": (1, 2), "format_reach": 0b10}, "", []),
+        ({}, "nvme-format", [FORMAT]),
+        ({"sanitize": 0b010, "active": (1, 2)}, "", []),
+        ({"sanitize": 0b010, "allocated": (1, 2)}, "", []),
+        ({"sanitize": 0b010, "shared": 2}, "", []),
     ],
 )
-def test_no_nvme_command_reaches_another_namespace(drive, method, sent):
+def test_no_nvme_command_destroys_or_stalls_another_namespace(drive, method, sent):
     def called_off(share):
         raise Stopped("which cannot end a sanitize")
 
@@ -256,7 +258,42 @@ def test_a_refused_command_gives_way_to_the_next_and_a_failed_sanitize_is_an_err
         controller.refuses = refused
         assert erase_by_command(controller, print) == method
     with pytest.raises(WipeError, match="failed to sanitize"):
-        erase_by_command(Controller(sanitize=0b010, statuses=(0, 3)), print)
+        erase_by_command(Controller(sanitize=0b010, statuses=(3,)), print)
+
+
+LEAVE_FAILURE = (0x84, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "refuses", "method", "sent"),
+    [
+        ((0,), (), "", []),
+        ((1,), (), "", []),  # that one may be years old
+        ((2, 2, 4), (), "nvme-sanitize", []),
+        ((3,), (), "", [LEAVE_FAILURE]),
+        ((2, 2, 3), (), "", [LEAVE_FAILURE]),
+        ((3, 2, 1), ((0x84, 1),), "nvme-sanitize", [(0x84, 0, 0b1010)]),
+    ],
+)
+def test_an_earlier_sanitize_is_waited_for_or_recovered_from(statuses, refuses, method, sent):
+    controller = Controller(sanitize=0b010, statuses=statuses)
+    controller.refuses = refuses
+    assert (finish_earlier_sanitize(controller, print, lambda seconds: None), controller.sent) == (method, sent)
+    assert not controller.statuses
+
+
+def test_an_erase_writes_nothing_until_an_earlier_sanitize_has_ended(disks, monkeypatch):
+    class Sanitizing(Controller):
+        def log(self, page):
+            assert writes_to(device) == writes
+            return super().log(page)
+
+    device, controller = disks.device(), Sanitizing(sanitize=0b010, statuses=(2, 1))
+    writes = writes_to(device)
+    monkeypatch.setattr(erase, "Nvme", lambda _: controller)
+    with open_volume(str(device), os.O_RDWR | DIRECT) as (descriptor, volume):
+        method = erase._erase(descriptor, replace(volume, drive=Drive(kind="nvme")), True, print)
+    assert (method, controller.sent, controller.statuses) == ("nvme-sanitize", [], [])
 
 
 def test_sizes_are_rounded_for_a_table():

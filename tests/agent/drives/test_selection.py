@@ -2,6 +2,9 @@
 
 import errno
 import os
+import random
+import struct
+import subprocess
 import threading
 from pathlib import Path
 
@@ -14,21 +17,16 @@ from agent.host.devices import DriveReader
 from agent.host.sysfs import Sysfs, attribute
 from agent.host.wakeups import Wakeups
 from agent.model.marks import KnownVolumes, as_mark
+from agent.volumes.record import Record, Used
 from common.contract import names
 from common.runtime.clock import Clock
 from lab.wait import until
-from tests.agent.rig import MIB, has_canary, is_empty
+from tests.agent.rig import MIB, has_canary, is_empty, write_behind
 from tests.agent.simulated_node import NVME, SATA, VIRTIO, VIRTUAL, SimulatedNode
+from tests.agent.sleepless_clock import SleeplessClock
 
 EC2 = {"device/model": "Amazon EC2 NVMe Instance Storage   ", "device/serial": "AWS1 "}
 DATA, BIOS_BOOT = "0fc63daf-8483-4772-8e79-3d69d8477de4", "21686148-6449-6e6f-744e-656564454649"
-
-
-class ManualClock(Clock):
-    time = 0.0
-
-    def monotonic(self):
-        return self.time
 
 
 class Bench(SimulatedNode):
@@ -38,26 +36,29 @@ class Bench(SimulatedNode):
         super().__init__(folder, disks)
         self.folder = folder / "class"
         self.folder.mkdir()
-        self.clock = ManualClock()
-        self.links, self.used = {}, set()
+        self.clock = SleeplessClock()
+        self.links, self.used, self.taken, self.details = {}, set(), {}, {}
         self.selector = Selector(self.clock, lambda: None, sysfs=self.sysfs, proc=str(self.proc))
 
     def sysfs(self):
         return Sysfs(str(self.sys), str(self.dev))
 
-    def select(self, hung=(), **rule):
+    def select(self, hung=(), unknown_data="Hold", **rule):
         rule = {"types": ["disk", "part", "mpath"], "settleTime": "0s"} | rule
-        settings = ClassSettings.model_validate({"hostDir": str(self.folder), "deviceSelector": rule})
+        settings = ClassSettings.model_validate(
+            {"hostDir": str(self.folder), "deviceSelector": rule, "unknownData": unknown_data}
+        )
 
         known = KnownVolumes({identity: (as_mark(identity),) for identity in (*self.used, *self.links.values())})
 
         def answered():
-            selection = self.selector.select({"c": settings}, Taken(self.links, self.used, (), known))
+            selection = self.selector.select({"c": settings}, Taken(self.links, self.used, (), known, **self.taken))
             slow = {os.path.basename(verdict.device) for verdict in selection.verdicts if "slow" in verdict.detail}
             return slow == set(hung) and selection
 
         selection = until(answered)
         self.links = {path: link.identity for path, link in selection.links.items()}
+        self.details = {os.path.basename(verdict.device): verdict.detail for verdict in selection.verdicts}
         assert make_links(selection.links)[1] == []
         return {os.path.basename(verdict.device): verdict.code for verdict in selection.verdicts}
 
@@ -180,6 +181,59 @@ def test_each_refusal_has_its_name(node):
         "sdm": "already-a-volume",
     }
     assert node.linked() == {"sde3": "sde3"}
+
+
+def sata(model, removable_medium=False):
+    """Its attributes in sysfs, on a port that the firmware marks as external."""
+    words = [0x80 * removable_medium, *[0] * 26, *struct.unpack(">20H", model.ljust(40).encode())]
+    page = (bytes(60) + struct.pack("<47H", *words)).ljust(572, b"\0")
+    return {"device/vendor": "ATA     ", "device/model": model[:16], "device/vpd_pg89": page, "removable": 1}
+
+
+@pytest.mark.parametrize("rule", [{"vendors": ["Samsung"]}, {"models": ["Samsung SSD 870 EVO"]}])
+def test_a_sata_drive_matches_by_what_lsblk_shows_and_keeps_its_marks(node, rule):
+    node.add("sda", SATA, sata("Samsung SSD 870 EVO 1TB") | {"device/vpd_pg80": b"\0\x80\0\x02S1"})
+    node.add("sdb", SATA, sata("WDC WD40EFRX-68N32N0") | {"device/wwid": "naa.2"})
+    assert node.select(**rule) == {"sda": "selected", "sdb": "no-match"}
+    assert list(node.links.values()) == ["serial:Samsung%20SSD%20870:S1"]
+
+
+def test_on_an_external_sata_port_only_a_removable_medium_is_refused(node):
+    node.add("sda", SATA, sata("A disk") | {"device/wwid": "naa.1"})
+    node.add("sdb", SATA, sata("A card reader", removable_medium=True) | {"device/wwid": "naa.2"})
+    node.add("sdc", "pci0000:00/0000:00:14.0/usb2/2-1/host1/block", sata("A disk") | {"device/wwid": "naa.3"})
+    assert node.select() == {"sda": "selected", "sdb": "removable", "sdc": "removable"}
+
+
+@pytest.mark.parametrize("filling", [b"\xff" * 4 * MIB, random.Random(0).randbytes(4 * MIB)], ids=["ones", "noise"])
+def test_a_drive_that_is_not_zero_is_taken_only_under_wipe_and_with_no_signature(node, filling):
+    for name in ("vda", "vdb"):
+        node.add(name, VIRTIO, {"serial": name}).write_bytes(filling)
+    subprocess.run(["mkswap", "-q", node.dev / "vdb"], check=True)
+    for setting in ("Hold", "Publish"):
+        assert node.select(unknown_data=setting) == {"vda": "not-blank", "vdb": "not-blank"}
+        assert "unknownData: Wipe" in node.details["vda"]
+        assert "signature" in node.details["vdb"] and f"blkdiscard -z {node.dev}/vdb" in node.details["vdb"]
+    for node.taken in ({"lost_ledger": "ledger.unreadable-1"}, {"missing": [Record(state=Used(), size=4 * MIB)]}):
+        assert node.select(unknown_data="Wipe") == {"vda": "not-blank", "vdb": "not-blank"}
+    node.taken = {"missing": [Record(state=Used(), size=8 * MIB)]}
+    assert node.select(unknown_data="Wipe") == {"vda": "selected", "vdb": "not-blank"}
+
+
+def test_a_refused_drive_that_is_blanked_with_no_write_counted_is_looked_at_again(node):
+    write_behind(device := node.add("nvme0n1", NVME, EC2), 0, b"data")
+    assert node.select() == {"nvme0n1": "not-blank"}
+    write_behind(device, 0, bytes(4))
+    node.clock.time = 10
+    assert node.select() == {"nvme0n1": "selected"}
+
+
+def test_a_write_that_is_not_counted_begins_the_settle_time_again(node):
+    device = node.add("nvme0n1", NVME, EC2)
+    assert node.select(settleTime="60s") == {"nvme0n1": "settling"}
+    write_behind(device, 2 * MIB, b"\1" * (MIB // 2))
+    for node.clock.time, verdict in ((50, "settling"), (109, "settling"), (110, "selected")):
+        assert node.select(settleTime="60s") == {"nvme0n1": verdict}
 
 
 def test_a_multipath_disk_is_taken_once(node):

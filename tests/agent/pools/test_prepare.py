@@ -176,7 +176,7 @@ def test_a_group_that_may_have_data_is_never_taken_down(prepare, members, slices
 )
 def test_the_slices_fit_their_drives_and_leave_no_room_for_more(sizes, slices, slice_size, encrypt):
     found = cut(Layout(slices=slices, slice_size=slice_size, encrypt=encrypt), sizes)
-    room = max(min(sizes) // MIB - 1, 0) * len(sizes)
+    room = max(min(sizes) // MIB - 3, 0) * len(sizes)
     assert found.extents % len(sizes) == 0
     assert found.count * found.extents <= room
     if slice_size:
@@ -212,6 +212,36 @@ def test_what_is_built(facts, expected):
         **facts | {"prepare": {"encrypt": False} | facts["prepare"]}, blank=[device(5), device(6, 3 * GIB)]
     )
     assert [(len(each.drives), each.obstacle) for each in plan.proposals(node)] == expected
+
+
+@pytest.mark.parametrize(
+    ("facts", "awaited"),
+    [
+        ({}, []),
+        ({"drives": [CORDONED]}, []),
+        ({"members": (LABELLED, ABSENT)}, [0]),
+        ({"members": (Presence.UNREADABLE, LABELLED)}, [1]),
+        ({"drives": [TO_ERASE]}, [1]),
+        ({"members": (ABSENT, ABSENT)}, []),
+        ({"survivors": {"/mnt/fast": [device(0)]}}, []),  # its stripe is whole again
+        ({"survivors": {"/mnt/fast": [device(7)]}}, [7]),
+        ({"survivors": {"/mnt/fast": [device(5)]}}, []),
+        ({"survivors": {"/mnt/other": [device(7)]}}, []),
+        ({"members": (LABELLED, ABSENT), "prepare": {"slices": 2}}, []),
+    ],
+    ids=str,
+)
+def test_a_new_drive_waits_for_what_is_left_of_a_broken_stripe(facts, awaited):
+    (proposal,) = plan.proposals(node_with(**facts, blank=[device(5)]))
+    assert proposal.awaited == [device(number) for number in awaited]
+    assert proposal.obstacle is (Obstacle.SURVIVORS if awaited else None)
+
+
+@pytest.mark.parametrize(("slices", "obstacle"), [(3, None), (4, Obstacle.TOO_SMALL_TO_FORMAT)])
+def test_no_slices_are_built_that_mkfs_would_refuse(slices, obstacle):
+    node = node_with(prepare={"slices": slices}, blank=[device(5)])
+    pool = replace(node.pools[0], settings=node.pools[0].settings.model_copy(update={"fs_type": "xfs"}))
+    assert [each.obstacle for each in plan.proposals(replace(node, pools=[pool]))] == [obstacle]
 
 
 def test_new_drives_take_over_only_from_a_group_of_their_shape_that_is_wholly_gone():

@@ -1,6 +1,7 @@
 """Mount, PV, claim, release, wipe, fresh PV."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.agent.rig import CLUSTER_RULES, MIB, NAMESPACE_RULES, is_empty
 
 
 @pytest.mark.parametrize(("kind", "mode"), [("ext4", "Filesystem"), ("device", "Block"), ("device", "Filesystem")])
+@pytest.mark.oldest_kubernetes
 def test_the_cycle_under_least_privilege(rig, cluster, proxy, kind, mode):
     rig.behind(proxy, {"token": cluster.account("agent", CLUSTER_RULES, NAMESPACE_RULES)})
     rig.configure(volumeMode=mode)
@@ -146,6 +148,19 @@ def test_what_is_not_a_volume_is_explained_once_and_does_not_fail_ready(rig):
     assert {reason: rig.metric("skipped_entries", reason=reason) for reason in reasons} == reasons
     until(lambda: rig.metric("persistentvolume_capacity_bytes", mode="Filesystem") == 16 * MIB)
     stays(lambda: rig.metric("persistentvolume_capacity_bytes", mode="Filesystem") == 16 * MIB, seconds=0.5)
+
+
+@pytest.mark.parametrize(("fs_type", "least"), [("xfs", 300), ("btrfs", 109)])
+def test_a_device_that_mkfs_would_refuse_is_skipped(rig, fs_type, least):
+    rig.configure(fsType=fs_type, unknownData="Publish")
+    small, enough = (rig.link(name, rig.disks.device(size * MIB)) for name, size in (("a", least - 1), ("b", least)))
+    agent = rig.start()
+    rig.offered(enough)
+    until(lambda: rig.metric("skipped_entries", reason="too-small") == 1)
+    assert f"it has {least - 1}Mi, and mkfs.{fs_type} needs {least}Mi" in agent.log()
+    assert not rig.pv(small)
+    made = [subprocess.run([f"mkfs.{fs_type}", "-q", each], capture_output=True) for each in (small, enough)]
+    assert [bool(each.returncode) for each in made] == [True, False]
 
 
 def test_a_missing_folder_fails_ready_until_it_is_made(rig):

@@ -7,7 +7,7 @@ import pytest
 
 from agent.ledger.locks import Report, WipeLock
 from common.contract import names
-from common.kube.resources import JOBS, VOLUMES
+from common.kube.resources import EVENTS, JOBS, PODS, VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import has_canary, is_empty, relink
 
@@ -60,7 +60,10 @@ def test_a_job_wipes_and_survives_an_agent_restart(rig, released):
     assert (pod["containers"][0]["name"], pod["containers"][0]["securityContext"]) == ("cleaner", {"privileged": True})
     assert "$(" not in str(pod["containers"][0]["args"])
     assert {volume["hostPath"]["path"] for volume in pod["volumes"]} == {str(rig.folder), "/dev", "/var/lib/state"}
-    assert pod["tolerations"] == ON["jobTolerations"]
+    assert pod["tolerations"][:1] == ON["jobTolerations"]
+    assert {"key": "node.kubernetes.io/unschedulable", "operator": "Exists", "effect": "NoSchedule"} in pod[
+        "tolerations"
+    ]
     assert f"'key': 'metadata.name', 'operator': 'In', 'values': ['{rig.node}']" in str(pod["affinity"])
 
     rig.says(path, "in Job")
@@ -113,6 +116,26 @@ def test_a_failed_job_stays_and_shows_on_the_pv(rig, released):
         JOBS, job["metadata"]["name"], rig.cluster.namespace, uid=job["metadata"]["uid"], propagation="Background"
     )
     until(lambda: (new := job_of(rig, used)) and new["metadata"]["uid"] != job["metadata"]["uid"])
+
+
+def test_a_job_that_has_not_started_says_why(rig, released):
+    path, _, job = released()
+    namespace, uid = rig.cluster.namespace, job["metadata"]["uid"]
+    rig.says(path, "has not started: it has no pod yet; see kubectl describe job")
+    about = {"kind": "Job", "namespace": namespace, "name": job["metadata"]["name"], "uid": uid}
+    refusal = {"reason": "FailedCreate", "message": "exceeded quota", "involvedObject": about}
+    rig.api.create(EVENTS, {"metadata": {"name": "refusal"}} | refusal, namespace)
+    rig.says(path, "has not started: exceeded quota")
+
+    template = job["spec"]["template"]
+    rig.api.create(PODS, template | {"metadata": template["metadata"] | {"name": "wipe"}}, namespace)
+    waiting = {"waiting": {"reason": "ImagePullBackOff", "message": "no such image"}}
+    for status, told in (
+        ({"containerStatuses": [{"name": "cleaner", "state": waiting}]}, "has not started: ImagePullBackOff: no such"),
+        ({"phase": "Running", "containerStatuses": None}, "Wiping: in Job"),
+    ):
+        rig.api.request("patch", PODS, "wipe", namespace, subresource="status", body={"status": status})
+        rig.says(path, told)
 
 
 def test_no_job_is_made_for_a_device_that_is_in_use(rig, tmp_path):

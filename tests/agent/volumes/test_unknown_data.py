@@ -13,6 +13,9 @@ from lab.wait import stays, until
 from tests.agent.rig import CANARY, MIB, has_canary, is_empty, relink, write_canary, writes_to
 
 LARGE = 256 << 30  # sparse, and too large to be read before a test looks
+under_any_setting = pytest.mark.parametrize(
+    "settings", [{}, {"unknownData": "Publish"}, {"unknownData": "Wipe"}], ids=["default", "Publish", "Wipe"]
+)
 
 
 def write_at(device, offset, data=CANARY):
@@ -42,7 +45,7 @@ def other(make_rig, rig):
     return make_rig(f"{rig.node}-other", rig.storage_class)
 
 
-@pytest.mark.parametrize("settings", [{}, {"unknownData": "Publish"}], ids=["default", "Publish"])
+@under_any_setting
 @pytest.mark.parametrize("arrives_as", ["mount", "device"])
 def test_a_bound_disk_that_is_moved_to_another_node_is_held_for_as_long_as_its_pv_exists(
     rig, other, history, settings, arrives_as
@@ -117,7 +120,7 @@ def test_a_used_disk_is_held_after_a_reinstall(make_rig, rig, cluster, history, 
     assert not history.offers(path, after=used)
 
 
-@pytest.mark.parametrize("settings", [{}, {"unknownData": "Publish"}], ids=["default", "Publish"])
+@under_any_setting
 @pytest.mark.parametrize("pv", ["kept", "deleted"])
 def test_a_retained_mount_is_recognised_when_its_device_is_linked_instead(rig, history, settings, pv):
     rig.configure(**settings)

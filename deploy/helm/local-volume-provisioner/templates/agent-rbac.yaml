@@ -46,6 +46,9 @@
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [get, list, watch, create, delete]
+- apiGroups: [""]
+  resources: [pods, events]
+  verbs: [list]
 {{- end }}
 {{- if include "lvp.keepsRecoveryKey" . }}
 - apiGroups: [""]
