@@ -115,11 +115,13 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     other_pvs = OtherPvs(api, node_name, daemon.lease)
 
     def new_preparer() -> "Preparer":
-        from agent.pools.preparer import Preparer  # only a node that prepares drives pays for these in memory
+        from agent.pools.observe import Observer  # only a node that prepares drives pays for these in memory
+        from agent.pools.preparer import Preparer
         from agent.pools.work import Workshop
 
         workshop = Workshop(state_dir, node_name, api, other_pvs, RecoveryKey(api, namespace))
-        return Preparer(ledger, workshop, operations, signals.host_changed)
+        observer = Observer(clock, signals.host_changed, state_dir, node_name)
+        return Preparer(ledger, workshop, observer, operations, signals.host_changed)
 
     discovery = Discovery(scanner, Selector(clock, signals.host_changed), view, ledger, new_preparer)
     reconciler = build_reconciler(

@@ -104,7 +104,7 @@ class Observer:
         found, slow = mappings.read_mappings(), host.slow or _SLOW in read.values()
         slices = {volume.identity for group in history.groups.values() for volume in group.slices}
         self.key_checks = {identity: check for identity, check in self.key_checks.items() if identity in slices}
-        linked = {entry.host_path: slice_at(entry.path) for entry in entries if os.path.lexists(entry.path)}
+        linked = {entry.host_path: _slice_at(entry.path) for entry in entries if os.path.lexists(entry.path)}
         return NodeFacts(
             config=config,
             history=history,
@@ -175,7 +175,7 @@ class Observer:
         }
 
 
-def slice_at(path: str) -> str:
+def _slice_at(path: str) -> str:
     """The name of the agent's mapping that the link at that path names, or nothing."""
     try:
         target = os.readlink(path)

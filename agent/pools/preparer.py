@@ -18,7 +18,7 @@ from agent.operations import Control, Operation, Operations
 from agent.pools import links, messages, plan
 from agent.pools.entries import Standing, prepared_entries
 from agent.pools.facts import GroupFacts, NodeFacts, source_of, wants_recovery
-from agent.pools.observe import Observer, slice_at
+from agent.pools.observe import Observer
 from agent.pools.plan import Action, Obstacle, Proposal
 from agent.pools.record import MAPPER, Group, Stage
 from agent.pools.work import Result, Workshop
@@ -44,7 +44,9 @@ class Preparation:
     busy: bool = False  # volumes may be about to appear
 
     def amend(self, scan: Scan) -> Scan:
-        slice_links = {entry.host_path for entry in scan.entries if slice_at(entry.path)}
+        """For a scan that was made after the links were."""
+        slice_links = {path for path in self.node.slice_links if path not in self.links}
+        slice_links |= {path for path, link in self.links.items() if link.target}
         return replace(
             scan,
             entries=prepared_entries(scan.entries, self.node, self.standings, self.old_links, slice_links),
@@ -63,11 +65,13 @@ class Preparation:
 
 
 class Preparer:
-    def __init__(self, ledger: Ledger, workshop: Workshop, operations: Operations, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, ledger: Ledger, workshop: Workshop, observer: Observer, operations: Operations, wake: Callable[[], None]
+    ) -> None:
         self._ledger = ledger
         self._workshop = workshop
         self._wake = wake
-        self._observer = Observer(workshop.api.clock, wake, workshop.state_dir, workshop.node_name)
+        self._observer = observer
         self._clock = workshop.api.clock
         self._operations = operations
         self._steps: dict[Hashable, Operation[Result]] = {}  # each thing that is to be done, through all its tries

@@ -74,8 +74,7 @@ class Workshop:
         """No tenant gets a volume before every drive has the ready tag. If they all do, the ledger may be behind."""
         reports = [lvm.report([node]) for member, node in drives.items() if lvm.contents_of(node, member.size).label]
         if not reports or not all(lvm.READY_TAG in found.tags for found in reports):
-            groups.remove_group(self.state_dir, group, drives)
-            return Result(None)
+            return self._remove(group, drives)
         if len(reports) < len(group.members):
             raise Refused("it may have been finished, and lacks a drive; attach that")
         if not (uuids := reports[0].slice_uuids):
@@ -132,12 +131,19 @@ class Workshop:
     def give_up(
         self, group: Group, drives: Drives, wiped: Collection[str], claims: Collection[ClaimRef], unwiped: bool
     ) -> Result:
-        groups.check_unused(group, drives, wiped)
+        self._check_unused(group, drives, wiped)
         self._ask_server(group, claims)
         return Result(replace(group, stage=Stage.REMOVING, unwiped=unwiped))
 
     def remove(self, group: Group, drives: Drives, claims: Collection[ClaimRef]) -> Result:
         self._ask_server(group, claims)
+        return self._remove(group, drives)
+
+    # The model test replaces these two, and keeps the checks that stand before them.
+    def _check_unused(self, group: Group, drives: Drives, wiped: Collection[str]) -> None:
+        groups.check_unused(group, drives, wiped)
+
+    def _remove(self, group: Group, drives: Drives) -> Result:
         groups.remove_group(self.state_dir, group, drives)
         return Result(None)
 

@@ -87,6 +87,7 @@ def _at_rest(step: Step) -> _Resting | None:
         and step.pv_record is None
         and tokens.observed(step.wanted, pv, "") == step.wanted
         and not (health(step) or entry.stranded_files or may_expand(step))
+        and not (entry.prepared and entry.prepared.rebuilt_with)  # it is withdrawn once its neighbours are free
         and not manifest.patch(step, _KEEP, Condition())
         and records.follow(facts.record, pv) == facts.record
     )

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from agent.drives.record import Withheld
 from agent.ledger.history import History
 from agent.model.marks import as_mark, resemble
-from agent.model.volume import BLOCK, SkipReason, Volume, capacity
+from agent.model.volume import BLOCK, Entry, SkipReason, Volume, capacity
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used
 from agent.volumes.situations import Reason
@@ -115,13 +115,14 @@ def _awaits_rebuilding(facts: VolumeFacts) -> SkipReason | None:
         return None
     snapshot = facts.snapshot
     pvs = {pv.path: pv for pv in snapshot.pvs}
-    others = (
-        entry for entry in snapshot.entries if entry.host_path in prepared.rebuilt_with and entry is not facts.entry
-    )
-    if prepared.rebuilt_with and all(
-        entry.volume and is_free(snapshot.history.volumes.get(entry.volume.identity), pvs.get(entry.host_path))
-        for entry in others
-    ):
+    claimed = {snapshot.identity_of(pv) for pv in snapshot.pvs if not pv.unclaimed}  # such a PV may be at another path
+
+    def can_go(entry: Entry) -> bool:
+        if not entry.volume or entry.volume.identity in claimed:
+            return False
+        return is_free(snapshot.history.volumes.get(entry.volume.identity), pvs.get(entry.host_path))
+
+    if prepared.rebuilt_with and all(can_go(e) for e in snapshot.entries if e.host_path in prepared.rebuilt_with):
         return SkipReason.REBUILDING
     return SkipReason.NOT_ENCRYPTED if prepared.too_weak else None
 

@@ -12,12 +12,12 @@ def test_a_forgotten_fs_type_replaces_unbound_pvs_only(rig):
     free, taken = rig.link("free"), rig.link("taken")
     rig.start()
     before, used = rig.offered(free), rig.use(taken)
-    rig.configure(fsType="xfs")
-    assert rig.offered(free, after=before).fs_type == "xfs"
+    rig.configure(fsType="ext4")
+    assert rig.offered(free, after=before).fs_type == "ext4"
     rig.unchanged(used)
     assert rig.metric("config_reloads_total", result="applied") == 1
     rig.release(used)
-    assert rig.offered(taken, after=used).fs_type == "xfs"
+    assert rig.offered(taken, after=used).fs_type == "ext4"
 
 
 def test_labels_and_owners_change_in_place_and_an_operators_own_stay(rig):

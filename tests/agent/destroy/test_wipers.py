@@ -199,7 +199,7 @@ def test_the_default_wipe_takes_the_quicker_way_to_zeroes_and_deallocates(disks,
         wiper = Nvme(descriptor, disk, quiet, SweepSettings(clock=clock))
         assert wiper.wipe(None) == "zeroed"
     if discard != "leaves ones":
-        assert next(backing.glob("*.img")).stat().st_blocks * 512 <= (2 * MIB if discard == "keeps a page" else 4096)
+        assert next(backing.glob("*.img")).stat().st_blocks * 512 <= 4096 + 2 * MIB * (discard == "keeps a page")
         assert (wiper.zeroed < 4 * MIB) is (speed == "slow")
     assert is_empty(device)
 

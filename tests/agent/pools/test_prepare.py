@@ -20,6 +20,7 @@ from agent.operations import Operations
 from agent.pools import plan
 from agent.pools.facts import Device, GroupFacts, KeyCheck, MemberFacts, NodeFacts, Pool, Presence, SliceState
 from agent.pools.links import relinked
+from agent.pools.observe import Observer
 from agent.pools.plan import Action, Obstacle, cut, fits
 from agent.pools.preparer import Preparer
 from agent.pools.record import Group, Layout, Member, Stage
@@ -355,7 +356,9 @@ def test_the_pvs_decide_where_each_slice_is_linked():
 def test_the_result_for_a_group_that_was_superseded_meanwhile_is_dropped(tmp_path):
     ledger, ended = Ledger(tmp_path, Clock()), threading.Event()
     workshop = Workshop(tmp_path, "node", SimpleNamespace(clock=Clock()), None, None)
-    preparer = Preparer(ledger, workshop, Operations(Clock(), 1), ended.set)
+    preparer = Preparer(
+        ledger, workshop, Observer(Clock(), ended.set, tmp_path, "node"), Operations(Clock(), 1), ended.set
+    )
     preparer._step("recover", 1)
     preparer._start(GROUP, "recover", lambda _: Result(None), heavy=False)
     ended.wait()

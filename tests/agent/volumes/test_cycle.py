@@ -41,13 +41,13 @@ def test_a_pv_has_upstreams_fields(make_rig, cluster, unique):
     rig = make_rig(unique)
     cluster.add_class(unique, mountOptions=["noatime"])
     shared = {"nodeLabelsForPV": [names.HOSTNAME, "absent"], "labelsForPV": {"a": 1, "b": "all"}, "setPVOwnerRef": True}
-    rig.configure(shared, hostDir="/mnt/on-host/", mountDir=rig.folder, fsType="xfs", labels={"b": "class"})
+    rig.configure(shared, hostDir="/mnt/on-host/", mountDir=rig.folder, fsType="ext4", labels={"b": "class"})
     rig.link("ssd 0", rig.disks.device(12 * MIB + 4096))
     rig.start()
     pv = rig.offered("/mnt/on-host/ssd 0")
 
     assert pv.name == upstream_name("ssd 0", unique, unique)
-    assert (pv.capacity, pv.fs_type, pv.mount_options, pv.policy) == (12 * MIB, "xfs", ("noatime",), "Delete")
+    assert (pv.capacity, pv.fs_type, pv.mount_options, pv.policy) == (12 * MIB, "ext4", ("noatime",), "Delete")
     assert pv.terms == (
         {"matchExpressions": [{"key": names.HOSTNAME, "operator": "In", "values": [f"{unique}.host"]}]},
     )

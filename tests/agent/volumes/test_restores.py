@@ -308,7 +308,7 @@ def test_an_operators_retain_outlasts_a_replaced_pv_but_not_a_wipe(rig):
     rig.patch(used, claimRef=None)
     before = {path: rig.offered(path) for path in (chosen, handed_on)}
 
-    rig.configure(fsType="xfs")
+    rig.configure(fsType="ext4")
     assert [rig.offered(path, after=pv).policy for path, pv in before.items()] == ["Retain", "Retain"]
     assert has_canary(handed_on)
     rig.release(used := rig.use(chosen))

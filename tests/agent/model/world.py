@@ -1,46 +1,33 @@
-"""One node's random history, chosen by a seed. test_model.py says what is checked.
+"""One node's random history, chosen by a seed. test_model.py says what is checked."""
 
-    PYTHONHASHSEED=0 python -m tests.agent.model FOLDER FIRST_SEED COUNT
-
-It touches no disk or server. FOLDER takes the ledgers, and should be on a tmpfs.
-"""
-
-import json
 import random
-import re
 import shutil
-import sys
-import tempfile
-from collections import Counter
-from dataclasses import replace
-from pathlib import Path
-
-import structlog
 
 from agent.config.model import Config
-from agent.destroy import live_check
 from agent.ledger.file import FILE
 from agent.model.volume import GIB
-from agent.volumes import tokens
+from agent.model.wipe import Refused
 from common.contract import names
 from common.contract.drive import DriveSpec
-from tests.agent.model_agent import CLASS, FOLDER, Agent, Crash, Time
-from tests.agent.model_cluster import ALTERATIONS, PROTECTION, Kubernetes
-from tests.agent.model_drives import DriveObjects
-from tests.agent.model_oracle import Broken, Data, Drive, Oracle
+from tests.agent.model.agent import CLASS, FOLDER, Agent, Crash, Time
+from tests.agent.model.cluster import ALTERATIONS, PROTECTION, Kubernetes
+from tests.agent.model.drives import DriveObjects
+from tests.agent.model.oracle import Broken, Data, Drive, Oracle
 
 STEPS = 120
-MOST_PASSES = 30  # to come to rest
+MOST_PASSES = 60  # to come to rest
 THIRD_PARTY = "example.com/backup"
 
 # How often each thing happens. A history leaves out some of the troubles, so that the others meet more often.
 ROUTINE = {"bind": 8, "write": 8, "release": 6, "control": 14, "hear": 12, "wipe": 10}
 OPERATORS = {"delete": 3, "force": 2, "set_policy": 5, "hand_on": 3, "unlabel": 1, "finalizer": 1, "empty": 1}
 DISKS = {"unmount": 2, "mount": 3, "swap": 2, "rename": 2, "link": 1, "grow": 1}
-TROUBLES = OPERATORS | DISKS | {"relist": 2, "crash": 2, "protect_state": 1, "back_up": 3}
+TROUBLES = OPERATORS | DISKS | {"relist": 2, "crash": 2, "protect_state": 1, "back_up": 3, "stray_manifest": 2}
 BETWEEN_PASSES = {"make_pass": 22, "rest": 5, "second_thoughts": 3}
 PAST = {"restore": 4, "old_manifest": 4, "manifest_of_an_edit": 2}
 RARE = {"admission": 4, "corrupt": 0.5, "reinstall": 0.5, "restart_pod": 5, "outage": 2, "detour": 4, "visit": 3}
+# After a stray manifest, only the watch can still tell of the changes before it. No agent could know without that.
+MISS_EVENTS = ("relist", "crash", "outage", "corrupt", "reinstall", "reboot", "come_back_blank")
 
 
 class World:
@@ -50,11 +37,8 @@ class World:
         self.cluster, self.clock = Kubernetes(), Time()
         self.oracle = Oracle(self)
         self.class_policy = rng.choice(["Delete", "Delete", "Retain"])
-        self.unknown_data, self.verify_identity = rng.choice(["Publish", "Hold"]), rng.random() < 0.85
-        settings = {"hostDir": FOLDER, "unknownData": self.unknown_data, "verifyDiskIdentity": self.verify_identity}
-        config = {"storageClassMap": {CLASS: settings}, "useJobForCleaning": rng.random() < 0.2}
-        self.config = Config.model_validate(config)
-        self.note(f"{config}, {self.class_policy}")
+        self.unknown_data, self.verify_identity = rng.choice(["Publish", "Hold", "Hold", "Wipe"]), rng.random() < 0.85
+        self.uses_jobs = rng.random() < 0.2
         self.events = ROUTINE | {name: weight for name, weight in TROUBLES.items() if rng.random() < 0.55}
         self.moves = self.events | BETWEEN_PASSES | {name: w for name, w in RARE.items() if rng.random() < 0.4}
         self.moves |= {name: weight for name, weight in PAST.items() if (name == only if only else rng.random() < 0.4)}
@@ -65,11 +49,35 @@ class World:
         self.places = [f"{FOLDER}/{name}" for name in "abc"[: rng.choice([1, 2, 2, 3])]]
         self.drives, self.paths, self.being_wiped = {}, {}, set()
         self.hang_rate, self.backups = rng.choice([0, 0, 0.1]), []
-        self.state_read_only = self.calm = self.interrupted = False
-        self.writes = 0
+        self.state_read_only = self.calm = self.interrupted = self.shows_the_past = False
+        self.writes = self.last_rest = 0
+        self.set_up_node()
+        self.agent = self.new_agent()
+
+    def set_up_node(self):
+        self.configure(verifyDiskIdentity=self.verify_identity)
         for path in self.places[:2]:
             self.put(path, self.new_drive())
-        self.agent = Agent(self)
+
+    def configure(self, **settings):
+        settings |= {"hostDir": FOLDER, "unknownData": self.unknown_data}
+        config = {"storageClassMap": {CLASS: settings}, "useJobForCleaning": self.uses_jobs}
+        self.config = Config.model_validate(config)
+        self.note(f"{config}, {self.class_policy}")
+
+    def new_agent(self):
+        return Agent(self)
+
+    def hardware(self):
+        """Each whole drive, with the volumes that lie on it. A disk that is at no path is still attached."""
+        return {drive: [drive] for drive in self.drives.values()}
+
+    def erase(self, name):
+        drive = self.drives[name]
+        if not drive.device and drive in self.paths.values():
+            raise Refused("the erase waits until it is unmounted")
+        self.oracle.erasing(drive)
+        drive.erase("middle")
 
     def run(self):
         for _ in range(STEPS):
@@ -82,10 +90,12 @@ class World:
 
     def restart_agent(self):
         self.agent.die()
-        self.agent = Agent(self)
+        self.agent = self.new_agent()
 
     def act(self, weights):
         (name,) = self.random.choices(list(weights), list(weights.values()))
+        if self.shows_the_past and name in MISS_EVENTS:
+            return
         getattr(self, name)()
         self.oracle.moved()
 
@@ -116,7 +126,7 @@ class World:
         return chosen
 
     def pick_pv(self, what, which=lambda pv: True):
-        return self.pick(what, filter(which, self.cluster.volumes.values()))
+        return None if self.shows_the_past else self.pick(what, filter(which, self.cluster.volumes.values()))
 
     def drive_of(self, pv):
         return self.drives.get(pv.disk)
@@ -284,6 +294,17 @@ class World:
             self.oracle.went_back([self.cluster.apply(pv, replace=whole)])
             self.after_the_past()
 
+    def stray_manifest(self):
+        """It is applied at any moment, even between two steps of the agent, and on top of changes that are unheard."""
+        now, unheard = self.cluster.volumes, self.cluster.history[self.last_rest :]
+        unwatched = {pv.name for _, pv in unheard if pv and not pv.labelled}
+        saved = (pv for volumes, _, _ in self.backups for pv in volumes.values() if pv.name in now.keys() - unwatched)
+        if not self.shows_the_past and (
+            pv := self.pick("stray manifest", (pv for pv in saved if pv.stamp and pv.stamp != now[pv.name].stamp))
+        ):
+            self.shows_the_past = True
+            self.oracle.went_back([self.cluster.apply(pv, replace=self.random.random() < 0.5)])
+
     def after_the_past(self):
         """Any trouble may follow, but no claim binds and no operator acts until the agent has had its turn."""
         if self.random.random() < 0.3:
@@ -311,7 +332,8 @@ class World:
         number = len(self.drives) + 1
         drive = Drive(f"disk{number}", number, self.random.random() < self.device_share)
         if self.random.random() < 0.3:
-            drive.data.append(Data("stranger", shows=True, free=self.unknown_data == "Publish"))
+            drive.data.append(data := Data("stranger", shows=True))
+            self.oracle.unknowable(data)
         self.drives[drive.name] = drive
         return drive
 
@@ -410,9 +432,8 @@ class World:
 
     def outage(self):
         self.note("the agent is down")
-        missed = {
-            name: weight for name, weight in self.events.items() if name not in ("hear", "relist", "wipe", "crash")
-        }
+        needs_the_agent = ("hear", "relist", "wipe", "crash", "stray_manifest")
+        missed = {name: weight for name, weight in self.events.items() if name not in needs_the_agent}
         for _ in range(self.random.randrange(12)):
             self.act(missed)
         self.crash()
@@ -432,7 +453,7 @@ class World:
         shutil.rmtree(self.state_dir)
         self.state_dir.mkdir()
         self.oracle.ledger_removed()
-        self.agent = Agent(self)
+        self.agent = self.new_agent()
         self.rest()
 
     def end_admission(self):
@@ -477,13 +498,17 @@ class World:
                 self.oracle.witnessed(self.drive_of(pv), pv.claim_uid)
         self.oracle.at_rest()
         self.backups.append(self.cluster.backup())
-        self.calm = False
+        self.calm = self.shows_the_past = False
+        self.last_rest = len(self.cluster.history)
 
     def free_everything(self):
         """An operator does what each PV says, and then every disk must be on offer."""
         self.note("free everything")
         self.cluster.claims.clear()
-        self.cluster.elsewhere.clear()
+        while self.cluster.elsewhere:
+            _, pv = self.cluster.elsewhere.popitem()
+            for data in (data for data in self.drives[pv.disk].data if data.owner == pv.claim_uid):
+                self.oracle.unknowable(data)
         self.drive_objects.put_all_in_service()
         for _ in range(4):
             self.cluster.run_controllers()
@@ -498,41 +523,3 @@ class World:
             if not any(pv.ref or pv.deleting for pv in self.cluster.volumes.values()):
                 break
         self.oracle.all_offered()
-
-
-def take_out_guards(move):
-    """The ledger no longer outranks the API, as far as that move needs."""
-    before_wipe = live_check.before_wipe
-
-    def credulous(record, pv):
-        agrees = (tokens.claim_of(pv), pv.policy) == (record.claim, record.policy)
-        return tokens.Verdict.AGREES if agrees else tokens.Verdict.ACCEPTED
-
-    tokens.weigh = credulous
-    if move == "old_manifest":
-        live_check.before_wipe = lambda api, request: before_wipe(api, replace(request, earlier_claims=()))
-
-
-def main(folder, first, count, unguarded_move="", sought=""):
-    """With `unguarded_move`, it looks for a history that breaks a promise with the words `sought`."""
-    if unguarded_move:
-        take_out_guards(unguarded_move)
-    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    tally = Counter()
-    for seed in range(int(first), int(first) + int(count)):
-        with tempfile.TemporaryDirectory(dir=folder) as state_dir:
-            world = World(seed, Path(state_dir), tally, unguarded_move)
-            try:
-                world.run()
-            except (Exception, Broken) as error:
-                if unguarded_move and not re.match(sought, str(error)):
-                    continue
-                print(*world.story, f"seed {seed} failed", sep="\n", file=sys.stderr)
-                raise
-            finally:
-                world.agent.die()
-    print(json.dumps(tally, sort_keys=True))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -31,10 +31,10 @@ from agent.volumes.wipes import Wipes
 from common.contract import names
 from common.contract.conditions import Condition
 from common.kube.errors import ApiError, Unavailable
-from common.kube.resources import CLAIMS
+from common.kube.resources import CLAIMS, NODES
 from common.runtime.clock import Clock
-from tests.agent.model_cluster import NAMESPACE
-from tests.agent.model_drives import model_inventory, number_of
+from tests.agent.model.cluster import NAMESPACE
+from tests.agent.model.drives import model_inventory, number_of
 
 NODE, CLASS, FOLDER = "node-1", "fast", "/mnt/fast"
 
@@ -75,6 +75,8 @@ class Client:
 
     def get(self, resource, name, namespace=""):
         self._send()
+        if resource is NODES:
+            return None
         if resource is not CLAIMS:
             pv = self.cluster.volumes.get(name) or self.cluster.elsewhere.get(name)
             return pv and pv.document
@@ -371,7 +373,8 @@ class Agent:
         def new_thread(**options):
             return Coroutine(self.paused, **options)
 
-        operations, other_pvs = Operations(world.clock, 8, new_thread), OtherPvs(self.api, NODE, None)
+        self.operations = operations = Operations(world.clock, 8, new_thread)
+        self.other_pvs = other_pvs = OtherPvs(self.api, NODE, None)
         self.wipes = InAgent(self.api, NoJobs, operations, world.state_dir, ignore, ModelAttempt)
         self.view = view = ClusterView(self.api, NODE, ignore, self.wipes.notice, ignore)
         self.reconciler = build_reconciler(
@@ -397,7 +400,10 @@ class Agent:
         self.ledger.load()
         self.relist()
         self.reconciler.resync()
-        self.scan = self.scanner.scan()
+        self.scan = None
+
+    def rescan(self):
+        return self.scanner.scan()
 
     def die(self):
         while self.paused:
@@ -415,14 +421,15 @@ class Agent:
 
     def make_pass(self, rescan=True):
         self.reconciler.record_wipes()
-        if rescan:
-            self.reconciler.resync()
-            self.reconciler.fetcher.forget_peers()
-            self.scan = self.scanner.scan()
         try:
+            if rescan or self.scan is None:
+                self.reconciler.resync()
+                self.reconciler.fetcher.forget_peers()
+                self.scan = self.rescan()
             scan = self.inventory.withhold(self.scan) if self.world.has_inventory else self.scan
             if self.reconciler.reconcile(self.world.config, scan, 0) is not None and self.world.has_inventory:
                 self.inventory.planned(self.reconciler.steps, ())
                 self.inventory.follow()
         except ApiError:
+            self.scan = None
             self.world.note("  the pass is cut short")

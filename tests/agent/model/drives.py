@@ -51,7 +51,7 @@ class DriveObjects:
         self.on_request()
 
     def out_of_service(self, drive):
-        return any(each.spec.out_of_service and each.status.serial == drive.name for each in self.cache.values())
+        return any(each.spec.out_of_service and each.status.serial == drive.serial for each in self.cache.values())
 
     def put_all_in_service(self):
         for found in [each for each in self.cache.values() if each.spec.out_of_service]:
@@ -74,7 +74,7 @@ def model_inventory(agent, other_pvs, operations, tasks):
     )
 
     def hardware():
-        """A drive that is at no path is still attached."""
+        found = world.hardware()
         drives = tuple(
             AttachedDrive(
                 drive=Drive(serial=each.name),
@@ -83,24 +83,22 @@ def model_inventory(agent, other_pvs, operations, tasks):
                 number=number_of(each),
                 node=each.name,
             )
-            for each in world.drives.values()
+            for each in found
         )
-        placements = {each.number: (Placement(each.number, WHOLE, alone=True),) for each in drives}
-        return Hardware(drives, placements, {each.number: each.marks for each in drives})
+        under = {each: drive for drive, volumes in found.items() for each in (drive, *volumes)}
+        placements = {number_of(each): (Placement(number_of(under[each]), WHOLE, alone=True),) for each in under}
+        return Hardware(drives, placements, {number_of(each): (each.name,) for each in under})
 
     def erase(request, control):
-        drive = world.drives[request.device]
-        if not drive.device and drive in world.paths.values():
-            raise Refused("the erase waits until it is unmounted")
         live_check.before_destroying(other_pvs, request.marks_on_it, request.paths, request.claims)
-        if world.drive_objects.cache[request.name].spec.erase != request.token:
+        found = world.drive_objects.cache.get(request.name)
+        if not found or found.spec.erase != request.token:
             raise Refused("its LocalDrive does not ask for this erase")
+        world.note(f"  erase of {request.device}")
+        world.erase(request.device)
         control.tick(0)
-        world.note(f"  erase of {drive.name}")
-        world.oracle.erasing(drive)
-        drive.erase("middle")
         world.tally["erases"] += 1
-        return Erasure(token=request.token, serial=drive.name, method="zeroes", bytes_verified=drive.size, time="now")
+        return Erasure(token=request.token, serial=request.device, method="zeroes", bytes_verified=1, time="now")
 
     inventory.objects, world.drive_objects.on_request = world.drive_objects, inventory._on_request
     inventory._reader, inventory._elsewhere._tasks = SimpleNamespace(read=hardware), tasks

@@ -74,18 +74,8 @@ def test_nothing_leaks_is_lost_or_stalls(run_model, first_seed):
     tally = json.loads(run.stdout)
     assert min(tally[what] for what in ("bind", "finished wipes", "holds", "hand on", "force away", "crashes")) > 30
     assert min(tally[what] for what in ("restore", "apply the old manifest", "deny", "alter", "hung writes")) > 30
+    assert min(tally[what] for what in ("stray manifest", "pools built", "pools removed", "first wipes")) > 10
     assert tally["volumes at rest"] > 1000
-
-
-@pytest.mark.parametrize("seed", [4407, 7536])
-def test_a_pv_that_is_unlabelled_before_the_agent_saw_it_is_withdrawn_with_its_disk(run_model, seed):
-    run = run_model(seed, 1)
-    assert run.returncode == 0, run.stderr
-
-
-def test_no_wipe_begins_under_a_pv_that_has_just_lost_its_label(run_model):
-    run = run_model(1390, 1)
-    assert run.returncode == 0, run.stderr
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from agent.model.volume import BLOCK, FILESYSTEM, GIB, Sample
 from common.contract import names
-from tests.agent.model_cluster import NAMESPACE
+from tests.agent.model.cluster import NAMESPACE
 
 
 class Broken(BaseException):
@@ -18,6 +18,7 @@ class Data:
     shows: bool  # a test for blankness finds it
     known: bool = False  # the agent had every chance to record that this claim has this disk
     free: bool = False  # an operator or the config allows others to have it
+    wipeable: bool = False  # the config allows a wipe
     kept: bool = False  # an operator handed it on, and the ledger knows that
 
     @property
@@ -34,6 +35,11 @@ class Drive:
     data: list = field(default_factory=list)
     writes: int = 0
     attachments: int = 0  # the kernel's count of writes begins anew with each
+    lies_on: str = ""  # the name of a slice's drive
+
+    @property
+    def serial(self):
+        return self.lies_on or self.name
 
     @property
     def kind(self):
@@ -101,12 +107,18 @@ class Oracle:
         for data in drive.data:
             data.known |= data.owner == claim_uid
 
+    def unknowable(self, data):
+        """Neither the ledger nor a PV can tell whose it is, so the class's unknownData decides."""
+        data.free |= self.world.unknown_data == "Publish"
+        data.wipeable |= self.world.unknown_data == "Wipe"
+
     def ledger_removed(self):
         self.ledger_lost()
         named = {pv.disk for pv in self.cluster.volumes.values() if pv.labelled and pv.claim_uid and not pv.deleting}
         for drive in self.world.drives.values():
             for data in drive.data:
-                data.free |= self.world.unknown_data == "Publish" and drive.name not in named
+                if drive.name not in named:
+                    self.unknowable(data)
 
     def ledger_lost(self):
         self.known.clear()
@@ -134,12 +146,15 @@ class Oracle:
                 self.policy[key] = pv.policy
             if drive and not pv.ref and drive not in self.world.paths.values():
                 for data in drive.data:  # nothing is left to tell of a claim that the agent never saw
-                    data.free |= not data.known and self.world.unknown_data == "Publish"
+                    if not data.known:
+                        self.unknowable(data)
             for claim in self.cluster.claims.values():  # a claim that lost its PV cannot start a pod again
                 in_place = self.world.paths.get(pv.path) is drive
                 claim.stopped |= claim.volume == pv.name and claim.uid != pv.claim_uid and not in_place
 
     def agent_wrote(self, before, pv):
+        if before and not before.claim_uid and pv.claim_uid and pv.ref["name"] == "unknown-data":
+            self._released_for_unknown_data(pv)
         if pv.policy == "Retain" or (self.cluster.alteration and names.HELD in pv.notes and not pv.deleting):
             self.policy[pv.path, pv.claim_uid] = "Retain"
         elif before and before.disk != pv.disk and not self.world.drive_of(pv).data and not self.cluster.alteration:
@@ -158,6 +173,13 @@ class Oracle:
         if names.HELD in pv.notes and not (before and names.HELD in before.notes):
             self.world.tally["holds"] += 1
 
+    def _released_for_unknown_data(self, pv):
+        drive = self.world.drive_of(pv)
+        if kept := [data for data in drive.data if data.noticeable and not data.wipeable]:
+            raise Broken(f"loss: the agent released {pv} for a wipe, though it has {kept}")
+        self.policy_set(pv, "Delete")
+        self.world.tally["first wipes"] += 1
+
     def erasing(self, drive):
         """Only a release with Delete gives up a claim's data, and only the config gives up a stranger's."""
         self._not_bound_elsewhere(drive)
@@ -168,7 +190,7 @@ class Oracle:
         released = "Delete" in policies or any(each is drive for each, _ in self.replacements)
         for data in drive.data:
             knowable = data.known or (data.shows and drive in self.world.paths.values())
-            given_up = (released and data.owner not in living) or (data.free and not data.kept)
+            given_up = (released and data.owner not in living) or ((data.free or data.wipeable) and not data.kept)
             if knowable and not given_up:
                 raise Broken(f"loss: {drive} is erased, though nobody gave up {data}")
 
@@ -223,7 +245,9 @@ class Oracle:
         """This holds while admission interferes too."""
         for pv in self.cluster.volumes.values():
             if not (pv.ref or pv.deleting):
-                if (drive := self.world.paths.get(pv.path)) is not self.world.drive_of(pv):
+                drive = self.world.paths.get(pv.path)
+                names_an_old_disk = self.world.shows_the_past and "patch" in self.cluster.denied
+                if drive is None or (drive is not self.world.drive_of(pv) and not names_an_old_disk):
                     raise Broken(f"leak: {pv} is still on offer, with {drive} at its path")
                 self._no_secrets(drive, f"{pv} is on offer")
 

@@ -1,0 +1,287 @@
+"""A node whose volumes are the slices of pools.
+
+The pools' plan, their pass, the choice of links and the live check before a removal are the real ones. LVM is replaced,
+and so is the look at the drives. Here the agent makes every link, so it also answers for where each one leads.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from agent.destroy import live_check
+from agent.drives.selector import Selection
+from agent.model.volume import GIB
+from agent.model.wipe import Refused, WipeError
+from agent.pools.facts import Device, GroupFacts, MemberFacts, NodeFacts, Pool, Presence, SliceState
+from agent.pools.preparer import Preparer
+from agent.pools.record import Group, Stage
+from agent.pools.work import Result, Workshop
+from tests.agent.model.agent import CLASS, NODE, Agent, Coroutine
+from tests.agent.model.drives import number_of
+from tests.agent.model.oracle import Broken, Drive
+from tests.agent.model.world import DISKS, World
+
+TROUBLES = {"pull": 2, "attach": 3, "add_drive": 1, "come_back_blank": 0.5, "reboot": 1, "reslice": 1}
+MOST_DRIVES = 4
+
+
+@dataclass(eq=False)
+class PoolDrive:
+    name: str
+    number: int
+    size: int = 60 * GIB
+    attached: bool = True
+    group: Group | None = None  # as its label and tags describe it
+    slices: list = field(default_factory=list)
+    active: bool = False
+
+    @property
+    def device(self):
+        return Device(node=self.name, number=number_of(self), marks=(self.name,), size=self.size)
+
+
+class PoolWorld(World):
+    def set_up_node(self):
+        self.verify_identity = self.has_inventory = True
+        self.pool_drives, self.links = [], {}
+        troubles = {name: weight for name, weight in TROUBLES.items() if self.random.random() < 0.7}
+        self.events, self.moves = (
+            {name: weight for name, weight in moves.items() if name not in (*DISKS, "detour", "visit")} | troubles
+            for moves in (self.events, self.moves)
+        )
+        self.reslice()
+        for _ in range(self.random.choice([1, 2])):
+            self.add_drive()
+
+    def new_agent(self):
+        return PoolAgent(self)
+
+    def attached(self):
+        return {drive.name: drive for drive in self.pool_drives if drive.attached}
+
+    def hardware(self):
+        return {drive: drive.slices if drive.active else [] for drive in self.attached().values()}
+
+    def new_number(self):
+        return len(self.pool_drives) + len(self.drives) + 1
+
+    def follow_links(self):
+        """A link leads nowhere while its slice is inactive."""
+        active = {each.name: each for drive in self.pool_drives if drive.active for each in drive.slices}
+        for path in self.paths.keys() - self.links.keys():
+            del self.paths[path]
+        for path, name in self.links.items():
+            if path not in self.paths or self.paths[path] is not active.get(name):
+                self.put(path, active.get(name))
+
+    def destroy(self, drive):
+        for each in drive.slices:
+            self.oracle.erasing(each)
+        self.make_blank(drive)
+
+    def make_blank(self, drive):
+        for each in drive.slices:
+            each.data = []
+        drive.group, drive.slices, drive.active = None, [], False
+        self.follow_links()
+
+    def erase(self, name):
+        if not (drive := self.attached().get(name)) or drive.active:
+            raise Refused("it is gone, or its slices are active")
+        self.destroy(drive)
+
+    # What happens to the node
+
+    def add_drive(self):
+        if len(self.pool_drives) < MOST_DRIVES:
+            self.pool_drives.append(drive := PoolDrive(f"drive{self.new_number()}", self.new_number()))
+            self.note(f"{drive.name} is added")
+
+    def pull(self):
+        if name := self.pick("pull", self.attached()):
+            drive = self.attached()[name]
+            drive.attached = drive.active = False
+            self.follow_links()
+
+    def attach(self):
+        away = {drive.name: drive for drive in self.pool_drives if not drive.attached}
+        if name := self.pick("attach", away):
+            away[name].attached = True
+
+    def swap(self):
+        self.pull()
+        self.add_drive()
+
+    def reboot(self):
+        self.note("reboot")
+        for drive in self.pool_drives:
+            drive.active = False
+        for claim in self.cluster.claims.values():
+            claim.disk = None
+        self.follow_links()
+        self.crash()
+
+    def come_back_blank(self):
+        self.note("the machine is stopped, and its drives come back blank")
+        for drive in self.attached().values():
+            self.make_blank(drive)
+        self.reboot()
+
+    def reslice(self):
+        self.configure(deviceSelector={"types": ["disk"]}, prepare={"slices": self.random.choice([1, 2])})
+
+    def reinstall(self):
+        self.end_admission()
+        self.links.clear()
+        self.follow_links()
+        super().reinstall()
+
+    # What is checked
+
+    def progress(self):
+        return super().progress(), self.agent.ledger.history.groups
+
+    def rest(self):
+        super().rest()
+        for pv in self.cluster.volumes.values():
+            drive = self.paths.get(pv.path)
+            if pv.phase == "Bound" and drive and drive is not self.drive_of(pv) and drive.secrets(but=pv.claim_uid):
+                raise Broken(f"leak: the link of {pv} leads to {drive}")
+
+    def free_everything(self):
+        super().free_everything()
+        for drive in self.attached().values():
+            if not drive.slices or not all(each in self.paths.values() for each in drive.slices):
+                raise Broken(f"stall: {drive} is not served, although an operator freed everything")
+
+
+class ModelObserver:
+    def __init__(self, world):
+        self.world, self.key_checks = world, {}
+
+    def drives_were_written(self):
+        pass
+
+    def missing_support(self, encrypt):
+        return ""
+
+    def observe(self, config, history, pvs, entries, selection):
+        world, attached = self.world, self.world.attached()
+        members = {mark for group in history.groups.values() for member in group.members for mark in member.marks}
+        cordoned = {mark for record in history.drives.values() if record.out_of_service for mark in record.marks}
+        free = [drive for name, drive in attached.items() if name not in members | cordoned]
+        names = {volume.identity: volume.name for group in history.groups.values() for volume in group.slices}
+        return NodeFacts(
+            config=config,
+            history=history,
+            pvs=pvs,
+            groups={name: self._facts(group, history) for name, group in history.groups.items()},
+            pools=[
+                Pool(storage_class=CLASS, settings=config.classes[CLASS], blank=[d.device for d in free if not d.group])
+            ],
+            unrecorded=[drive.group for drive in free if drive.group],
+            slice_links={path: names.get(identity, identity) for path, identity in world.links.items()},
+        )
+
+    def _facts(self, group, history):
+        (member,) = group.members
+        if not (drive := self.world.attached().get(member.marks[0])):
+            found = MemberFacts(member, Presence.ABSENT)
+        elif drive.group and drive.group.name == group.name:
+            found = MemberFacts(member, Presence.LABELLED, drive.device)
+        else:
+            found = MemberFacts(member, Presence.OVERWRITTEN if drive.group else Presence.BLANK, drive.device)
+        state = SliceState.OPEN if found.presence is Presence.LABELLED and drive.active else SliceState.INACTIVE
+        in_use = {claim.disk.name for claim in self.world.cluster.claims.values() if claim.disk}
+        busy = [
+            each.number
+            for each in group.slices
+            if each.identity in in_use and (record := history.volumes.get(each.identity))
+            if record.is_unwritten_replacement
+        ]
+        return GroupFacts(group=group, members=[found], slices=[state] * len(group.slices), busy_replacements=busy)
+
+
+class ModelWorkshop(Workshop):
+    """Between its steps, anything may happen to the drive or to the agent."""
+
+    def build(self, group, drives, cut, settings, tick):
+        world = self.api.world
+        live_check.before_destroying(self.other_pvs, group.members[0].marks, list(drives.values()))
+        if (drive := self._drive(drives)).group:
+            raise Refused("it is no longer blank")
+        drive.group = group
+        self._pause(group, drives)
+        tick(None)
+        for _ in range(cut.count):
+            number = world.new_number()
+            drive.slices.append(new := Drive(f"dm:LVM-{number}", number, True, cut.size, lies_on=drive.name))
+            world.drives[new.name] = new
+        group = drive.group = group.with_equal_slices(each.name.removeprefix("dm:") for each in drive.slices)
+        drive.active = True
+        self._pause(group, drives)
+        drive.group = replace(group, stage=Stage.READY)
+        self._done(f"built {[each.name for each in drive.slices]} on {drive.name}", "pools built")
+        Coroutine.pause()
+        return Result(replace(group, stage=Stage.READY))
+
+    def recover(self, group, drives):
+        if drives and (written := self._drive(drives, group).group).stage is Stage.READY:
+            ready = replace(group, stage=Stage.READY)
+            return Result(ready.with_equal_slices(each.logical_uuid for each in written.slices))
+        return self._remove(group, drives)
+
+    def activate(self, group, drives, numbers):
+        self._drive(drives, group).active = True
+        self.api.world.follow_links()
+        self._done(f"activated {list(drives.values())}", "pools activated")
+        return Result(group)
+
+    def _check_unused(self, group, drives, wiped):
+        for each in self._drive(drives, group).slices if drives else ():
+            if each.name not in wiped and not each.looks_blank:
+                raise Refused("it has data of no known claim")
+
+    def _remove(self, group, drives):
+        if drives:
+            self.api.world.destroy(self._drive(drives, group))
+        self._done(f"removed the pool on {list(drives.values())}", "pools removed")
+        Coroutine.pause()
+        return Result(None)
+
+    def _drive(self, drives, group=None):
+        (node,) = drives.values()
+        drive = self.api.world.attached().get(node)
+        if not drive or (group and not (drive.group and drive.group.name == group.name)):
+            raise WipeError(f"{node} is gone, or no longer has the agent's label")
+        return drive
+
+    def _pause(self, group, drives):
+        Coroutine.pause()
+        self._drive(drives, group)
+        if self.api.world.fault():
+            raise WipeError("LVM failed")
+
+    def _done(self, what, kind):
+        world = self.api.world
+        world.note(f"  agent: {what}")
+        world.tally[kind] += 1
+        world.writes += 1
+
+
+class PoolAgent(Agent):
+    def __init__(self, world):
+        super().__init__(world)
+        workshop = ModelWorkshop(world.state_dir, NODE, self.api, self.other_pvs, None)
+        self.preparer = Preparer(self.ledger, workshop, ModelObserver(world), self.operations, lambda: None)
+
+    def rescan(self):
+        """As agent/discovery.py does."""
+        world = self.world
+        self.preparer.record_results()
+        preparation = self.preparer.prepare(world.config, self.view.snapshot()[0], (), Selection())
+        world.meanwhile()
+        links = world.links | {path: link.target and link.identity for path, link in preparation.links.items()}
+        links = {path: identity for path, identity in links.items() if identity}
+        world.writes += links != world.links
+        world.links = links
+        world.follow_links()
+        return preparation.amend(self.scanner.scan())
