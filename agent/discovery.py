@@ -42,9 +42,10 @@ class Discovery:
         self._preparer: Preparer | None = None
 
     def rescan(self, config: Config, afresh: bool = True) -> None:
-        """A small pass of its own, which comes first so that no plan is made from a stale link.
+        """Scans the folders, selects drives and updates their links.
 
-        Unless `afresh`, it only takes in the late answers to the last scan.
+        This comes before planning, so that no plan uses a stale link. With `afresh` false, it only takes in the late
+        answers to the last scan.
         """
         if self._preparer:
             self._preparer.record_results()
@@ -86,7 +87,10 @@ class Discovery:
         return scan
 
     def _record_links(self, config: Config, selection: Selection) -> dict[str, Link]:
-        """A link goes into the ledger before it is made, because one that is not there would never be corrected."""
+        """Returns the links that may be made.
+
+        Each is saved first, since a link that the ledger lacks is never fixed.
+        """
         before = self._ledger.history
         folders = {settings.host_dir for _, _, settings in sources(config.classes)}
         links = {path: identity for path, identity in before.links.items() if posixpath.dirname(path) not in folders}
@@ -124,7 +128,7 @@ def make_links(links: Mapping[str, Link]) -> tuple[bool, list[str]]:
 
 
 def _point(path: str, target: str) -> str:
-    """Returns where the link led before. With no target, it is removed."""
+    """Points the symlink at `target`, or removes it if `target` is empty. Returns where it led before."""
     current = os.readlink(path) if os.path.islink(path) else ""
     if current and current != target:
         os.unlink(path)

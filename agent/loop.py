@@ -22,7 +22,8 @@ log = structlog.get_logger()
 
 STUCK_AFTER = 600.0  # a pass has timeouts on everything but the state folder's disk
 CONFIRM_SCAN_AFTER = 1.0  # for a scan during which the mount table changed
-# A pass goes over every volume. So in a long burst of changes, it lets them gather for a time that grows with the node.
+# A pass goes over every volume. So after FREE_PASSES passes in quick succession, the loop waits between passes to let
+# changes gather, and waits longer on a node with more volumes.
 FREE_PASSES, GAP_PER_VOLUME, LONGEST_GAP = 8, 0.002, 1.0
 STARTING = "the first pass is not finished"
 

@@ -1,8 +1,8 @@
 """The one runner of slow work: wipes, erases, and building, opening and removing pools.
 
-Each try runs on a thread of its own. All share one limit and one back-off. Work that ticks its Control also shows its
-progress, can be stopped, and can have a time-out. The ledger has each intent, so the next agent takes up what a crash
-cut short.
+Each try runs on a thread of its own, and all follow the same back-off rule. Heavy work shares one concurrency limit.
+Work that calls `Control.tick` also shows its progress, can be stopped, and can time out. The ledger records the work
+before it starts, so the next agent takes up what a crash cut short.
 """
 
 import ctypes
@@ -48,7 +48,7 @@ class Control:
 
     @property
     def overdue(self) -> str:
-        """Work that is stuck in the kernel cannot notice its time-out, so its owner asks too."""
+        """The error message once the time-out has passed. The loop asks too, since work stuck in the kernel cannot."""
         late = self._timeout and self.seconds > self._timeout
         return f"it took longer than wipeTimeout ({self._timeout:g} s); raise that, or check the disk" if late else ""
 
@@ -67,7 +67,7 @@ class Control:
 
 
 def percent(share_done: float) -> int:
-    """In steps of 5, so that telling of long work costs twenty writes."""
+    """Rounds down to a multiple of 5, so that reporting progress costs about twenty API writes."""
     return int(share_done * 20) * 5
 
 
@@ -85,7 +85,10 @@ class Operation(Generic[T]):
     """One piece of slow work, through all of its tries. It belongs to the agent's loop."""
 
     def __init__(self, clock: Clock, *, after_refusal: float = 10, after_failure: float = 300) -> None:
-        """The last two are the longest delays. A refusal costs a few reads, and a failure a pass over the drive."""
+        """`after_refusal` and `after_failure` cap the back-off, in seconds.
+
+        A refused try costs only a few reads, but a failed one may write the whole drive, so it waits longer.
+        """
         self.control: Control | None = None  # from the start of a try until it is collected
         self.ended: Ended[T] | None = None  # the try's own thread sets this
         self.error: WipeError | None = None  # why the last try failed
@@ -159,7 +162,7 @@ class Operations:
         thread.start()
 
     def next_retry(self) -> float | None:
-        """In how many seconds the next failed operation is due. One that fell due late in a pass gets the next."""
+        """Seconds until the next failed operation is due. One that fell due since the last call gives 0, once."""
         now = self._clock.monotonic()
         since, self._looked = self._looked, now
         times = (each.not_before for each in self._known if each.error and not each.control and each.not_before > since)

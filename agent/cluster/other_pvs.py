@@ -1,7 +1,8 @@
 """Finds the PVs anywhere in the cluster that stand for a disk of this node, as after that disk was moved here.
 
-A weak identity repeats across nodes, so it is never looked for. Serials and filesystem UUIDs repeat too, on cloned and
-virtual machines. One of those counts only while no other node shows that it has such a disk of its own.
+A slot (a `weak:` mark) repeats across nodes, so it is never searched for. Serials and filesystem UUIDs repeat too, on
+cloned and virtual machines. So other nodes' PVs that match only by one of those are ignored if a running agent on
+another node has a healthy PV with that same mark.
 """
 
 import math
@@ -28,7 +29,7 @@ from common.runtime.flags import is_object_name
 from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 ASK_AGAIN_AFTER = 5.0
-# A PV that stands for a replacement, or that its agent has yet to label, is told by its annotations alone.
+# Selects PVs that stand for a replacement or have no `disk` label yet. They are matched by their annotations.
 _WITHOUT_DISK_LABEL = f"{names.NODE},!{names.DISK}"
 
 
@@ -37,7 +38,7 @@ def lease_name(lease: LeaseSettings, node_name: str) -> str:
 
 
 class OtherPvs:
-    """`lease` is this installation's, before a node's name is added to its own."""
+    """`lease` has this installation's base Lease name, to which `lease_name` adds a node's name."""
 
     def __init__(self, api: Api, node_name: str, lease: LeaseSettings | None) -> None:
         self.api = api
@@ -45,7 +46,7 @@ class OtherPvs:
         self._lease = lease
 
     def search(self, marks: Marks, lies_on: Iterable[Marks] = ()) -> list[PersistentVolume]:
-        """For the volume with those marks, for what it lies on, and for a filesystem on it. Each list is by label."""
+        """The PVs for the volume with these marks, for the devices that it lies on, and for a filesystem on it."""
         own = {mark_label(mark): mark for mark in lasting(marks)}
         wanted = own | {mark_label(mark): mark for each in lies_on for mark in lasting(each)}
         if not wanted:
@@ -67,7 +68,10 @@ class OtherPvs:
         return [found[name] for name in sorted(found)]
 
     def on_this_node(self, marks: Marks, paths: Collection[str]) -> list[PersistentVolume]:
-        """Those of any installation with one of the marks, and those that name no disk and have one of the paths."""
+        """This node's PVs, of any installation, that have one of the marks.
+
+        A PV with no `disk` annotation, such as a hand-made one, is matched by `paths` instead.
+        """
         document = self.api.get(NODES, self._node_name)
         node, labels = Node.decode(document) if document else None, set(map(mark_label, marks))
         queries = ({"labelSelector": f"{names.NODE}={names.label_value(self._node_name)}"}, UNLABELLED)

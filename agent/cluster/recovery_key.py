@@ -17,7 +17,7 @@ class NoRecoveryKey(Exception):
 
 
 class RecoveryKey:
-    """The agent only ever creates the Secret. It has no owner, so that it outlives the release."""
+    """The agent creates the Secret but never changes it. It has no ownerReference, so it survives an uninstall."""
 
     def __init__(self, api: Api, namespace: str) -> None:
         self.where = f"the Secret {namespace}/{NAME}"

@@ -31,7 +31,7 @@ class _Streak:
 
 
 class Retries:
-    """Only what was asked about through `due` since `begin_pass` is still wanted, and counts as a problem."""
+    """Tracks the back-off of each request. A failure is reported only if this pass asked `due` about that request."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -57,7 +57,7 @@ class Retries:
             return due
 
     def succeeded(self, key: RetryKey, content: str = "") -> None:
-        """With no `content` it was a read, which may be repeated at will."""
+        """Repeating a write with the same `content` backs off. A read has no `content`, and never does."""
         with self._lock:
             last = self._streaks.pop(key, _Streak())
             if content:
@@ -66,7 +66,10 @@ class Retries:
                 self._streaks[key] = _Streak(count=count, not_before=self._clock.monotonic() + delay, content=content)
 
     def failed(self, key: RetryKey, problem: str, error: ApiError | OSError | None) -> str:
-        """With no `error`, the server stored something else. Returns the problem once it is worth telling."""
+        """Records a failure, and returns the problem once it is worth reporting.
+
+        `error` is None if the server accepted the write but altered it, as a mutating webhook does.
+        """
         status = None if error is None else error.status if isinstance(error, ApiError) else 0
         with self._lock:
             last = self._streaks.get(key, _Streak())
@@ -76,7 +79,7 @@ class Retries:
             delay = backoff(count, 0.02 if raced else 0.2, 15 if isinstance(error, Unavailable) else 30)
             delay = max(delay, error.retry_after if isinstance(error, ApiError) else 0)
             if last.problem and (passing or last.status == status):
-                problem, status = last.problem, last.status  # a request ID in each answer must not cause a write each
+                problem, status = last.problem, last.status  # new wording, such as a request ID, would cause a write
             elif passing:
                 problem = ""
             not_before = self._clock.monotonic() + delay
@@ -87,7 +90,7 @@ class Retries:
             return problem
 
     def postpone(self, key: RetryKey) -> None:
-        """For something that raises no event when it ends, and so is looked at again soon."""
+        """Schedules another look soon, for a wait whose end would not wake the agent."""
         with self._lock:
             count = self._streaks.get(key, _Streak()).count + 1
             self._streaks[key] = _Streak(count=count, not_before=self._clock.monotonic() + backoff(count, 0.02, 2))
@@ -98,7 +101,7 @@ class Retries:
             self._streaks[key] = _Streak(not_before=self._clock.monotonic() + seconds)
 
     def every(self, key: RetryKey, seconds: float) -> bool:
-        """True at most that often. It asks for no pass of its own."""
+        """Returns True at most once in `seconds`. It does not schedule a pass for when that time is up."""
         if due := self._streaks.get(key, _Streak()).not_before <= self._clock.monotonic():
             self.pause(key, seconds)
         return due

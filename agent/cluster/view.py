@@ -156,7 +156,7 @@ class ClusterView:
 
 
 def free_name(view: ClusterView, node: Node, entry: Entry, last_name: str) -> str:
-    """A name for the entry's new PV, or nothing if its path turns out to have one, which the view then has too."""
+    """A name for the entry's new PV. Empty if its path turns out to have a PV, which is then added to the view."""
     parts = (entry.name, node.name, entry.storage_class)
     short, long = upstream_name(*parts), long_name(*parts, entry.host_path)
     found = {name: view.read(name) for name in dict.fromkeys((short, last_name)) if name}
@@ -171,13 +171,13 @@ def free_name(view: ClusterView, node: Node, entry: Entry, last_name: str) -> st
 
 
 def live_claim(api: Api, reference: ClaimRef) -> Claim | None:
-    """That very claim, and not a later one of its name."""
+    """The PVC with the claimRef's UID, or None. A later PVC with the same name does not count."""
     document = api.get(CLAIMS, reference.name, reference.namespace) if reference.uid else None
     return Claim.decode(document) if document and document["metadata"]["uid"] == reference.uid else None
 
 
 def live_claims(api: Api, references: Iterable[ClaimRef]) -> dict[str, str]:
-    """For each that still exists, its UID and the name of the PV that it refers to."""
+    """Maps the UID of each of these PVCs that still exists to its volumeName."""
     return {claim.uid: claim.volume for reference in references if (claim := live_claim(api, reference))}
 
 
@@ -187,6 +187,9 @@ def pvs_of_shared_volume(api: Api, identity: str) -> list[PersistentVolume]:
 
 
 def retain_sticks(api: Api, pv: PersistentVolume) -> bool:
-    """Whether the PV could be given the policy Retain. If not, its Delete is a webhook's and nobody's choice."""
+    """Asks with a dry run whether the server would store the policy Retain.
+
+    If it would not, an admission webhook forces Delete, so the PV's Delete is not an operator's request for a wipe.
+    """
     patch = {"metadata": {"uid": pv.uid}, "spec": {"persistentVolumeReclaimPolicy": "Retain"}}
     return PersistentVolume.decode(api.request("patch", VOLUMES, pv.name, body=patch, query=DRY_RUN)).policy == "Retain"

@@ -158,7 +158,7 @@ class Ledger:
         return found, _adapter().validate_python(document | {"format": FORMAT})
 
     def _swap(self) -> None:
-        """The second name keeps the old ledger's blocks, which become the next spare."""
+        """Makes the spare the ledger. A hard link keeps the old ledger's disk blocks, which become the next spare."""
         old = self._folder / "ledger.old"
         old.unlink(missing_ok=True)
         with suppress(OSError):  # there is no ledger yet, or no room for a name

@@ -19,7 +19,7 @@ class History:
     format: int = FORMAT
     volumes: Mapping[str, Record] = field(default_factory=dict)  # by identity
     pvs: Mapping[str, PvRecord] = field(default_factory=dict)  # this installation's: by UID, or by stamp until seen
-    pv_names: tuple[str, ...] = ()  # all of this node's, because no watch brings one that lacks the agent's label
+    pv_names: tuple[str, ...] = ()  # all of this node's PVs, since the watch misses those without the agent's label
     links: Mapping[str, str] = field(default_factory=dict)  # those that a deviceSelector made: host path to identity
     drives: Mapping[str, DriveRecord] = field(default_factory=dict)  # by the name of its LocalDrive
     groups: Mapping[str, Group] = field(default_factory=dict)  # by name
@@ -31,9 +31,12 @@ class History:
     searched: bool = False  # the first search of all PVs for this node's is done, or was not needed
 
     def unseen_pvs(self) -> dict[str, PvRecord]:
-        """Those that the agent has set out to create, by the identity of their volume."""
+        """The records of PVs that the agent has decided to create and has not seen yet, by their volume's identity."""
         return {record.identity: record for key, record in self.pvs.items() if key == record.stamp}
 
     def identity_of(self, pv: PersistentVolume) -> str:
-        """The identity of the volume that the PV stands for. An old manifest can change its annotation."""
+        """The identity of the PV's volume.
+
+        The ledger comes first, because an old manifest can change the annotation.
+        """
         return (record.identity if (record := self.pvs.get(pv.uid)) else "") or pv.annotations.get(names.DISK, "")

@@ -16,7 +16,7 @@ from common.contract import names
 
 REPORT_SIZE = 4096
 LONGEST_ERROR = 600  # characters, of which JSON writes some as six bytes
-SIZE = 512  # it is overwritten in one call, so that a kill cannot leave half of it
+SIZE = 512  # of a checkpoint file, which is overwritten in one call so that a kill cannot leave half of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +87,7 @@ class Checkpoint:
 
 
 class CheckpointFile:
-    """One that cannot be read or written costs at most a longer wipe."""
+    """Lets an interrupted wipe resume. Errors are ignored, because at worst the wipe takes longer."""
 
     def __init__(self, state_dir: Path, identity: str) -> None:
         self._path = state_dir / "locks" / f"{names.digest(identity)}.checkpoint"

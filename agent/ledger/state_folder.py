@@ -33,7 +33,7 @@ class StateFolder:
         self._settled = threading.Event()
 
     def wait(self) -> bool:
-        """For another thread: what `take` returns."""
+        """Blocks another thread until `take` has finished, and returns the same result."""
         self._settled.wait()
         return self.taken
 
@@ -73,7 +73,10 @@ class StateFolder:
         )[:12]
 
     def _missing_permissions(self) -> list[str]:
-        """A pod with no state folder is most likely upstream's with its image swapped, so name the rest at once."""
+        """The RBAC rules that are missing.
+
+        A pod with no state folder most likely has upstream's manifest, and so its RBAC too.
+        """
         needs = [("patch", VOLUMES, ""), ("get", CLAIMS, "")]
         if self._lease_namespace:
             needs += [(verb, LEASES, self._lease_namespace) for verb in ("get", "create", "update")]

@@ -1,7 +1,8 @@
-"""A volume is known by all of its marks, such as a WWID, a serial and a slot, and not by any one of them.
+"""A volume is recognised by all of its marks, such as a WWID, a serial and a slot, and not by any one of them.
 
-A mark is "<kind>:<value>". It holds nothing that the kernel counts, such as `host3`, or that a person can rename.
-An identity is the name under which a volume was first recorded. It stays for as long as the marks agree.
+A mark is "<kind>:<value>". It leaves out numbers that the kernel assigns, such as `host3`, and names that a person can
+change. The slot is where a drive is plugged in, and its mark starts with `weak:`. An identity is the name under which a
+volume was first recorded. The volume keeps that name for as long as its marks agree with the recorded ones.
 """
 
 import re
@@ -34,7 +35,10 @@ def tidy(text: str) -> str:
 
 
 def as_mark(identity: str) -> str:
-    """The mark within what the kernel calls a device. This is also how identities with no stored marks are matched."""
+    """Turns an identity into a mark, by dropping the parts that can change while the device stays the same.
+
+    An identity with no stored marks is matched through this mark.
+    """
     if match := _MULTIPATH.match(identity):
         return f"{_WWID}{match[3] or ('naa.' if match[1] == '3' else 'eui.') + match[2]}{identity[match.end() :]}"
     if match := _MADE_UP_NVME.match(identity):  # the kernel's stand-in for a drive that has no EUI
@@ -44,10 +48,10 @@ def as_mark(identity: str) -> str:
 
 
 def agree(recorded: Marks, found: Marks, same_slot: bool = False) -> bool:
-    """Whether some mark is the same and none differs. Only then may the volume be wiped for that record.
+    """Whether some mark is the same and none differs. Only then may the found volume be wiped as the recorded one.
 
-    A drive can move, so its slot counts only if neither has another mark. With `same_slot` it also counts for a drive
-    that has no WWID, because a serial alone may be another drive's too.
+    A drive can move, so the slot is compared only if neither side has another mark. With `same_slot` the slot must also
+    match if the two sides share a mark but have no WWIDs to compare, because two drives can have one serial.
     """
     one, other = by_kind(recorded), by_kind(found)
     kinds = one.keys() & other.keys()
@@ -63,22 +67,22 @@ def resemble(one: Marks, other: Marks) -> bool:
 
 
 def lasting(marks: Iterable[str]) -> list[str]:
-    """Those that go with the volume to another slot or node."""
+    """The marks that stay the same when the volume moves to another slot or node."""
     return [mark for mark in marks if not mark.startswith(WEAK)]
 
 
 def is_worldwide(mark: str) -> bool:
-    """Whether no other drive can have it. Serials and filesystem UUIDs repeat across cloned and virtual machines."""
+    """Whether the mark is globally unique. Serials and filesystem UUIDs repeat across cloned and virtual machines."""
     return _WORLDWIDE.match(mark) is not None
 
 
 def marks_of_drive(marks: Marks) -> Marks:
-    """From those of a whole device, or of a partition."""
+    """The marks of the whole drive, given the marks of that drive or of one of its partitions."""
     return tuple(mark.partition(START)[0] for mark in marks if START in mark) or marks
 
 
 def merged(recorded: Marks, found: Marks) -> Marks:
-    """A mark that a new kernel hides may come back with the next, so none is forgotten."""
+    """Keeps recorded marks of kinds that were not found, because one kernel may hide a mark that the next shows."""
     return tuple(sorted((by_kind(recorded) | by_kind(found)).values()))
 
 
@@ -100,7 +104,7 @@ class KnownVolumes:
 
     @classmethod
     def of(cls, history: History, pvs: Iterable[PersistentVolume]) -> Self:
-        """Those with a PV come first, and then those with data."""
+        """Volumes with a PV rank first, and then volumes with data. The rank decides if two identities fit."""
         marks = {
             identity: tuple(pv.annotations.get(names.MARKS, "").split())
             for pv in sorted(pvs, key=lambda pv: not pv.claim_uid)
@@ -122,7 +126,7 @@ class KnownVolumes:
         return next((name for name in names_for_it if name not in self._marks), names_for_it[-1])
 
     def changed_slot(self, marks: Marks) -> bool:
-        """Whether it is known only by a serial, from another slot. It may then be another drive with that serial."""
+        """Whether the volume matches a known serial in another slot, and so may be a second drive with that serial."""
         return self._agreeing(marks, same_slot=False) != self._agreeing(marks, same_slot=True)
 
     def _agreeing(self, marks: Marks, same_slot: bool) -> str:

@@ -17,7 +17,10 @@ class PvChange(NamedTuple):
 
 
 def published_on(node: Node, pv: PersistentVolume) -> bool:
-    """Whether this agent or upstream's published it, under any UID that the Node has had."""
+    """Whether this agent or upstream's published the PV, under any UID that the Node has had.
+
+    Throughout the agent, "upstream" is the Kubernetes project's local static provisioner, whose PVs it takes over.
+    """
     return node.name in publishing_nodes(pv.annotations)
 
 
@@ -38,7 +41,7 @@ def is_on(node: Node, pv: PersistentVolume) -> bool:
 
 
 def keeps_data(pv: PersistentVolume) -> bool:
-    """Whether it has or had a claim. One that only holds data of no known claim says nothing of whose that data is."""
+    """Whether the PV has or had a real PVC. A claimRef that the agent made up for unknown data does not count."""
     return pv.claim is not None and not pv.unclaimed and pv.claim.namespace != PROVISIONER
 
 
@@ -48,7 +51,10 @@ def describe_other_pv(pv: PersistentVolume) -> str:
 
 
 def upstream_name(entry: str, node: str, storage_class: str) -> str:
-    """32-bit FNV-1a, so a few thousand volumes are enough for two to collide."""
+    """The PV name that upstream would use.
+
+    It is a 32-bit FNV-1a hash, so two volumes in a large cluster can collide.
+    """
     value = 0x811C9DC5
     for byte in f"{entry}{node}{storage_class}".encode():
         value = ((value ^ byte) * 0x01000193) & 0xFFFFFFFF
@@ -56,7 +62,7 @@ def upstream_name(entry: str, node: str, storage_class: str) -> str:
 
 
 def long_name(entry: str, node: str, storage_class: str, host_path: str) -> str:
-    """For a volume whose upstream name belongs to another."""
+    """The PV name for a volume whose upstream name is taken by another PV."""
     return f"{upstream_name(entry, node, storage_class)}-{names.digest(node, storage_class, host_path)[:16]}"
 
 
@@ -70,10 +76,10 @@ def mark_label(mark: str) -> str:
 
 
 def stands_for_any(pv: PersistentVolume, labels: Collection[str]) -> bool:
-    """Whether the PV's volume has a mark with one of those labels, or is a filesystem on a device that has."""
+    """Whether `labels` has the `mark_label` of the PV's volume, or of the device that its filesystem is on."""
     return any(label in labels for label in (*mark_labels_of(pv), pv.labels.get(names.DEVICE)))
 
 
 def mark_labels_of(pv: PersistentVolume) -> set[str]:
-    """For the volume that the PV stands for, and the one that this replaced."""
+    """The `mark_label` of the PV's volume and, if that volume is a replacement, of the original volume too."""
     return {mark_label(pv.annotations[key]) for key in (names.DISK, names.REPLACED_DISK) if key in pv.annotations}

@@ -59,7 +59,7 @@ class Skip:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TopFolder:
-    """The defaults are what mkfs gives."""
+    """The attributes of a filesystem volume's root directory, which a wipe restores. The defaults are mkfs's."""
 
     owner: int = 0
     group: int = 0
@@ -73,18 +73,21 @@ class TopFolder:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sample:
-    """The default stands for a blank filesystem, or a device that reads as zero. The ledger stores this."""
+    """A cheap fingerprint of a volume's contents. The ledger stores it, so that a later write can be noticed.
+
+    The default value stands for a blank filesystem, or a device that reads as zero.
+    """
 
     digest: str = ""  # of a device's ends and some pages between, or the time at which a top folder last changed
     counter: str = ""  # names the kernel's count of writes to a device, which begins anew at each boot and attach
     sectors_written: int = 0
 
     def counts_with(self, other: Self) -> bool:
-        """Whether the two have one count of writes, so that the device was attached here all the time between them."""
+        """Whether both samples read the same write counter, which means that the device stayed attached in between."""
         return self.counter == other.counter != ""
 
     def shows_write_since(self, earlier: Self) -> bool:
-        """The count finds a write that the sampled places miss. Some kernels keep none, so it is not the only test."""
+        """The counter catches writes outside the sampled pages. Some kernels have none, so the digest counts too."""
         counted = self.counts_with(earlier) and self.sectors_written > earlier.sectors_written
         return counted or self.digest not in ("", earlier.digest)
 
@@ -107,7 +110,7 @@ class Usage:
 class Volume:
     """A block device or a mounted folder."""
 
-    identity: str  # its name in the ledger and on its PV. The scan suggests one, and its marks may show a known one
+    identity: str  # its name in the ledger and on its PV. pairing.py swaps in the known name if the marks agree
     marks: Marks
     kind: str  # FILESYSTEM for a mount, BLOCK for a device
     size: int

@@ -22,7 +22,7 @@ class BuiltIn:
 
     @classmethod
     def parse(cls, command: Sequence[str]) -> Self | None:
-        """None for any other command."""
+        """Returns None if the command is not one of the built-in cleaners."""
         name, arguments = command[0].removeprefix(FOLDER), command[1:]
         if not command[0].startswith(FOLDER) or name not in _PASSES:
             return None
@@ -62,7 +62,7 @@ Tick = Callable[[float | None], None]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WipeRequest:
-    """A Job carries this as JSON."""
+    """Everything that one wipe needs to know. A wipe Job gets it as JSON in its arguments."""
 
     pv_name: str
     pv_uid: str
@@ -75,7 +75,7 @@ class WipeRequest:
     path: str
     host_path: str
     command: tuple[str, ...] | None = None
-    top_folder: TopFolder | None = None  # what a filesystem's is to be like afterwards
+    top_folder: TopFolder | None = None  # the attributes that a filesystem's root directory gets afterwards
     timeout: float = 0
     rate: int = 0  # bytes a second, or no limit
     pv_deleted: bool = False  # the PV's deletion with the policy Delete was seen, and is in the ledger
@@ -85,7 +85,7 @@ class WipeRequest:
 
     @property
     def release(self) -> str:
-        """Names this one release. A PV can be released twice, if an operator hands it on in between."""
+        """A key for this release of the PV. The UID is not enough, because one PV can be Released by several PVCs."""
         return "/".join([self.pv_uid, *(claim.uid for claim in (*self.earlier_claims, self.claim))])
 
     def is_for(self, volume: Volume) -> bool:
@@ -97,7 +97,7 @@ class WipeRequest:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome:
-    """How one try ended. It has neither a level nor an error if all that it did was to create a Job."""
+    """How one attempt at a wipe ended: with the `level` of erasure that it achieved, or with an `error`."""
 
     request: WipeRequest
     by_job: bool

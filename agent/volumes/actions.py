@@ -37,7 +37,10 @@ class Keep:
 
 @dataclass(frozen=True, slots=True)
 class Publish:
-    """Create a PV. One with a claimRef is not on offer: it is held, due for a wipe, or the first of two steps."""
+    """Create a PV.
+
+    It gets a claimRef if the volume is held, is due for a wipe, or must be checked before an `Offer`.
+    """
 
     name: str
     claim: ClaimRef | None = None
@@ -60,7 +63,7 @@ class Hold:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """Give a free PV that claimRef and the policy Delete. Kubernetes then releases it, and it gets the usual wipe."""
+    """Give a free PV this claimRef and the policy Delete. Kubernetes then marks it Released, which leads to a wipe."""
 
     claim: ClaimRef
 
@@ -91,7 +94,7 @@ class Step:
 
     @property
     def recorded_identity(self) -> str:
-        """That of the volume that `record` is for."""
+        """The identity of the volume that `record` belongs to."""
         if self.pv_record:
             return self.pv_record.identity
         return self.facts.volume.identity if self.facts.volume else ""

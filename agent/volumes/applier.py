@@ -32,9 +32,10 @@ class Applier:
         return frozenset(key.path for key in self._writer.unanswered() if key.kind == CREATE)
 
     def wait_for_kubectl(self, changes: Iterable[PvChange], steps: Iterable[Step]) -> list[Step]:
-        """`kubectl delete` waits until no PV has that name, and would wait for ever if the next came too soon.
+        """Delays the next PV for a path after someone else has deleted the last one.
 
-        A PV that only reports on a wipe is put off with its record, which without that PV would read as a hold.
+        `kubectl delete` waits until no PV has that name, and would hang if the name came back too soon. A `WipeNeedsPv`
+        step is delayed together with its records, because those records without their PV would lead to a hold.
         """
         for change in changes:
             if change.deleted and not self._pvs.deleted_by_agent(change.pv):
@@ -50,9 +51,10 @@ class Applier:
         return self._retries.due(RetryKey(_WAIT_FOR_KUBECTL, step.facts.path))
 
     def writes_for(self, steps: Sequence[Step], began: float, ledger_problem: str) -> list[list[Write]]:
-        """Starts the wipes that are due, and returns the writes for each volume, the most urgent first.
+        """Starts the wipes that are due, and returns groups of writes, each with its most urgent write first.
 
-        `ledger_problem` says why the steps' records are not on disk. Then nothing is offered, wiped or let go.
+        `ledger_problem` says why the ledger could not be saved. While it is set, nothing is published, offered or
+        wiped, and no Released PV is deleted.
         """
         choices = []
         for step in steps:
@@ -106,7 +108,7 @@ class Applier:
                 status = _waiting(messages.sentence(action.waiting_for, facts)) if action.waiting_for else Condition()
                 return self._keep(step, action, status, ledger_saved)
             case Wipe():
-                self._retries.forget(RetryKey(CREATE, facts.path))  # its next PV is no repeat of the last
+                self._retries.forget(RetryKey(CREATE, facts.path))  # so that creating the next PV does not back off
                 request, config = wipe_request(step), facts.snapshot.config
                 by_job = config.use_job_for_cleaning and request.kind == BLOCK
                 status = self._wipes.ensure(request, config.job_tolerations if by_job else None)
@@ -135,7 +137,7 @@ class Applier:
 
     def _keep(self, step: Step, action: Keep, status: Condition, ledger_saved: bool = True) -> list[Write]:
         assert step.facts.pv
-        # If the server keeps rejecting the PV's other changes, the status goes apart from them, and may get through.
+        # If the server keeps rejecting this patch, the status annotation is sent in its own patch, which may succeed.
         if patch := manifest.patch(step, action, step.facts.pv.status, ledger_saved):
             write = self._pvs.patch(step, action, patch)
             if self._retries.problem(write.key):
@@ -148,7 +150,7 @@ class Applier:
         return bool(self._retries.problem(write.key)) or write.key in self._writer.unanswered()
 
     def _report(self, step: Step, key: RetryKey, own_status: Condition | None = None) -> list[Write]:
-        """The write that has the PV quote the server, if that request keeps failing and the PV does not say so yet."""
+        """If the request `key` keeps failing, returns a write that puts the error in the PV's status annotation."""
         if not (problem := self._retries.problem(key)):
             return []
         if step.facts.pv is None:

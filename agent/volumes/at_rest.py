@@ -28,7 +28,8 @@ def _all_fields_but(kind: type, *left_out: str) -> Callable[[object], Any]:
     return attrgetter(*(field.name for field in fields(kind) if field.name not in left_out))
 
 
-# What is left out lists every volume of the node. All that bears on one at rest is in its own facts.
+# The fields left out change with other volumes or at every pass. Whatever they say about a volume at rest is also in
+# its VolumeFacts, which are compared.
 _of_snapshot = _all_fields_but(Snapshot, "entries", "pvs", "pv_changes", "history", "samples", "nonce")
 _of_history = _all_fields_but(History, "volumes", "pvs", "pv_names")
 _of_volume = _all_fields_but(VolumeFacts, "snapshot")
@@ -52,7 +53,7 @@ class AtRest:
             self._node, self._resting = node, {}
 
     def has_followed(self, history: History, pv: PersistentVolume) -> bool:
-        """Whether it is known that taking this PV in leaves its record and its volume's as they are."""
+        """Whether `catch_up` can skip this PV, because the PV and both of its records are as they were at rest."""
         resting, own = self._resting.get(pv.uid), history.pvs.get(pv.uid)
         if resting is None or own is None:
             return False
@@ -87,7 +88,7 @@ def _at_rest(step: Step) -> _Resting | None:
         and step.pv_record is None
         and tokens.observed(step.wanted, pv, "") == step.wanted
         and not (health(step) or entry.stranded_files or may_expand(step))
-        and not (entry.prepared and entry.prepared.rebuilt_with)  # it is withdrawn once its neighbours are free
+        and not (entry.prepared and entry.prepared.rebuilt_with)  # it depends on its neighbours becoming free
         and not manifest.patch(step, _KEEP, Condition())
         and records.follow(facts.record, pv) == facts.record
     )

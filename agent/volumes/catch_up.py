@@ -18,7 +18,10 @@ from common.contract.volume import PersistentVolume
 def catch_up(
     snapshot: Snapshot, is_unchanged: Callable[[History, PersistentVolume], bool] = lambda *_: False
 ) -> History:
-    """A state of a PV that needs a check, or is from the past, changes nothing here but to spend its token."""
+    """Returns the history with the PVs' changes applied.
+
+    A change that needs a check, or is from the past, is left to disputes.py. Here it only marks the token as spent.
+    """
     is_ours, nonce = ownership(snapshot), snapshot.nonce
     places = {(entry.host_path, entry.volume.identity) for entry in snapshot.entries if entry.volume}
     ledger = _Records(dict(snapshot.history.volumes), dict(snapshot.history.pvs))
@@ -36,12 +39,12 @@ def catch_up(
     for pv in snapshot.pvs:
         if not is_unchanged(history, pv) and is_ours(pv):
             identity = (ledger.recognise(pv) or ledger.adopt(pv)).identity
-            # With no record, a PV whose volume is elsewhere is all that tells who used that volume.
+            # If the volume has no record and is not at the PV's path, only this PV shows who used it, so add a record.
             ledger.take_in(pv, nonce, may_add_volume=(pv.path, identity) not in places)
 
     ledger.forget_pvs_that_are_gone(snapshot)
     snapshot = replace(snapshot, history=history)
-    _doubt_what_was_away(snapshot, ledger.volumes, places)
+    _distrust_wipes_after_absence(snapshot, ledger.volumes, places)
     _free_unwritten_replacements(snapshot, ledger.volumes, places)
     _forget_what_a_wipe_covered(snapshot, ledger.volumes)
     _forget_absent(snapshot, ledger.volumes)
@@ -54,7 +57,7 @@ class _Records:
     pvs: dict[str, PvRecord]
 
     def recognise(self, pv: PersistentVolume) -> PvRecord | None:
-        """The PV's record, which is filed under its UID once the PV that the agent has created is first seen."""
+        """Returns the PV's record, if any. A new PV's record is keyed by its stamp, and moves to its UID here."""
         if (record := self.pvs.get(pv.uid)) is None and (record := self._created_as(pv)):
             self.pvs[pv.uid] = self.pvs.pop(record.stamp)
             if (volume := self.volumes.get(record.identity)) and (volume.pv_name, volume.pv_uid) == (pv.name, ""):
@@ -73,7 +76,7 @@ class _Records:
         )
 
     def adopt(self, pv: PersistentVolume) -> PvRecord:
-        """A PV that the ledger has forgotten may be back from a backup, so its volume does not simply follow it."""
+        """Makes a record for an unknown PV. It may come from a backup, so a known volume's record is not tied to it."""
         record = self.pvs[pv.uid] = tokens.adopted(pv, pv.annotations.get(names.DISK, ""))
         if volume := self.volumes.get(record.identity):
             record = self.pvs[pv.uid] = replace(record, spent=True)
@@ -81,13 +84,13 @@ class _Records:
         return record
 
     def take_in(self, pv: PersistentVolume, nonce: str, may_add_volume: bool) -> bool:
-        """Returns whether the record of the PV's volume has followed this state of it."""
+        """Applies this state of the PV to its record. Returns whether it was applied to the volume's record too."""
         if pv.version < self.pvs[pv.uid].version:
             return False  # this view is stale, or etcd was restored
         record = self.pvs[pv.uid] = tokens.observed(self.pvs[pv.uid], pv, nonce)
         if not record.identity or tokens.weigh(record, pv) is not Verdict.AGREES:
             return False
-        # A restore can make the PV stand for the volume that was replaced, so a Retain has to reach that too.
+        # An etcd restore can point the PV back at its original volume, so record the Retain for that volume too.
         if (original := self.volumes.get(record.original)) and original.claim == pv.claim and pv.policy == "Retain":
             self.volumes[record.original] = original.become(Used(claim=pv.claim, retained=True))
         volume = self.volumes.get(record.identity)
@@ -97,7 +100,7 @@ class _Records:
         return True
 
     def forget_pvs_that_are_gone(self, snapshot: Snapshot) -> None:
-        """The record of one that was never seen stays while its volume does, since the create may yet land."""
+        """Keeps the record of a PV that was never seen while its volume awaits it, since the create may succeed."""
         existing = {pv.uid for pv in snapshot.pvs}
         present = {entry.volume.identity for entry in snapshot.entries if entry.volume}
         for key, record in list(self.pvs.items()):
@@ -107,8 +110,11 @@ class _Records:
                 del self.pvs[key]
 
 
-def _doubt_what_was_away(snapshot: Snapshot, known: dict[str, Record], places: set[tuple[str, str]]) -> None:
-    """Another node may have given it to a claim meanwhile, so its next wipe asks for other PVs again."""
+def _distrust_wipes_after_absence(snapshot: Snapshot, known: dict[str, Record], places: set[tuple[str, str]]) -> None:
+    """A wiped volume that left its path, or whose node rebooted, may have been used on another node meanwhile.
+
+    It loses the origin WIPED, so that the agent searches for other nodes' PVs before the next wipe.
+    """
     slow_paths = {entry.host_path for entry in snapshot.entries if entry.pending}
     rebooted = snapshot.boot_id != snapshot.history.boot_id
     for identity, record in known.items():
@@ -118,7 +124,7 @@ def _doubt_what_was_away(snapshot: Snapshot, known: dict[str, Record], places: s
 
 
 def _free_unwritten_replacements(snapshot: Snapshot, known: dict[str, Record], places: set[tuple[str, str]]) -> None:
-    """One whose PV has gone on to another volume has nothing of that claim's. It is checked before its next offer."""
+    """Frees an unwritten replacement whose PV now has another volume. It is checked again before it is offered."""
     if not (unwritten := {identity: record for identity, record in known.items() if record.is_unwritten_replacement}):
         return
     in_place = {pv.uid: named for pv in snapshot.pvs if (pv.path, named := snapshot.identity_of(pv)) in places}
@@ -139,7 +145,7 @@ def _forget_what_a_wipe_covered(snapshot: Snapshot, known: dict[str, Record]) ->
 
 
 def _forget_absent(snapshot: Snapshot, known: dict[str, Record]) -> None:
-    """Anything may happen to a volume while it is away, so a clean one is checked again when it comes back."""
+    """Drops or downgrades the records of free volumes that are absent, so that they are checked if they return."""
     present = {entry.volume.identity for entry in snapshot.entries if entry.volume}
     slow_paths = {entry.host_path for entry in snapshot.entries if entry.pending}
     existing_pvs = {pv.uid for pv in snapshot.pvs}
@@ -152,7 +158,7 @@ def _forget_absent(snapshot: Snapshot, known: dict[str, Record]) -> None:
             continue
         if record.claims or record.holds is Contents.KEPT:  # it was handed on with its data, and nobody took it
             known[identity] = replace(record.become(Used()), pv_uid="")
-        elif record.sample and record.sample.counter:  # only its sample tells a cleaner's leavings from new data
+        elif record.sample and record.sample.counter:  # the sample tells what a wipe left from new data
             known[identity] = record if record.origin is Origin.UNKNOWN else replace(record, origin=Origin.UNKNOWN)
         elif record.retain:
             known[identity] = record.become(Offered(retain=True))

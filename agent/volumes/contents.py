@@ -1,7 +1,8 @@
 """Whether a volume is blank, how much of it has to be read to tell, and whether a free one may be on offer.
 
-Every volume but a blank mount gets its PV set aside, and passes `before_offer` to have that lifted. What it held then
-is its origin, and a sample of it is kept. From then on, `while_on_offer` holds it if anything writes to it.
+Except for a blank, unshared mount, a free volume's PV is created with the claimRef NOT_OFFERED, and `before_offer`
+decides whether to remove that. The ledger then records what the volume contained (its `Origin`) and a `Sample`. From
+then on, `while_on_offer` compares new samples with that one, and holds the volume if anything wrote to it.
 """
 
 from typing import TypeVar
@@ -61,7 +62,7 @@ def fresh_sample(facts: VolumeFacts) -> Sample | s.Situation:
 
 
 def once_read(facts: VolumeFacts, fact: Fact, answer: T | Skip | None) -> T | s.Situation:
-    """The answer, or the situation of a volume that has yet to give one."""
+    """Returns the answer. If it has not been fetched or the read failed, returns the situation to report instead."""
     if answer is None:
         return s.Needs(fact)
     if not isinstance(answer, Skip):
@@ -81,7 +82,8 @@ def before_offer(facts: VolumeFacts, record: Record) -> s.Situation:
     if record.origin is not Origin.UNKNOWN:
         return s.ReadyToOffer(record.origin, sample)
 
-    # It is new here, or has been away. One that is back as it left may hold what its last cleaner left on it.
+    # The volume is new to this node, or has been absent. If it is unchanged since it left, it need not be blank,
+    # because its last cleaner may have left bytes on it.
     earlier = record.sample
     if earlier and (sample.digest or sample.counts_with(earlier)):
         return _offer_unread(facts, sample)
@@ -115,7 +117,7 @@ def while_on_offer(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> 
     if record.origin is not Origin.UNKNOWN:
         return s.Available() if sample == record.sample else s.Sampled(record.origin, sample)
 
-    # It was on offer before this ledger knew of it.
+    # The PV was already Available when this ledger first saw it, so its volume has never been checked.
     if not isinstance(has_data := _adopted_with_data(facts, pv, sample), bool):
         return has_data
     if has_data:
@@ -129,7 +131,10 @@ def while_on_offer(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> 
 
 
 def why_hold_unknown_data(facts: VolumeFacts) -> Reason | s.Needs | None:
-    """For a volume with data that the ledger knows nothing of. With no reason, its class has it offered or wiped."""
+    """Why a volume with unknown data must be held.
+
+    None means that its class's unknownData setting offers or wipes it.
+    """
     if facts.fetched.searched is None:  # the data may be that of a claim whose PV the agent cannot see
         return s.Needs(Fact.SEARCHED)
     if facts.fetched.other_pvs is None:
@@ -138,7 +143,7 @@ def why_hold_unknown_data(facts: VolumeFacts) -> Reason | s.Needs | None:
 
 
 def was_written(facts: VolumeFacts, record: Record, sample: Sample) -> bool:
-    """A volume that has no earlier sample is compared with what it must have looked like, if that is known."""
+    """Whether anything wrote to the volume. With no earlier sample, this can tell only if it was known to be blank."""
     if record.sample:
         return sample.shows_write_since(record.sample)
     left_blank = not _is_device(facts) or record.last_wipe.startswith(_LEVELS_THAT_LEAVE_ZEROES)
@@ -146,7 +151,7 @@ def was_written(facts: VolumeFacts, record: Record, sample: Sample) -> bool:
 
 
 def _offer_if_blank(facts: VolumeFacts, sample: Sample, read_whole: bool) -> s.Situation | None:
-    """Returns None if it is not blank."""
+    """Decides on a volume that is blank, or may be. Returns None if the volume has data."""
     if (blank := is_blank(facts)) is True and _is_device(facts):
         if not read_whole and eligibility.is_a_slice(facts):
             return s.ReadyToOffer(Origin.BLANK, sample)
@@ -161,14 +166,18 @@ def _offer_if_blank(facts: VolumeFacts, sample: Sample, read_whole: bool) -> s.S
 
 
 def _offer_unread(facts: VolumeFacts, sample: Sample) -> s.Situation:
-    """Anything may lie between the sampled places of this device, so no other PV may have a claim on it."""
+    """Offers a volume that was not read in full, unless another PV in the cluster keeps a PVC's data on it."""
     if facts.fetched.other_pvs is None:
         return s.Needs(Fact.OTHER_PVS)
     return _hold(facts, Reason.DISK_OF_OTHER_PV) if facts.fetched.other_pvs else s.ReadyToOffer(Origin.ACCEPTED, sample)
 
 
 def _adopted_with_data(facts: VolumeFacts, pv: PersistentVolume, sample: Sample) -> bool | s.Situation:
-    """Upstream's cleaners leave all sorts of bytes on a device, but no signature. A class's own may leave anything."""
+    """Whether the volume of an adopted Available PV has data.
+
+    Upstream's cleaners leave arbitrary bytes on a device but no filesystem signature, so only a signature counts. A
+    class's own cleaner may leave anything, so there not even a signature counts.
+    """
     if not _is_device(facts):
         return bool(sample.digest)
     if claim_in(stamp_on(pv)):
@@ -179,7 +188,7 @@ def _adopted_with_data(facts: VolumeFacts, pv: PersistentVolume, sample: Sample)
 
 
 def _hold_if_still_free(facts: VolumeFacts, pv: PersistentVolume, reason: Reason) -> s.Situation:
-    """The data may be that of a claim that has just bound, before the watch has told of it."""
+    """Asks the server first, because the data may be from a PVC whose binding the watch has not reported yet."""
     if facts.fetched.server_version is None:
         return s.Needs(Fact.SERVER_VERSION)
     return _hold(facts, reason) if facts.fetched.server_version == pv.version else s.Unsettled()
@@ -190,7 +199,7 @@ def _hold(facts: VolumeFacts, reason: Reason) -> s.Situation:
 
 
 def _to_wipe(facts: VolumeFacts) -> s.Situation:
-    """The claim's UID stays the same from one try to the next, so that a write which is refused backs off."""
+    """The made-up claimRef has the same UID at each try, so that a refused write counts as a repeat and backs off."""
     assert facts.pv_record
     return s.UnknownDataToWipe(placeholder(ClaimRef(PROVISIONER, "unknown-data"), facts.pv_record.stamp, facts.path))
 

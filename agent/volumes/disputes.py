@@ -1,7 +1,7 @@
-"""Settles what a PV and the ledger disagree on: the PV is believed, put right or held.
+"""Settles disagreements between a PV and the ledger: the PV is accepted as it is, corrected or held.
 
-A PV is first judged against its own record, by the rules in tokens.py. It is then compared with the record of its
-volume, which may have been under another PV since.
+A PV is first compared with its own record, by the rules in tokens.py. It is then compared with the record of its
+volume, because another PV may have had that volume in the meantime.
 """
 
 from agent.volumes import situations as s
@@ -15,14 +15,14 @@ from common.contract.volume import ClaimRef, PersistentVolume
 
 
 def dispute(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
-    """What has to be settled before anything else is done, if there is anything."""
+    """The situation that settles a disagreement, or None if the PV can be planned as usual."""
     assert facts.pv_record
     return _against_its_record(facts, facts.pv_record, pv) or _against_its_volume(facts, facts.pv_record, pv)
 
 
 def _against_its_record(facts: VolumeFacts, record: PvRecord, pv: PersistentVolume) -> s.Situation | None:
     is_older = pv.version < record.version
-    if is_older and (stale := _unless_the_server_agrees(facts, pv)):
+    if is_older and (stale := _wait_if_view_is_stale(facts, pv)):
         return stale
     match tokens.weigh(record, pv):
         case Verdict.AGREES | Verdict.ACCEPTED:
@@ -48,10 +48,10 @@ def _against_its_volume(facts: VolumeFacts, record: PvRecord, pv: PersistentVolu
     if (volume := facts.record) is None:
         return s.Untracked()
     if is_bound_again(volume, pv):
-        return _unless_the_server_agrees(facts, pv) or _from_the_past(facts, pv)
+        return _wait_if_view_is_stale(facts, pv) or _from_the_past(facts, pv)
     if volume.pv_uid == pv.uid and facts.volume and record.identity == facts.volume.identity:
         return None
-    if stale := _unless_the_server_agrees(facts, pv):
+    if stale := _wait_if_view_is_stale(facts, pv):
         return stale
     if pv.claim_uid and volume.claim == pv.claim and not (pv.held and volume.pv_uid not in ("", pv.uid)):
         return _hold(facts, pv, Reason.RETAIN_UNDONE) if volume.retained and pv.policy == "Delete" else s.Untracked()
@@ -63,15 +63,15 @@ def is_bound_again(volume: Record, pv: PersistentVolume) -> bool:
     return pv.phase == "Bound" and isinstance(volume.state, Wiping | Wiped) and volume.claim == pv.claim
 
 
-def _unless_the_server_agrees(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
-    """A PV that is older than the ledger comes from a stale view or a restored etcd, and the server tells which."""
+def _wait_if_view_is_stale(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
+    """Returns None once the server confirms this version of the PV, which rules out a stale watch cache."""
     if facts.fetched.server_version is None:
         return s.Needs(Fact.SERVER_VERSION)
     return None if facts.fetched.server_version == pv.version else s.Unsettled()
 
 
 def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
-    """Such a PV is believed only if that costs no claim its PV, and gives no data away."""
+    """A PV from the past is accepted only if no existing PVC loses its PV and no data is exposed. Else it is held."""
     if facts.fetched.live_claims is None:
         return s.Needs(Fact.LIVE_CLAIMS)
     volume = facts.record if facts.in_place else None
@@ -86,7 +86,7 @@ def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | No
             return s.Outdated()  # the checks of a free volume find anything that was written to it
     if volume and not pv.held and isinstance(blank := never_written(facts), s.Needs | bool) and blank:
         return blank if isinstance(blank, s.Needs) else s.Outdated()
-    # This cannot wait, so a volume that is slow to read, unreadable or away counts as having data.
+    # A PVC could bind the PV at any moment, so a volume that is slow, unreadable or absent counts as having data.
     return _hold(facts, pv, Reason.PV_FROM_THE_PAST)
 
 
@@ -96,13 +96,13 @@ def _last_claims(facts: VolumeFacts) -> list[ClaimRef]:
 
 
 def _last_claim_needs(facts: VolumeFacts, pv: PersistentVolume) -> bool:
-    """Whether the ledger's last claim still exists and refers to this PV, which no longer refers to it."""
+    """Whether the last PVC in the ledger still exists and names this PV, although the PV's claimRef has changed."""
     live = facts.fetched.live_claims or {}
     return any(last != pv.claim and live.get(last.uid) == pv.name for last in _last_claims(facts))
 
 
 def _hold(facts: VolumeFacts, pv: PersistentVolume, reason: Reason) -> s.Situation:
-    """The PV is held for the claim that is using it, if there is one, and otherwise for none."""
+    """Holds the PV. Its claimRef names the PVC that uses it, if one does, and otherwise has a made-up UID."""
     record, live, last = facts.pv_record, facts.fetched.live_claims, _last_claims(facts)
     assert record
     if live is None:

@@ -1,7 +1,8 @@
 """What can be told about a volume without reading it: what keeps it from being offered, and whose disk it may be.
 
-A used volume can come back with all its marks changed, as when a virtual machine moves, and then seems new. A blank
-one can take the place of a bound PV's own, and the first may take its place back until the blank one is written to.
+A used volume can come back with all its marks changed, as when a virtual machine moves, and then looks new. A blank
+volume can replace a Bound PV's original volume, and the PV goes back to the original if that returns before anything
+writes to the replacement.
 """
 
 from collections.abc import Iterable
@@ -51,12 +52,12 @@ def key_problem(facts: VolumeFacts) -> str:
 
 
 def is_a_slice(facts: VolumeFacts) -> bool:
-    """The agent built it, so it keeps its marks, and any data on it is a tenant's."""
+    """Whether the agent built the volume in a pool. Its marks never change, and any data on it is a tenant's."""
     return bool(facts.entry and facts.entry.prepared and facts.entry.prepared.slice)
 
 
 def missing_in_cluster(facts: VolumeFacts) -> SkipReason | None:
-    """What a PV for the entry could not be written without."""
+    """Whether the StorageClass or the Node's hostname label is missing. A PV cannot be created without both."""
     assert facts.entry
     if facts.entry.storage_class not in facts.snapshot.classes:
         return SkipReason.NO_STORAGE_CLASS
@@ -71,7 +72,7 @@ def class_removed(facts: VolumeFacts) -> bool:
 
 
 def reason_to_hold_unknown_data(facts: VolumeFacts) -> Reason | None:
-    """What this node alone can tell of a volume with unknown data."""
+    """Why a volume with unknown data must be held, judging by this node alone and not by other nodes' PVs."""
     settings, snapshot = facts.settings, facts.snapshot
     if is_a_slice(facts):
         return Reason.UNKNOWN_DATA_PREPARED
@@ -109,7 +110,10 @@ def is_free(record: Record | None, pv: PersistentVolume | None) -> bool:
 
 
 def _awaits_rebuilding(facts: VolumeFacts) -> SkipReason | None:
-    """A volume with the old layout serves on until all that share its drives are free, unless it lacks encryption."""
+    """Why a free slice is not offered after its class's `prepare` has changed.
+
+    It stays on offer until every slice on its drives is free, unless it lacks encryption that the class now requires.
+    """
     prepared = facts.entry.prepared if facts.entry else None
     if not prepared or not (prepared.too_weak or prepared.rebuilt_with) or not is_free(facts.record, facts.pv):
         return None
@@ -153,14 +157,14 @@ def where_its_data_may_be(facts: VolumeFacts) -> str:
 
 
 def _may_be(identity: str, record: Record, volume: Volume) -> bool:
-    """A record that was made from a PV alone has that PV's capacity for its size."""
+    """Whether the volume may be the recorded one. Sizes are rounded, because a record may have only a PV's capacity."""
     return capacity(record.size) == capacity(volume.size) or resemble(
         record.marks or (as_mark(identity),), volume.marks
     )
 
 
 def original_of(pv: PersistentVolume, history: History, pvs: Iterable[PersistentVolume]) -> str:
-    """The identity of the volume that the PV is to stand for again if that comes back, or nothing."""
+    """The identity of the PV's original volume, if the PV would go back to it on its return. Otherwise empty."""
     if not (record := history.pvs.get(pv.uid)) or not (identity := record.original) or pv.released:
         return ""
     replacement, original = history.volumes.get(record.identity), history.volumes.get(identity)
@@ -173,7 +177,7 @@ def original_of(pv: PersistentVolume, history: History, pvs: Iterable[Persistent
 
 
 def may_have_its_original_back(facts: VolumeFacts, pv: PersistentVolume) -> bool:
-    """Whether that volume is at the PV's path, or whatever is there has yet to answer."""
+    """Whether the PV's original volume is back at the PV's path, or may be, because that entry is still being read."""
     snapshot = facts.snapshot
     original = original_of(pv, snapshot.history, snapshot.pvs)
     at_its_path = (entry for entry in snapshot.entries if entry.host_path == pv.path)

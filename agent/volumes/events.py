@@ -40,7 +40,7 @@ class Reporter:
             self._events.normal(Subject(NODES, node.name, node.uid), reason, message)
 
     def notices(self, lines: Collection[str]) -> None:
-        """Each is told once, for as long as it stays true."""
+        """Emits a Node Event for each line that was not there at the previous call."""
         for line in set(lines) - self._noticed:
             self.node_warning("ProvisionerNotice", line)
         self._noticed = set(lines)

@@ -25,9 +25,9 @@ class Snapshot:
     entries: Sequence[Entry]
     unlisted_folders: frozenset[str] = frozenset()  # host folders whose first listing is still under way
     unreadable_folders: Mapping[str, str] = field(default_factory=dict)  # host folders, each with its problem
-    samples: Mapping[Marks, Sample] = field(default_factory=dict)  # the latest of each volume that should not change
+    samples: Mapping[Marks, Sample] = field(default_factory=dict)  # the latest of each free or replacement volume
     attached_drives: frozenset[str] = frozenset()  # by the names of their LocalDrives
-    unselected: Mapping[str, int] = field(default_factory=dict)  # devices that a rule left for having data, with sizes
+    unselected: Mapping[str, int] = field(default_factory=dict)  # the size of each non-blank device that a rule refused
     boot_id: str = ""
     nonce: str = ""  # random, and new at each pass. Planning is pure, so every new token is made from this
     pvs: Sequence[PersistentVolume] = ()  # on this node, ours or not
@@ -75,7 +75,7 @@ class Fetched:
     sample: Sample | Skip | None = None  # taken just now
     signature: bool | Skip | None = None  # the device has a filesystem, a partition table or the like
     free_name: str | None = None  # a name for a new PV; empty if the server turned out to have a PV for this path
-    live_claims: Mapping[str, str] | None = None  # of the record's and the PV's last claims: UID to the PV it names
+    live_claims: Mapping[str, str] | None = None  # for each recent PVC that exists: its UID to its volumeName
     peers: Peers | None = None
     other_pvs: tuple[PersistentVolume, ...] | None = None  # those of other agents that keep data on this disk
     server_version: int | None = None  # the PV's resource version on the server, or 0 if it is gone
@@ -115,7 +115,10 @@ class VolumeFacts:
 
     @property
     def same_volume(self) -> bool:
-        """The volume at the path is the one that the PV stands for, or there is no telling otherwise."""
+        """Whether the PV's own volume is at the path.
+
+        True also if the PV names none, or has a PVC and the class does not verify disk identities.
+        """
         if not (self.pv and self.volume):
             return False
         if self.snapshot.identity_of(self.pv) in ("", self.volume.identity):
@@ -146,5 +149,5 @@ class VolumeFacts:
 
     @property
     def other_finalizers(self) -> list[str]:
-        """Those on the PV that Kubernetes will not remove by itself."""
+        """The PV's finalizers that Kubernetes will not remove by itself."""
         return [name for name in (self.pv.finalizers if self.pv else ()) if name != "kubernetes.io/pv-protection"]

@@ -20,8 +20,8 @@ from common.kube.api import Api
 from common.kube.errors import ApiError
 from common.runtime.tasks import Late, Tasks
 
-# How long a late answer, and a volume's facts while it waits for another one, are kept for the next pass. That is due
-# at once. But a wipe needs several answers in turn, and would never begin if each expired during one slow pass.
+# How long a late answer, and the facts already fetched for its volume, are kept for the next pass. That pass starts at
+# once but can be slow, and a wipe needs several answers in turn. If they expired sooner, the wipe might never begin.
 GOOD_FOR = 120.0
 PEERS_GOOD_FOR = 30.0
 GOOD_AFTER_DECIDING = 5.0
@@ -55,7 +55,7 @@ class Fetcher:
         self._tasks = tasks
         self._retries = retries
         self._kept: dict[Hashable, _Kept] = {}
-        self._searched_at: dict[str, float] = {}  # by identity: when a search ended that it was there for throughout
+        self._searched_at: dict[str, float] = {}  # by identity: when the last search that covered it ended
         self._searches_begun = self._last_finished_search = 0
         self._searches_before: dict[Hashable, int] = {}  # how many had begun when each wipe first asked for one
         self._found_elsewhere: dict[str, tuple[PersistentVolume, ...]] = {}  # by identity
@@ -111,8 +111,11 @@ class Fetcher:
         return replace(facts, fetched=kept.fetched) if kept else facts
 
     def _keep(self, step: Step) -> None:
-        """Facts that were slow to come also outlast the decision a little, or two slow volumes would take turns."""
-        key, fetched, now = _key(step.facts), _final(step.facts.fetched), self._clock.monotonic()
+        """Keeps a waiting volume's facts for the next pass, and a little beyond its decision.
+
+        Otherwise two slow volumes would keep fetching the same facts again in turn.
+        """
+        key, fetched, now = _key(step.facts), _finished_facts(step.facts.fetched), self._clock.monotonic()
         if (before := self._kept.get(key)) and before.fetched == fetched:
             return
         if _still_waits(step):
@@ -154,7 +157,7 @@ class Fetcher:
         return {index: {wanted[index][1].value: answer} for index, answer in answers.items()}
 
     def _is_answer(self, result: object, facts: VolumeFacts, fact: Fact) -> bool:
-        """If it is not, this sees to the next try."""
+        """Whether the result can be used. If the request failed or must be repeated, this schedules the retry."""
         key = retry_key(FETCH, facts)
         if isinstance(result, Late):
             return False
@@ -200,7 +203,11 @@ class Fetcher:
         return Peers(others, now - self._peer_seen.get(identity, self._started) < SHARED_GRACE)
 
     def _keeping_data_on(self, facts: VolumeFacts) -> tuple[PersistentVolume, ...]:
-        """A volume can wait for such a PV for days, so one that was found is only read again, at each rescan."""
+        """The other PVs that keep a PVC's data on this volume.
+
+        A volume can wait days for such a PV to go, so one that was found is read by name at each rescan, with no
+        search.
+        """
         volume, ours = facts.volume, facts.snapshot.history.pvs
         assert volume
 
@@ -228,9 +235,10 @@ class Fetcher:
         return True
 
     def _was_searched_for(self, facts: VolumeFacts) -> bool:
-        """A create that is refused for days must not cost a search at each try.
+        """Whether an earlier search of the unlabelled PVs will do, so that retries do not each list the cluster's PVs.
 
-        Offering needs a recent search, and a wipe needs one that began after it fell due.
+        A wipe needs a search that began after it fell due, and an offer needs a recent one. For creating a PV, any
+        search since the volume appeared will do.
         """
         if facts.record and facts.record.has_data:
             return self._last_finished_search > self._searches_before.setdefault(_key(facts), self._searches_begun)
@@ -239,7 +247,7 @@ class Fetcher:
 
 
 def _key(facts: VolumeFacts) -> Hashable:
-    """What was fetched counts only while all of this stays the same."""
+    """The cache key for fetched facts. They are fetched again if any part of it changes."""
     entry, pv, volume = facts.entry, facts.pv, facts.volume
     return (
         facts.path,
@@ -254,14 +262,14 @@ def _is_unfinished(read: object) -> bool:
     return isinstance(read, Skip) and read.reason is SkipReason.READING
 
 
-def _final(fetched: Fetched) -> Fetched:
+def _finished_facts(fetched: Fetched) -> Fetched:
     """Without the reads that are still under way, so that the next pass asks for them again."""
     reads = (Fact.BLANK, Fact.ALL_ZERO, Fact.SAMPLE, Fact.SIGNATURE)
     return replace(fetched, **{fact.value: None for fact in reads if _is_unfinished(getattr(fetched, fact.value))})
 
 
 def _still_waits(step: Step) -> bool:
-    """Another node's PV for a shared volume counts too, since asking for it at every pass would list PVs each time."""
+    """Whether to keep the step's facts. Waiting on another node's PV counts too, or every pass would list PVs."""
     fetched = step.facts.fetched
     on_peer = step.action == SkipEntry(SkipReason.SHARED) and fetched.peers is not None and bool(fetched.peers.pvs)
-    return on_peer or isinstance(step.action, Fetch) or fetched != _final(fetched)
+    return on_peer or isinstance(step.action, Fetch) or fetched != _finished_facts(fetched)

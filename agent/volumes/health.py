@@ -1,7 +1,7 @@
-"""What is wrong with a PV's volume, and whether its data can still be read.
+"""A PV's `health` and `recoverable` annotations: what is wrong with its volume, and whether the data may survive.
 
-The cleanup controller and `kubectl localpv replace` give up a claim on the strength of these two annotations. So a
-volume counts as dead only if the agent has seen that its data cannot be read.
+The cleanup controller and `kubectl localpv replace` give up a PVC on the strength of these two annotations. So a volume
+counts as dead only if the agent has seen that its data cannot be read.
 """
 
 import posixpath
@@ -32,7 +32,7 @@ def health(step: Step) -> Condition:
         return Condition(Health.MISSING, f"{facts.path} is encrypted, and {problem}")
     if facts.overlaps:
         return Condition(Health.OVERLAPPING, f"{facts.path} shares its disk with the volume at {facts.overlaps}")
-    if step.wanted.replaced and pv.phase == "Bound":  # it stays as long as the claim, whose earlier data is still gone
+    if step.wanted.replaced and pv.phase == "Bound":  # reported for as long as the PVC is bound
         return Condition(Health.REPLACED, step.wanted.replaced)
     return (entry and entry.drive_warning) or Condition()
 
@@ -47,7 +47,7 @@ def why_recoverable(step: Step, problem: Condition) -> str:
         case Health.MISSING:
             return _why_it_may_come_back(facts, pv)
         case Health.REPLACED:
-            return _why_not_all_is_lost(step)
+            return _why_replaced_is_recoverable(step)
     return ""
 
 
@@ -95,7 +95,7 @@ def _why_it_may_come_back(facts: VolumeFacts, pv: PersistentVolume) -> str:
     return _where_it_still_is(snapshot, identity)
 
 
-def _why_not_all_is_lost(step: Step) -> str:
+def _why_replaced_is_recoverable(step: Step) -> str:
     facts, snapshot = step.facts, step.facts.snapshot
     record = step.record or facts.record
     if not (record and record.is_unwritten_replacement and facts.volume):
@@ -108,7 +108,7 @@ def _why_not_all_is_lost(step: Step) -> str:
 
 
 def _was_overwritten(original: str, facts: VolumeFacts) -> bool:
-    """Whether the volume at the path was made anew in the very place of that one."""
+    """Whether the volume at the path was created on the same device or drives as the original, destroying it."""
     snapshot, volume = facts.snapshot, facts.volume
     assert volume
     if eligibility.is_a_slice(facts):
@@ -125,7 +125,7 @@ def _drives_under(snapshot: Snapshot, identity: str) -> set[str]:
 
 
 def _where_it_still_is(snapshot: Snapshot, identity: str) -> str:
-    """Why that volume may still be read. An array may do without a drive, but the agent's own stripes cannot."""
+    """Why the volume may still be readable, or nothing. A RAID array may survive a lost drive, but a pool cannot."""
     for entry in snapshot.entries:
         if entry.volume and entry.volume.identity == identity and not entry.fault:
             return f"its disk is now at {entry.host_path}"

@@ -1,4 +1,4 @@
-"""What runs inside a wipe Job. It trusts nothing from the time that the Job was made."""
+"""What runs inside a wipe Job. The pod may start long after the Job was made, so it repeats every check."""
 
 import signal
 import threading
@@ -68,7 +68,7 @@ def run_job(encoded: str, api: Api, state_dir: Path) -> int:
 
 
 def _the_ledger_asks_for_it(request: WipeRequest, ledger: Ledger) -> None:
-    """This also proves that the Job is on the right node, and shares the agent's locks."""
+    """Refuses a wipe that the ledger does not ask for. This also catches a wrong node or state folder."""
     try:
         record = ledger.read().volumes.get(request.identity)
     except (OSError, ValueError, LedgerError) as error:

@@ -58,7 +58,7 @@ class Job:
     has_pods: bool
     pod_is_running: bool
     deleting: bool
-    foreign: bool  # another version or program made it, so it is waited for and not believed
+    foreign: bool  # made by another version or program: the agent waits for it to end, and then wipes again
 
     @classmethod
     def decode(cls, document: Json) -> Self:
@@ -90,7 +90,7 @@ class Job:
 
 
 class Jobs:
-    """Watches this node's Jobs while they are switched on. Otherwise it asks for one by name, to honour a leftover."""
+    """Watches this node's Jobs while useJobForCleaning is on. Otherwise it gets a Job by name, in case one is left."""
 
     def __init__(
         self, api: Api, namespace: str, node: str, state_dir: Path, env: Mapping[str, str], wake: Callable[[], None]
@@ -152,7 +152,7 @@ class Jobs:
         return Job.decode(document) if document else None
 
     def why_not_started(self, job: Job) -> str:
-        """For a Job with no running pod. It is nothing if one turns out to be running after all."""
+        """Why the Job has no running pod. Empty if a pod turns out to be running after all."""
         now = self._api.clock.monotonic()
         asked, why = self._not_started.get(job.uid, (-math.inf, _NO_POD))
         if now - asked >= ASK_ABOUT_POD_EVERY:
@@ -177,7 +177,7 @@ class Jobs:
             cache.remember(created)
 
     def delete(self, job: Job) -> None:
-        """Adds it to `deletions`."""
+        """Queues the Job's deletion, which `deletions` returns as a write."""
         if not job.deleting:
             self._to_delete[job.uid] = job
 
@@ -190,7 +190,7 @@ class Jobs:
         ]
 
     def _delete(self, job: Job) -> None:
-        """One that may have a pod stays until that is gone, and so goes on blocking its volume."""
+        """An unfinished Job is deleted in the foreground, so that it blocks its volume until its pod is gone."""
         with suppress(NotFound, Conflict):
             how = "Background" if job.finished else "Foreground"
             self._api.delete(JOBS, job.name, self.namespace, uid=job.uid, propagation=how)

@@ -70,8 +70,8 @@ def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_sav
     labels, annotations = _bookkeeping(step, pv)
     annotations[names.STATUS] = str(status) or None
     wanted = step.wanted
-    # A stamp goes onto the PV only beside the claimRef and policy that it is for. It waits until it is in the ledger,
-    # unless it comes with a hold, which is safe whatever the ledger has.
+    # The stamp (see tokens.py) is written only if the PV has, or is given, the claimRef and policy in its record. The
+    # ledger must have been saved first, except for a hold, which is safe whatever the ledger says.
     if isinstance(action, Hold) or (ledger_saved and weigh(wanted, pv) is Verdict.AGREES):
         annotations |= _or_removed(_from_the_record(wanted))
 
@@ -90,7 +90,8 @@ def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_sav
         "annotations": {key: value for key, value in annotations.items() if pv.annotations.get(key) != value},
     }
     metadata = {key: value for key, value in metadata.items() if value}
-    owned = owned and spec.get("persistentVolumeReclaimPolicy", pv.policy) != "Retain"  # or it would go with its Node
+    # A PV with the policy Retain must not be owned by its Node, or deleting the Node would delete the PV.
+    owned = owned and spec.get("persistentVolumeReclaimPolicy", pv.policy) != "Retain"
     others = [owner for owner in pv.owners if owner["kind"] != "Node"]
     if owned != (len(others) < len(pv.owners)):
         metadata["ownerReferences"] = [*others, node.owner_reference] if owned else others
@@ -124,7 +125,8 @@ def _bookkeeping(step: Step, pv: PersistentVolume) -> tuple[Changes, Changes]:
         loss_is_unrecorded = is_blank_after_reboot(facts, pv) and not step.wanted.replaced
         if pv.phase == "Bound" and facts.entry and facts.entry.looks_blank is not None and not loss_is_unrecorded:
             annotations[names.DATA_SEEN] = None if facts.entry.looks_blank else facts.snapshot.boot_id
-    # A PV with two disks has no label for either, so that a search for each of them finds it by its annotations.
+    # A label has one value, so a PV with a replacement and an original gets no `disk` label. Searches list the PVs
+    # without that label, and match either volume by the annotations.
     identity = step.wanted.identity
     labels[names.DISK] = mark_label(identity) if identity and not step.wanted.original else None
     if not pv.claim_uid:

@@ -146,7 +146,7 @@ def _overlapped(facts: VolumeFacts) -> str:
 
 
 def skip(reason: SkipReason, facts: VolumeFacts) -> Skip:
-    """Why an entry is not published. Where the host gave the reason, it gave the words too."""
+    """Why an entry is not published. If the reason came from the scan or from a read, its own text is used."""
     entry = facts.entry
     assert entry
     if reason in _SKIPS:

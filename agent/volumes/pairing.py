@@ -34,9 +34,10 @@ def identified(
 
 
 def ownership(snapshot: Snapshot) -> Callable[[PersistentVolume], bool]:
-    """A test for this installation's PVs. One of upstream's at an entry's path passes, even with a renamed class.
+    """Returns a test for whether this installation may change a PV.
 
-    So does one of an earlier installation, once it is released and nobody else wipes it.
+    A PV from upstream passes if it is at an entry's path, even if its class was renamed. So does a PV of an earlier
+    installation, once it is Released and nobody else has begun to wipe it.
     """
     node, classes = snapshot.node, snapshot.config.classes
     paths = {entry.host_path for entry in snapshot.entries if entry.volume and not entry.skip}
@@ -122,7 +123,7 @@ def _shares_drive(missing: Mapping[str, Record]) -> Callable[[Volume], dict[str,
 
 
 def lies_in(record: Record, volume: Volume) -> bool:
-    """Whether all of the recorded volume is on that one."""
+    """Whether the recorded volume lies wholly on `volume`, as a partition or a filesystem does on its device."""
     return any(agree(marks, volume.marks) for marks in record.lies_on)
 
 
@@ -190,7 +191,7 @@ def _conflicts(path: str, volume: Volume) -> Iterator[object]:
 
 
 def _name(volume: Volume) -> object:
-    """Two drives that differ only in their slots may be two paths to one."""
+    """The marks without the slot, because two devices that differ only in their slots may be two paths to one drive."""
     return tuple(mark for mark in volume.marks if not mark.startswith(WEAK)) or volume.marks
 
 

@@ -80,11 +80,12 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
         return s.Ineligible(skip)
     if facts.offered_sibling:
         return s.Ineligible(SkipReason.MOVED)
-    if (skip := eligibility.withheld(facts)) and not _is_to_be_looked_at(facts, entry):
+    if (skip := eligibility.withheld(facts)) and not _may_need_wipe_or_hold(facts, entry):
         return s.OutOfService(skip)
     if (peers := _peers(facts)) is None:
         return s.Needs(Fact.PEERS)
-    # A shared volume stays with the node that published it, through the gap between two of its PVs too.
+    # Leave a shared volume to the node that published it, even in the gap between deleting one PV and creating the
+    # next.
     if peers.pvs:
         return s.PublishedByOthers(SkipReason.SHARED, next((pv.claim for pv in peers.pvs if pv.claim_uid), None))
     if peers.recent and record and not record.pv_name:
@@ -96,15 +97,16 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
         if not blank and fetched.searched is None:  # the data may be that of a claim whose PV the agent cannot see
             return s.Needs(Fact.SEARCHED)
         if blank and entry.volume and entry.volume.kind != BLOCK and not (facts.settings.shared or facts.siblings):
-            # This saves a request for each new mount. If the name is taken, the next pass has a record, and asks.
+            # Skip checking that the name is free, to save a request. If it is taken, the next pass has a record, and
+            # checks.
             return _blank(facts, upstream_name(entry.name, facts.snapshot.node.name, entry.storage_class))
     if fetched.free_name is None:
         return s.Needs(Fact.FREE_NAME)
     return _by_contents(facts, fetched.free_name) if fetched.free_name else s.Unsettled()
 
 
-def _is_to_be_looked_at(facts: VolumeFacts, entry: Entry) -> bool:
-    """Whether a volume that is withheld may yet need a wipe or a hold."""
+def _may_need_wipe_or_hold(facts: VolumeFacts, entry: Entry) -> bool:
+    """Whether a withheld volume has to be planned further, although it will not be offered."""
     if (record := facts.record) is None:
         return False
     has_kept_data = record.holds is not Contents.NOTHING
@@ -112,7 +114,7 @@ def _is_to_be_looked_at(facts: VolumeFacts, entry: Entry) -> bool:
 
 
 def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
-    """For a volume that is to get a PV of this name."""
+    """Decides whether a volume that has no PV is offered, held or wiped. `name` is the name for its new PV."""
     record, live = facts.record, facts.fetched.live_claims
     if record and record.claim and live is None:
         return s.Needs(Fact.LIVE_CLAIMS)
@@ -143,7 +145,10 @@ def _blank(facts: VolumeFacts, name: str) -> s.Situation:
 
 
 def _is_blank_but_claimed_elsewhere(facts: VolumeFacts) -> bool | s.Needs:
-    """A disk may be moved before its claim has written to it. contents.py asks the same about a device."""
+    """Whether another PV has a PVC for this blank mount, as when a disk is moved before its first write.
+
+    contents.py makes the same check for block devices.
+    """
     volume, record = facts.volume, facts.record
     is_whole_disk = volume and volume.kind != BLOCK and volume.device and volume.root == "/"
     if not is_whole_disk or (record and record.origin is Origin.WIPED):
@@ -220,7 +225,8 @@ def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef
     # A claim that has not taken the PV yet can still be kept from the wrong volume.
     if not claim.uid and not pv.deleting and facts.volume and (facts.overlaps or not facts.same_volume):
         reason = Reason.RESERVED_BUT_OVERLAPPING if facts.overlaps else Reason.RESERVED_BUT_OTHER_VOLUME
-        # Where any volume passes for a held PV's own, the ledger must know of the hold before a webhook can alter it.
+        # Without verifyDiskIdentity, any volume counts as a held PV's own. So record the hold on the volume at the path
+        # now, or a webhook that changes the policy to Delete could get that volume wiped.
         take_over = not (facts.overlaps or facts.settings.verify_disk_identity)
         return s.OtherVolumeAtPath(reason, facts.placeholder(claim), take_over)
     if not claim.uid and not pv.deleting and facts.volume and (taken := _taken_by_another_claim(facts, pv, claim)):
@@ -232,7 +238,7 @@ def _bound_or_reserved(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef
 
 
 def _taken_by_another_claim(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation | None:
-    """For a PV that is set aside for one claim. A volume that is just back may have been on another node."""
+    """Holds a PV that is set aside for one PVC if another PV has a claim on its volume, here or on another node."""
     if facts.bound_sibling:
         return s.OtherVolumeAtPath(Reason.IN_USE_UNDER_OTHER_PV, facts.placeholder(claim), take_over=True)
     if pv.health.code in (Health.MISSING, Health.DIFFERENT) and not eligibility.key_problem(facts):
@@ -244,7 +250,10 @@ def _taken_by_another_claim(facts: VolumeFacts, pv: PersistentVolume, claim: Cla
 
 
 def _watch_replacement(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> s.Situation | None:
-    """A volume whose data is gone is sampled until something writes to it, since it then has data to lose again."""
+    """Notices a Bound volume that is blank after a reboot, and the first write to a replacement.
+
+    After that write the volume has data to lose again, so it no longer counts as dead.
+    """
     assert facts.pv_record
     just_emptied = not facts.pv_record.replaced and health.is_blank_after_reboot(facts, pv)
     if not just_emptied and (record.sample is None or facts.last_sample in (None, record.sample)):
@@ -260,7 +269,7 @@ def _watch_replacement(facts: VolumeFacts, record: Record, pv: PersistentVolume)
 
 def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
     entry, volume, record = facts.entry, facts.volume, facts.record
-    if volume is None and _only_held_what_is_back_with_its_claim(facts, pv):
+    if volume is None and _held_volume_is_back_under_bound_pv(facts, pv):
         return s.Obsolete(Reason.BACK_WITH_ITS_CLAIM)
     if entry is None or volume is None or facts.misplaced or eligibility.class_removed(facts):
         return s.Blocked(Reason.WAITS_FOR_VOLUME)
@@ -300,7 +309,7 @@ def _released_with_delete(facts: VolumeFacts, record: Record, pv: PersistentVolu
     return _before_a_wipe(facts, record) or s.ReleasedWithDelete(claim)
 
 
-def _only_held_what_is_back_with_its_claim(facts: VolumeFacts, pv: PersistentVolume) -> bool:
+def _held_volume_is_back_under_bound_pv(facts: VolumeFacts, pv: PersistentVolume) -> bool:
     snapshot, record = facts.snapshot, facts.own_record
     if not pv.held or pv.deleting or not record or snapshot.identity_of(pv) in facts.missing:
         return False
@@ -328,7 +337,10 @@ def _is_on_another_drive(facts: VolumeFacts, record: Record) -> bool:
 
 
 def _before_a_wipe(facts: VolumeFacts, record: Record) -> s.Needs | s.Blocked | None:
-    """Searching other PVs is dear, so a volume that has been in its place ever since its last wipe is spared it."""
+    """Checks that no other PV uses the volume.
+
+    That is costly, so it is skipped if the volume has stayed at its path since its last wipe.
+    """
     if record.origin is Origin.WIPED:
         return None
     if facts.fetched.searched is None:  # a hand-made PV that this finds at the path overlaps the volume
@@ -418,7 +430,7 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
             assert facts.pv and facts.pv_record
             return _Decision(Keep(), None, tokens.accepted(facts.pv_record, facts.pv, facts.snapshot.nonce))
         case s.Outdated():
-            return _believe_over_blank(facts)
+            return _accept_old_pv_of_empty_volume(facts)
         case s.RetainUndone():
             assert facts.pv and facts.pv_record
             retained = tokens.put_right(facts.pv_record, facts.pv, facts.pv_record.claim, "", facts.snapshot.nonce)
@@ -450,9 +462,10 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
 
 
 def _publish_blank(facts: VolumeFacts, name: str) -> _Decision:
-    """Only a mount is offered in one step, because it is quick to check again if that step's fate is unknown.
+    """Only an unshared mount is offered at once, since it is quick to check again if the create's result is lost.
 
-    A device would have to be read whole. A shared volume waits between the steps to see another node's PV.
+    Others get the claimRef NOT_OFFERED first. A device would have to be read whole to check it again, and a shared
+    volume needs the pause to notice a PV that another node has created at the same time.
     """
     record = records.publishing(facts, name)
     if not (facts.settings.shared or (facts.volume and facts.volume.kind == BLOCK)):
@@ -471,7 +484,7 @@ def _publish(
     new_pv = tokens.for_new_pv(name, facts.volume.identity, claim, policy, held, facts.snapshot.nonce)
     last_try = facts.snapshot.history.unseen_pvs().get(facts.volume.identity)
     if last_try and (last_try.name, last_try.claim, last_try.policy) == (name, new_pv.claim, policy):
-        new_pv = last_try  # that create may yet land
+        new_pv = last_try  # the earlier create may still succeed, so keep its stamp
     return _Decision(Publish(name, claim, reason), record, new_pv)
 
 
@@ -483,7 +496,7 @@ def _take_the_volume_at_the_path(facts: VolumeFacts, is_original: bool = False) 
 
 
 def _take_a_replacement(facts: VolumeFacts, sample: Sample) -> _Decision:
-    """The PV's original is the last volume that had its claim's data."""
+    """Records that a blank volume is now under the PV. `original` names the last volume that had the PVC's data."""
     _, record, taken = _take_the_volume_at_the_path(facts)
     before = facts.pv_record
     assert record and taken and before
@@ -496,7 +509,7 @@ def _take_a_replacement(facts: VolumeFacts, sample: Sample) -> _Decision:
     return _Decision(Keep(), replace(record, sample=sample), taken)
 
 
-def _believe_over_blank(facts: VolumeFacts) -> _Decision:
+def _accept_old_pv_of_empty_volume(facts: VolumeFacts) -> _Decision:
     pv, record, nonce = facts.pv, facts.record, facts.snapshot.nonce
     assert pv and record and facts.pv_record and facts.volume
     pv_record = replace(tokens.accepted(facts.pv_record, pv, nonce), identity=facts.volume.identity, held=pv.held)

@@ -1,7 +1,7 @@
-"""The requests that create, change, expand and delete PVs. Each counts as what the server answered.
+"""The requests that create, change, expand and delete PVs. The agent goes by the server's answer, not by what it sent.
 
-The agent grows no disk itself. If a claim asks for more and its volume has grown enough, the PV gets its new size, and
-the kubelet does the rest. No watch brings a node's own claims, so they are read by name now and then.
+The agent grows no disk itself. If a PVC asks for more and its volume has grown enough, the PV gets its new size, and
+the kubelet does the rest. PVCs cannot be watched by node, so they are read by name now and then.
 """
 
 import json
@@ -34,7 +34,7 @@ from common.kube.resources import VOLUMES
 from common.runtime.units import format_bytes
 
 CREATE = "create"
-ASK_EVERY = 5.0  # at the most; an idle agent asks at each rescan
+ASK_EVERY = 5.0  # the fewest seconds between two reads of a PVC; an idle agent reads it at each rescan
 FOLDER = ".stranded"
 
 
@@ -81,12 +81,12 @@ class PvWrites:
         return _to_existing("release", step.facts, patch, send)
 
     def reserve_instead_of_deleting(self, step: Step) -> Write:
-        """No claim can bind the PV then. If its volume recovers first, it is offered again."""
+        """Sets the claimRef NOT_OFFERED, so that no PVC can bind. If the volume recovers, the PV is offered again."""
         patch = {"spec": {"claimRef": NOT_OFFERED.encode()}}
         return _to_existing("reserve", step.facts, patch, partial(self._patch, step.facts, patch))
 
     def set_status(self, step: Step, status: Condition) -> Write:
-        """For when the PV's other changes do not get through, which this one may."""
+        """Patches only the status annotation, which may succeed while the server rejects the PV's other changes."""
         patch = {"metadata": {"annotations": {names.STATUS: str(status)}}}
         return _to_existing("status", step.facts, patch, partial(self._patch, step.facts, patch), quiet=True)
 
@@ -165,7 +165,7 @@ class PvWrites:
 
 
 def _as_content(body: Json) -> str:
-    """Without what is random, so that a write which someone keeps undoing counts as a repeat, and backs off."""
+    """The body without its random parts, so that a write which someone keeps undoing is a repeat, and backs off."""
     text, annotations = json.dumps(body), body.get("metadata", {}).get("annotations", {})
     if stamp := annotations.get(names.LAST_CLAIM):
         text = text.replace(stamp, without_token(stamp))
@@ -201,7 +201,10 @@ def _why_not_expanded(step: Step, claim: Claim) -> str:
 
 
 def move_stranded_files(entry: Entry, timestamp: str) -> str:
-    """The host path that they went to, or nothing if there were none. Nothing is deleted."""
+    """Moves away files that were written to the mount point while its disk was unmounted. Nothing is deleted.
+
+    Returns the host path that they went to, or nothing if there were none.
+    """
     with beneath_mount(entry.path) as (bare, names):
         if not names:
             return ""

@@ -96,7 +96,7 @@ class Reconciler:
         return self._conclude(snapshot, scan, steps)
 
     def resync(self) -> None:
-        """Has the next pass read each PV that the ledger knows and the watch does not bring."""
+        """Makes the next pass get each PV that the ledger knows by name but that is missing from the watch cache."""
         history = self.ledger.history
         # The agent may have stopped between creating one of these and first seeing it.
         unseen = [record.name for record in history.unseen_pvs().values()]
@@ -105,7 +105,10 @@ class Reconciler:
         )
 
     def record_wipes(self) -> bool:
-        """Also while standing by, since a wipe outlasts the Lease. True if one failed, perhaps on a missed change."""
+        """Records the wipes that have ended. This runs on a standby too, since a wipe goes on after the Lease is lost.
+
+        Returns True if one failed. The cause may be a change that the agent missed, so the caller scans again.
+        """
         failed = False
         finished: dict[str, Record] = {}
         for outcome in self.wipes.collect():
@@ -127,7 +130,7 @@ class Reconciler:
         return saved
 
     def _observe(self, config: Config, scan: Scan) -> Snapshot:
-        # This comes before the PVs. The other way round, a create that ends in between would show in neither.
+        # Read this before the PVs. Otherwise a create that finishes between the two reads would be in neither.
         being_created = self.applier.being_created()
         pvs, pv_changes = self.view.snapshot()
         if (node := self.view.node) is None:
@@ -155,7 +158,11 @@ class Reconciler:
         )
 
     def _abandoned(self, pvs: Sequence[PersistentVolume]) -> frozenset[str]:
-        """An installation that is at work says how its wipe stands within a second or two."""
+        """The UIDs of Released PVs with the policy Delete that are not in the ledger and that nobody is wiping.
+
+        A running installation sets the status annotation within a second or two, so a longer silence means that it is
+        gone.
+        """
         now, ours = self.api.clock.monotonic(), self.ledger.history.pvs
         due = (pv for pv in pvs if pv.uid not in ours and pv.released and pv.policy == "Delete" and not pv.status)
         seen = {(pv.uid, pv.version): self._released_since.get((pv.uid, pv.version), now) for pv in due}
@@ -163,7 +170,7 @@ class Reconciler:
         return frozenset(uid for (uid, _), since in seen.items() if now - since > ABANDONED_AFTER)
 
     def _first_search_is_done(self, snapshot: Snapshot) -> bool:
-        """With no ledger, upstream may have left PVs. A young Node is spared, so that a scale-up costs little."""
+        """With no ledger, search once for PVs that upstream left. A new Node skips this, to keep a scale-up cheap."""
         if snapshot.history.searched:
             return True
         young = self.api.clock.now() - datetime.fromisoformat(snapshot.node.created) < YOUNG_NODE
@@ -183,7 +190,7 @@ class Reconciler:
         self.reporter.lasting_conditions(steps)
 
     def _conclude(self, snapshot: Snapshot, scan: Scan, steps: Sequence[Step]) -> list[str]:
-        """Tells of the node as a whole, and lifts its start-up taint if nothing is left to wait for."""
+        """Returns the readiness problems, emits the Node's Events, and removes the start-up taint once all is ready."""
         problems = [*scan.problems, *self.retries.problems(), *filter(None, [self.ledger.problem])]
         missing_classes = snapshot.config.classes.keys() - snapshot.classes
         problems += [f'there is no StorageClass "{name}"; create it' for name in missing_classes]
@@ -215,7 +222,7 @@ def _changes_a_record(step: Step) -> bool:
 def _next_records(snapshot: Snapshot, steps: Sequence[Step]) -> tuple[dict[str, Record], dict[str, PvRecord]]:
     volumes, pvs = dict(snapshot.history.volumes), dict(snapshot.history.pvs)
     unseen = snapshot.history.unseen_pvs()
-    # A volume that has moved can have a step at each of its paths, and the one where it is now has the last word.
+    # A volume that has moved can have a step at each of its paths. The step at its current path is applied last.
     for step in sorted(
         steps, key=lambda step: bool(step.facts.volume and step.facts.volume.identity == step.recorded_identity)
     ):
@@ -256,7 +263,7 @@ def all_published(steps: Sequence[Step]) -> bool:
 
 
 def _is_settled(step: Step) -> bool:
-    """A volume that is still being read is not skipped for good, and a PV that is being adopted may not be on offer."""
+    """Whether the start-up taint need not wait for this volume. It waits for one that is being read or adopted."""
     if step.action == SkipEntry(SkipReason.READING) or isinstance(step.situation, Untracked | BeingRead):
         return False
     pv = step.facts.pv

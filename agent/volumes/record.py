@@ -41,7 +41,7 @@ class Contents(StrEnum):
 
 
 class Origin(StrEnum):
-    """What a volume held when it was last cleared for offering. This stays as it is while a claim uses the volume."""
+    """What a volume contained when it last passed the checks for an offer. It does not change while a PVC uses it."""
 
     UNKNOWN = "unknown"  # it has not been cleared, or has been held or away since
     BLANK = "blank"
@@ -52,7 +52,7 @@ class Origin(StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Clean:
-    """No claim has had a chance at it since it was found, wiped or withdrawn. Its origin tells if it may be offered."""
+    """No PVC could bind it since it was found, wiped or withdrawn. Its `origin` says whether it may be offered."""
 
     name: Literal[Lifecycle.CLEAN] = Lifecycle.CLEAN
     last_wipe: str = ""  # the level and time, for the next PV's annotation
@@ -61,7 +61,7 @@ class Clean:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Offered:
-    """A claim may have had it, though none was seen."""
+    """It has been on offer. No PVC was seen to bind it, but one may have done so unseen."""
 
     name: Literal[Lifecycle.OFFERED] = Lifecycle.OFFERED
     last_wipe: str = ""
@@ -117,10 +117,10 @@ class Record:
     pv_uid: str = ""  # empty until the PV of that name has been seen
     marks: Marks = ()  # all that it was ever known by
     size: int = 0
-    had_signature: bool = False  # it was not blank when last looked at, so its ends would give it away
+    had_signature: bool = False  # it has data that a check of its ends finds, so a blank device cannot be it
     top_folder: TopFolder | None = None  # of a filesystem, as it was when first seen blank
     origin: Origin = Origin.UNKNOWN
-    # How a free volume looked when it was cleared. A used one has this only while it is an unwritten replacement.
+    # Taken when a free volume passed its checks. A used volume has one only while it is an unwritten replacement.
     sample: Sample | None = None
     lies_on: tuple[Marks, ...] = ()  # the devices and folders that it is a part of
 
@@ -135,7 +135,7 @@ class Record:
 
     @property
     def holds(self) -> Contents:
-        """The one answer that drives and pools go by."""
+        """What the volume contains, judged from its state, origin and claims together."""
         if self.origin is Origin.HANDED_ON and not self.has_data:
             return Contents.KEPT
         if not self.has_data:

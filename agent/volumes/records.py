@@ -23,7 +23,7 @@ def follow(record: Record | None, pv: PersistentVolume, held: bool = False) -> R
 
 
 def follow_over_blank(record: Record, pv: PersistentVolume) -> Record:
-    """For a PV from the past whose volume has nothing on it. A claim that is back has written nothing yet."""
+    """As `follow`, for a PV from the past whose volume is empty. Under a restored PVC it counts as a replacement."""
     after = follow(record, pv)
     if pv.claim_uid:
         return replace(after, sample=(record.sample or Sample()) if is_restored_claim(pv) else None)
@@ -31,7 +31,7 @@ def follow_over_blank(record: Record, pv: PersistentVolume) -> Record:
 
 
 def is_restored_claim(pv: PersistentVolume) -> bool:
-    """For a PV from the past: whether its claim had it at that time, and has not only just bound to it."""
+    """For a PV from the past: whether it was restored already Bound, as opposed to a PVC binding it since."""
     return pv.phase == "Bound" and not pv.held and claim_in(stamp_on(pv)) == pv.claim_uid
 
 
@@ -71,7 +71,7 @@ def cleaned(record: Record) -> Record:
 
 
 def withheld(record: Record, facts: VolumeFacts) -> Record:
-    """If it was found blank, nothing of any claim's is left to keep its drive from being retired."""
+    """The record of a volume that may not be offered. If it is blank, its past claims no longer block retirement."""
     if facts.fetched.blank is not True:
         return cleaned(record)
     return replace(found_blank(cleaned(record)), claims=())
@@ -118,7 +118,7 @@ def wipe_finished(record: Record, request: WipeRequest, result: str) -> Record:
 
 
 def seen(record: Record, facts: VolumeFacts) -> Record:
-    """Keeps what would let the volume be recognised if it came back with other marks, or be made like new."""
+    """Updates the marks, size and other facts by which the volume is recognised later, or restored after a wipe."""
     assert facts.entry and facts.volume
     never_used = not (record.has_data or record.claims or record.last_wipe)
     if facts.volume.top_folder and not record.top_folder and never_used and facts.fetched.blank is True:
@@ -127,7 +127,8 @@ def seen(record: Record, facts: VolumeFacts) -> Record:
     if looks_blank is None and isinstance(facts.fetched.blank, bool):
         looks_blank = facts.fetched.blank
     had_signature = record.has_data and (record.had_signature if looks_blank is None else not looks_blank)
-    # Once a volume is released, the drive that it was on has to be remembered until its wipe. A slice's group has that.
+    # Keep a Released volume's `lies_on` until its wipe, so that a copy of it on another drive is noticed. For a slice,
+    # the group's record has the drives.
     released = record.has_data and (facts.pv is None or facts.pv.released)
     is_slice = facts.entry.prepared and facts.entry.prepared.slice
     lies_on = record.lies_on if is_slice or (released and record.lies_on) else facts.volume.lies_on
@@ -147,7 +148,10 @@ def used_by_others(facts: VolumeFacts, claim: ClaimRef | None) -> Record:
 
 
 def reachable_by(facts: VolumeFacts, claim: ClaimRef) -> Record:
-    """The claim's next pod gets the volume that is at its PV's path now, so no other PV or wipe speaks for its data."""
+    """Marks the volume at a Bound PV's path as used, because the PVC's next pod will mount it.
+
+    The record is detached from its last PV, so that neither that PV nor an earlier wipe can give up the new data.
+    """
     record = facts.record or Record(state=Clean(), path=facts.path)
     state = Used(claim=record.claim or claim, retained=record.retained)
     return replace(record.become(state), pv_name="", pv_uid="", sample=None).with_claim(claim)

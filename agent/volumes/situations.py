@@ -135,7 +135,7 @@ class DeletedWithDelete:
 
 @dataclass(frozen=True)
 class WipeNeedsPv:
-    """The same, but a Job, other nodes or an operator who has to step in need a PV to look at."""
+    """As `DeletedWithDelete`, but the PV is created again first, because a Job, other nodes or an operator need one."""
 
     pv_name: str
     claim: ClaimRef
@@ -145,7 +145,7 @@ class WipeNeedsPv:
 
 
 class Untracked:
-    """The volume's record does not follow this PV yet, and nothing speaks against that."""
+    """The volume's record is not tied to this PV yet, and it is safe to tie it."""
 
 
 class Believed:
@@ -153,7 +153,7 @@ class Believed:
 
 
 class Outdated:
-    """The PV is from the past, but its volume has nothing to give away."""
+    """The PV is from the past, but its volume has no data to expose, so the PV is accepted."""
 
 
 class RetainUndone:
@@ -181,7 +181,7 @@ class Available:
 
 @dataclass(frozen=True)
 class ReadyToOffer:
-    """The PV was created set aside, and the second step is due."""
+    """The PV has the claimRef NOT_OFFERED and its volume has passed the checks, so the claimRef can be removed."""
 
     origin: Origin
     sample: Sample | None
@@ -224,7 +224,7 @@ class Unfit:
 
 @dataclass(frozen=True)
 class Obsolete:
-    """The PV has had its day, and a new one can take its place."""
+    """Nothing is wrong with the volume, but the PV is no longer needed as it is, for example after a wipe."""
 
     reason: Reason
 

@@ -15,7 +15,7 @@ from common.kube.documents import Json
 
 
 def immutable_fields(facts: VolumeFacts) -> Json:
-    """The keys are the words that people are shown, and go into the hash."""
+    """The keys appear in messages and go into `spec_hash`, so renaming one changes the hash of every PV."""
     assert facts.entry
     settings, hostname = facts.settings, facts.snapshot.node.labels[names.HOSTNAME]
     here = {"matchExpressions": [{"key": names.HOSTNAME, "operator": "In", "values": [hostname]}]}
@@ -59,7 +59,8 @@ def follow_class(
 ) -> tuple[Json, dict[str, str]]:
     """The changes to a free PV's spec, and its annotations."""
     spec: Json = {}
-    # A PV from upstream or an earlier release has no annotations. It only ever follows towards Retain at first.
+    # A PV from upstream or an earlier release lacks these annotations. Its policy may then follow the class from Delete
+    # to Retain, but not from Retain to Delete, which could undo an operator's choice.
     policy = pv.annotations.get(names.CLASS_POLICY, "Delete" if pv.policy == "Delete" else storage_class.policy)
     options = pv.annotations.get(names.CLASS_MOUNT_OPTIONS, _digest(storage_class.mount_options))
     if pv.policy == policy != storage_class.policy and not claim_in(stamp_on(pv)) and may_change_policy:

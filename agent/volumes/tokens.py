@@ -1,10 +1,10 @@
-"""Which changes to a PV count. A restored etcd or an old manifest can show a PV as it once was.
+"""Tells an operator's edit of a PV from an old state that an etcd restore or an old manifest has brought back.
 
-Every PV carries a random token in its stamp, the annotation `last-claim`, and its record in the ledger has the same
-stamp with the PV's claimRef and reclaim policy. An operator's edit leaves the stamp alone, so a PV with the current
-stamp and another claimRef or policy is a request. It is accepted once, and the token is then replaced. Until the new
-one has been seen on the PV, the one before it still counts for changes that give nothing away. A PV with any other
-stamp is from the past. Nothing here looks at a disk.
+Every PV has the annotation `last-claim`, called its stamp, which contains a random token. The PV's record in the ledger
+has the same stamp, with the claimRef and reclaim policy. An operator's edit leaves the stamp alone, so a PV with the
+current stamp and another claimRef or policy is a request. The agent accepts the request once, and then replaces the
+token. Until the new token has been seen on the PV, the previous one still counts for changes that cannot expose or
+destroy data. A PV with any other stamp is "from the past". Nothing here looks at a disk.
 """
 
 import re
@@ -38,12 +38,12 @@ def weigh(record: PvRecord, pv: PersistentVolume) -> Verdict:
         return Verdict.AGREES
     lifts_retain = record.policy == "Retain" and pv.policy != "Retain"
     if not same_claim and pv.claim_uid and pv.claim_uid == claim_in(record.stamp) and pv.policy != "Retain":
-        return Verdict.FROM_THE_PAST  # a manifest with no stamp has undone the hand-over of this very claim's data
+        return Verdict.FROM_THE_PAST  # an old manifest has put back the PVC whose data was handed on
     if stamp == record.stamp and record.previous_stamp is None:
         if record.claim and record.claim.uid and pv.claim_uid and not same_claim:
             return Verdict.SWITCHES_CLAIM
         return Verdict.LIFTS_RETAIN if lifts_retain and pv.claim_uid else Verdict.ACCEPTED
-    # Until the new token has been seen on the PV, only what gives nothing away counts: a first binding, and Retain.
+    # The stamp is old, or the new one has not been seen yet. Accept only safe changes: a first binding, and Retain.
     is_recent = stamp in (record.stamp, record.previous_stamp)
     if not same_claim and not (is_recent and _is_first_binding(record.claim, claim)):
         return Verdict.FROM_THE_PAST
@@ -65,7 +65,7 @@ def observed(record: PvRecord, pv: PersistentVolume, nonce: str) -> PvRecord:
         return replace(record, spent=True) if has_the_stamp and not record.spent else record
     if has_the_stamp and record.previous_stamp is not None:
         return replace(record, previous_stamp=None, version=pv.version)
-    if not has_the_stamp and record.previous_stamp != stamp_on(pv):  # it is from the past, but says nothing wrong
+    if not has_the_stamp and record.previous_stamp != stamp_on(pv):  # an old stamp, but the spec agrees
         return accepted(record, pv, nonce)
     return record
 
@@ -104,7 +104,7 @@ def adopted(pv: PersistentVolume, identity: str) -> PvRecord:
 
 
 def with_annotations(record: PvRecord, pv: PersistentVolume) -> PvRecord:
-    """Takes in what only the PV has kept, as after a reinstall or from a version that stored less."""
+    """Copies into the record what only the PV's annotations have, as after a reinstall or a ledger migration."""
     if claim_of(pv) == record.claim:
         replaced = pv.health.message if pv.health.code == Health.REPLACED else ""
         record = replace(record, policy="Retain") if pv.held and not record.stamp else record  # format 1 kept no policy
@@ -118,7 +118,7 @@ def placeholder(last: ClaimRef | None, nonce: str, path: str) -> ClaimRef:
 
 
 def claim_of(pv: PersistentVolume) -> ClaimRef | None:
-    """The agent's own way to set a PV aside counts as no claim."""
+    """The PV's claimRef, or None if it has none or has the agent's NOT_OFFERED."""
     return None if pv.unclaimed else pv.claim
 
 

@@ -104,7 +104,7 @@ class Wipes:
                 attempt.notice(change)
 
     def prepare(self, identities: set[str]) -> None:
-        """Begins a pass. It makes what these volumes' wipes will need in the state folder, while that has room."""
+        """Begins a pass, and creates these volumes' lock files now, in case the disk is full when a wipe needs them."""
         self._active = {identity: wipe for identity, wipe in self._wipes.items() if wipe.running}
         self._count_jobs()
         self._operations.begin_pass()
@@ -113,9 +113,9 @@ class Wipes:
         self._prepared = identities
 
     def ensure(self, request: WipeRequest, job_tolerations: Sequence[Toleration] | None) -> Condition:
-        """Starts the wipe unless it runs or has to wait, and returns its status.
+        """Starts the wipe unless it is running or has to wait, and returns its status.
 
-        It runs in a Job if that has tolerations, even none, and in the agent if they are None.
+        The wipe runs in the agent if `job_tolerations` is None, and otherwise in a Job, even if the list is empty.
         """
         wipe = self._wipes.get(request.identity)
         if wipe and wipe.request.release != request.release and wipe.attempt:
@@ -137,7 +137,7 @@ class Wipes:
         if not wipe.operation.is_due:
             return wipe.last_error
         if not self._operations.has_room():
-            # A queue that keeps moving is not worth two writes to each PV in it.
+            # Report the wait only if the queue has stalled, because that costs two writes to each queued PV.
             wipe.queued |= self._clock.monotonic() - self._operations.last_heavy_start >= QUIET_START
             return Condition(Status.WAITING, self._operations.queue_message) if wipe.queued else wipe.last_error
         self._active[request.identity] = wipe
@@ -160,7 +160,7 @@ class Wipes:
                     )
 
     def blocker(self, volume: Volume, host_path: str, pv_name: str) -> str:
-        """What may still write to that volume. Until there is nothing, it is not published and its PV stays."""
+        """Says what may still write to the volume, if anything. Until that ends, its PV is not created or deleted."""
         running = (wipe.request for wipe in self._active.values() if wipe.attempt)
         if any(request.identity == volume.identity or request.host_path == host_path for request in running):
             return "a wipe is still stopping"
@@ -195,12 +195,12 @@ class Wipes:
                     self._jobs.delete(job)
 
     def discard_reports(self, identities: Iterable[str]) -> None:
-        """Call this before the ledger asks for a new wipe, which an earlier one's report must not excuse."""
+        """Call this before the ledger asks for a new wipe, so that an old report of success cannot pass for its own."""
         for identity in identities:
             WipeLock(self._state_dir, identity).write_report(Report(""))
 
     def retry_refused(self) -> float:
-        """Something was unmounted, perhaps what a wipe was waiting for. Returns when the first is due, if ever."""
+        """Retries refused wipes soon, since an unmount may have freed their volumes. Returns when the first is due."""
         idle = (wipe.operation for wipe in self._wipes.values() if not wipe.running)
         refused = [operation for operation in idle if isinstance(operation.error, Refused)]
         for operation in refused:
@@ -236,7 +236,10 @@ class Wipes:
         return ""
 
     def _follow_job(self, wipe: WipeProgress, job: Job) -> Condition:
-        """A Job counts only by its report in the volume's lock file, which shows that it wiped this very volume."""
+        """Returns the Job's status.
+
+        Success counts only with a report in this volume's lock file, which proves that the Job wiped this very volume.
+        """
         request, where = wipe.request, f"Job {self._jobs.namespace}/{job.name}"
         lock = WipeLock(self._state_dir, request.identity)
         is_for_it = job.is_for(request.pv_uid, request.claim.uid) and not job.deleting

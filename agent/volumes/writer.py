@@ -15,7 +15,7 @@ from common.runtime.tasks import Tasks
 
 log = structlog.get_logger()
 
-# The server has its own way to spell a size, and the others are preconditions.
+# The server may spell a capacity differently, and changes the resourceVersion at each write.
 _NOT_COMPARED = ("capacity", "resourceVersion")
 
 
@@ -56,7 +56,7 @@ class Writer:
                 calls[due[0].key] = partial(self._send, due[0], len(due) > 1)
         self._tasks.run(calls)
         if self.unanswered() - unanswered:
-            self._wake()  # another write may do the job of the one that hangs
+            self._wake()  # the next pass may send a fallback for the write that hangs
 
     def _send(self, write: Write, more_are_due: bool) -> None:
         try:
@@ -79,7 +79,7 @@ class Writer:
         elif problem and not write.quiet:
             self._reporter.write_rejected(subject, problem)
         if problem != before:
-            self._wake()  # so that the PV says so
+            self._wake()  # so that the next pass puts the problem in the PV's status annotation
 
 
 def differences(sent: Json, stored: Json, where: str = "") -> Iterator[str]:
