@@ -13,7 +13,6 @@ from agent.config.model import Config, sources
 from agent.drives.selector import Link, Selection, Selector, Taken, Verdict
 from agent.host.scan import Scan, Scanner
 from agent.ledger.file import Ledger
-from agent.model.marks import KnownVolumes
 from agent.pools.record import MAPPER, MAPPING_PREFIX
 from common.contract.volume import PersistentVolume
 
@@ -81,7 +80,7 @@ class Discovery:
         unwritten = {posixpath.normpath(pv.path) for pv in pvs if pv.unclaimed}
         unwritten |= {each.path for each in self._ledger.history.volumes.values() if each.is_unwritten_replacement}
         scan = self._scanner.scan(config.classes, published, bound, afresh, unwritten)
-        known = KnownVolumes.of(self._ledger.history, pvs)
+        known = self._ledger.history.known_volumes(pvs)
         if any(entry.volume and known.changed_slot(entry.volume.marks) for entry in scan.entries):
             return replace(scan, duplicated_marks=self._selector.read_devices().duplicated)
         return scan

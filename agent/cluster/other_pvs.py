@@ -120,7 +120,7 @@ class _Answer(NamedTuple):
 _UNASKED = _Answer(None, 0)
 
 
-class PvsElsewhere:
+class PvsOfRetiringDrives:
     """Finds other nodes' PVs for the drives that are being retired.
 
     A search is costly, so there is one for each request to retire. The PVs that it finds are then read again by name.

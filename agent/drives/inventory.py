@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import structlog
 
-from agent.cluster.other_pvs import OtherPvs, PvsElsewhere
+from agent.cluster.other_pvs import OtherPvs, PvsOfRetiringDrives
 from agent.cluster.view import ClusterView
 from agent.drives import usage
 from agent.drives.erases import Erases
@@ -83,7 +83,7 @@ class Inventory:
         self._rescan = rescan
         self._reader = DriveReader(api.clock, wake)
         self._erases = Erases(other_pvs, operations, wake)
-        self._elsewhere = PvsElsewhere(other_pvs, api.clock, wake)
+        self._elsewhere = PvsOfRetiringDrives(other_pvs, api.clock, wake)
         self._requests = 0  # grows with each change to a spec
         self._records: dict[str, DriveRecord] = {}  # also of the drives that are not worth a place in the ledger
         self._observed: _Observed | None = None

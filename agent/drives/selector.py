@@ -97,7 +97,7 @@ class Taken:
         volumes = [entry.volume for entry in entries if entry.volume and entry.host_path not in history.links]
         links = _lost_links(entries, pvs, config.classes) | dict(history.links)
         out_of_service = [drive.marks for drive in history.drives.values() if drive.out_of_service]
-        known = KnownVolumes.of(history, pvs)
+        known = history.known_volumes(pvs)
         present = {known.identify(entry.volume.identity, entry.volume.marks) for entry in entries if entry.volume}
         present |= {identity for identity in history.volumes if identity.startswith(_MAPPED)}
         missing = [

@@ -13,7 +13,7 @@ from agent.host import mounts
 from agent.host.mounts import Mount, MountTable
 from agent.host.sysfs import BlockDevice, Sysfs, block_number
 from agent.host.top_folder import read_top_folder
-from agent.model.marks import as_mark, token
+from agent.model.marks import as_mark, escaped
 from agent.model.volume import BLOCK, FILESYSTEM, WEAK, NotAVolume, SkipReason, Usage, Volume
 
 # The ioctl, the size of its answer and where the UUID is in it. XFS and btrfs have had their own for ever, so an
@@ -108,7 +108,7 @@ def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Vol
         free_inodes=space.f_favail,
     )
     return Volume(
-        identity=(identity := f"{filesystem}:{token(mount.root)}"),
+        identity=(identity := f"{filesystem}:{escaped(mount.root)}"),
         marks=(as_mark(identity),),
         kind=FILESYSTEM,
         size=space.f_blocks * space.f_frsize,
@@ -117,7 +117,7 @@ def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Vol
         below=device.below if device else frozenset(),
         lies_on=(
             *((device.marks, *device.lies_on) if device else ()),
-            *((as_mark(f"{filesystem}:{token(str(folder))}"),) for folder in PurePosixPath(mount.root).parents),
+            *((as_mark(f"{filesystem}:{escaped(str(folder))}"),) for folder in PurePosixPath(mount.root).parents),
         ),
         filesystem=filesystem,
         root=mount.root,
@@ -141,6 +141,6 @@ def _filesystem_identity(descriptor: int, mount: Mount, fsid: int) -> str:
             raise
         found = uuid.UUID(int=0)
     if found.int:
-        return f"{token(mount.fs_type)}:{found}"
+        return f"{escaped(mount.fs_type)}:{found}"
     where = mount.source if "/" in mount.source else f"{mount.source}:{mount.device:x}"
-    return f"{WEAK}{token(mount.fs_type)}:{token(where)}"
+    return f"{WEAK}{escaped(mount.fs_type)}:{escaped(where)}"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from agent.drives.record import Drive
 from agent.host.device_mapper import linear_start
 from agent.host.mounts import Mount, device_number
-from agent.model.marks import START, as_mark, by_kind, tidy, token
+from agent.model.marks import START, as_mark, by_kind, escaped, tidy
 from agent.model.volume import WEAK, Marks
 
 SECTOR = 512  # sysfs counts in these whatever the device's own size
@@ -205,7 +205,7 @@ class Sysfs:
         if whole.identity.startswith(WEAK):
             told = re.search(r"^PARTUUID=(.+)$", attribute(folder, "uevent"), re.MULTILINE)
             if uuids := [told[1]] if told else self.aliases("by-partuuid").get(os.path.basename(folder)):
-                return (identity := f"part:{token(uuids[0].lower())}"), (identity, *marks)
+                return (identity := f"part:{escaped(uuids[0].lower())}"), (identity, *marks)
         return whole.identity + start, marks
 
 
@@ -258,15 +258,17 @@ def _names(folder: str, family: str, drive: Drive) -> list[str]:
     """All that the kernel tells a whole device by, the best first."""
     if family == "loop" and (backing := attribute(folder, "loop/backing_file")):
         offset = attribute(folder, "loop/offset")
-        return [f"loop:{token(backing.removesuffix(' (deleted)'))}" + (f"@{offset}" if offset not in ("", "0") else "")]
+        return [
+            f"loop:{escaped(backing.removesuffix(' (deleted)'))}" + (f"@{offset}" if offset not in ("", "0") else "")
+        ]
     found = [
-        f"{scheme}:{token(tidy(value))}"
+        f"{scheme}:{escaped(tidy(value))}"
         for scheme, name in (("dm", "dm/uuid"), ("md", "md/uuid"), ("wwid", "wwid"), ("wwid", "device/wwid"))
         if (value := attribute(folder, name)).strip("0-:")
     ]
     if drive.serial:
         namespace = attribute(folder, "nsid")
-        found.append(f"serial:{token(drive.model)}:{token(drive.serial)}" + (f":{namespace}" if namespace else ""))
+        found.append(f"serial:{escaped(drive.model)}:{escaped(drive.serial)}" + (f":{namespace}" if namespace else ""))
     if not (place := folder.partition("/devices/")[2]).startswith("virtual/"):
-        return [*found, f"{WEAK}{token(re.split('/block/|/nvme/', place)[0])}"]
-    return found or [f"{WEAK}{token(attribute(folder, 'dm/name') or place)}"]  # a virtual device has no slot
+        return [*found, f"{WEAK}{escaped(re.split('/block/|/nvme/', place)[0])}"]
+    return found or [f"{WEAK}{escaped(attribute(folder, 'dm/name') or place)}"]  # a virtual device has no slot

@@ -1,9 +1,10 @@
 """All that the ledger stores. To change it or any record in it, add a step in migrations.py."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from agent.drives.record import DriveRecord
+from agent.model.marks import KnownVolumes, as_mark
 from agent.pools.record import Group
 from agent.volumes.record import PvRecord, Record
 from common.contract import names
@@ -40,3 +41,15 @@ class History:
         The ledger comes first, because an old manifest can change the annotation.
         """
         return (record.identity if (record := self.pvs.get(pv.uid)) else "") or pv.annotations.get(names.DISK, "")
+
+    def known_volumes(self, pvs: Iterable[PersistentVolume]) -> KnownVolumes:
+        """Volumes with a PV rank first, and then volumes with data. The rank decides if two identities fit."""
+        marks = {
+            identity: tuple(pv.annotations.get(names.MARKS, "").split())
+            for pv in sorted(pvs, key=lambda pv: not pv.claim_uid)
+            if (identity := pv.annotations.get(names.DISK))
+        }
+        for identity, record in sorted(self.volumes.items(), key=lambda item: not item[1].has_data):
+            marks[identity] = record.marks or marks.get(identity, ())
+        marks |= {identity: () for identity in self.links.values() if identity not in marks}
+        return KnownVolumes({identity: stored or (as_mark(identity),) for identity, stored in marks.items()})

@@ -8,13 +8,10 @@ volume was first recorded. The volume keeps that name for as long as its marks a
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Self
 from urllib.parse import quote
 
-from agent.ledger.history import History
 from agent.model.volume import WEAK, Marks
 from common.contract import names
-from common.contract.volume import PersistentVolume
 
 START = ":start:"  # a partition has each mark of its drive, followed by this and its first sector
 _WWID = "wwid:"
@@ -25,7 +22,7 @@ _MADE_UP_NVME = re.compile(r"wwid:nvme\.[0-9a-f]{4}-((?:[0-9a-f]{2})+)-((?:[0-9a
 _COUNTED = re.compile(r"/(?:virtio|host)\d+(?=[/:]|$)|/target\d+:\d+:\d+(?=/)|(?<=/)\d+:(?=\d+:\d+:\d+(?:$|:start))")
 
 
-def token(text: str) -> str:
+def escaped(text: str) -> str:
     """Text from a device or a path, as printable ASCII with no spaces."""
     return quote(text, safe="/:@+=,", errors="surrogateescape")
 
@@ -42,7 +39,7 @@ def as_mark(identity: str) -> str:
     if match := _MULTIPATH.match(identity):
         return f"{_WWID}{match[3] or ('naa.' if match[1] == '3' else 'eui.') + match[2]}{identity[match.end() :]}"
     if match := _MADE_UP_NVME.match(identity):  # the kernel's stand-in for a drive that has no EUI
-        serial, model = (token(tidy(bytes.fromhex(match[n]).decode(errors="surrogateescape"))) for n in (1, 2))
+        serial, model = (escaped(tidy(bytes.fromhex(match[n]).decode(errors="surrogateescape"))) for n in (1, 2))
         return f"serial:{model}:{serial}:{int(match[3], 16)}{identity[match.end() :]}"
     return _COUNTED.sub("", identity) if identity.startswith(WEAK) else _LUKS.sub(r"\1", identity)
 
@@ -101,19 +98,6 @@ class KnownVolumes:
         for identity, its_marks in marks.items():
             for mark in its_marks:
                 self._with_mark[mark].append(identity)
-
-    @classmethod
-    def of(cls, history: History, pvs: Iterable[PersistentVolume]) -> Self:
-        """Volumes with a PV rank first, and then volumes with data. The rank decides if two identities fit."""
-        marks = {
-            identity: tuple(pv.annotations.get(names.MARKS, "").split())
-            for pv in sorted(pvs, key=lambda pv: not pv.claim_uid)
-            if (identity := pv.annotations.get(names.DISK))
-        }
-        for identity, record in sorted(history.volumes.items(), key=lambda item: not item[1].has_data):
-            marks[identity] = record.marks or marks.get(identity, ())
-        marks |= {identity: () for identity in history.links.values() if identity not in marks}
-        return cls({identity: stored or (as_mark(identity),) for identity, stored in marks.items()})
 
     def identify(self, own_identity: str, marks: Marks, duplicated: Collection[str] = ()) -> str:
         """The identity under which a volume is known, or else an unused one for it.

@@ -62,7 +62,7 @@ class Hold:
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
+class ReleaseForWipe:
     """Give a free PV this claimRef and the policy Delete. Kubernetes then marks it Released, which leads to a wipe."""
 
     claim: ClaimRef
@@ -81,7 +81,7 @@ class Wipe:
     """Start the wipe that the step's record names, or let it go on."""
 
 
-Action = Fetch | Idle | SkipEntry | Keep | Publish | Offer | Hold | Release | Withdraw | Wipe
+Action = Fetch | Idle | SkipEntry | Keep | Publish | Offer | Hold | ReleaseForWipe | Withdraw | Wipe
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,7 +7,7 @@ from agent.cluster.retries import Retries, RetryKey
 from agent.model.pvs import PvChange
 from agent.model.volume import BLOCK
 from agent.volumes import manifest, messages
-from agent.volumes.actions import Fetch, Hold, Idle, Keep, Offer, Publish, Release, Step, Wipe, Withdraw
+from agent.volumes.actions import Fetch, Hold, Idle, Keep, Offer, Publish, ReleaseForWipe, Step, Wipe, Withdraw
 from agent.volumes.events import Reporter
 from agent.volumes.pv_writes import ASK_EVERY, CREATE, PvWrites, may_expand, retry_key
 from agent.volumes.situations import BeingRead, Reason, WipeNeedsPv
@@ -97,7 +97,7 @@ class Applier:
             case Hold():
                 write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
                 return self._keep_claims_away(step, write, action.reason)
-            case Release():
+            case ReleaseForWipe():
                 return self._keep_claims_away(step, self._pvs.release(step, action), Reason.UNKNOWN_DATA_CLASS_WIPES)
             case Offer():
                 write = self._pvs.patch(step, action, manifest.patch(step, action, Condition()))
@@ -177,4 +177,4 @@ def _depends_on_ledger(step: Step) -> bool:
     """Holding a volume, and withdrawing one that is unfit, are safe whatever the ledger has."""
     if isinstance(step.action, Withdraw):
         return step.action.routine or (step.facts.pv is not None and step.facts.pv.released)
-    return isinstance(step.action, Publish | Offer | Release | Wipe)
+    return isinstance(step.action, Publish | Offer | ReleaseForWipe | Wipe)

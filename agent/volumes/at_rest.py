@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from agent.ledger.history import History
-from agent.volumes import manifest, records, situations, tokens
+from agent.volumes import manifest, situations, tokens, transitions
 from agent.volumes.actions import Keep, Step
 from agent.volumes.facts import Fetched, Snapshot, VolumeFacts
 from agent.volumes.health import health
@@ -90,6 +90,6 @@ def _at_rest(step: Step) -> _Resting | None:
         and not (health(step) or entry.stranded_files or may_expand(step))
         and not (entry.prepared and entry.prepared.rebuilt_with)  # it depends on its neighbours becoming free
         and not manifest.patch(step, _KEEP, Condition())
-        and records.follow(facts.record, pv) == facts.record
+        and transitions.follow(facts.record, pv) == facts.record
     )
     return _Resting(_of_volume(facts), step.situation, pv, facts.record, facts.pv_record) if needs_nothing else None

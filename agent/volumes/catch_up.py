@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from agent.ledger.history import History
-from agent.volumes import records, tokens
+from agent.volumes import tokens, transitions
 from agent.volumes.disputes import is_bound_again
 from agent.volumes.facts import Snapshot
 from agent.volumes.pairing import lies_in, ownership
@@ -32,7 +32,7 @@ def catch_up(
         if is_ours(pv) and (ledger.recognise(pv) or (was_never_seen and ledger.adopt(pv))):
             identity = ledger.pvs[pv.uid].identity
             if ledger.take_in(pv, nonce, may_add_volume=bool(was_never_seen)) and deleted:
-                ledger.volumes[identity] = records.pv_deleted(
+                ledger.volumes[identity] = transitions.pv_deleted(
                     ledger.volumes[identity], pv, (pv.path, identity) in places
                 )
 
@@ -94,9 +94,10 @@ class _Records:
         if (original := self.volumes.get(record.original)) and original.claim == pv.claim and pv.policy == "Retain":
             self.volumes[record.original] = original.become(Used(claim=pv.claim, retained=True))
         volume = self.volumes.get(record.identity)
-        if volume.pv_uid != pv.uid or is_bound_again(volume, pv) if volume else not may_add_volume:
+        follows_this_pv = volume and volume.pv_uid == pv.uid and not is_bound_again(volume, pv)
+        if not (follows_this_pv or (volume is None and may_add_volume)):
             return False
-        self.volumes[record.identity] = records.follow(volume, pv, bool(record.held))
+        self.volumes[record.identity] = transitions.follow(volume, pv, bool(record.held))
         return True
 
     def forget_pvs_that_are_gone(self, snapshot: Snapshot) -> None:
@@ -124,12 +125,16 @@ def _distrust_wipes_after_absence(snapshot: Snapshot, known: dict[str, Record], 
 
 
 def _free_unwritten_replacements(snapshot: Snapshot, known: dict[str, Record], places: set[tuple[str, str]]) -> None:
-    """Frees an unwritten replacement whose PV now has another volume. It is checked again before it is offered."""
+    """Frees an unwritten replacement whose PV now has another volume. It is checked again before it is offered.
+
+    One that is absent still counts as used, because its claim may have written to it since its last sample.
+    """
     if not (unwritten := {identity: record for identity, record in known.items() if record.is_unwritten_replacement}):
         return
+    present = {identity for _, identity in places}
     in_place = {pv.uid: named for pv in snapshot.pvs if (pv.path, named := snapshot.identity_of(pv)) in places}
     for identity, record in unwritten.items():
-        if in_place.get(record.pv_uid, identity) != identity:
+        if identity in present and in_place.get(record.pv_uid, identity) != identity:
             free = replace(record.become(Clean()), claims=(), pv_name="", pv_uid="")
             known[identity] = replace(free, origin=Origin.UNKNOWN)
 

@@ -12,7 +12,7 @@ from agent.ledger.file import Ledger, LedgerError
 from agent.ledger.locks import Report
 from agent.model.wipe import Refused, WipeError, WipeRequest
 from agent.operations import lower_io_priority
-from agent.volumes.records import asks_for
+from agent.volumes.transitions import asks_for
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.cache import WatchCache

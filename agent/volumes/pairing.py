@@ -10,7 +10,7 @@ from dataclasses import replace
 from enum import IntEnum, auto
 
 from agent.ledger.history import History
-from agent.model.marks import KnownVolumes, agree
+from agent.model.marks import agree
 from agent.model.pvs import labelled_for, pinned_to, published_on
 from agent.model.volume import BLOCK, WEAK, Entry, Volume
 from agent.volumes.facts import Snapshot, VolumeFacts
@@ -22,7 +22,7 @@ def identified(
     entries: Sequence[Entry], history: History, pvs: Iterable[PersistentVolume], duplicated: Collection[str] = ()
 ) -> list[Entry]:
     """The entries, with each volume under the identity by which it is already known."""
-    known = KnownVolumes.of(history, pvs)
+    known = history.known_volumes(pvs)
 
     def identify(entry: Entry) -> Entry:
         if not (volume := entry.volume):

@@ -13,7 +13,7 @@ from agent.drives.record import Withheld
 from agent.model.marks import lasting, resemble
 from agent.model.pvs import labelled_for, upstream_name
 from agent.model.volume import BLOCK, Entry, Sample, SkipReason
-from agent.volumes import eligibility, health, messages, records, tokens
+from agent.volumes import eligibility, health, messages, tokens, transitions
 from agent.volumes import situations as s
 from agent.volumes.actions import (
     Action,
@@ -23,7 +23,7 @@ from agent.volumes.actions import (
     Keep,
     Offer,
     Publish,
-    Release,
+    ReleaseForWipe,
     SkipEntry,
     Step,
     Wipe,
@@ -408,20 +408,20 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
         case s.Ineligible(reason):
             return _Decision(SkipEntry(reason))
         case s.PublishedByOthers(reason, claim):
-            return _Decision(SkipEntry(reason), records.used_by_others(facts, claim))
+            return _Decision(SkipEntry(reason), transitions.used_by_others(facts, claim))
         case s.Blank(name):
             return _publish_blank(facts, name)
         case s.Offerable(name):
-            return _publish(facts, name, NOT_OFFERED, record and records.publishing(facts, name))
+            return _publish(facts, name, NOT_OFFERED, record and transitions.publishing(facts, name))
         case s.OutOfService(reason):
-            return _Decision(SkipEntry(reason), record and records.withheld(record, facts))
+            return _Decision(SkipEntry(reason), record and transitions.withheld(record, facts))
         case s.DataWithoutPv(reason, name, claim):
-            return _publish(facts, name, claim, records.held(records.publishing(facts, name), claim), reason)
+            return _publish(facts, name, claim, transitions.held(transitions.publishing(facts, name), claim), reason)
         case s.WipeNeedsPv(name, claim):
-            return _publish(facts, name, claim, records.publishing(facts, name).become(Used(claim=claim)))
+            return _publish(facts, name, claim, transitions.publishing(facts, name).become(Used(claim=claim)))
         case s.ReleasedWithDelete(claim) | s.DeletedWithDelete(claim):  # the only way to a wipe
             assert record
-            return _Decision(Wipe(), records.wipe_begun(record, claim, pv_deleted=facts.pv is None))
+            return _Decision(Wipe(), transitions.wipe_begun(record, claim, pv_deleted=facts.pv is None))
         case s.Untracked() | s.BoundAndRestored():
             return _take_the_volume_at_the_path(facts, is_original=isinstance(situation, s.BoundAndRestored))
         case s.BoundAndReplaced(sample):
@@ -444,15 +444,15 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
             return _hold(facts, reason, claim, take_over)
         case s.ReadyToOffer(origin, sample, unknown_data):
             assert record
-            return _Decision(Offer(unknown_data), replace(records.offered(record), origin=origin, sample=sample))
+            return _Decision(Offer(unknown_data), replace(transitions.offered(record), origin=origin, sample=sample))
         case s.UnknownDataToWipe(claim):
-            return _Decision(Release(claim))
+            return _Decision(ReleaseForWipe(claim))
         case s.Unfit(reason):
             return _Decision(Withdraw(reason))
         case s.Obsolete(reason):
             return _Decision(Withdraw(reason, routine=True))
         case s.BoundButOtherVolume(claim):
-            return _Decision(Keep(), records.reachable_by(facts, claim))
+            return _Decision(Keep(), transitions.reachable_by(facts, claim))
         case s.Available() | s.BeingRead() | s.Bound() | s.Retained() | s.Unlabelled() | s.Terminating():
             return _Decision(Keep())
         case s.Blocked(reason):
@@ -467,10 +467,12 @@ def _publish_blank(facts: VolumeFacts, name: str) -> _Decision:
     Others get the claimRef NOT_OFFERED first. A device would have to be read whole to check it again, and a shared
     volume needs the pause to notice a PV that another node has created at the same time.
     """
-    record = records.publishing(facts, name)
+    record = transitions.publishing(facts, name)
     if not (facts.settings.shared or (facts.volume and facts.volume.kind == BLOCK)):
-        return _publish(facts, name, None, records.found_blank(records.offered(record)))
-    record = records.found_blank(records.cleaned(record)) if facts.fetched.all_zero else records.cleaned(record)
+        return _publish(facts, name, None, transitions.found_blank(transitions.offered(record)))
+    record = (
+        transitions.found_blank(transitions.cleaned(record)) if facts.fetched.all_zero else transitions.cleaned(record)
+    )
     return _publish(facts, name, NOT_OFFERED, facts.record and record)
 
 
@@ -492,7 +494,7 @@ def _take_the_volume_at_the_path(facts: VolumeFacts, is_original: bool = False) 
     assert facts.pv and facts.pv_record and facts.volume
     pv_record = replace(facts.pv_record, identity=facts.volume.identity)
     pv_record = replace(pv_record, replaced="", original="") if is_original else pv_record
-    return _Decision(Keep(), records.follow(facts.record, facts.pv, bool(pv_record.held)), pv_record)
+    return _Decision(Keep(), transitions.follow(facts.record, facts.pv, bool(pv_record.held)), pv_record)
 
 
 def _take_a_replacement(facts: VolumeFacts, sample: Sample) -> _Decision:
@@ -513,9 +515,9 @@ def _accept_old_pv_of_empty_volume(facts: VolumeFacts) -> _Decision:
     pv, record, nonce = facts.pv, facts.record, facts.snapshot.nonce
     assert pv and record and facts.pv_record and facts.volume
     pv_record = replace(tokens.accepted(facts.pv_record, pv, nonce), identity=facts.volume.identity, held=pv.held)
-    if records.is_restored_claim(pv):
+    if transitions.is_restored_claim(pv):
         pv_record = replace(pv_record, replaced=f"this PV comes from a backup, and {facts.path} has been emptied since")
-    return _Decision(Keep(), records.follow_over_blank(record, pv), pv_record)
+    return _Decision(Keep(), transitions.follow_over_blank(record, pv), pv_record)
 
 
 def _hold(facts: VolumeFacts, reason: Reason, claim: ClaimRef, take_over: bool) -> _Decision:
@@ -524,11 +526,11 @@ def _hold(facts: VolumeFacts, reason: Reason, claim: ClaimRef, take_over: bool) 
     assert pv and pv_record
     if take_over:
         assert facts.volume
-        record = replace(records.publishing(facts, pv.name), pv_uid=pv.uid)
+        record = replace(transitions.publishing(facts, pv.name), pv_uid=pv.uid)
         if pv_record.identity != facts.volume.identity:
             pv_record = replace(pv_record, identity=facts.volume.identity, held="", replaced="", original="")
     why = (reason is Reason.PV_FROM_THE_PAST and pv.held) or messages.held(reason, facts, pv.name)
     pv_record = tokens.put_right(pv_record, pv, claim, why, facts.snapshot.nonce)
     return _Decision(
-        Hold(reason), records.held(record, claim) if record and record.pv_uid == pv.uid else None, pv_record
+        Hold(reason), transitions.held(record, claim) if record and record.pv_uid == pv.uid else None, pv_record
     )

@@ -17,7 +17,7 @@ from agent.host.mount_points import beneath_mount
 from agent.model.pvs import labelled_for
 from agent.model.volume import FILESYSTEM, Entry, capacity
 from agent.volumes import manifest, situations
-from agent.volumes.actions import Hold, Keep, Offer, Publish, Release, Step, Withdraw
+from agent.volumes.actions import Hold, Keep, Offer, Publish, ReleaseForWipe, Step, Withdraw
 from agent.volumes.counters import Counters
 from agent.volumes.events import Reporter, about
 from agent.volumes.facts import VolumeFacts
@@ -72,7 +72,7 @@ class PvWrites:
     def delete(self, step: Step, action: Withdraw) -> Write:
         return _to_existing("delete", step.facts, {}, partial(self._delete, step.facts, action))
 
-    def release(self, step: Step, action: Release) -> Write:
+    def release(self, step: Step, action: ReleaseForWipe) -> Write:
         patch = {"spec": {"claimRef": action.claim.encode(), "persistentVolumeReclaimPolicy": "Delete"}}
 
         def send() -> None:
@@ -205,15 +205,15 @@ def move_stranded_files(entry: Entry, timestamp: str) -> str:
 
     Returns the host path that they went to, or nothing if there were none.
     """
-    with beneath_mount(entry.path) as (bare, names):
-        if not names:
+    with beneath_mount(entry.path) as (bare, files):
+        if not files:
             return ""
         root = f"/proc/self/fd/{bare}"
         os.makedirs(f"{root}/{FOLDER}", 0o700, exist_ok=True)
         target = f"{FOLDER}/{entry.name[:200]}-{timestamp}"
         os.mkdir(f"{root}/{target}")
         try:
-            for name in names:
+            for name in files:
                 os.rename(f"{root}/{entry.name}/{name}", f"{root}/{target}/{name}")
         except OSError as error:
             with suppress(OSError):

@@ -17,7 +17,7 @@ from agent.config.model import Config
 from agent.host.scan import Scan, Scanner
 from agent.ledger.file import Ledger
 from agent.model.volume import SkipReason
-from agent.volumes import messages, records
+from agent.volumes import messages, transitions
 from agent.volumes.actions import Fetch, Idle, Keep, SkipEntry, Step, Wipe
 from agent.volumes.applier import Applier
 from agent.volumes.at_rest import AtRest
@@ -118,7 +118,7 @@ class Reconciler:
             identity = outcome.request.identity
             if outcome.level and (record := finished.get(identity) or self.ledger.history.volumes.get(identity)):
                 result = f"{outcome.level} at {self.api.clock.timestamp()}"
-                finished[identity] = records.wipe_finished(record, outcome.request, result)
+                finished[identity] = transitions.wipe_finished(record, outcome.request, result)
         if finished:
             self.ledger.put_volumes(finished)
             self._save_ledger()
@@ -230,7 +230,7 @@ def _next_records(snapshot: Snapshot, steps: Sequence[Step]) -> tuple[dict[str, 
         if step.record and step.recorded_identity:
             volumes[step.recorded_identity] = step.record
         if facts.volume and not facts.overlaps and (record := volumes.get(facts.volume.identity)):
-            volumes[facts.volume.identity] = records.seen(record, facts)
+            volumes[facts.volume.identity] = transitions.seen(record, facts)
         if step.pv_record and facts.pv:
             pvs[facts.pv.uid] = step.pv_record
         elif step.pv_record:

@@ -371,6 +371,16 @@ def test_a_refusal_does_not_open_the_device_for_writing(cluster, refused, tmp_pa
         assert watch.read(timeout=0) == []
 
 
+def test_no_wipe_begins_under_a_pv_that_has_lost_the_agents_label(rig, dirty, tmp_path):
+    path = rig.link("a", dirty)
+    pv = rig.upstream_pv(rig.node, path, claimRef=ClaimRef("a", "b", "c").encode())
+    place = {"folder": str(rig.folder), "path": str(path), "host_path": str(path)}
+    request = wipe_request(pv_name=pv.name, pv_uid=pv.uid, identity=identity(path), kind="Block", **place)
+    with pytest.raises(Refused, match="lost the agent's label"):
+        WipeAttempt(request, rig.api, tmp_path).perform()
+    assert dirty.read_bytes() == b"\x01" * SIZE
+
+
 def test_a_wipe_that_began_is_never_reported_as_not_started(rig, dirty, tmp_path):
     """The check after the cleaner fails in the same way as one before it."""
     path, claim = rig.link("a", dirty), ClaimRef("a", "b", "c")

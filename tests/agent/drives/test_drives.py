@@ -11,7 +11,7 @@ from common.contract.drive import DRIVES
 from common.kube.resources import VOLUMES
 from lab.disks import Disks
 from lab.wait import stays, until
-from tests.agent.rig import CANARY, MIB, has_canary, is_empty, write_canary, writes_to
+from tests.agent.rig import CANARY, MIB, has_canary, is_empty, relink, write_canary, writes_to
 
 
 @pytest.fixture(autouse=True)
@@ -263,3 +263,21 @@ def test_an_idle_agent_writes_nothing_and_hears_nothing_of_other_nodes_drives(ri
         rig.api.patch(DRIVES, name, {"metadata": {"labels": {"n": str(index)}}})
     stays(lambda: len(proxy.requests) == before)
     assert proxy.bytes_received - received < 3000  # This allows for a bookmark, against 30 KB of updates.
+
+
+def test_a_replacement_that_was_written_to_and_swapped_out_unseen_is_not_erased(rig):
+    own, replacement = rig.disks.device(), rig.disks.device()
+    path = rig.link(device=own)
+    rig.start()
+    rig.use(path)
+    relink(path, replacement)
+    rig.says(path, "Replaced", names.HEALTH)
+    until(lambda: rig.drive(replacement).status.served)
+    rig.agent.stop()
+    write_canary(replacement)
+    relink(path, own)
+    rig.start()
+    rig.wait(path, lambda pv: not pv.health)
+    rig.ask(replacement, retire=True, erase=True)
+    rig.drive(replacement, "Retiring", "may have data that nobody gave up")
+    assert has_canary(replacement)

@@ -23,7 +23,7 @@ from agent.ledger.file import Ledger
 from agent.model.volume import Entry, Skip, SkipReason, Volume
 from agent.model.wipe import Refused, WipeError
 from agent.operations import Operations
-from agent.volumes import manifest, records, tokens
+from agent.volumes import manifest, tokens, transitions
 from agent.volumes.at_rest import AtRest
 from agent.volumes.plan import plan
 from agent.volumes.reconcile import build_reconciler
@@ -352,7 +352,7 @@ class CheckedAtRest(AtRest):
         if known := super().has_followed(history, pv):
             own = history.pvs[pv.uid]
             assert tokens.observed(own, pv, "") == own
-            assert records.follow(history.volumes[own.identity], pv) == history.volumes[own.identity]
+            assert transitions.follow(history.volumes[own.identity], pv) == history.volumes[own.identity]
         return known
 
     def plan(self, facts):

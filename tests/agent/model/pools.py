@@ -235,6 +235,11 @@ class ModelWorkshop(Workshop):
         self._done(f"activated {list(drives.values())}", "pools activated")
         return Result(group)
 
+    def give_up(self, group, *arguments):
+        result = super().give_up(group, *arguments)
+        self._done(f"gave up {group.stem}", "pools given up")
+        return result
+
     def _check_unused(self, group, drives, wiped):
         for each in self._drive(drives, group).slices if drives else ():
             if each.name not in wiped and not each.looks_blank:

@@ -41,6 +41,8 @@ def _claimed(record: Record, pv: PersistentVolume, claim: ClaimRef, held: bool) 
             return record
         if isinstance(record.state, Wiping) and pv.policy == "Delete":
             return record.become(Wiping(claim=claim))
+    if record.claim != claim:  # a volume is an unwritten replacement for one claim only
+        record = replace(record, sample=None)
     record = record.become(Used(claim=claim, retained=pv.policy == "Retain"))
     return record if (held or pv.held) and pv.phase != "Bound" else record.with_claim(claim)
 
