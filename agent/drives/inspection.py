@@ -23,6 +23,8 @@ from agent.host.identify import opened
 from agent.host.samples import sample_digest
 from agent.host.sysfs import SATA, BlockDevice, Sysfs, attribute, block_number, required
 from agent.model.volume import NotAVolume
+from common.runtime.clock import Clock
+from common.runtime.tasks import OUTLASTS_A_PASS
 from common.runtime.units import format_bytes
 
 HELD, NOT_BLANK = "held", "not-blank"
@@ -112,12 +114,12 @@ class Ruling(NamedTuple):
 class Inspection:
     """One look at the node. Each check returns what is wrong, or nothing."""
 
-    def __init__(self, sysfs: Sysfs, proc: str, looks: dict[str, Look], now: float) -> None:
+    def __init__(self, sysfs: Sysfs, proc: str, looks: dict[str, Look], clock: Clock) -> None:
         """`looks` are by kernel name, and are brought up to date."""
         self._sysfs = sysfs
         self._proc = proc
         self._looks = looks
-        self._now = now
+        self._clock = clock
 
     def refusal(self, device: BlockDevice, takes_noise: bool) -> Ruling | None:
         checks: dict[str, Callable[[BlockDevice], str]] = {
@@ -166,9 +168,10 @@ class Inspection:
         return f"{holders[0]} is built on it" if holders else ""
 
     def _not_blank(self, device: BlockDevice, takes_noise: bool) -> str:
-        """A device passes only on a fresh look. An earlier one is enough to refuse it."""
+        """Even a look that passed is kept for a while, or the slow drives of a stripe would never answer together."""
         look = self._looks.get(device.name)
-        if not look or look.passes(takes_noise) or self._now - look.at >= look_again_after(device):
+        good_for = OUTLASTS_A_PASS if look and look.passes(takes_noise) else look_again_after(device)
+        if not look or self._clock.monotonic() - look.at >= good_for:
             look = self._looks[device.name] = self._look(device, look)
         if look.passes(takes_noise):
             return ""
@@ -186,8 +189,9 @@ class Inspection:
                 raise ValueError(f"{self._sysfs.node(device)} is another device")
             digest, blank = sample_digest(descriptor, device.size), device_is_blank(descriptor, device.size)
             if earlier and (earlier.activity, earlier.digest, earlier.blank) == (state, digest, blank):
-                return earlier._replace(at=self._now)  # this spares a run of blkid
-            return Look(state, self._now, digest, blank, not blank and has_any_signature(descriptor, device.size))
+                return earlier._replace(at=self._clock.monotonic())  # this spares a run of blkid
+            has_signature = not blank and has_any_signature(descriptor, device.size)
+            return Look(state, self._clock.monotonic(), digest, blank, has_signature)
 
     def _busy(self, device: BlockDevice) -> str:
         """This also finds a mount in a namespace that we cannot see."""

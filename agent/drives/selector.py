@@ -2,10 +2,10 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 from agent.config.model import ClassSettings, Config, sources
 from agent.drives.inspection import HELD, NOT_BLANK, Inspection, Look, Ruling, activity, mismatch
@@ -22,7 +22,8 @@ from common.runtime.clock import Clock
 from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 SELECTED, WAITING, ALREADY_A_VOLUME = "selected", "waiting", "already-a-volume"
-_MAPPED = ("dm:LVM-", "dm:CRYPT-")  # how the identities of slices begin. Their drives have a signature
+NO_MATCH, MAX_COUNT = "no-match", "max-count"
+_MAPPED = ("dm:LVM-", "dm:CRYPT-")  # how the identities of slices begin
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,6 +48,7 @@ class Found:
 
     blank: list[BlockDevice] = field(default_factory=list)  # they have passed every check
     in_use: list[BlockDevice] = field(default_factory=list)  # they are no volume, and may be in a group
+    passed_over: set[str] = field(default_factory=set)  # the nodes of those that it leaves out, or that are in use
     settling: bool = False
 
 
@@ -79,7 +81,8 @@ class Taken:
     def why_it_may_have_kept_data(self, device: BlockDevice) -> str:
         """For a device with no signature. A volume would be held for the same reasons under any unknownData."""
         for record in self.missing:
-            if capacity(record.size) == capacity(device.size) or resemble(record.marks, device.marks):
+            same_drive = any(resemble(marks, device.marks) for marks in (record.marks, *record.lies_on))
+            if same_drive or capacity(record.size) == capacity(device.size):
                 return f"it may be the missing disk of {record.claim or record.path}; give that volume up first"
         return self.lost_ledger and f"the ledger was unreadable; delete {self.lost_ledger} from the state folder"
 
@@ -99,7 +102,8 @@ class Taken:
         out_of_service = [drive.marks for drive in history.drives.values() if drive.out_of_service]
         known = history.known_volumes(pvs)
         present = {known.identify(entry.volume.identity, entry.volume.marks) for entry in entries if entry.volume}
-        present |= {identity for identity in history.volumes if identity.startswith(_MAPPED)}
+        # A slice's record names no drive. Its group is found by its label, so a drive with no signature is not in it.
+        present |= {key for key, record in history.volumes.items() if key.startswith(_MAPPED) and not record.lies_on}
         missing = [
             record for identity, record in history.volumes.items() if record.has_data and identity not in present
         ]
@@ -133,6 +137,14 @@ def _lost_links(
     }
 
 
+class _Candidate(NamedTuple):
+    """A device, as the classes that do or do not take noise see it."""
+
+    name: str
+    marks: Marks
+    takes_noise: bool
+
+
 class Selector:
     """One that is not `patient` takes no notice of settleTime."""
 
@@ -148,10 +160,10 @@ class Selector:
         self._patient = patient
         self._sysfs = sysfs
         self._proc = proc
-        self._inspections: Tasks[Hashable, Ruling | None] = Tasks(clock, wake, good_for=OUTLASTS_A_PASS)
+        self._inspections: Tasks[_Candidate, Ruling | None] = Tasks(clock, wake, good_for=OUTLASTS_A_PASS)
         self._readings: Tasks[str, BlockDevice] = Tasks(clock, wake)
-        self._looks: dict[str, Look] = {}  # by kernel name, as is the next
-        self._quiet_since: dict[str, Look] = {}  # the first look that found the device as it is now
+        self._looks: dict[str, Look] = {}  # by kernel name
+        self._quiet_since: dict[_Candidate, Look] = {}  # the first look that found the device as it is now
 
     def read_devices(self) -> HostDevices:
         return HostDevices(self._sysfs(), self._readings)
@@ -170,10 +182,10 @@ class Selector:
         ]
         selection = Selection(links=_existing_links(host, classes, taken), slow=host.slow, host=host)
         states = {device.name: activity(device) for device in host.devices}
-        for looks in (self._looks, self._quiet_since):
-            for name in [name for name, look in looks.copy().items() if states.get(name) != look.activity]:
-                del looks[name]
-        inspection = Inspection(host.sysfs, self._proc, self._looks, self._clock.monotonic())
+        for name in [name for name, look in self._looks.copy().items() if states.get(name) != look.activity]:
+            del self._looks[name]
+        self._quiet_since = {key: at for key, at in self._quiet_since.items() if states.get(key.name) == at.activity}
+        inspection = Inspection(host.sysfs, self._proc, self._looks, self._clock)
         for name, number, settings in sources(classes):
             if settings.device_selector:
                 pool = selection.pools.setdefault((name, number), Found()) if settings.prepare else None
@@ -181,6 +193,9 @@ class Selector:
                     host.sysfs.node(device): self._judge(name, settings, pool, device, selection, taken, inspection)
                     for device in host.devices
                 } | {node: Ruling("error", problem) for node, problem in host.unreadable.items()}
+                if pool:
+                    left_out = (NO_MATCH, MAX_COUNT, ALREADY_A_VOLUME)
+                    pool.passed_over = {node for node, ruling in rulings.items() if ruling.code in left_out}
                 selection.verdicts += [
                     Verdict(storage_class=name, device=node, **ruling._asdict()) for node, ruling in rulings.items()
                 ]
@@ -202,22 +217,23 @@ class Selector:
         if path := next((path for path, link in own.items() if host.device_at(link.target) is device), None):
             return Ruling(SELECTED, f"its link is {path}")
         if problem := mismatch(rule, device, host.paths(device)):
-            return Ruling("no-match", problem)
+            return Ruling(NO_MATCH, problem)
         if any(agree(marks, marks_of_drive(device.marks)) for marks in taken.out_of_service):
             return Ruling("cordoned", "its drive is out of service; see kubectl localpv drives")
         if _spoken_for(device, host, selection, taken):
             return Ruling(ALREADY_A_VOLUME, "it is a volume, overlaps one, or has been used as one")
         count = len(own) + len(pool.blank if pool else ()) + _attached_members(settings, host, taken)
         full = rule.max_count is not None and count >= rule.max_count
-        at_most = Ruling("max-count", f"the class has its maxCount of {rule.max_count}")
+        at_most = Ruling(MAX_COUNT, f"the class has its maxCount of {rule.max_count}")
         if full and not pool:  # a group is found on its drives even then
             return at_most
         name = f"{stem_for(storage_class, 0)}-0" if pool else _free_name(device, settings, selection)
         if not settings.includes(name):
-            return Ruling("no-match", f'its link, "{name}", would not match the namePattern')
+            return Ruling(NO_MATCH, f'its link, "{name}", would not match the namePattern')
         why_noise_stays = taken.why_it_may_have_kept_data(device)
-        takes_noise = settings.wipes_unknown_data and not why_noise_stays
-        if refusal := self._refusal(device, takes_noise, pool, selection, inspection):  # last, since it reads the drive
+        key = _Candidate(device.name, device.marks, takes_noise=settings.wipes_unknown_data and not why_noise_stays)
+        self._look_again_once_settled(key, rule.settle_time)
+        if refusal := self._refusal(device, key, pool, selection, inspection):  # last, since it reads the drive
             if refusal.code == NOT_BLANK and settings.wipes_unknown_data and why_noise_stays:
                 return Ruling(NOT_BLANK, f"it has data, which unknownData: Wipe spares, since {why_noise_stays}")
             return refusal
@@ -226,7 +242,7 @@ class Selector:
         if storage_class in taken.paused:
             selection.kept.append(device)
             return Ruling(WAITING, "its class has a mistake in the new config; see the Node's ConfigRejected Event")
-        if settling := self._settling(device, pool, rule.settle_time, selection):
+        if settling := self._settling(key, pool, rule.settle_time, selection):
             return settling
         if pool:
             pool.blank.append(device)
@@ -236,9 +252,15 @@ class Selector:
         selection.links[f"{settings.host_dir}/{name}"] = link
         return Ruling(SELECTED, f"its link is {settings.host_dir}/{name}")
 
-    def _settling(self, device: BlockDevice, pool: Found | None, time: float, selection: Selection) -> Ruling | None:
+    def _look_again_once_settled(self, key: _Candidate, time: float) -> None:
+        """A write that the kernel does not count shows only in a look that is made at the end of the settle time."""
+        since, look = self._quiet_since.get(key), self._looks.get(key.name)
+        if since and look and look.at < since.at + time <= self._clock.monotonic():
+            del self._looks[key.name]
+
+    def _settling(self, key: _Candidate, pool: Found | None, time: float, selection: Selection) -> Ruling | None:
         now = self._clock.monotonic()
-        if (wait := self._quiet_since[device.name].at + time - now) <= 0 or not self._patient:
+        if (wait := self._quiet_since[key].at + time - now) <= 0 or not self._patient:
             return None
         selection.settles_in = min(wait, selection.settles_in or wait)
         if pool:
@@ -246,18 +268,17 @@ class Selector:
         return Ruling("settling", f"it is taken once it has been left alone for {time:g} s")
 
     def _refusal(
-        self, device: BlockDevice, takes_noise: bool, pool: Found | None, selection: Selection, inspection: Inspection
+        self, device: BlockDevice, key: _Candidate, pool: Found | None, selection: Selection, inspection: Inspection
     ) -> Ruling | None:
         assert selection.host
-        key = device.name, device.marks, takes_noise
-        found = self._inspections.run({key: partial(inspection.refusal, device, takes_noise)})[key]
+        found = self._inspections.run({key: partial(inspection.refusal, device, key.takes_noise)})[key]
         if found is None and (look := self._looks.get(device.name)):
-            if self._quiet_since.setdefault(device.name, look).digest != look.digest:
-                self._quiet_since[device.name] = look
+            if self._quiet_since.setdefault(key, look).digest != look.digest:
+                self._quiet_since[key] = look
             return None
-        found = found or Late(hung=False)  # it has been written to since that late answer
+        found = found or Late(hung=False)  # that answer came late, and its look no longer holds
         if not isinstance(found, Late):
-            self._quiet_since.pop(device.name, None)
+            self._quiet_since.pop(key, None)
         selection.slow |= found == Late(hung=False)
         if not isinstance(found, Ruling):
             return Ruling("error", cause(found))

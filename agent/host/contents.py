@@ -146,7 +146,12 @@ def has_signature(path: str, marks: Marks) -> bool:
 
 def has_any_signature(descriptor: int, size: int) -> bool:
     """A device that is not blank and has none reads as noise, as a new drive may."""
-    return _blkid_finds_any(descriptor) or _has_deep_signature(descriptor, size)
+    lost_its_lvm_label = has_lvm_metadata(read_at(descriptor, 0, min(2 * PAGE, size)))
+    return lost_its_lvm_label or _blkid_finds_any(descriptor) or _has_deep_signature(descriptor, size)
+
+
+def has_lvm_metadata(head: bytes) -> bool:
+    return head.startswith(b" LVM2 x[5A%r0N*>", PAGE + 4)
 
 
 def _blkid_finds_any(descriptor: int) -> bool:

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.host import tools
-from agent.host.contents import DIRECT, PAGE, device_is_blank, ends, has_any_signature, is_zero_at, read_at
+from agent.host.contents import (
+    DIRECT,
+    PAGE,
+    device_is_blank,
+    ends,
+    has_any_signature,
+    has_lvm_metadata,
+    is_zero_at,
+    read_at,
+)
 from agent.host.identify import opened
 from agent.model.volume import MIB
 from agent.pools.record import GROUP_PREFIX, Group, Layout, Member, Stage
@@ -30,7 +39,6 @@ _SETTINGS = (
     "activation { udev_sync=0 udev_rules=0 monitoring=0 } backup { backup=0 archive=0 }",
     "global { notify_dbus=0 use_lvmpolld=0 }",
 )
-_METADATA_MAGIC = b" LVM2 x[5A%r0N*>"
 
 
 def lvm(command: str, drives: Collection[str], *arguments: str) -> str:
@@ -52,7 +60,7 @@ def contents(descriptor: int, size: int) -> Contents:
     head = read_at(descriptor, 0, min(size, MIB))
     if head[512:520] == b"LABELONE":
         return Contents(label=head[544:576].decode("ascii", "replace"), has_our_names=GROUP_PREFIX.encode() in head)
-    if head.startswith(_METADATA_MAGIC, PAGE + 4):
+    if has_lvm_metadata(head):
         rest = head[:PAGE] + head[PAGE + 512 :]
         return Contents(torn=rest == bytes(len(rest)) and is_zero_at(descriptor, *ends(size)[1]))
     return Contents(blank=device_is_blank(descriptor, size))
@@ -61,7 +69,8 @@ def contents(descriptor: int, size: int) -> Contents:
 def contents_of(node: str, size: int, look_for_noise: bool = False) -> Contents:
     with opened(node, os.O_RDONLY | os.O_NONBLOCK | DIRECT) as descriptor:
         if (found := contents(descriptor, size)) == Contents() and look_for_noise:
-            return Contents(noise=not has_any_signature(descriptor, size))
+            # A member whose start was overwritten still has the zeroes that the agent left at its end.
+            return Contents(noise=not (is_zero_at(descriptor, *ends(size)[1]) or has_any_signature(descriptor, size)))
         return found
 
 

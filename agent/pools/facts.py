@@ -90,6 +90,7 @@ class Pool:
     settings: ClassSettings
     blank: Sequence[Device] = ()  # they have passed every check of the selector
     settling: bool = False  # more may be about to
+    passed_over: Collection[str] = ()  # the nodes of the drives that the rule leaves out, or that are in other use
     missing_support: str = ""  # what the node or the image lacks
 
 

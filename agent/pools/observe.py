@@ -124,6 +124,7 @@ class Observer:
                     settings=settings,
                     blank=[_device(host, drive) for drive in selection.pools[name, number].blank],
                     settling=selection.pools[name, number].settling or selection.slow,
+                    passed_over=selection.pools[name, number].passed_over,
                     missing_support=self.missing_support(settings.prepare.encrypt),
                 )
                 for name, number, settings in sources(config.classes)

@@ -257,8 +257,7 @@ def proposals(node: NodeFacts) -> Iterator[Proposal]:
         assert prepare
         for drives in filter(None, [pool.blank] if prepare.stripe else [[drive] for drive in pool.blank]):
             found = cut(layout_of(prepare), [drive.size for drive in drives])
-            rest = survivors(node).get(pool.settings.host_dir, ()) if prepare.stripe else ()
-            awaited = [each for each in rest if each.number not in {drive.number for drive in drives}]
+            awaited = _awaited(node, pool) if prepare.stripe else []
             obstacles = {
                 Obstacle.NO_SUPPORT: bool(pool.missing_support),
                 # A group that is still to be found on its drives has the first right to its links' names.
@@ -270,6 +269,15 @@ def proposals(node: NodeFacts) -> Iterator[Proposal]:
             }
             obstacle = next((obstacle for obstacle, applies in obstacles.items() if applies), None)
             yield Proposal(pool=pool, drives=drives, cut=found, obstacle=obstacle, awaited=awaited)
+
+
+def _awaited(node: NodeFacts, pool: Pool) -> list[Device]:
+    """The survivors that can still join the pool's blank drives."""
+    folder = pool.settings.host_dir
+    groups = (facts for facts in node.groups.values() if facts.group.host_dir == folder)
+    in_their_stripe = {member for facts in groups for member in facts.drives.values()}
+    not_awaited = {*(drive.node for drive in pool.blank), *pool.passed_over} - in_their_stripe
+    return [drive for drive in survivors(node).get(folder, ()) if drive.node not in not_awaited]
 
 
 def survivors(node: NodeFacts) -> dict[str, list[Device]]:

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from agent.config.model import ClassSettings
+from agent.config.model import ClassSettings, Config
 from agent.discovery import make_links
 from agent.drives.selector import Selector, Taken
 from agent.host.devices import DriveReader
 from agent.host.sysfs import Sysfs, attribute
 from agent.host.wakeups import Wakeups
+from agent.ledger.history import History
 from agent.model.marks import KnownVolumes, as_mark
 from agent.volumes.record import Record, Used
 from common.contract import names
@@ -214,10 +215,24 @@ def test_a_drive_that_is_not_zero_is_taken_only_under_wipe_and_with_no_signature
         assert node.select(unknown_data=setting) == {"vda": "not-blank", "vdb": "not-blank"}
         assert "unknownData: Wipe" in node.details["vda"]
         assert "signature" in node.details["vdb"] and f"blkdiscard -z {node.dev}/vdb" in node.details["vdb"]
-    for node.taken in ({"lost_ledger": "ledger.unreadable-1"}, {"missing": [Record(state=Used(), size=4 * MIB)]}):
+    same_size, on_it = Record(state=Used(), size=4 * MIB), Record(state=Used(), lies_on=(("serial::vda",),))
+    for node.taken in ({"lost_ledger": "ledger.unreadable-1"}, {"missing": [same_size]}, {"missing": [on_it]}):
         assert node.select(unknown_data="Wipe") == {"vda": "not-blank", "vdb": "not-blank"}
     node.taken = {"missing": [Record(state=Used(), size=8 * MIB)]}
     assert node.select(unknown_data="Wipe") == {"vda": "selected", "vdb": "not-blank"}
+
+
+def test_of_the_missing_volumes_only_slices_cannot_be_on_a_drive_with_no_signature():
+    crypt, slice_ = Record(state=Used(), lies_on=(("serial::vda",),)), Record(state=Used())
+    history = History(volumes={"dm:CRYPT-PLAIN-data": crypt, "dm:LVM-slice": slice_})
+    assert Taken.of(history, (), (), Config(), "").missing == [crypt]
+
+
+def test_a_drive_of_noise_settles_although_another_class_refuses_it(node):
+    node.add("vda", VIRTIO).write_bytes(b"\xff" * 4 * MIB)
+    for node.clock.time, verdict in ((0, "settling"), (60, "selected")):
+        assert node.select(settleTime="60s") == {"vda": "not-blank"}
+        assert node.select(settleTime="60s", unknown_data="Wipe") == {"vda": verdict}
 
 
 def test_a_refused_drive_that_is_blanked_with_no_write_counted_is_looked_at_again(node):
@@ -231,8 +246,10 @@ def test_a_refused_drive_that_is_blanked_with_no_write_counted_is_looked_at_agai
 def test_a_write_that_is_not_counted_begins_the_settle_time_again(node):
     device = node.add("nvme0n1", NVME, EC2)
     assert node.select(settleTime="60s") == {"nvme0n1": "settling"}
+    node.clock.time = 59
+    assert node.select(settleTime="60s") == {"nvme0n1": "settling"}
     write_behind(device, 2 * MIB, b"\1" * (MIB // 2))
-    for node.clock.time, verdict in ((50, "settling"), (109, "settling"), (110, "selected")):
+    for node.clock.time, verdict in ((60, "settling"), (119, "settling"), (120, "selected")):
         assert node.select(settleTime="60s") == {"nvme0n1": verdict}
 
 

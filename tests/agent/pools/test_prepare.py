@@ -238,6 +238,24 @@ def test_a_new_drive_waits_for_what_is_left_of_a_broken_stripe(facts, awaited):
     assert proposal.obstacle is (Obstacle.SURVIVORS if awaited else None)
 
 
+@pytest.mark.parametrize(("survivor", "awaited"), [(0, True), (7, False)], ids=["in its stripe", "taken by others"])
+def test_a_survivor_that_the_rule_passes_over_is_awaited_only_while_it_is_in_its_stripe(survivor, awaited):
+    members = (LABELLED, ABSENT) if awaited else (ABSENT, ABSENT)
+    node = node_with(members=members, survivors={"/mnt/fast": [device(survivor)]}, blank=[device(5)])
+    pool = replace(node.pools[0], passed_over={device(survivor).node})
+    assert [bool(each.awaited) for each in plan.proposals(replace(node, pools=[pool]))] == [awaited]
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "noise"),
+    [(b"\xff", b"\xff", True), (b"\xff", b"", False), (bytes(4100) + b" LVM2 x[5A%r0N*>" + b"\1" * 600, b"\1", False)],
+    ids=["noise", "an overwritten start", "a zeroed label"],
+)
+def test_a_damaged_member_is_not_taken_for_noise(disks, start, end, noise):
+    (drive := disks.device(8 * MIB)).write_bytes(start.ljust(8 * MIB - len(end), b"\0") + end)
+    assert lvm.contents_of(str(drive), 8 * MIB, look_for_noise=True) == lvm.Contents(noise=noise)
+
+
 @pytest.mark.parametrize(("slices", "obstacle"), [(3, None), (4, Obstacle.TOO_SMALL_TO_FORMAT)])
 def test_no_slices_are_built_that_mkfs_would_refuse(slices, obstacle):
     node = node_with(prepare={"slices": slices}, blank=[device(5)])
