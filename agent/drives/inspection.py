@@ -19,6 +19,7 @@ from agent.config.model import DeviceSelector
 from agent.config.values import matches
 from agent.host import mounts
 from agent.host.contents import DIRECT, device_is_blank, has_any_signature
+from agent.host.devices import HostDevices
 from agent.host.identify import opened
 from agent.host.samples import sample_digest
 from agent.host.sysfs import SATA, BlockDevice, Sysfs, attribute, block_number, required
@@ -28,6 +29,7 @@ from common.runtime.tasks import OUTLASTS_A_PASS
 from common.runtime.units import format_bytes
 
 HELD, NOT_BLANK = "held", "not-blank"
+LOOK_PAGES = 16  # these are sampled beside a device's ends
 _GPT_TYPES = {
     "c12a7328-f81f-11d2-ba4b-00a0c93ec93b": "an EFI system partition",
     "21686148-6449-6e6f-744e-656564454649": "a BIOS boot partition",
@@ -50,8 +52,8 @@ _REQUIRED_OR_BOOTABLE = 0b101
 _WORDS = ("boot", "bios", "efi", "reserved")
 
 
-def mismatch(rule: DeviceSelector, device: BlockDevice, paths: Collection[str]) -> str:
-    """The first part of the rule that the device does not meet. `paths` are its node and udev's links to it."""
+def mismatch(rule: DeviceSelector, device: BlockDevice, host: HostDevices) -> str:
+    """The first part of the rule that the device does not meet."""
     drive = device.drive
     vendor = f"{SATA} {device.full_model}" if drive.vendor == SATA else drive.vendor  # its maker is named in its model
 
@@ -59,12 +61,15 @@ def mismatch(rule: DeviceSelector, device: BlockDevice, paths: Collection[str]) 
         return not words or any(word.lower() in text.lower() for word in words)
 
     def at(globs: Collection[str]) -> bool:
-        return any(matches(pattern, path) for pattern in globs for path in paths)
+        return any(matches(pattern, path) for pattern in globs for path in host.paths(device))
 
+    if device.type not in rule.types:
+        return f"its type is {device.type}"
+    if (too_small := device.size < max(rule.min_size, 1)) or (
+        rule.max_size is not None and device.size > rule.max_size
+    ):
+        return f"it is too {'small' if too_small else 'large'} ({format_bytes(device.size)})"
     parts = (
-        (device.type in rule.types, f"its type is {device.type}"),
-        (max(rule.min_size, 1) <= device.size, f"it is too small ({format_bytes(device.size)})"),
-        (rule.max_size is None or device.size <= rule.max_size, f"it is too large ({format_bytes(device.size)})"),
         (rule.rotational in (None, drive.rotational), f"it is {'' if drive.rotational else 'not '}rotational"),
         (has(rule.vendors, vendor), f'its vendor is "{vendor}"'),
         (has(rule.models, device.full_model), f'its model is "{device.full_model}"'),
@@ -187,7 +192,7 @@ class Inspection:
         with opened(self._sysfs.node(device), os.O_RDONLY | os.O_NONBLOCK | DIRECT) as descriptor:
             if os.fstat(descriptor).st_rdev != device.number:
                 raise ValueError(f"{self._sysfs.node(device)} is another device")
-            digest, blank = sample_digest(descriptor, device.size), device_is_blank(descriptor, device.size)
+            digest, blank = sample_digest(descriptor, device.size, LOOK_PAGES), device_is_blank(descriptor, device.size)
             if earlier and (earlier.activity, earlier.digest, earlier.blank) == (state, digest, blank):
                 return earlier._replace(at=self._clock.monotonic())  # this spares a run of blkid
             has_signature = not blank and has_any_signature(descriptor, device.size)

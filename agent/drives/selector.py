@@ -216,7 +216,7 @@ class Selector:
         own = {path: link for path, link in selection.links.items() if link.target and _belongs(path, settings)}
         if path := next((path for path, link in own.items() if host.device_at(link.target) is device), None):
             return Ruling(SELECTED, f"its link is {path}")
-        if problem := mismatch(rule, device, host.paths(device)):
+        if problem := mismatch(rule, device, host):
             return Ruling(NO_MATCH, problem)
         if any(agree(marks, marks_of_drive(device.marks)) for marks in taken.out_of_service):
             return Ruling("cordoned", "its drive is out of service; see kubectl localpv drives")
@@ -330,7 +330,7 @@ def _existing_links(host: HostDevices, classes: Mapping[str, ClassSettings], tak
         if not same:
             unsure = current and os.path.realpath(current) in host.unreadable
             links[host_path] = _link(host, identity, path, current if unsure else "")
-        elif current or (rule and any(not mismatch(rule, device, host.paths(device)) for device in same)):
+        elif current or (rule and any(not mismatch(rule, device, host) for device in same)):
             # Multipath keeps its paths busy, so the link goes to the device on top of them.
             linked = host.device_at(current) if current else None
             device = max(same, key=lambda device: (len(device.below), device is linked))
@@ -365,6 +365,4 @@ def _spoken_for(device: BlockDevice, host: HostDevices, selection: Selection, ta
 
 
 def _is_a_slice(number: int, host: HostDevices) -> bool:
-    return any(
-        host.sysfs.mapper_name(each).startswith(MAPPING_PREFIX) for each in host.devices if each.number == number
-    )
+    return any(each.mapper_name.startswith(MAPPING_PREFIX) for each in host.devices if each.number == number)

@@ -23,6 +23,7 @@ REREAD_AFTER = 300.0
 class HostDevices:
     def __init__(self, sysfs: Sysfs, tasks: Tasks[str, BlockDevice]) -> None:
         self.sysfs = sysfs
+        self._real_paths: dict[str, str] = {}
         self._aliases = {kind: sysfs.aliases(kind) for kind in _ALIAS_FOLDERS}
         # A virtio drive's serial is a request to the drive, so even this can hang.
         readings = {name: partial(sysfs.by_name, name) for name in sysfs.names()}
@@ -42,7 +43,7 @@ class HostDevices:
     def paths(self, device: BlockDevice) -> list[str]:
         """Its node, and every link to that."""
         links = [f"disk/{kind}/{name}" for kind, found in self._aliases.items() for name in found.get(device.name, ())]
-        if mapped := self.sysfs.mapper_name(device):
+        if mapped := device.mapper_name:
             links.append(f"mapper/{mapped}")
         return [self.sysfs.node(device), *(f"{self.sysfs.dev}/{link}" for link in links)]
 
@@ -59,7 +60,8 @@ class HostDevices:
         return [f"{self.sysfs.dev}/disk/{link}" for link in links] or [self.sysfs.node(device)]
 
     def device_at(self, target: str) -> BlockDevice | None:
-        real = os.path.realpath(target)
+        if (real := self._real_paths.get(target)) is None:
+            real = self._real_paths[target] = os.path.realpath(target)
         return next((device for device in self.devices if self.sysfs.node(device) == real), None)
 
     def _own_ids(self, device: BlockDevice) -> list[str]:
@@ -170,12 +172,12 @@ def _placements(sysfs: Sysfs, device: BlockDevice) -> list[Placement]:
         return [replace(each, alone=False) for each in below]
     if device.type == "mpath" or not (lower := sysfs.slaves(device.folder)):
         return [Placement(device.number, WHOLE, alone=True)]
-    alone = _has_its_members_to_itself(sysfs, device)
+    alone = _has_its_members_to_itself(device)
     return [replace(each, alone=each.alone and alone) for member in lower for each in _placements(sysfs, member)]
 
 
-def _has_its_members_to_itself(sysfs: Sysfs, device: BlockDevice) -> bool:
+def _has_its_members_to_itself(device: BlockDevice) -> bool:
     """A firmware RAID or an operator's volume group may have other volumes on the same drives."""
     if device.type == "md":
         return not attribute(device.folder, "md/metadata_version").startswith("external")
-    return attribute(device.folder, "dm/uuid").startswith("CRYPT-") or sysfs.mapper_name(device).startswith(_PREPARED)
+    return attribute(device.folder, "dm/uuid").startswith("CRYPT-") or device.mapper_name.startswith(_PREPARED)

@@ -87,10 +87,10 @@ def _first_page(descriptor: int, volume: Volume) -> bytes:
     return hashlib.sha256(read_at(descriptor, 0, min(PAGE, volume.size))).digest()
 
 
-def sample_digest(descriptor: int, size: int) -> str:
+def sample_digest(descriptor: int, size: int, pages: int = PAGES) -> str:
     """Of a device's ends and some pages between them. It is empty if they are all zero."""
     digest, all_zero = hashlib.sha256(), True
-    for offset, length in sample_places(size, seed=0, count=PAGES):
+    for offset, length in sample_places(size, seed=0, count=pages):
         for at in range(offset, offset + length, PIECE):
             if (piece := read_at(descriptor, at, min(PIECE, offset + length - at))) != bytes(len(piece)):
                 digest.update(b"%d:%s" % (at, piece))

@@ -37,7 +37,7 @@ def is_open(holder: BlockDevice) -> bool:
 
 def describe(sysfs: Sysfs, stack: list[BlockDevice]) -> str:
     """The holders, and the commands that take them down."""
-    names = [sysfs.mapper_name(holder) or holder.name for holder in stack]
+    names = [holder.mapper_name or holder.name for holder in stack]
     if any(holder.type == "mpath" for holder in stack):
         return f"the multipath device {names[-1]}; point the link at that device, and not at one of its paths"
     commands = [

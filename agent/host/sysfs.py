@@ -59,6 +59,7 @@ def block_number(path: str, dev: str = "/dev") -> int:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BlockDevice:
     name: str
+    mapper_name: str  # its name under /dev/mapper, if it is the device mapper's
     number: int
     folder: str  # in sysfs
     type: str  # disk, part, loop, mpath, or what else it is: dm, md, zram, ...
@@ -96,9 +97,6 @@ class Sysfs:
 
     def node(self, device: BlockDevice) -> str:
         return f"{self.dev}/{device.name.replace('!', '/')}"
-
-    def mapper_name(self, device: BlockDevice) -> str:
-        return attribute(device.folder, "dm/name")
 
     def partitions(self, device: BlockDevice) -> list[BlockDevice]:
         return [self.by_name(path.split("/")[-2]) for path in glob.glob(f"{glob.escape(device.folder)}/*/partition")]
@@ -154,6 +152,7 @@ class Sysfs:
             full_model, removable = _model_and_removable(folder, drive)
         return BlockDevice(
             name=name,
+            mapper_name=attribute(folder, "dm/name") if name.startswith("dm-") else "",
             number=device_number(attribute(folder, "dev") or "0:0"),  # a hidden path of a multipath device has none
             folder=folder,
             type=kind,

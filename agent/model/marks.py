@@ -50,6 +50,8 @@ def agree(recorded: Marks, found: Marks, same_slot: bool = False) -> bool:
     A drive can move, so the slot is compared only if neither side has another mark. With `same_slot` the slot must also
     match if the two sides share a mark but have no WWIDs to compare, because two drives can have one serial.
     """
+    if set(recorded).isdisjoint(found):  # most pairs end here, and a node with many drives compares thousands
+        return False
     one, other = by_kind(recorded), by_kind(found)
     kinds = one.keys() & other.keys()
     if one.keys() | other.keys() != {WEAK} and not (same_slot and _WWID not in kinds and len(kinds) > 1):

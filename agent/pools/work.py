@@ -182,7 +182,7 @@ def _refuse_if_held_by_others(drives: Drives) -> None:
     sysfs = Sysfs()
     for node in drives.values():
         stack = stacks.holders(sysfs, drive) if (drive := sysfs.by_number(block_number(node))) else []
-        if stack and not any(sysfs.mapper_name(holder).startswith(MAPPING_PREFIX) for holder in stack):
+        if stack and not any(holder.mapper_name.startswith(MAPPING_PREFIX) for holder in stack):
             raise Refused(f"its drive {node} is in use by {stacks.describe(sysfs, stack)}")
 
 

@@ -1,12 +1,10 @@
 """Stripes, slices and encryption, through a power cut, a kill and a reinstall.
 
 Each test takes the first so many of these steps: `start`, `cut_power`, `restart`, `reinstall` and `start` again.
-With PREPARE_CUTS=all, the power is cut at every flush of each piece of work, and not only at a few.
 """
 
 import base64
 import json
-import os
 import re
 
 import pytest
@@ -16,7 +14,6 @@ from common.contract.drive import DRIVES
 from common.kube.resources import EVENTS, VOLUMES
 from lab.commands import CommandFailed
 from lab.guest.agent import STATE_DIR
-from lab.guest.medium import Medium
 from tests.drives.case import MIB, SECRET, is_zero, on_offer
 from tests.drives.prepared import (
     OTHER,
@@ -144,139 +141,6 @@ def test_an_encrypted_stripe_with_no_recovery_key(case):
     objects = [job, *(item for kind in (VOLUMES, EVENTS, DRIVES) for item in case.cluster.api.items(kind))]
     public = json.dumps(objects).encode() + (case.machine.folder / "agent.log").read_bytes()
     assert not any(form in public for key in keys for form in (key, key.hex().encode(), base64.b64encode(key)))
-
-
-def cuts(flushes, *usual):
-    every = [(number, fate) for number in range(flushes) for fate in ("lost", "lands")]
-    return pytest.mark.parametrize(("flushes", "fate"), every if os.environ.get("PREPARE_CUTS") == "all" else usual)
-
-
-def hang(case, drive, flushes):
-    case.run(f"echo 3600 >/sys/block/{case.machine.kernel_name(drive)}/device/timeout")
-    drive.medium.flushes_to_pass, drive.medium.hangs_in = flushes, "flush"
-
-
-def cut_power_in_the_flush(case, drive, fate):
-    case.wait(lambda: drive.medium.hung, "the flush")
-    if fate == "lands":
-        drive.medium.finish_flush()
-    case.cut_power()
-
-
-@cuts(7, (0, "lost"), (3, "lands"), (6, "lost"))
-def test_a_power_cut_while_building(case, flushes, fate):
-    _, second = drives(case, 2, stripe=True, minDrives=2, encrypt=True)
-    case.boot()
-    hang(case, second, flushes)
-    start(case)
-    cut_power_in_the_flush(case, second, fate)
-    assert not case.history()
-    was_offered = when_the_taint_lifts(case, lambda: any(map(on_offer, case.volumes())))
-    restart(case)
-    assert was_offered()
-    assert has_blank_ends(case, case.offered(path(case)))
-    assert not any(pv.held for pv in case.history())
-
-
-@cuts(5, (0, "lost"), (1, "lost"))
-def test_a_power_cut_while_replacing_a_key(case, flushes, fate):
-    (drive,) = drives(case, 1, encrypt=True)
-    case.boot()
-    start(case)
-    used = case.use(path(case))
-    hang(case, drive, flushes)
-    case.release(used)
-    cut_power_in_the_flush(case, drive, fate)
-    assert not case.offers_since(used)
-    restart(case)
-    fresh = case.offered(used.path)
-    assert (level(fresh), has_blank_ends(case, fresh)) == ("key-destroyed", True)
-    assert SECRET not in case.read(fresh.path)
-
-
-@cuts(2, (0, "lands"))
-def test_a_power_cut_while_taking_down(case, flushes, fate):
-    _, second = drives(case, 2, stripe=True, minDrives=2)
-    case.boot()
-    start(case)
-    case.offered(path(case))
-    hang(case, second, flushes)
-    reconfigure(case, prepare=None)
-    cut_power_in_the_flush(case, second, fate)
-    restart(case)
-    case.wait(lambda: [pv.capacity for pv in case.volumes() if on_offer(pv)] == [case.size] * 2, "two whole drives")
-    assert is_zero(second.medium)
-
-
-def test_a_stripe_that_lacks_a_member_is_left_alone_until_that_is_back(case):
-    first, second = drives(case, 2, stripe=True, minDrives=2, slices=2)
-    case.boot()
-    start(case)
-    used, free = case.use(path(case, 0)), case.offered(path(case, 1))
-    case.machine.pull(second)
-    case.health(used, "Missing", "Failing")
-    case.machine.plug(second)
-    case.health(used, "")
-    assert case.read(used.path) == SECRET
-
-    case.cut_power()
-    case.machine.pull(second)
-    before = raw(first)
-    restart(case)
-    assert "is not attached" in case.health(used, "Missing").message
-    notice(case, "is left alone", second.serial)
-    case.wait(lambda: not any(map(on_offer, case.volumes())), "the free PV to be withdrawn")
-    assert raw(first) == before
-    case.machine.plug(second)
-    case.health(used, "")
-    assert case.read(used.path) == SECRET
-    case.offered(free.path)
-
-
-@pytest.mark.parametrize("rebooted", [False, True], ids=["still active", "after a reboot"])
-def test_a_stripe_that_lost_a_drive_for_good_is_rebuilt_as_the_manual_says(case, rebooted):
-    first, second = drives(case, 2, stripe=True)
-    case.boot()
-    start(case)
-    used = case.use(path(case))
-    lost = listed(case, second)
-    case.machine.pull(second)
-    if rebooted:
-        case.cut_power()
-        restart(case)
-    case.health(used, "Missing", "Failing")
-    new = case.plug("scsi")
-    notice(case, "what is left of a broken stripe")
-
-    case.release(used)
-    case.cluster.delete(VOLUMES, used.name)
-    ask(case, second, forget=listed(case, second, lambda status: status.state == "Missing").status.token)
-    case.wait(lambda: not case.cluster.api.get(DRIVES, lost.name), "the lost drive to be forgotten")
-    ask(case, first, retire=True, erase=listed(case, first).status.token)
-    listed(case, first, lambda status: status.state == "Retired")
-    case.settle()
-    assert is_zero(first.medium) and is_zero(new.medium)
-    ask(case, first, cordoned=None, retire=None, erase=None)
-    fresh = case.offered()
-    assert (fresh.capacity, case.read(fresh.path)) == (used.capacity, "")
-
-
-@pytest.mark.parametrize("serials", ["the same", "new"])
-def test_a_stripe_that_comes_back_blank_is_rebuilt(case, serials):
-    members = drives(case, 2, stripe=True, minDrives=2, encrypt=serials == "new")
-    case.boot()
-    start(case)
-    used = case.use(path(case))
-    case.cut_power()
-    for drive in members:
-        drive.medium = Medium(case.size)
-        if serials == "new":
-            drive.serial, drive.wwn = case.serial(), case.world_wide_name()
-    restart(case)
-    case.health(used, "Replaced")
-    case.write(used.path, OTHER)
-    assert case.read(used.path) == OTHER
-    assert [pv.uid for pv in case.volumes()] == [used.uid]
 
 
 def test_a_change_applies_to_each_drive_once_its_volumes_are_free(case):

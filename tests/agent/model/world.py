@@ -245,6 +245,10 @@ class World:
         now = self.cluster.volumes.get(saved.name)
         return now and saved.stamp == now.stamp and (saved.ref, saved.policy) != (now.ref, now.policy)
 
+    def is_out_of_sight(self, saved):
+        """No watch brings a PV without the agent's label, and the agent reads by name only those that it knows of."""
+        return not saved.labelled and saved.name not in self.cluster.volumes
+
     def manifest_of_an_edit(self):
         """It is saved just after an edit that the agent sees, so it has the stamp from before that edit."""
         self.rest()
@@ -264,7 +268,9 @@ class World:
     def restore(self):
         self.rest()
         usable = (
-            n for n, (pvs, _, _) in enumerate(self.backups, 1) if not any(map(self.passes_for_an_edit, pvs.values()))
+            n
+            for n, (pvs, _, _) in enumerate(self.backups, 1)
+            if not any(self.passes_for_an_edit(pv) or self.is_out_of_sight(pv) for pv in pvs.values())
         )
         if backup := self.pick("restore", usable):
             self.cluster.restore(self.backups[backup - 1], bump_revision=self.random.random() < 0.5)
