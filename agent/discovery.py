@@ -51,7 +51,7 @@ class Discovery:
         pvs, _ = self._view.snapshot()
         scan = self._observe_folders(config, pvs, afresh)
         taken = Taken.of(self._ledger.history, scan.entries, pvs, config, self._ledger.lost)
-        selection = self._selector.select(config.classes, taken)
+        selection = self._selector.select(config.classes, taken, afresh)
         self.verdicts, self.settles_in = selection.verdicts, selection.settles_in
         links, preparation = self._record_links(config, selection), None
         if selection.pools or self._ledger.history.groups:

@@ -162,20 +162,22 @@ class Selector:
         self._proc = proc
         self._inspections: Tasks[_Candidate, Ruling | None] = Tasks(clock, wake, good_for=OUTLASTS_A_PASS)
         self._readings: Tasks[str, BlockDevice] = Tasks(clock, wake)
+        self._host: HostDevices | None = None
         self._looks: dict[str, Look] = {}  # by kernel name
         self._quiet_since: dict[_Candidate, Look] = {}  # the first look that found the device as it is now
 
     def read_devices(self) -> HostDevices:
         return HostDevices(self._sysfs(), self._readings)
 
-    def select(self, classes: Mapping[str, ClassSettings], taken: Taken) -> Selection:
+    def select(self, classes: Mapping[str, ClassSettings], taken: Taken, afresh: bool = True) -> Selection:
+        """Unless `afresh`, nothing has changed on the host, so the last reading of its devices will do."""
         if (
             not taken.links
             and not taken.groups
             and not any(settings.device_selector for _, _, settings in sources(classes))
         ):
             return Selection()
-        host = self.read_devices()
+        host = self._host = self._host if self._host and not (afresh or self._host.slow) else self.read_devices()
         host.devices = [
             replace(device, identity=taken.known.identify(device.identity, device.marks, host.duplicated))
             for device in host.devices

@@ -81,7 +81,7 @@ class Sysfs:
     def __init__(self, root: str = "/sys", dev: str = "/dev") -> None:
         self.root = root
         self.dev = dev
-        self._read: dict[str, BlockDevice] = {}
+        self._read: dict[str, BlockDevice] = {}  # by its folder, and by each link to that
 
     def names(self) -> list[str]:
         return sorted(os.listdir(f"{self.root}/class/block"), key=lambda name: (len(name), name))
@@ -135,7 +135,8 @@ class Sysfs:
 
     def _at(self, link: str) -> BlockDevice:
         if link not in self._read:
-            self._read[link] = self._describe(os.path.normpath(f"{os.path.dirname(link)}/{os.readlink(link)}"))
+            folder = os.path.normpath(f"{os.path.dirname(link)}/{os.readlink(link)}")
+            self._read[link] = self._read[folder] = self._read.get(folder) or self._describe(folder)
         return self._read[link]
 
     def _describe(self, folder: str) -> BlockDevice:
@@ -223,9 +224,11 @@ def _type(folder: str, family: str) -> str:
 
 
 def _drive(folder: str, kind: str) -> Drive:
+    rotational = {"0": False, "1": True}.get(attribute(folder, "queue/rotational"))
+    if kind in ("dm", "md", "loop"):
+        return Drive(kind=kind, rotational=rotational)
     serial = attribute(folder, "serial") or attribute(folder, "device/serial") or _unit_serial(folder)
     vendor = attribute(folder, "device/vendor")
-    rotational = {"0": False, "1": True}.get(attribute(folder, "queue/rotational"))
     model, vendor, serial = (tidy(text) for text in (attribute(folder, "device/model"), vendor, serial))
     return Drive(kind=kind, model=model, vendor=vendor, serial=serial, rotational=rotational)
 

@@ -13,7 +13,8 @@ from lab.guest.machine import API_ADDRESS, Machine
 from lab.wait import until
 
 STATE_DIR = "/var/lib/local-volume-provisioner"
-PERIOD = 3  # The seconds between rescans, and between reads of each drive.
+PERIOD = 3  # The seconds after which a rescan reads each drive again.
+_RESCAN_PERIOD = 15  # A rescan takes seconds under emulation, so more of them would leave the agent no other time.
 _SETTINGS = "/run/agent"
 _COMMAND = "env PYTHONPATH={0} python3 {0}/bin/local-volume-provisioner"
 THIS_RELEASE, EARLIER_RELEASE = "/opt/agent", "/opt/agent/earlier"
@@ -21,7 +22,7 @@ _FETCH = "busybox wget -q -O - http://127.0.0.1:8080"
 _FLAGS = (
     f"--config-dir={_SETTINGS}/config",
     f"--kubeconfig={_SETTINGS}/kubeconfig",
-    f"--discovery-period={PERIOD}s",
+    f"--discovery-period={_RESCAN_PERIOD}s",
     f"--health-check-period={PERIOD}s",
 )
 
