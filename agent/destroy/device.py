@@ -17,8 +17,10 @@ from agent.host.contents import (
     PAGE,
     PIECE,
     ends,
+    is_zero,
     is_zero_at,
     last_page,
+    pieces,
     read_at,
     reads_all_zero,
     sample_places,
@@ -99,9 +101,9 @@ class DeviceWiper:
 
     def reads_as_zero(self, places: Places | None = None) -> bool:
         os.fsync(self._descriptor)
-        for place in self._samples() if places is None else places:
+        for _, piece in pieces(self._descriptor, self._samples() if places is None else places):
             self._tick(None)
-            if not is_zero_at(self._descriptor, *place):
+            if not is_zero(piece):
                 return False
         return True
 

@@ -5,7 +5,7 @@ import mmap
 import os
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -30,25 +30,27 @@ _DEEP_SIGNATURES = {
 }
 
 
-@contextmanager
-def _read(descriptor: int, offset: int, length: int) -> Iterator[mmap.mmap]:
-    with mmap.mmap(-1, length) as aligned:
-        if os.preadv(descriptor, [aligned], offset) != length:
-            raise OSError(0, f"the device ends before byte {offset + length}")
-        yield aligned
+def pieces(descriptor: int, places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, memoryview]]:
+    """Reads each offset and length, and gives the offset and the bytes of each piece. The next one overwrites those."""
+    buffer = memoryview(mmap.mmap(-1, PIECE))  # direct I/O needs memory that is aligned
+    for offset, length in places:
+        for at in range(offset, offset + length, PIECE):
+            piece = buffer[: offset + length - at]
+            if os.preadv(descriptor, [piece], at) != len(piece):
+                raise OSError(0, f"the device ends before byte {at + len(piece)}")
+            yield at, piece
+
+
+def is_zero(data: memoryview) -> bool:
+    return _ZEROES.startswith(data)
 
 
 def read_at(descriptor: int, offset: int, length: int) -> bytes:
-    with _read(descriptor, offset, length) as data:
-        return data[:]
+    return b"".join(bytes(piece) for _, piece in pieces(descriptor, [(offset, length)]))
 
 
 def is_zero_at(descriptor: int, offset: int, length: int) -> bool:
-    for at in range(0, length, PIECE):
-        with _read(descriptor, offset + at, min(PIECE, length - at)) as data:
-            if not _ZEROES.startswith(data):
-                return False
-    return True
+    return all(is_zero(piece) for _, piece in pieces(descriptor, [(offset, length)]))
 
 
 def reads_all_zero(descriptor: int, size: int, tick: Tick, start: int = 0) -> bool:
@@ -63,7 +65,7 @@ def reads_all_zero(descriptor: int, size: int, tick: Tick, start: int = 0) -> bo
                     with buffer[: size - offset] as piece:
                         if os.preadv(descriptor, [piece], start + offset) != len(piece):
                             raise OSError(0, f"the device ends before byte {start + offset + len(piece)}")
-                        if not _ZEROES.startswith(piece):
+                        if not is_zero(piece):
                             return False
             return True
         finally:
@@ -97,7 +99,9 @@ def signature_places(size: int) -> list[tuple[int, int]]:
 
 
 def device_is_blank(descriptor: int, size: int) -> bool:
-    return all(is_zero_at(descriptor, *place) for place in ends(size)) and not _has_deep_signature(descriptor, size)
+    return all(is_zero(piece) for _, piece in pieces(descriptor, ends(size))) and not _has_deep_signature(
+        descriptor, size
+    )
 
 
 def _has_deep_signature(descriptor: int, size: int) -> bool:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from agent.host import contents
-from agent.host.contents import PAGE, PIECE, folder_is_blank, read_at, sample_places
+from agent.host.contents import PAGE, folder_is_blank, is_zero, pieces, read_at, sample_places
 from agent.host.mounts import MountTable
 from agent.host.sysfs import attribute
 from agent.model.volume import BLOCK, Entry, Marks, NotAVolume, Sample, Skip, SkipReason, Volume
@@ -90,11 +90,10 @@ def _first_page(descriptor: int, volume: Volume) -> bytes:
 def sample_digest(descriptor: int, size: int, pages: int = PAGES) -> str:
     """Of a device's ends and some pages between them. It is empty if they are all zero."""
     digest, all_zero = hashlib.sha256(), True
-    for offset, length in sample_places(size, seed=0, count=pages):
-        for at in range(offset, offset + length, PIECE):
-            if (piece := read_at(descriptor, at, min(PIECE, offset + length - at))) != bytes(len(piece)):
-                digest.update(b"%d:%s" % (at, piece))
-                all_zero = False
+    for at, piece in pieces(descriptor, sample_places(size, seed=0, count=pages)):
+        if not is_zero(piece):
+            digest.update(b"%d:%s" % (at, piece))
+            all_zero = False
     return "" if all_zero else digest.hexdigest()[:32]
 
 

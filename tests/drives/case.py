@@ -169,7 +169,7 @@ class Case:
                 time.sleep(3 * (time.monotonic() - began))
             return found
 
-        return until(gently, what, PATIENCE, 0.4)
+        return until(gently, what, PATIENCE, 1)
 
     def find(self, condition, what):
         return self.wait(lambda: next(filter(condition, self.volumes()), None), what)

@@ -11,35 +11,33 @@ And whenever the troubles pause:
 - No stall. The agent stops writing. Each disk has a PV, and each PV is in use, on offer, retained, or says truthfully
   what it waits for. Once an operator has freed them all, every disk is on offer.
 
-The exceptions, which are limits in docs/safety.md:
+Operators also cordon, retire and erase drives, and a disk may come back from another node with a claim there. One node
+in four has pools, whose drives are pulled, added and blanked, and whose class changes its slices. There, the link of a
+bound PV must never lead to another claim's data.
+
+The exceptions, each with why no agent could do better. They are limits in docs/safety.md too.
 
 1. An operator who removes a claimRef hands the data on, and one who sets Delete gives it up.
-2. With unknownData: Publish, data that the ledger never knew of is offered. Emptying the state folder makes that true
-   of every disk that no claimed PV names.
+2. Data that neither the ledger nor a PV knows of is offered under unknownData: Publish, and wiped under Wipe, because
+   the setting asks for that. Emptying the state folder makes this true of every disk that no claimed PV names.
 3. A device with both ends zero may be blank unless the ledger saw it bound. The oracle counts on the agent having seen
    that once it has been at rest, or has begun a wipe. Likewise a blank disk whose PV went unseen is offered, so a pod
    that outlives its PV writes on only if the agent saw its claim.
-4. A PV cannot keep its path from leading to another disk. A bound claim gets that disk, with a warning. For an
-   unclaimed PV whose disk has been away, the agent has until it is next at rest.
-   A pod writes only while its disk is at its PV's path.
-5. With verifyDiskIdentity: false, the released disk is whichever is at the path.
-6. A wipe that has begun goes on while the watch lags.
-7. The label of a PV that is already being deleted is never removed here: that looks the same as its end.
-8. A backup is taken at any moment, but restored or applied while the agent is at rest. Until it is again, no claim
-   binds. A restore erases all trace of a claim that the agent never saw, if its disk is away. A blank replacement has
-   the policy that its PV shows.
+4. The kubelet follows a PV's path without asking the agent. If an operator points that at another disk, a bound claim
+   gets that disk, with a warning. For an unclaimed PV, the agent has until it is next at rest. A pod writes only while
+   its disk is at its PV's path.
+5. With verifyDiskIdentity: false, the released disk is whichever is at the path, because the setting asks for that.
+6. A wipe that has begun goes on while the watch lags, since the server had just confirmed the release.
+7. The label of a PV that is already being deleted is never removed here. A watch reports that exactly as its end.
+8. A backup is taken at any moment, and a stamped manifest is applied at any moment. From then until the agent is at
+   rest, no claim binds, because the binder does not ask the agent, and the watch misses nothing, because it alone
+   still has the changes that the manifest undid. For that same reason, etcd is restored only while the agent is at
+   rest, and not from a backup with an edit that the agent never saw, or with an unlabelled PV that has since gone.
+   A restore erases all trace of a claim that the agent never saw, if its disk is away. A blank replacement has the
+   policy that its PV shows.
 9. A webhook that denies, alters or holds up the agent's writes stays until the agent has had a few passes.
 
-Operators also cordon, retire and erase drives, and a disk may come back from another node with a claim there. Not
-modelled: pools, shared disks, upstream's PVs, Jobs' pods, and config changes.
-
-Beyond the seeds that run here, about one history in 500 ends in one of these:
-
-- With unknownData: Publish, a disk has the data of another node's claim, and that node's PV is deleted (seeds 2054 and
-  2452). Or a claim wrote to a replacement, and its own disk has since come back (1164). The agent offers the disk.
-- With verifyDiskIdentity: false, an operator hands on a PV that does not yet name the disk now at its path (754).
-- An operator hands on a volume whose wipe has begun, deletes its PV with the policy Delete, and asks for an erase. The
-  oracle still counts the data as handed on (2212).
+Not modelled: stripes, encryption, shared disks, upstream's PVs, Jobs' pods, and other changes to the config.
 """
 
 import json

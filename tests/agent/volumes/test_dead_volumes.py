@@ -82,9 +82,10 @@ def test_a_replacement_that_has_been_filled_again_is_not_dead(rig, request, clus
         path, bound = used_drive(rig, removable)
         rig.disks.unmount(path)
     else:
-        path = rig.link(device=removable.device())
+        path = rig.link(device=(device := removable.device()))
         rig.start("--discovery-period=200ms")
         bound = rig.use(path)
+        until(lambda: rig.drive(device).status.claims)
         path.unlink()
     removable.close()
     rig.mount(kind="ext4") if kind == "mount" else rig.link()
