@@ -4,6 +4,8 @@ import itertools
 import time
 import zlib
 
+import pytest
+
 from common.kube.resources import VOLUMES
 from lab.guest.drives import Nvme, Scsi, Virtio
 from lab.guest.machine import SCSI_SLOT
@@ -14,6 +16,11 @@ from tests.drives.node import PATIENCE, GuestNode
 MIB = 1 << 20
 SECRET = "a-tenants-secret"
 MIDDLE = 5 * MIB  # A look at the ends of a device does not find what is here.
+
+
+def thorough(*values):
+    """A variant that CI has no time for. Another of the same test runs there."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def is_zero(medium):

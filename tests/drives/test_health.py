@@ -4,7 +4,7 @@ import pytest
 
 from common.contract.replacement import is_dead
 from lab.commands import CommandFailed
-from tests.drives.case import MIB, SECRET
+from tests.drives.case import MIB, SECRET, thorough
 
 UNHEALTHY = ("Failing", "ReadOnly", "Missing")
 FILESYSTEMS = ["ext4", "xfs", "btrfs"]
@@ -76,7 +76,7 @@ def test_an_idle_mount_whose_drive_was_pulled_is_unhealthy(case, filesystem, kin
 
 
 @pytest.mark.parametrize("fault", ["failing", "pulled"])
-@pytest.mark.parametrize("kind", ["nvme", "scsi", "virtio"])
+@pytest.mark.parametrize("kind", ["nvme", thorough("scsi"), thorough("virtio")])
 def test_a_device_is_unhealthy_while_its_drive_is_out_of_order_and_then_recovers(case, kind, fault):
     drives = [case.plug(kind), case.plug(kind)]
     case.boot()

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.drives import layers
-from tests.drives.case import MIB, SECRET, is_zero
+from tests.drives.case import MIB, SECRET, is_zero, thorough
 
 
 def used_until_a_reboot(case, path=""):
@@ -21,7 +21,7 @@ def is_still_the_same_volume(case, pv):
     case.recycled(pv)
 
 
-@pytest.mark.parametrize("linked_by", ["rule", "operator"])
+@pytest.mark.parametrize("linked_by", ["rule", thorough("operator")])
 @pytest.mark.parametrize("turned", ["on", "off"])
 def test_a_used_disk_is_held_after_multipath_is_turned(case, turned, linked_by):
     disk = case.plug("scsi")
@@ -157,7 +157,7 @@ def test_a_used_mapping_with_no_uuid_is_held_under_another_name(case):
     case.held_and_never_offered(pv)
 
 
-@pytest.mark.parametrize("kind", ["ext4", "xfs", "btrfs"])
+@pytest.mark.parametrize("kind", ["ext4", thorough("xfs"), thorough("btrfs")])
 def test_a_filesystem_on_a_drive_with_all_new_marks_is_the_same_volume(case, kind):
     drive = case.plug("virtio", size=case.size + 300 * MIB)
     case.boot()

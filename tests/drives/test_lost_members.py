@@ -8,7 +8,7 @@ import pytest
 from common.contract.drive import DRIVES
 from common.kube.resources import VOLUMES
 from lab.guest.medium import Medium
-from tests.drives.case import SECRET, is_zero, on_offer
+from tests.drives.case import SECRET, is_zero, on_offer, thorough
 from tests.drives.prepared import (
     OTHER,
     ask,
@@ -47,7 +47,7 @@ def test_a_stripe_that_lacks_a_member_is_left_alone_until_that_is_back(case):
     case.offered(free.path)
 
 
-@pytest.mark.parametrize("rebooted", [False, True], ids=["still active", "after a reboot"])
+@pytest.mark.parametrize("rebooted", [False, thorough(True)], ids=["still active", "after a reboot"])
 def test_a_stripe_that_lost_a_drive_for_good_is_rebuilt_as_the_manual_says(case, rebooted):
     first, second = drives(case, 2, stripe=True)
     case.boot()
@@ -75,7 +75,7 @@ def test_a_stripe_that_lost_a_drive_for_good_is_rebuilt_as_the_manual_says(case,
     assert (fresh.capacity, case.read(fresh.path)) == (used.capacity, "")
 
 
-@pytest.mark.parametrize("serials", ["the same", "new"])
+@pytest.mark.parametrize("serials", [thorough("the same"), "new"])
 def test_a_stripe_that_comes_back_blank_is_rebuilt(case, serials):
     members = drives(case, 2, stripe=True, minDrives=2, encrypt=serials == "new")
     case.boot()

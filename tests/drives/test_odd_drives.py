@@ -1,7 +1,7 @@
 """Pools on drives that are unlike the usual ones, or that change or misbehave.
 
 Each test takes the first so many of these steps: `boot`, `start`, `power_off`, `boot` and `start` again.
-With PREPARE_SLICES=256, one test cuts a drive into that many, which takes too long for CI.
+With PREPARE_SLICES=256, one test cuts a drive into that many, which takes much longer.
 """
 
 import errno
@@ -14,7 +14,7 @@ import pytest
 from common.contract import names
 from lab.guest.medium import Medium
 from tests.drives import layers
-from tests.drives.case import MIB, SECRET, is_zero, on_offer
+from tests.drives.case import MIB, SECRET, is_zero, on_offer, thorough
 from tests.drives.prepared import OTHER, drives, key_file, level, path, recycled, start
 
 LUKS_HEADER = range(MIB, 2 * MIB)  # of a drive's first slice
@@ -73,7 +73,9 @@ def test_a_refused_drive_is_taken_once_nvme_format_has_blanked_it(case):
 
 
 @pytest.mark.parametrize(
-    ("sector_sizes", "expected"), [([(512, 4096)], 512), ([(512, 512), (4096, 4096)], 4096)], ids=["512e", "mixed"]
+    ("sector_sizes", "expected"),
+    [([(512, 4096)], 512), thorough([(512, 512), (4096, 4096)], 4096)],
+    ids=["512e", "mixed"],
 )
 def test_an_encrypted_volume_has_the_largest_logical_sector_of_its_drives(case, sector_sizes, expected):
     members = drives(case, len(sector_sizes), stripe=True, minDrives=len(sector_sizes), encrypt=True)
@@ -87,6 +89,7 @@ def test_an_encrypted_volume_has_the_largest_logical_sector_of_its_drives(case, 
     assert int(case.run(f"busybox blockdev --getss {recycled(case, used).path}")) == expected
 
 
+@pytest.mark.thorough
 def test_a_member_that_grows_serves_on_and_is_used_whole_when_it_is_next_built_on(case):
     (drive,) = drives(case, 1, slices=1)
     case.settings["deviceSelector"]["paths"] = [drive.path]
@@ -102,6 +105,7 @@ def test_a_member_that_grows_serves_on_and_is_used_whole_when_it_is_next_built_o
     assert case.offered(path(case, 1)).capacity == (used.capacity // MIB + 100) // 2 * MIB
 
 
+@pytest.mark.thorough
 def test_a_member_that_multipath_takes_over_serves_on(case):
     (drive,) = drives(case, 1, slices=1)
     used = started_and_used(case)
@@ -113,6 +117,7 @@ def test_a_member_that_multipath_takes_over_serves_on(case):
     assert level(case.recycled(used)) == "zeroed"
 
 
+@pytest.mark.thorough
 def test_a_tenants_own_luks_that_is_left_open_is_named_and_not_wiped_under(case):
     drives(case, 1, encrypt=True)
     used = started_and_used(case)
@@ -134,6 +139,7 @@ def test_a_tenants_array_does_not_reach_the_end_of_its_drive(case):
     is_back(case, used)
 
 
+@pytest.mark.thorough
 def test_a_drive_that_hangs_while_it_is_activated_holds_up_no_other(case):
     hung, answers = threading.Event(), threading.Event()
     members = drives(case, 2, encrypt=True)
@@ -167,6 +173,7 @@ def test_a_header_that_cannot_be_read_is_not_taken_for_a_wrong_key(case):
     assert not any("restore" in pv.health.message for pv in case.history())
 
 
+@pytest.mark.thorough
 def test_many_slices(case):
     case.size += 4 * SLICES * MIB
     drives(case, 1, slices=SLICES)

@@ -7,14 +7,14 @@ lost with the power, or lands although the agent never hears of it.
 import pytest
 
 from common.contract import names
-from tests.drives.case import MIDDLE, SECRET, is_zero, on_offer
+from tests.drives.case import MIDDLE, SECRET, is_zero, on_offer, thorough
 
 # One more than these is never needed: each test with the highest number checks that the agent got to the end.
 WRITES_TO_PUBLISH, WRITES_TO_BIND, WRITES_TO_WIPE = 3, 2, 5
 
 
 def steps(most):
-    cuts = [(writes, fate) for writes in range(most) for fate in ("lost", "lands")]
+    cuts = [cut for writes in range(most) for cut in (thorough(writes, "lost"), (writes, "lands"))]
     return pytest.mark.parametrize(("writes", "fate"), [*cuts, (most, "none")])
 
 
@@ -48,7 +48,7 @@ def claim_what_is_on_offer(case):
 
 
 @steps(WRITES_TO_PUBLISH)
-@pytest.mark.parametrize("kind", ["device", "mount"])
+@pytest.mark.parametrize("kind", ["device", thorough("mount")])
 def test_publishing(case, kind, writes, fate):
     """The device is blank. The mount has an operator's file, and so is published in two steps."""
     _, path = volume(case, kind)
@@ -69,7 +69,7 @@ def test_publishing(case, kind, writes, fate):
 
 
 @steps(WRITES_TO_BIND)
-@pytest.mark.parametrize("then", ["kept", "abandoned"])
+@pytest.mark.parametrize("then", [thorough("kept"), "abandoned"])
 def test_binding(case, then, writes, fate):
     _, path = volume(case, "device")
     case.start_agent()
@@ -103,7 +103,7 @@ def is_wiped_once_and_no_more(case, path):
 
 
 @steps(WRITES_TO_WIPE)
-@pytest.mark.parametrize("kind", ["device", "mount"])
+@pytest.mark.parametrize("kind", ["device", thorough("mount")])
 def test_wiping(case, kind, writes, fate):
     _, path = volume(case, kind)
     case.start_agent()
@@ -116,7 +116,7 @@ def test_wiping(case, kind, writes, fate):
 
 
 @pytest.mark.parametrize("request_kind", ["write", "flush"])
-@pytest.mark.parametrize("kind", ["device", "mount"])
+@pytest.mark.parametrize("kind", ["device", thorough("mount")])
 def test_a_wipe_that_the_drive_has_not_made_durable(case, kind, request_kind):
     drive, path = volume(case, kind, "virtio")  # The other drivers would reset a drive that does not answer.
     case.start_agent()

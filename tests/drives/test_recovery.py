@@ -10,7 +10,7 @@ import pytest
 from common.contract import names
 from common.kube.resources import VOLUMES
 from lab.guest.agent import STATE_DIR
-from tests.drives.case import MIB, SECRET, is_zero, on_offer
+from tests.drives.case import MIB, SECRET, is_zero, on_offer, thorough
 from tests.drives.prepared import (
     OTHER,
     ask,
@@ -52,7 +52,7 @@ def drop_out_and_add_another(case, first, pv):
     return case.plug("scsi")
 
 
-@pytest.mark.parametrize("away_at_first", [0, 1])
+@pytest.mark.parametrize("away_at_first", [0, thorough(1)])
 def test_each_pv_leads_to_its_own_slice_after_a_reinstall_though_two_groups_were_built_with_one_name(
     case, away_at_first
 ):
@@ -76,7 +76,7 @@ def test_each_pv_leads_to_its_own_slice_after_a_reinstall_though_two_groups_were
     assert not any(pv.health.code == "Different" for pv in case.history())
 
 
-@pytest.mark.parametrize("encrypt", [False, True], ids=["plain", "encrypted"])
+@pytest.mark.parametrize("encrypt", [False, thorough(True)], ids=["plain", "encrypted"])
 def test_a_claim_gets_its_own_slice_back_from_a_blank_one(case, encrypt):
     (first,) = drives(case, 1, slices=2, encrypt=encrypt)
     case.boot()
@@ -159,7 +159,9 @@ def test_a_pool_is_not_taken_down_while_the_server_has_a_pv_that_the_agent_has_n
     start(case)
     free = case.offered(path(case))
     key = key_file(case, free)
-    by_hand = case.cluster.api.get(VOLUMES, free.name)["spec"] | {"storageClassName": "by-hand"}
+    # Its path is outside the class's folder, so no search makes the agent pair it with the slice.
+    elsewhere = {"storageClassName": "by-hand", "local": {"path": case.run(f"readlink {free.path}").strip()}}
+    by_hand = case.cluster.api.get(VOLUMES, free.name)["spec"] | elsewhere
     case.cluster.api.create(VOLUMES, {"metadata": {"name": f"{case.name}-by-hand"}, "spec": by_hand})
     ask(case, drive, retire=True, erase=listed(case, drive).status.token)
     case.wait(lambda: not case.now(free), "the free PV to be withdrawn")

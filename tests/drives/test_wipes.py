@@ -5,9 +5,9 @@ import re
 import pytest
 
 from tests.drives import layers
-from tests.drives.case import MIB, is_zero
+from tests.drives.case import MIB, is_zero, thorough
 
-KINDS = ["nvme", "scsi", "virtio"]
+KINDS = ["nvme", thorough("scsi"), thorough("virtio")]
 STACKS = ["md", "lvm"]
 
 
@@ -71,7 +71,7 @@ def test_the_kernel_forgets_a_tenants_partitions_without_the_help_of_udev(case, 
     assert children(case, drive) == []
 
 
-@pytest.mark.parametrize("layout", ["one drive", "two drives", "a partition"])
+@pytest.mark.parametrize("layout", [thorough("one drive"), "two drives", thorough("a partition")])
 @pytest.mark.parametrize("stack", STACKS)
 def test_an_idle_stack_on_released_drives_is_deactivated_and_wiped(case, stack, layout):
     drives = [case.plug("scsi") for _ in range(2 if layout == "two drives" else 1)]
@@ -100,7 +100,7 @@ def test_an_open_stack_is_named_and_left_until_it_is_closed(case, stack):
     assert is_zero(drive.medium)
 
 
-@pytest.mark.parametrize("other", ["bound", "retained", "not a volume"])
+@pytest.mark.parametrize("other", ["bound", thorough("retained"), thorough("not a volume")])
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_stack_that_reaches_a_drive_which_is_not_due_is_named_and_left(case, stack, other):
     drives = [case.plug("scsi"), case.plug("scsi")]

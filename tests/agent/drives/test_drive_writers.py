@@ -11,6 +11,8 @@ from common.contract.drive import DRIVES
 from lab.wait import stays, until
 from tests.agent.rig import MIB, Rig, has_canary, is_empty
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def crd(cluster):

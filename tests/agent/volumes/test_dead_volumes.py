@@ -11,6 +11,8 @@ from lab.process import Program
 from lab.wait import stays, until
 from tests.agent.rig import has_canary, write_canary
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def controller(rig, cluster, tmp_path):
