@@ -22,8 +22,14 @@ def test_the_next_pod_finds_the_volume_empty(lab, chart, tenants, disk, mode, va
     (node.add_filesystem if disk == "mount" else node.add_device)(f"{chart.folder}/disk")
     (first,) = chart.available()
 
-    assert tenants.visit("first", mode) == 0
-    second = chart.successor(first)
+    tenants.arrive("first", mode)
+    until(lambda: tenants.finished("first"), "the first pod to finish", PATIENCE)
+    lab.kubectl("cordon", node.name)  # a drained node's volumes are still wiped, by a Job too
+    try:
+        assert tenants.leave("first") == 0
+        second = chart.successor(first)
+    finally:
+        lab.kubectl("uncordon", node.name)
     assert names.WIPED in second.annotations
     if disk == "mount":
         assert node.run("stat", "--format=%u %a", second.path).strip() == "0 755"
