@@ -1,16 +1,17 @@
 """`--check`: what the agent would make of this config on this node. It needs no cluster and changes nothing."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from agent.config.load import load, read_folder
-from agent.config.model import Config
 from agent.drives.selector import Selector, Taken
 from agent.host.scan import Scan, Scanner
 from agent.ledger.file import Ledger, LedgerError
 from agent.ledger.history import History
 from agent.model.pvs import upstream_name
-from agent.model.volume import BLOCK, Skip, capacity
+from agent.model.volume import BLOCK, Entry, Skip, SkipReason, capacity
 from agent.volumes import eligibility, messages
 from agent.volumes.contents import may_hide_a_missing_volume
 from agent.volumes.facts import Snapshot, VolumeFacts
@@ -18,7 +19,10 @@ from agent.volumes.pairing import identified, pair
 from common.contract.objects import Node
 from common.runtime.clock import Clock
 from common.runtime.logs import printable
+from common.runtime.tasks import HUNG_AFTER
 from common.runtime.units import format_bytes
+
+T = TypeVar("T")
 
 
 def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> int:
@@ -31,8 +35,8 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
     except (OSError, ValueError, LedgerError):
         history = History()
     scanner = Scanner(clock, 0, lambda: None)
-    scan = _settled_scan(scanner, config, clock)
-    blank = scanner.blank(dict(enumerate(scan.entries)))
+    scan = _once_answered(lambda: scanner.scan(config.classes, afresh=False), _is_unfinished, clock)
+    blank = {path: found for entry in scan.entries for path, found in _blank(scanner, entry, clock).items()}
     snapshot = Snapshot(
         node=Node(name=node_name, labels={}),
         config=config,
@@ -41,9 +45,9 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
         entries=identified(scan.entries, history, ()),
     )
     volumes = sorted(pair(snapshot), key=lambda facts: facts.path)
-    selection = Selector(clock, lambda: None, patient=False).select(
-        config.classes, Taken.of(history, scan.entries, (), config, lost_ledger)
-    )
+    selector = Selector(clock, lambda: None, patient=False)
+    taken = Taken.of(history, scan.entries, (), config, lost_ledger)
+    selection = _once_answered(lambda: selector.select(config.classes, taken), lambda found: found.slow, clock)
     layouts: list[tuple[str, str]] = []
     if selection.pools or history.groups:
         from agent.pools.preview import preview  # the agent loads this module, and may have no need for that one
@@ -73,12 +77,23 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
     return 1 if scan.problems else 0
 
 
-def _settled_scan(scanner: Scanner, config: Config, clock: Clock) -> Scan:
-    while True:
-        scan = scanner.scan(config.classes, afresh=False)
-        if not scan.unlisted_folders and not any(entry.pending for entry in scan.entries):
-            return scan
+def _once_answered(ask: Callable[[], T], is_slow: Callable[[T], bool], clock: Clock) -> T:
+    """Asks again while a drive is slow to answer, until that counts as a hang."""
+    deadline = clock.monotonic() + HUNG_AFTER + 1
+    while is_slow(answer := ask()) and clock.monotonic() < deadline:
         clock.sleep(0.5)
+    return answer
+
+
+def _is_unfinished(scan: Scan) -> bool:
+    return bool(scan.unlisted_folders) or any(entry.pending for entry in scan.entries)
+
+
+def _blank(scanner: Scanner, entry: Entry, clock: Clock) -> dict[str, bool | Skip]:
+    def is_slow(found: dict[str, bool | Skip]) -> bool:
+        return any(isinstance(each, Skip) and each.reason is SkipReason.READING for each in found.values())
+
+    return _once_answered(lambda: scanner.blank({entry.host_path: entry}), is_slow, clock)
 
 
 def _describe(facts: VolumeFacts, blank: bool | Skip | None) -> str:

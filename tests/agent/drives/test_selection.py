@@ -6,13 +6,17 @@ import random
 import struct
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
+from agent.check import check
 from agent.config.model import ClassSettings, Config
 from agent.discovery import make_links
+from agent.drives import inspection
 from agent.drives.selector import Selector, Taken
+from agent.host import contents
 from agent.host.devices import DriveReader
 from agent.host.sysfs import Sysfs, attribute
 from agent.host.wakeups import Wakeups
@@ -388,6 +392,24 @@ def test_an_operator_retires_a_disk_by_excluding_it_and_removing_its_link(node):
     (node.folder / "vda").unlink()
     assert node.select(excludePaths=[str(device)]) == {"vda": "no-match"}
     assert node.linked() == {}
+
+
+def test_the_check_waits_for_drives_that_are_slow_to_read(rig, monkeypatch, capsys):
+    """No other test's loop devices have this size."""
+
+    def slowly(*arguments):
+        time.sleep(0.4)
+        return is_blank(*arguments)
+
+    size, is_blank = 19 * MIB, contents.device_is_blank
+    for module in (contents, inspection):
+        monkeypatch.setattr(module, "device_is_blank", slowly)
+    rig.configure(unknownData="Publish", deviceSelector={"types": ["loop"], "minSize": size, "maxSize": size})
+    devices = [rig.disks.device(size), rig.disks.device(size)]
+    rig.link("by-hand")
+    assert check(rig.host.config_dir, rig.host.state_dir, "", Clock()) == 0
+    told = capsys.readouterr().out
+    assert all(f"{device}: selected" in told for device in devices) and "publish  by-hand" in told
 
 
 def test_the_agent_takes_a_hot_plugged_disk_through_a_whole_cycle(rig, tmp_path):
