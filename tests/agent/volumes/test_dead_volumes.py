@@ -63,7 +63,7 @@ def test_an_unmounted_drive_is_dead_only_once_it_is_detached(rig, controller, re
     rig.says(path, "still attached", names.RECOVERABLE)
     is_kept(rig, bound)
     removable.close()
-    until(lambda: not claim_exists(rig, bound), "the claim to be given up")
+    until(lambda: not claim_exists(rig, bound), "the claim to be given up", timeout=180)
 
 
 @pytest.mark.parametrize("mount_dir", ["absent", "empty"])
