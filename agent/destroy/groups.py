@@ -1,4 +1,4 @@
-"""What building and taking down a group destroy. Whether either is due is decided in agent/pools/plan.py."""
+"""What building and taking down a group destroy. Whether either is due is decided in agent/pools."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping

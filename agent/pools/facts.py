@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from agent.config.model import ClassSettings, Config, sources
+from agent.drives.record import DriveRecord
 from agent.ledger.history import History
+from agent.model.marks import agree, marks_of_drive
 from agent.model.volume import Marks, Volume
 from agent.pools.record import Group, Member
 from common.contract.volume import PersistentVolume
@@ -120,3 +122,8 @@ def wants_recovery(config: Config, group: Group) -> bool | None:
     """None if the group's class is gone or no longer prepares drives. Its key slots then stay as they are."""
     source = source_of(config, group)
     return source[2].prepare.recovery_key if source and source[2].prepare else None
+
+
+def drive_records(node: NodeFacts, members: Sequence[Member]) -> list[DriveRecord]:
+    records = node.history.drives.values()
+    return [each for each in records if any(agree(each.marks, marks_of_drive(member.marks)) for member in members)]

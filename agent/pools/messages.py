@@ -6,7 +6,8 @@ from agent.config.model import MOST_SLICES
 from agent.model.volume import capacity
 from agent.operations import percent
 from agent.pools.facts import GroupFacts, MemberFacts, Presence
-from agent.pools.plan import Action, Obstacle, Proposal
+from agent.pools.new_groups import Obstacle, Proposal
+from agent.pools.plan import Action
 from agent.pools.record import Group, Stage
 from common.runtime.units import format_bytes
 

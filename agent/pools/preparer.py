@@ -15,11 +15,12 @@ from agent.ledger.file import Ledger
 from agent.model.volume import Entry, Skip, SkipReason
 from agent.model.wipe import Tick
 from agent.operations import Control, Operation, Operations
-from agent.pools import links, messages, plan
+from agent.pools import links, messages, new_groups, plan
 from agent.pools.entries import Standing, prepared_entries
 from agent.pools.facts import GroupFacts, NodeFacts, source_of, wants_recovery
+from agent.pools.new_groups import Obstacle, Proposal
 from agent.pools.observe import Observer
-from agent.pools.plan import Action, Obstacle, Proposal
+from agent.pools.plan import Action
 from agent.pools.record import MAPPER, Group, Stage
 from agent.pools.work import Result, Workshop
 from common.contract.volume import PersistentVolume
@@ -102,7 +103,7 @@ class Preparer:
         node = self._relink(self._observer.observe(config, self._ledger.history, pvs, entries, selection))
         done = Preparation(node=node, busy=node.reading or bool(node.unrecorded))
         if not node.reading:  # a drive that is slow to answer may look detached
-            survivors = plan.survivors(node).items()
+            survivors = new_groups.survivors(node).items()
             self._ledger.put_survivors({folder: tuple(each.marks for each in drives) for folder, drives in survivors})
         for facts in node.groups.values():
             self._follow_group(done, facts)
@@ -116,7 +117,7 @@ class Preparer:
         for pool in node.pools:
             if pool.missing_support:
                 done.warn(pool.storage_class, messages.cannot_prepare(pool.missing_support))
-        for proposal in plan.proposals(node):
+        for proposal in new_groups.proposals(node):
             self._follow_proposal(done, proposal)
         self._forget_steps_but({*done.steps, *self._running.values()})
         done.busy |= any(not self._steps[key].tries for key in self._running.values())
@@ -240,9 +241,9 @@ class Preparer:
             done.busy = True
             return
         with self._ledger.only_if_saved():
-            if old := plan.superseded(self._now(done.node), proposal):
+            if old := new_groups.superseded(self._now(done.node), proposal):
                 self._ledger.forget_group(old)
-            self._ledger.put_group(group := plan.new_group(self._now(done.node), proposal, os.urandom(16).hex()))
+            self._ledger.put_group(group := new_groups.new_group(self._now(done.node), proposal, os.urandom(16).hex()))
         if group.name not in self._ledger.history.groups:
             return
         log.info(

@@ -8,10 +8,10 @@ from agent.config.model import Config
 from agent.drives.selector import Selection
 from agent.ledger.history import History
 from agent.model.volume import Entry
-from agent.pools import messages, plan
+from agent.pools import messages, new_groups, plan
 from agent.pools.facts import NodeFacts, source_of
+from agent.pools.new_groups import Obstacle
 from agent.pools.observe import Observer
-from agent.pools.plan import Obstacle
 from agent.pools.record import Group
 from common.runtime.clock import Clock
 
@@ -44,11 +44,11 @@ def preview(
     # What the node lacks has a line of its own, so that the layout shows in any case.
     yield from ((p.storage_class, messages.cannot_prepare(p.missing_support)) for p in node.pools if p.missing_support)
     pools = [replace(pool, missing_support="") for pool in node.pools]
-    for proposal in plan.proposals(replace(node, unrecorded=(), pools=pools)):
+    for proposal in new_groups.proposals(replace(node, unrecorded=(), pools=pools)):
         if proposal.obstacle not in (None, Obstacle.SETTLING):
             yield proposal.pool.storage_class, messages.waiting(proposal)
             continue
-        node = _with(node, group := plan.new_group(node, proposal, proposal.drives[0].node))
+        node = _with(node, group := new_groups.new_group(node, proposal, proposal.drives[0].node))
         drives = ", ".join(drive.node for drive in proposal.drives)
         yield proposal.pool.storage_class, f"{drives}: would make {messages.volumes(group, proposal.cut.count)}"
 

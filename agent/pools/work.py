@@ -19,7 +19,7 @@ from agent.ledger.locks import WipeLock
 from agent.model.marks import as_mark
 from agent.model.wipe import Refused, Tick, WipeError
 from agent.pools.facts import KeyCheck
-from agent.pools.plan import Cut
+from agent.pools.new_groups import Cut
 from agent.pools.record import MAPPER, MAPPING_PREFIX, Group, Slice, Stage
 from common.contract.volume import ClaimRef
 from common.kube.api import Api

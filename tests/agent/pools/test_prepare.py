@@ -17,11 +17,12 @@ from agent.ledger.file import Ledger
 from agent.ledger.history import History
 from agent.model.volume import GIB, MIB, capacity
 from agent.operations import Operations
-from agent.pools import plan
+from agent.pools import new_groups, plan
 from agent.pools.facts import Device, GroupFacts, KeyCheck, MemberFacts, NodeFacts, Pool, Presence, SliceState
 from agent.pools.links import relinked
+from agent.pools.new_groups import Obstacle, cut, fits
 from agent.pools.observe import Observer
-from agent.pools.plan import Action, Obstacle, cut, fits
+from agent.pools.plan import Action
 from agent.pools.preparer import Preparer
 from agent.pools.record import Group, Layout, Member, Stage
 from agent.pools.work import Result, Workshop
@@ -212,7 +213,7 @@ def test_what_is_built(facts, expected):
     node = node_with(
         **facts | {"prepare": {"encrypt": False} | facts["prepare"]}, blank=[device(5), device(6, 3 * GIB)]
     )
-    assert [(len(each.drives), each.obstacle) for each in plan.proposals(node)] == expected
+    assert [(len(each.drives), each.obstacle) for each in new_groups.proposals(node)] == expected
 
 
 @pytest.mark.parametrize(
@@ -233,7 +234,7 @@ def test_what_is_built(facts, expected):
     ids=str,
 )
 def test_a_new_drive_waits_for_what_is_left_of_a_broken_stripe(facts, awaited):
-    (proposal,) = plan.proposals(node_with(**facts, blank=[device(5)]))
+    (proposal,) = new_groups.proposals(node_with(**facts, blank=[device(5)]))
     assert proposal.awaited == [device(number) for number in awaited]
     assert proposal.obstacle is (Obstacle.SURVIVORS if awaited else None)
 
@@ -243,7 +244,7 @@ def test_a_survivor_that_the_rule_passes_over_is_awaited_only_while_it_is_in_its
     members = (LABELLED, ABSENT) if awaited else (ABSENT, ABSENT)
     node = node_with(members=members, survivors={"/mnt/fast": [device(survivor)]}, blank=[device(5)])
     pool = replace(node.pools[0], passed_over={device(survivor).node})
-    assert [bool(each.awaited) for each in plan.proposals(replace(node, pools=[pool]))] == [awaited]
+    assert [bool(each.awaited) for each in new_groups.proposals(replace(node, pools=[pool]))] == [awaited]
 
 
 @pytest.mark.parametrize(
@@ -260,13 +261,13 @@ def test_a_damaged_member_is_not_taken_for_noise(disks, start, end, noise):
 def test_no_slices_are_built_that_mkfs_would_refuse(slices, obstacle):
     node = node_with(prepare={"slices": slices}, blank=[device(5)])
     pool = replace(node.pools[0], settings=node.pools[0].settings.model_copy(update={"fs_type": "xfs"}))
-    assert [each.obstacle for each in plan.proposals(replace(node, pools=[pool]))] == [obstacle]
+    assert [each.obstacle for each in new_groups.proposals(replace(node, pools=[pool]))] == [obstacle]
 
 
 def test_new_drives_take_over_only_from_a_group_of_their_shape_that_is_wholly_gone():
     def superseded(members, *sizes):
         node = node_with(**DOWN, members=members, blank=[device(5 + n, size) for n, size in enumerate(sizes)])
-        return plan.superseded(node, next(plan.proposals(node)))
+        return new_groups.superseded(node, next(new_groups.proposals(node)))
 
     assert superseded((ABSENT, ABSENT), GIB, GIB) == GROUP
     assert not superseded((ABSENT, LABELLED), GIB, GIB)
@@ -277,7 +278,7 @@ def test_new_drives_take_over_only_from_a_group_of_their_shape_that_is_wholly_go
 def test_a_new_group_gets_the_links_that_pvs_wait_at_and_never_anothers():
     def stem(**facts):
         node = node_with(blank=[device(5)], **facts)
-        return plan.new_group(node, next(plan.proposals(node)), "token").stem
+        return new_groups.new_group(node, next(new_groups.proposals(node)), "token").stem
 
     assert stem(pvs=[pv(CLAIM)]) == "fast-1"
     assert stem(pvs=[pv(CLAIM, path="/mnt/fast/fast-7-0")]) == "fast-7"
