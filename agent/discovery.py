@@ -10,9 +10,10 @@ import structlog
 
 from agent.cluster.view import ClusterView
 from agent.config.model import Config, sources
-from agent.drives.selector import Link, Selection, Selector, Taken, Verdict
+from agent.drives.selector import Selection, Selector, Taken, Verdict
 from agent.host.scan import Scan, Scanner
 from agent.ledger.file import Ledger
+from agent.model.volume import Link
 from agent.pools.record import MAPPER, MAPPING_PREFIX
 from common.contract.volume import PersistentVolume
 

@@ -1,7 +1,6 @@
 """Gives every device a verdict, and says which links should exist. It changes nothing itself."""
 
 import os
-import posixpath
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,11 +8,12 @@ from typing import NamedTuple, Self
 
 from agent.config.model import ClassSettings, Config, sources
 from agent.drives.inspection import HELD, NOT_BLANK, Inspection, Look, Ruling, activity, mismatch
+from agent.drives.links import MAPPED, belongs, existing_links, lost_links, new_link
 from agent.host.devices import HostDevices, cause
 from agent.host.sysfs import BlockDevice, Sysfs
 from agent.ledger.history import History
 from agent.model.marks import KnownVolumes, agree, marks_of_drive, resemble
-from agent.model.volume import BLOCK, WEAK, Entry, Marks, Volume, capacity
+from agent.model.volume import BLOCK, Entry, Link, Marks, Volume, capacity
 from agent.pools.record import MAPPING_PREFIX, Group, stem_for
 from agent.volumes.record import Clean, Record
 from common.contract import names
@@ -23,7 +23,6 @@ from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 SELECTED, WAITING, ALREADY_A_VOLUME = "selected", "waiting", "already-a-volume"
 NO_MATCH, MAX_COUNT = "no-match", "max-count"
-_MAPPED = ("dm:LVM-", "dm:CRYPT-")  # how the identities of slices begin
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,14 +31,6 @@ class Verdict:
     device: str  # its node
     code: str
     detail: str
-
-
-@dataclass(frozen=True, slots=True)
-class Link:
-    identity: str
-    path: str  # as this process sees it
-    target: str  # empty while the drive is away, since its kernel name may be another's by now
-    via: str = ""  # a link under /dev that this one goes through, so that it leads nowhere after a reboot
 
 
 @dataclass(slots=True, kw_only=True)
@@ -98,12 +89,12 @@ class Taken:
         identities = {identity for identity, record in history.volumes.items() if not isinstance(record.state, Clean)}
         identities |= {pv.annotations[names.DISK] for pv in pvs if names.DISK in pv.annotations}
         volumes = [entry.volume for entry in entries if entry.volume and entry.host_path not in history.links]
-        links = _lost_links(entries, pvs, config.classes) | dict(history.links)
+        links = lost_links(entries, pvs, config.classes) | dict(history.links)
         out_of_service = [drive.marks for drive in history.drives.values() if drive.out_of_service]
         known = history.known_volumes(pvs)
         present = {known.identify(entry.volume.identity, entry.volume.marks) for entry in entries if entry.volume}
         # A slice's record names no drive. Its group is found by its label, so a drive with no signature is not in it.
-        present |= {key for key, record in history.volumes.items() if key.startswith(_MAPPED) and not record.lies_on}
+        present |= {key for key, record in history.volumes.items() if key.startswith(MAPPED) and not record.lies_on}
         missing = [
             record for identity, record in history.volumes.items() if record.has_data and identity not in present
         ]
@@ -118,23 +109,6 @@ class Taken:
             missing,
             lost_ledger,
         )
-
-
-def _lost_links(
-    entries: Collection[Entry], pvs: Collection[PersistentVolume], classes: Mapping[str, ClassSettings]
-) -> dict[str, str]:
-    """A reinstalled node has neither ledger nor links, but each claimed PV names its drive. A slot is no proof,
-    and a slice is linked again once its group is found.
-    """
-    present = {entry.host_path for entry in entries}
-    return {
-        pv.path: identity
-        for pv in pvs
-        for settings in (classes[pv.storage_class].sources if pv.storage_class in classes else ())
-        if settings.device_selector and _belongs(pv.path, settings)
-        if pv.claim and pv.published and pv.path not in present and not os.path.lexists(_seen_at(pv.path, settings))
-        if not (identity := pv.annotations.get(names.DISK, WEAK)).startswith((WEAK, *_MAPPED))
-    }
 
 
 class _Candidate(NamedTuple):
@@ -182,7 +156,9 @@ class Selector:
             replace(device, identity=taken.known.identify(device.identity, device.marks, host.duplicated))
             for device in host.devices
         ]
-        selection = Selection(links=_existing_links(host, classes, taken), slow=host.slow, host=host)
+        selection = Selection(
+            links=existing_links(host, classes, taken.links, taken.identities), slow=host.slow, host=host
+        )
         states = {device.name: activity(device) for device in host.devices}
         for name in [name for name, look in self._looks.copy().items() if states.get(name) != look.activity]:
             del self._looks[name]
@@ -215,7 +191,7 @@ class Selector:
     ) -> Ruling:
         rule, host = settings.device_selector, selection.host
         assert rule and host
-        own = {path: link for path, link in selection.links.items() if link.target and _belongs(path, settings)}
+        own = {path: link for path, link in selection.links.items() if link.target and belongs(path, settings)}
         if path := next((path for path, link in own.items() if host.device_at(link.target) is device), None):
             return Ruling(SELECTED, f"its link is {path}")
         if problem := mismatch(rule, device, host):
@@ -250,7 +226,7 @@ class Selector:
             pool.blank.append(device)
             selection.kept.append(device)
             return Ruling(SELECTED, "it is to be prepared")
-        link = _link(host, device.identity, f"{settings.folder}/{name}", host.link_targets(device)[0])
+        link = new_link(host, device.identity, f"{settings.folder}/{name}", host.link_targets(device)[0])
         selection.links[f"{settings.host_dir}/{name}"] = link
         return Ruling(SELECTED, f"its link is {settings.host_dir}/{name}")
 
@@ -299,55 +275,8 @@ def _free_name(device: BlockDevice, settings: ClassSettings, selection: Selectio
 
 
 def _attached_members(settings: ClassSettings, host: HostDevices, taken: Taken) -> int:
-    members = [member for group in taken.groups if _belongs(group.host_path(0), settings) for member in group.members]
+    members = [member for group in taken.groups if belongs(group.host_path(0), settings) for member in group.members]
     return sum(any(agree(member.marks, device.marks) for device in host.devices) for member in members)
-
-
-def _belongs(host_path: str, settings: ClassSettings) -> bool:
-    folder, name = posixpath.split(host_path)
-    return folder == settings.host_dir and settings.includes(name)
-
-
-def _seen_at(host_path: str, settings: ClassSettings) -> str:
-    return f"{settings.folder}/{posixpath.basename(host_path)}"
-
-
-def _existing_links(host: HostDevices, classes: Mapping[str, ClassSettings], taken: Taken) -> dict[str, Link]:
-    """Each link follows its drive. One is forgotten when nothing is left of it, or an operator has retired it."""
-    links = {}
-    for host_path, identity in taken.links.items():
-        folder, name = posixpath.split(host_path)
-        candidates = sorted(
-            (source for _, _, source in sources(classes)), key=lambda settings: not settings.includes(name)
-        )
-        if not (settings := next((each for each in candidates if each.host_dir == folder), None)):
-            continue
-        path, rule = _seen_at(host_path, settings), settings.device_selector
-        current = os.readlink(path) if os.path.islink(path) else ""
-        if current == _via(host, identity) and os.path.islink(current):
-            current = os.readlink(current)
-        if not current and identity not in taken.identities:
-            continue  # it has to pass every check again
-        same = [device for device in host.devices if device.identity == identity and device.number and device.size]
-        if not same:
-            unsure = current and os.path.realpath(current) in host.unreadable
-            links[host_path] = _link(host, identity, path, current if unsure else "")
-        elif current or (rule and any(not mismatch(rule, device, host) for device in same)):
-            # Multipath keeps its paths busy, so the link goes to the device on top of them.
-            linked = host.device_at(current) if current else None
-            device = max(same, key=lambda device: (len(device.below), device is linked))
-            targets = host.link_targets(device)
-            links[host_path] = _link(host, identity, path, current if current in targets else targets[0])
-    return links
-
-
-def _link(host: HostDevices, identity: str, path: str, target: str) -> Link:
-    """A slot or a kernel name may be another drive's at the next boot, when pods can start before the agent does."""
-    return Link(identity, path, target, via=_via(host, identity) if target and "/by-id/" not in target else "")
-
-
-def _via(host: HostDevices, identity: str) -> str:
-    return f"{host.sysfs.dev}/local-volume-provisioner/{names.digest(identity)}"
 
 
 def _spoken_for(device: BlockDevice, host: HostDevices, selection: Selection, taken: Taken) -> bool:

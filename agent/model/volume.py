@@ -152,3 +152,13 @@ class NotAVolume(Exception):
     def __init__(self, reason: SkipReason, problem: str, remedy: str = "") -> None:
         self.skip = Skip(reason, problem, remedy)
         super().__init__(self.skip.detail)
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """A symlink that the agent keeps in a discovery folder."""
+
+    identity: str
+    path: str  # as this process sees it
+    target: str  # empty while the drive is away, since its kernel name may be another's by now
+    via: str = ""  # a link under /dev that this one goes through, so that it leads nowhere after a reboot

@@ -9,10 +9,10 @@ from functools import partial
 import structlog
 
 from agent.config.model import Config
-from agent.drives.selector import SELECTED, WAITING, Link, Selection, Verdict
+from agent.drives.selector import SELECTED, WAITING, Selection, Verdict
 from agent.host.scan import Scan
 from agent.ledger.file import Ledger
-from agent.model.volume import Entry, Skip, SkipReason
+from agent.model.volume import Entry, Link, Skip, SkipReason
 from agent.model.wipe import Tick
 from agent.operations import Control, Operation, Operations
 from agent.pools import links, messages, new_groups, plan
