@@ -21,7 +21,7 @@ from agent.host.identify import open_volume
 from agent.host.nvme import Nvme
 from agent.host.sysfs import BlockDevice, Sysfs, required
 from agent.model.volume import NotAVolume, Volume
-from agent.model.wipe import Refused, Tick, WipeError
+from agent.model.wipe import Refused, Tick, WipeError, part_of
 from common.contract.drive import DRIVES, Erasure, LocalDrive
 from common.kube.api import Api
 
@@ -44,7 +44,7 @@ def erase_drive(
             raise Refused("this agent does not lead")
         tick(0)
         methods = [
-            _erase(descriptor, volume, request.whole, _share(tick, index, len(opened)))
+            _erase(descriptor, volume, request.whole, part_of(tick, index, len(opened)))
             for index, (descriptor, volume) in enumerate(opened)
         ]
     return Erasure(
@@ -106,22 +106,18 @@ def _ask_server(api: Api, other_pvs: OtherPvs, request: EraseRequest, nodes: lis
 
 def _erase(descriptor: int, volume: Volume, whole: bool, tick: Tick) -> str:
     """Returns the method. Writing counts as the first half of the work, and reading back as the second."""
-    wiper, methods = DeviceWiper(descriptor, volume, _share(tick, 0, 2)), []
+    wiper, methods = DeviceWiper(descriptor, volume, part_of(tick, 0, 2)), []
     nvme = Nvme(descriptor) if whole and volume.drive.kind == "nvme" else None
-    method = finish_earlier_sanitize(nvme, _share(tick, 0, 2)) if nvme else ""
+    method = finish_earlier_sanitize(nvme, part_of(tick, 0, 2)) if nvme else ""
     # This comes first so that, if the erase is stopped, the kernel keeps no partition that the table no longer has.
     if not method:
         wiper.clear_ends()
     forget_partitions(descriptor, volume)
-    if nvme and (method := method or erase_by_command(nvme, _share(tick, 0, 2))):
-        if reads_all_zero(descriptor, volume.size, _share(tick, 1, 2)):
+    if nvme and (method := method or erase_by_command(nvme, part_of(tick, 0, 2))):
+        if reads_all_zero(descriptor, volume.size, part_of(tick, 1, 2)):
             return method
         methods.append(method)  # a drive that only changed its key reads as noise
     wiper.zero()
-    if not reads_all_zero(descriptor, volume.size, _share(tick, 1, 2)):
+    if not reads_all_zero(descriptor, volume.size, part_of(tick, 1, 2)):
         raise WipeError("it does not read back the zeroes that were written; destroy the drive instead")
     return "+".join([*methods, "zeroes"])
-
-
-def _share(tick: Tick, index: int, count: int) -> Tick:
-    return lambda done: tick(None if done is None else (index + done) / count)

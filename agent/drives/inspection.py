@@ -65,10 +65,10 @@ def mismatch(rule: DeviceSelector, device: BlockDevice, host: HostDevices) -> st
 
     if device.type not in rule.types:
         return f"its type is {device.type}"
-    if (too_small := device.size < max(rule.min_size, 1)) or (
-        rule.max_size is not None and device.size > rule.max_size
-    ):
-        return f"it is too {'small' if too_small else 'large'} ({format_bytes(device.size)})"
+    if device.size < max(rule.min_size, 1):
+        return f"it is too small ({format_bytes(device.size)})"
+    if rule.max_size is not None and device.size > rule.max_size:
+        return f"it is too large ({format_bytes(device.size)})"
     parts = (
         (rule.rotational in (None, drive.rotational), f"it is {'' if drive.rotational else 'not '}rotational"),
         (has(rule.vendors, vendor), f'its vendor is "{vendor}"'),

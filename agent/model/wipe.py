@@ -60,6 +60,11 @@ Tick = Callable[[float | None], None]
 """Called often during a wipe, with the share that is done if that is known. It raises to end the wipe."""
 
 
+def part_of(tick: Tick, index: int, count: int) -> Tick:
+    """The tick for one of `count` equal parts of the work. `index` counts from 0."""
+    return lambda done: tick(None if done is None else (index + done) / count)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WipeRequest:
     """Everything that one wipe needs to know. A wipe Job gets it as JSON in its arguments."""

@@ -17,7 +17,7 @@ from agent.host.sysfs import Sysfs, block_number
 from agent.host.tools import TIMED_OUT, ToolFailed
 from agent.ledger.locks import WipeLock
 from agent.model.marks import as_mark
-from agent.model.wipe import Refused, Tick, WipeError
+from agent.model.wipe import Refused, Tick, WipeError, part_of
 from agent.pools.facts import KeyCheck
 from agent.pools.new_groups import Cut
 from agent.pools.record import MAPPER, MAPPING_PREFIX, Group, Slice, Stage
@@ -63,7 +63,7 @@ class Workshop:
         _activate_logical_volumes(group, drives)
         for volume in group.slices:
             groups.clear_new_slice(
-                self.state_dir, group, volume, settings.wipe_rate, _share(tick, volume.number, cut.count)
+                self.state_dir, group, volume, settings.wipe_rate, part_of(tick, volume.number, cut.count)
             )
         lvm.flush(nodes)
         lvm.lvm("vgchange", nodes, f"--addtag={lvm.READY_TAG}", group.name)
@@ -194,7 +194,3 @@ def _drop(volume: Slice, found: Mapping[str, mappings.Mapping]) -> bool:
     for mapping in stack:
         mappings.remove(mapping)
     return True
-
-
-def _share(tick: Tick, index: int, count: int) -> Tick:
-    return lambda done: tick(None if done is None else (index + done) / count)
