@@ -40,13 +40,23 @@ def multipath(case, disk):
 
 
 def partition(case, device, size=0):
-    """It writes through a node of its own. udev watches the usual one, and would remove and add the partition again."""
+    return partitions(case, device, {1: (2048, (size or case.size) // 512)})[0]
+
+
+def partitions(case, device, places):
+    """Writes a new GPT. `places` has each partition's first sector and its number of sectors, by its number.
+
+    It writes through a node of its own. udev watches the usual one, and would remove and add the partitions again
+    while the test is already using their links.
+    """
+    node = f"/dev/{case.word}-unwatched"
+    script = "".join(f"{node}{number}: start={start},size={size}\\n" for number, (start, size) in places.items())
     case.run(f"""
-        cp -a $(realpath {device}) /dev/{case.word}-unwatched
-        echo start=2048,size={(size or case.size) // 512} | sfdisk --quiet --label=gpt /dev/{case.word}-unwatched
-        rm /dev/{case.word}-unwatched
+        cp -a $(realpath {device}) {node}
+        printf '{script}' | sfdisk --quiet --label=gpt {node}
+        rm {node}
     """)
-    return appears(case, f"{device}-part1")
+    return [appears(case, f"{device}-part{number}") for number in places]
 
 
 def appears(case, path):

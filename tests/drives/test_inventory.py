@@ -9,7 +9,7 @@ from common.contract.drive import DRIVES
 from lab.guest.drives import Drive
 from lab.guest.medium import Medium
 from tests.drives.case import MIB, MIDDLE, SECRET, is_zero, on_offer
-from tests.drives.layers import appears
+from tests.drives.layers import partitions
 
 
 @dataclass(eq=False)
@@ -126,9 +126,8 @@ def test_only_the_agents_own_partitions_are_erased(case, served):
     drive = case.plug("scsi")
     case.settings["unknownData"] = "Publish"
     case.boot()
-    case.run(f"printf 'label: gpt\\n2048,4096\\n6144,8192\\n' | sfdisk -q --lock {drive.path}")
-    for number in (1, 2):
-        case.write(appears(case, f"{drive.path}-part{number}"), at=MIB)
+    for partition in partitions(case, drive.path, {1: (2048, 4096), 2: (6144, 8192)}):
+        case.write(partition, at=MIB)
     paths = [case.link(f"{drive.path}-part{number}", f"p{number}") for number in served]
     start(case)
     for path in paths:

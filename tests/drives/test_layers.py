@@ -94,11 +94,7 @@ def test_a_partition_with_a_new_number_and_uuid_is_the_same_volume(case):
     case.boot()
     pv = used_until_a_reboot(case, case.link(layers.partition(case, disk.path)))
     case.boot()
-    case.run(f"""
-        disk=$(realpath {disk.path})
-        echo ${{disk}}2: start=2048,size={case.size // 512} | sfdisk --quiet --lock --label=gpt $disk
-    """)
-    case.link(layers.appears(case, f"{disk.path}-part2"))
+    case.link(layers.partitions(case, disk.path, {2: (2048, case.size // 512)})[0])
     is_still_the_same_volume(case, pv)
 
 
