@@ -6,9 +6,10 @@ PREFIX = "local-volume-provisioner/"
 
 HOSTNAME = "kubernetes.io/hostname"
 PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
+SELECTED_NODE = "volume.kubernetes.io/selected-node"  # the scheduler's annotation on a claim that needs a new volume
 
 # Labels on PVs.
-NODE = PREFIX + "node"  # label_value(the Node's name); also on the agent's Lease
+NODE = PREFIX + "node"  # label_value(the Node's name); also on the agent's Lease, and on a claim that needs the agent
 SHARED_DISK = PREFIX + "shared-disk"  # a hash of the identity of a disk that several nodes see
 DEVICE = PREFIX + "device"  # a hash of a mark of the device under a mount
 KIND = PREFIX + "kind"
@@ -33,10 +34,18 @@ HEALTH = PREFIX + "health"  # "<Word>: <detail>", absent while healthy
 RECOVERABLE = PREFIX + "recoverable"  # why the data of an unhealthy volume may still be read
 STATUS = PREFIX + "status"  # "<Word>: <detail>": why the PV has not moved on
 WIPED = PREFIX + "wiped"  # what the wipe before this PV achieved
+WIPE_AT = PREFIX + "wipe-at"  # when a released volume's wipe is due. The agent removes this before the wipe begins
+WIPE_NOW = PREFIX + "wipe-now"  # set by operators to the claimRef's UID, to wipe without waiting for wipeAfter
+POOL = PREFIX + "pool"  # the volume group of a volume that was made on demand
 OFFERED = PREFIX + "offered"  # when the agent told the scheduler again that the PV is free
 CLEANUP = PREFIX + "cleanup"  # set by operators: "approved" or "never"
 CLEANUP_ABSENCE = PREFIX + "cleanup-absence"  # ties an approval to one absence of the Node and to one claim
 CLEANUP_STATUS = PREFIX + "cleanup-status"  # "<Word>: <why the cleanup controller leaves this stale PV>"
+
+# For volumes on demand; see on_demand.py. The first two are on a Node, and are followed by the class's name.
+ROOM = PREFIX + "room."  # a label: the largest volume that the node can make
+POOLS = PREFIX + "pools."  # an annotation: the sizes of its pools, and the claims that it refuses
+TOGETHER = PREFIX + "together"  # an annotation on a claim: the UIDs of its pod's new claims, served all or none
 
 # The annotation on a LocalDrive that names the one installation that writes it.
 INSTALLATION = PREFIX + "installation"

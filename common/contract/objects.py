@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+from common.contract import names
 from common.kube.documents import Json, version_of
 from common.runtime.units import parse_bytes
 
@@ -26,14 +27,20 @@ class Claim:
     volume: str = ""  # the name of its PV
     phase: str = "Pending"
     deleting: bool = False
+    version: int = 0
+    data_source: str = ""  # the kind and name of what it is to be a copy of
+    attributes_class: str = ""
+    selected_node: str = ""
+    together: tuple[str, ...] = ()  # see names.TOGETHER
 
     @classmethod
     def decode(cls, document: Json, default_class: str = "") -> Self:
         meta, spec = document["metadata"], document["spec"]
+        annotations, source = meta.get("annotations", {}), spec.get("dataSourceRef") or spec.get("dataSource")
         return cls(
             namespace=meta["namespace"],
             name=meta["name"],
-            storage_class=meta.get("annotations", {}).get(LEGACY_CLASS, spec.get("storageClassName", default_class)),
+            storage_class=annotations.get(LEGACY_CLASS, spec.get("storageClassName", default_class)),
             size=parse_bytes(spec["resources"]["requests"]["storage"]),
             mode=spec.get("volumeMode", "Filesystem"),
             access_modes=tuple(spec["accessModes"]),
@@ -42,6 +49,11 @@ class Claim:
             volume=spec.get("volumeName", ""),
             phase=document.get("status", {}).get("phase", "Pending"),
             deleting="deletionTimestamp" in meta,
+            version=int(meta.get("resourceVersion") or 0),
+            data_source=f"the {source.get('kind')} {source.get('name')}" if source else "",
+            attributes_class=spec.get("volumeAttributesClassName") or "",
+            selected_node=annotations.get(names.SELECTED_NODE, ""),
+            together=tuple(annotations.get(names.TOGETHER, "").split()),
         )
 
     def __str__(self) -> str:
@@ -57,6 +69,7 @@ class Node:
     created: str = ""
     taints: tuple[Json, ...] = ()
     cordoned: bool = False
+    pools: Mapping[str, str] = field(default_factory=dict)  # those of its annotations that start with names.POOLS
 
     @classmethod
     def decode(cls, document: Json) -> Self:
@@ -69,6 +82,7 @@ class Node:
             created=meta["creationTimestamp"],
             taints=tuple(spec.get("taints", ())),
             cordoned=spec.get("unschedulable", False),
+            pools={key: value for key, value in meta.get("annotations", {}).items() if key.startswith(names.POOLS)},
         )
 
     @property
@@ -85,6 +99,8 @@ class StorageClass:
     mount_options: tuple[str, ...] = ()
     waits_for_pod: bool = True
     allows_expansion: bool = False
+    uid: str = ""
+    topologies: tuple[Json, ...] = ()  # its allowedTopologies, as node selector terms
     default_since: str = ""  # its creation time if it is a default class, since of several the newest counts
 
     @classmethod
@@ -99,5 +115,10 @@ class StorageClass:
             mount_options=tuple(document.get("mountOptions", ())),
             waits_for_pod=document.get("volumeBindingMode") == "WaitForFirstConsumer",
             allows_expansion=document.get("allowVolumeExpansion", False),
+            uid=meta.get("uid", ""),
+            topologies=tuple(
+                {"matchExpressions": [rule | {"operator": "In"} for rule in term.get("matchLabelExpressions", ())]}
+                for term in document.get("allowedTopologies", ())
+            ),
             default_since=meta["creationTimestamp"] if is_default else "",
         )

@@ -17,6 +17,7 @@ class State(StrEnum):
 
     AVAILABLE = "available"
     BOUND = "bound"
+    RELEASED = "released"  # its data is kept until its class's wipeAfter has passed
     WIPING = "wiping"
     RETAINED = "retained"
     HELD = "held"
@@ -138,11 +139,18 @@ class PersistentVolume:
         return self.annotations.get(names.HELD, "") if reserved and self.policy == "Retain" else ""
 
     @property
+    def wipe_at(self) -> str:
+        """When its wipe is due, in RFC 3339. While it has this, that wipe has not begun."""
+        return self.annotations.get(names.WIPE_AT, "") if self.released and self.policy == "Delete" else ""
+
+    @property
     def state(self) -> State:
         if self.held and self.phase != "Bound":
             return State.HELD
         if self.health:
             return State.UNHEALTHY
+        if self.wipe_at:
+            return State.RELEASED
         if self.released:
             return State.WIPING if self.policy == "Delete" else State.RETAINED
         if self.claim == NOT_OFFERED:
