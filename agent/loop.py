@@ -190,7 +190,7 @@ class Loop:
                 log.warning("the pass was cut short", error=str(error))
             return
         retries = (reconciler.wipes.next_look(), reconciler.retries.next_retry(), self._operations.next_retry())
-        waits = [wait for wait in retries if wait is not None]
+        waits = [wait for wait in (*retries, reconciler.next_deadline()) if wait is not None]
         self._next_pass = min([self._next_scan, *(self._clock.monotonic() + max(wait, 0.01) for wait in waits)])
 
     def _rescan(self, changed: bool) -> None:

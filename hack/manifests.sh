@@ -12,6 +12,7 @@ render() {
   echo "# Rendered from the chart by hack/manifests.sh. Change it with a kustomization of your own."
   helm template local-volumes deploy/helm/local-volume-provisioner --namespace local-volumes \
     --values deploy/examples/bare-metal.yaml --set fullnameOverride=local-volumes \
+    --set 'classes[0].wipeAfter=null,classes[1].wipeAfter=null' \
     --kube-version 1.30.0 --set nodeRestriction.checkClasses=false \
     --set cleanup.enabled=true --set 'cleanup.storageClassNames={local-disks,local-devices}' \
     "${@/#/--show-only=templates/}" |

@@ -33,6 +33,7 @@ from common.kube.documents import Json
 NEAR_MISS = 0.75  # difflib's ratio; catches `blockCleaner` and `cleanerCommand` for `blockCleanerCommand`
 MOST_SLICES = 256  # LVM's metadata for this many fits in the first MiB of a drive
 SMALLEST_SLICE = 4 << 20
+LONGEST_WINDOW = 366 * 24 * 3600
 _SMALLEST_FILESYSTEM = {"xfs": 300 << 20, "btrfs": 109 << 20}  # their mkfs refuses a smaller device
 
 
@@ -208,6 +209,7 @@ class ClassSettings(FolderSettings):
     selector: tuple[SelectorTerm, ...] = ()
     block_cleaner_command: Command | None = None
     filesystem_cleaner_command: Command | None = None
+    wipe_after: Seconds = 0
     wipe_timeout: Seconds = 0  # none: zeroing a large hard disk takes a day, and a limit would only restart it
     wipe_rate: Bytes = 0  # a second; none
     unknown_data: Annotated[str, one_of("Publish", "Hold", "Wipe")] = "Hold"
@@ -239,6 +241,13 @@ class ClassSettings(FolderSettings):
         if len(set(places)) < len(places):
             raise _refuse("moreFolders", "repeats a hostDir; give each rule its own hostDir or namePattern")
         return self
+
+    @field_validator("wipe_after")
+    @classmethod
+    def _window_has_a_deadline(cls, seconds: float) -> float:
+        if seconds > LONGEST_WINDOW:
+            raise ValueError("is longer than a year; to keep data for good, use the reclaim policy Retain")
+        return seconds
 
     @field_validator("wipe_rate")
     @classmethod

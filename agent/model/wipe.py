@@ -97,7 +97,8 @@ class WipeRequest:
         return volume.kind == self.kind and agree(self.marks, volume.marks, same_slot=True)
 
     def allowed_by(self, pv: PersistentVolume) -> bool:
-        return (pv.uid, pv.claim_uid, pv.policy) == (self.pv_uid, self.claim.uid, "Delete") and pv.released
+        is_this_release = (pv.uid, pv.claim_uid, pv.policy) == (self.pv_uid, self.claim.uid, "Delete")
+        return is_this_release and pv.released and not pv.wipe_at
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

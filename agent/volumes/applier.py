@@ -10,7 +10,7 @@ from agent.volumes import manifest, messages
 from agent.volumes.actions import Fetch, Hold, Idle, Keep, Offer, Publish, ReleaseForWipe, Step, Wipe, Withdraw
 from agent.volumes.events import Reporter
 from agent.volumes.pv_writes import ASK_EVERY, CREATE, PvWrites, may_expand, retry_key
-from agent.volumes.situations import BeingRead, Reason, WipeNeedsPv
+from agent.volumes.situations import BeingRead, Reason, WipeDelayed, WipeNeedsPv
 from agent.volumes.wipes import Wipes, wipe_request
 from agent.volumes.writer import Write, Writer
 from common.contract.conditions import Condition, Status
@@ -104,6 +104,8 @@ class Applier:
                 return [write, *self._report(step, write.key)]
             case Keep() if isinstance(step.situation, BeingRead):
                 return self._keep(step, action, messages.being_read(facts), ledger_saved)
+            case Keep() if isinstance(step.situation, WipeDelayed):
+                return self._keep(step, action, _waiting(messages.delayed(facts, step.situation.window)), ledger_saved)
             case Keep():
                 status = _waiting(messages.sentence(action.waiting_for, facts)) if action.waiting_for else Condition()
                 return self._keep(step, action, status, ledger_saved)

@@ -30,7 +30,7 @@ def _all_fields_but(kind: type, *left_out: str) -> Callable[[object], Any]:
 
 # The fields left out change with other volumes or at every pass. Whatever they say about a volume at rest is also in
 # its VolumeFacts, which are compared.
-_of_snapshot = _all_fields_but(Snapshot, "entries", "pvs", "pv_changes", "history", "samples", "nonce")
+_of_snapshot = _all_fields_but(Snapshot, "entries", "pvs", "pv_changes", "history", "samples", "nonce", "uptime", "now")
 _of_history = _all_fields_but(History, "volumes", "pvs", "pv_names")
 _of_volume = _all_fields_but(VolumeFacts, "snapshot")
 

@@ -14,9 +14,8 @@ from agent.volumes.eligibility import missing_lookalikes
 from agent.volumes.facts import Fact, VolumeFacts
 from agent.volumes.record import Clean, Origin, Record, Wiped
 from agent.volumes.situations import Reason
-from agent.volumes.tokens import claim_in, placeholder, stamp_on
-from common.contract.ownership import PROVISIONER
-from common.contract.volume import ClaimRef, PersistentVolume
+from agent.volumes.tokens import UNKNOWN_DATA, claim_in, placeholder, stamp_on
+from common.contract.volume import PersistentVolume
 
 T = TypeVar("T", bool, Sample)
 _LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded", "custom (reads as zero)")
@@ -201,7 +200,7 @@ def _hold(facts: VolumeFacts, reason: Reason) -> s.Situation:
 def _to_wipe(facts: VolumeFacts) -> s.Situation:
     """The made-up claimRef has the same UID at each try, so that a refused write counts as a repeat and backs off."""
     assert facts.pv_record
-    return s.UnknownDataToWipe(placeholder(ClaimRef(PROVISIONER, "unknown-data"), facts.pv_record.stamp, facts.path))
+    return s.UnknownDataToWipe(placeholder(UNKNOWN_DATA, facts.pv_record.stamp, facts.path))
 
 
 def _is_device(facts: VolumeFacts) -> bool:

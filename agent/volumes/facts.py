@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import Enum
 
 from agent.config.model import ClassSettings, Config
@@ -29,6 +30,8 @@ class Snapshot:
     attached_drives: frozenset[str] = frozenset()  # by the names of their LocalDrives
     unselected: Mapping[str, int] = field(default_factory=dict)  # the size of each non-blank device that a rule refused
     boot_id: str = ""
+    uptime: float = 0
+    now: datetime = datetime.min
     nonce: str = ""  # random, and new at each pass. Planning is pure, so every new token is made from this
     pvs: Sequence[PersistentVolume] = ()  # on this node, ours or not
     pv_changes: Sequence[PvChange] = ()  # since the last pass, in order

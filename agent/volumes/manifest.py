@@ -114,6 +114,7 @@ def _bookkeeping(step: Step, pv: PersistentVolume) -> tuple[Changes, Changes]:
         names.RECOVERABLE: why_recoverable(step, problem) or None,
         names.DISK: step.wanted.identity or None,
         names.REPLACED_DISK: step.wanted.original or None,
+        names.WIPE_AT: _deadline(step, pv) or None,
     }
     if facts.volume and facts.volume.identity == step.wanted.identity and not facts.overlaps:
         from_config = _config_labels(facts)
@@ -132,6 +133,12 @@ def _bookkeeping(step: Step, pv: PersistentVolume) -> tuple[Changes, Changes]:
     if not pv.claim_uid:
         annotations[names.DATA_SEEN] = None
     return labels, annotations
+
+
+def _deadline(step: Step, pv: PersistentVolume) -> str:
+    record = step.record or step.facts.own_record
+    is_due = record and record.claim == pv.claim and pv.released and step.wanted.policy == "Delete"
+    return record.window.due if is_due and record and record.window else ""
 
 
 def _follow_config(step: Step, pv: PersistentVolume, labels: Changes, annotations: Changes) -> Json:

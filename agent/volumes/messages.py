@@ -8,6 +8,7 @@ from agent.volumes import eligibility
 from agent.volumes.eligibility import missing_lookalikes
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.health import absence
+from agent.volumes.record import Window
 from agent.volumes.situations import Reason
 from agent.volumes.spec import outdated_field
 from common.contract import names
@@ -129,6 +130,14 @@ def sentence(reason: Reason, facts: VolumeFacts) -> str:
 
 def held(reason: Reason, facts: VolumeFacts, pv_name: str) -> str:
     return f"{sentence(reason, facts)}; free it with kubectl localpv release {pv_name} --wipe or --keep-data"
+
+
+def delayed(facts: VolumeFacts, window: Window) -> str:
+    assert facts.pv
+    name = facts.pv.name
+    undo = f"to bring the claim back, run kubectl localpv restore pv/{name}"
+    sooner = f"to wipe it now, run kubectl localpv release {name} --wipe"
+    return f"the data of {facts.pv.claim} is wiped at {window.due}; {undo}; {sooner}"
 
 
 def being_read(facts: VolumeFacts) -> Condition:

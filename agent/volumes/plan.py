@@ -42,9 +42,10 @@ from agent.volumes.contents import (
 from agent.volumes.disputes import dispute
 from agent.volumes.eligibility import may_have_its_original_back
 from agent.volumes.facts import Fact, Peers, VolumeFacts
-from agent.volumes.record import Clean, Contents, Origin, PvRecord, Record, Used, Wiped, WipeDue, Wiping
+from agent.volumes.record import Clean, Contents, Origin, PvRecord, Record, Used, Window, Wiped, WipeDue, Wiping
 from agent.volumes.situations import Reason
 from agent.volumes.spec import outdated_field
+from agent.volumes.undo_window import open_window
 from common.contract.conditions import Health
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 
@@ -125,10 +126,11 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
     match record.state if record and record.path == facts.path else None:
         case WipeDue(claim=claim) | Wiping(claim=claim, pv_deleted=True):
             assert record
-            waits = None if _wipe_needs_pv(facts) else _before_a_wipe(facts, record)
+            needs_pv = _wipe_needs_pv(facts) or open_window(facts, record, claim)
+            waits = None if needs_pv else _before_a_wipe(facts, record)
             if isinstance(waits, s.Needs):
                 return waits
-            return s.WipeNeedsPv(name, claim) if waits or _wipe_needs_pv(facts) else s.DeletedWithDelete(claim)
+            return s.WipeNeedsPv(name, claim) if waits or needs_pv else s.DeletedWithDelete(claim)
     if eligibility.key_problem(facts):
         return _held_without_pv(facts, name, Reason.KEY_MISSING)
     if not isinstance(blank := never_written(facts), bool):
@@ -297,6 +299,10 @@ def _released_with_delete(facts: VolumeFacts, record: Record, pv: PersistentVolu
         return _wiped(facts, record, pv)
     if _is_on_another_drive(facts, record):
         return s.OtherVolumeAtPath(Reason.RELEASED_BUT_OTHER_DRIVE, claim, take_over=True)
+    if window := open_window(facts, record, claim):
+        return s.WipeDelayed(window)
+    if pv.wipe_at:
+        return s.DeadlinePassed()
     if facts.retaining_sibling:
         return s.Blocked(Reason.WAITS_FOR_RETAINING_PV)
     if not labelled_for(facts.snapshot.node, pv):
@@ -422,6 +428,12 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
         case s.ReleasedWithDelete(claim) | s.DeletedWithDelete(claim):  # the only way to a wipe
             assert record
             return _Decision(Wipe(), transitions.wipe_begun(record, claim, pv_deleted=facts.pv is None))
+        case s.WipeDelayed(window):
+            assert record
+            return _Decision(Keep(), replace(record, window=window))
+        case s.DeadlinePassed():
+            assert record
+            return _Decision(Keep(), replace(record, window=Window()))
         case s.Untracked() | s.BoundAndRestored():
             return _take_the_volume_at_the_path(facts, is_original=isinstance(situation, s.BoundAndRestored))
         case s.BoundAndReplaced(sample):

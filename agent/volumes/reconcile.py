@@ -31,7 +31,8 @@ from agent.volumes.jobs import Jobs
 from agent.volumes.pairing import identified, pair
 from agent.volumes.pv_writes import PvWrites
 from agent.volumes.record import PvRecord, Record, Wiping
-from agent.volumes.situations import BeingRead, Untracked
+from agent.volumes.situations import BeingRead, Untracked, WipeDelayed
+from agent.volumes.undo_window import seconds_left
 from agent.volumes.wipes import Wipes
 from agent.volumes.writer import Write, Writer
 from common.contract.ownership import PROVISIONER
@@ -104,6 +105,11 @@ class Reconciler:
             [name for name in sorted({*history.pv_names, *unseen}) if name and not self.view.pvs.get(name)]
         )
 
+    def next_deadline(self) -> float | None:
+        """In how many seconds the first delayed wipe is due."""
+        delayed = ((step.facts, step.situation) for step in self.steps if isinstance(step.situation, WipeDelayed))
+        return min((seconds_left(facts, situation.window) for facts, situation in delayed), default=None)
+
     def record_wipes(self) -> bool:
         """Records the wipes that have ended. This runs on a standby too, since a wipe goes on after the Lease is lost.
 
@@ -143,6 +149,8 @@ class Reconciler:
             entries=identified(scan.entries, self.ledger.history, pvs, scan.duplicated_marks),
             unselected=scan.unselected,
             boot_id=scan.boot_id,
+            uptime=self.api.clock.monotonic(),
+            now=self.api.clock.now(),
             nonce=self.new_nonce(),
             unlisted_folders=scan.unlisted_folders,
             unreadable_folders=scan.unreadable_folders,

@@ -107,6 +107,16 @@ LifecycleState = Clean | Offered | Used | WipeDue | Wiping | Wiped
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Window:
+    """How long a released volume's wipe still has to wait; see undo_window.py. The default is one that has closed."""
+
+    left: float = 0  # in seconds, at the moment that the next two fields name
+    boot_id: str = ""
+    uptime: float = 0
+    due: str = ""  # the time of day that the PV shows
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Record:
     """What the ledger knows of one volume."""
 
@@ -123,6 +133,7 @@ class Record:
     # Taken when a free volume passed its checks. A used volume has one only while it is an unwritten replacement.
     sample: Sample | None = None
     lies_on: tuple[Marks, ...] = ()  # the devices and folders that it is a part of
+    window: Window | None = None  # for the release of its last claim
 
     @property
     def claim(self) -> ClaimRef | None:
@@ -164,7 +175,11 @@ class Record:
         if state.name != self.state.name and state.name not in TRANSITIONS[self.state.name]:
             raise ValueError(f"a volume cannot go from {self.state.name} to {state.name}")
         taken = not self.has_data and isinstance(state, Used)
-        return replace(self, state=state, sample=None if taken else self.sample)
+        after = replace(self, state=state, sample=None if taken else self.sample)
+        # Retain ends an open window. A closed one stays closed, because the wipe may have begun.
+        if self.window and (after.claim != self.claim or (after.retained and self.window.left)):
+            return replace(after, window=None)
+        return after
 
     def with_claim(self, claim: ClaimRef) -> Self:
         return self if claim in self.claims else replace(self, claims=(*self.claims, claim))

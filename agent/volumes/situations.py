@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from agent.model.volume import Sample, SkipReason
 from agent.volumes.facts import Fact
-from agent.volumes.record import Origin
+from agent.volumes.record import Origin, Window
 from common.contract.volume import ClaimRef
 
 
@@ -135,7 +135,7 @@ class DeletedWithDelete:
 
 @dataclass(frozen=True)
 class WipeNeedsPv:
-    """As `DeletedWithDelete`, but the PV is created again first, because a Job, other nodes or an operator need one."""
+    """As `DeletedWithDelete`, but the PV is created again first, because a Job, a deadline or others need one."""
 
     pv_name: str
     claim: ClaimRef
@@ -271,6 +271,17 @@ class Retained:
 
 
 @dataclass(frozen=True)
+class WipeDelayed:
+    """It is released with the policy Delete, and its class's wipeAfter has not passed."""
+
+    window: Window
+
+
+class DeadlinePassed:
+    """The PV still shows a deadline, which promises that its data is whole. That goes before the wipe begins."""
+
+
+@dataclass(frozen=True)
 class ReleasedWithDelete:
     claim: ClaimRef
 
@@ -317,6 +328,8 @@ Situation = (
     | BoundButOtherVolume
     | OtherVolumeAtPath
     | Retained
+    | WipeDelayed
+    | DeadlinePassed
     | ReleasedWithDelete
     | Terminating
     | Blocked

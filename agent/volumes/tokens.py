@@ -18,6 +18,7 @@ from common.contract.conditions import Health
 from common.contract.ownership import PROVISIONER
 from common.contract.volume import ClaimRef, PersistentVolume
 
+UNKNOWN_DATA = ClaimRef(PROVISIONER, "unknown-data")  # a PV is released by this so that a new disk is wiped
 _RETAIN = "/Retain"
 _HAS_TOKEN = re.compile(r"[^/]*/[0-9a-f]{16}(/Retain)?")
 

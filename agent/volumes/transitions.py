@@ -6,7 +6,7 @@ from agent.model.marks import merged
 from agent.model.volume import BLOCK, Sample
 from agent.model.wipe import WipeRequest
 from agent.volumes.facts import VolumeFacts
-from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used, Wiped, WipeDue, Wiping
+from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used, Window, Wiped, WipeDue, Wiping
 from agent.volumes.spec import operator_retained
 from agent.volumes.tokens import claim_in, stamp_on
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
@@ -44,6 +44,8 @@ def _claimed(record: Record, pv: PersistentVolume, claim: ClaimRef, held: bool) 
     if record.claim != claim:  # a volume is an unwritten replacement for one claim only
         record = replace(record, sample=None)
     record = record.become(Used(claim=claim, retained=pv.policy == "Retain"))
+    if record.window and pv.phase == "Bound":  # a restore has brought the claim back
+        record = replace(record, window=None)
     return record if (held or pv.held) and pv.phase != "Bound" else record.with_claim(claim)
 
 
@@ -100,7 +102,7 @@ def held(record: Record, claim: ClaimRef) -> Record:
 def wipe_begun(record: Record, claim: ClaimRef, pv_deleted: bool) -> Record:
     """Half a wipe can make a device look blank, so from here on the volume counts as written until one finishes."""
     record = record.become(Wiping(claim=claim, pv_deleted=pv_deleted))
-    return replace(record, origin=Origin.WIPED, sample=None).with_claim(claim)
+    return replace(record, origin=Origin.WIPED, sample=None, window=Window()).with_claim(claim)
 
 
 def asks_for(record: Record, request: WipeRequest) -> bool:
