@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
+from agent.cluster.offers import Offers
 from agent.cluster.view import ClusterView
 from agent.config.model import Config, sources
 from agent.drives.selector import Selection, Selector, Taken, Verdict
@@ -29,6 +30,7 @@ class Discovery:
         selector: Selector,
         view: ClusterView,
         ledger: Ledger,
+        offers: Offers,
         new_preparer: Callable[[], "Preparer"],
     ) -> None:
         self.scan = Scan()
@@ -38,6 +40,7 @@ class Discovery:
         self._selector = selector
         self._view = view
         self._ledger = ledger
+        self._offers = offers
         self._new_preparer = new_preparer
         self._preparer: Preparer | None = None
 
@@ -57,12 +60,14 @@ class Discovery:
         links, preparation = self._record_links(config, selection), None
         if selection.pools or self._ledger.history.groups:
             self._preparer = self._preparer or self._new_preparer()
-            preparation = self._preparer.prepare(config, pvs, scan.entries, selection)
+            preparation = self._preparer.prepare(config, pvs, scan.entries, selection, self._view.demand())
+            self._offers.tell_claims(preparation.allocation.refused.values(), preparation.allocation.unserved)
             links |= preparation.links
             self.verdicts = [
                 preparation.verdicts.get((each.storage_class, each.device), each) for each in self.verdicts
             ]
 
+        self._offers.update(preparation.offers if preparation else {}, config.classes)
         changed, link_problems = make_links(links)
         if changed:
             scan = self._observe_folders(config, pvs, afresh=True)
@@ -70,7 +75,7 @@ class Discovery:
             scan = preparation.amend(scan)
         self.scan = replace(
             scan,
-            problems=(*scan.problems, *link_problems),
+            problems=(*scan.problems, *link_problems, *filter(None, [self._offers.problem])),
             more_to_come=scan.more_to_come or selection.slow or selection.settles_in is not None,
             unselected=selection.with_data,
         )

@@ -7,12 +7,15 @@ from collections.abc import Callable
 
 import structlog
 
+from agent.cluster.offers import Offers
 from agent.config.load import LiveConfig
 from agent.config.model import sources
 from agent.discovery import Discovery
 from agent.drives.inventory import Inventory
 from agent.host.wakeups import Wakeups
+from agent.model.volume import SkipReason
 from agent.operations import Operations
+from agent.volumes.actions import SkipEntry
 from agent.volumes.reconcile import Reconciler
 from common.kube.errors import ApiError, Conflict, NotLeading
 from common.runtime.clock import Clock
@@ -26,6 +29,7 @@ CONFIRM_SCAN_AFTER = 1.0  # for a scan during which the mount table changed
 # changes gather, and waits longer on a node with more volumes.
 FREE_PASSES, GAP_PER_VOLUME, LONGEST_GAP = 8, 0.002, 1.0
 STARTING = "the first pass is not finished"
+_UNCLAIMED = SkipEntry(SkipReason.UNCLAIMED)
 
 
 class Signals:
@@ -81,6 +85,7 @@ class Loop:
         discovery: Discovery,
         inventory: Inventory,
         operations: Operations,
+        offers: Offers,
         config: LiveConfig,
         wakeups: Wakeups,
         signals: Signals,
@@ -94,6 +99,7 @@ class Loop:
         self._discovery = discovery
         self._inventory = inventory
         self._operations = operations
+        self._offers = offers
         self._wakeups = wakeups
         self._signals = signals
         self._leading = leading
@@ -103,6 +109,7 @@ class Loop:
         self._next_config = self._next_scan = self._next_resync = self._next_pass = self._not_before = 0.0
         self._next_regular_scan = self._paced_until = 0.0
         self._failures = 0
+        self._unclaimed: set[str] = set()
         wakeups.on_mount_event = signals.mount_event
 
     def run(self) -> None:
@@ -144,6 +151,7 @@ class Loop:
             if config.reload():
                 self._signals.host.set()
         self._reconciler.jobs.switch(config.current.use_job_for_cleaning)
+        self._reconciler.view.watch_claims(bool(config.current.on_demand_classes), self._signals.read_answered)
         if config.error:
             self._reconciler.reporter.node_warning("ConfigRejected", f"the last good config stays: {config.error}")
         for warning in config.warnings:
@@ -159,7 +167,8 @@ class Loop:
 
     def _pass(self, now: float) -> None:
         reconciler, config = self._reconciler, self._config.current
-        if not self._leading() or reconciler.view.problems() or not self._inventory.objects.answered:
+        is_informed = self._inventory.objects.answered and reconciler.view.claims_are_listed
+        if not self._leading() or reconciler.view.problems() or not is_informed:
             self._signals.host.clear()
             self._next_scan, self._next_pass = 0, now + self._discovery_period
             if not self._leading():
@@ -179,6 +188,8 @@ class Loop:
             if (problems := reconciler.reconcile(config, scan, now)) is not None:
                 self.problems = problems
                 self._inventory.planned(reconciler.steps, self._discovery.verdicts)
+                self._hand_volumes_back()
+            self._offers.sync()
             self._failures = 0
         except (ApiError, OSError) as error:
             self._failures += 1
@@ -192,6 +203,13 @@ class Loop:
         retries = (reconciler.wipes.next_look(), reconciler.retries.next_retry(), self._operations.next_retry())
         waits = [wait for wait in (*retries, reconciler.next_deadline()) if wait is not None]
         self._next_pass = min([self._next_scan, *(self._clock.monotonic() + max(wait, 0.01) for wait in waits)])
+
+    def _hand_volumes_back(self) -> None:
+        """A pool takes back an empty volume in the next rescan, which is made at once since a claim may be waiting."""
+        unclaimed = {step.facts.path for step in self._reconciler.steps if step.action == _UNCLAIMED}
+        if unclaimed - self._unclaimed:
+            self._signals.read_answered()
+        self._unclaimed = unclaimed
 
     def _rescan(self, changed: bool) -> None:
         reconciler, config = self._reconciler, self._config.current

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agent.cluster.offers import Offers
 from agent.cluster.other_pvs import OtherPvs, lease_name
 from agent.cluster.recovery_key import RecoveryKey
 from agent.cluster.view import ClusterView
@@ -115,15 +116,21 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     other_pvs = OtherPvs(api, node_name, daemon.lease)
 
     def new_preparer() -> "Preparer":
-        from agent.pools.observe import Observer  # only a node that prepares drives pays for these in memory
+        from agent.pools.allocator import Allocator  # only a node that prepares drives pays for these in memory
+        from agent.pools.logical_volumes import LogicalVolumes
+        from agent.pools.observe import Observer
         from agent.pools.preparer import Preparer
+        from agent.pools.steps import Steps
         from agent.pools.work import Workshop
 
         workshop = Workshop(state_dir, node_name, api, other_pvs, RecoveryKey(api, namespace))
         observer = Observer(clock, signals.host_changed, state_dir, node_name)
-        return Preparer(ledger, workshop, observer, operations, signals.host_changed)
+        steps = Steps(clock, operations, signals.host_changed)
+        allocator = Allocator(ledger, LogicalVolumes(state_dir, node_name, other_pvs), steps, clock)
+        return Preparer(ledger, workshop, observer, steps, allocator, signals.host_changed)
 
-    discovery = Discovery(scanner, Selector(clock, signals.host_changed), view, ledger, new_preparer)
+    offers = Offers(api, view, events)
+    discovery = Discovery(scanner, Selector(clock, signals.host_changed), view, ledger, offers, new_preparer)
     reconciler = build_reconciler(
         api=api,
         ledger=ledger,
@@ -157,6 +164,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         discovery=discovery,
         inventory=inventory,
         operations=operations,
+        offers=offers,
         config=config,
         wakeups=wakeups,
         signals=signals,
@@ -186,6 +194,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         daemon.add_loop(cache.resource.plural, cache.run)
     daemon.add_loop("election", campaign, elector.resign)
     daemon.add_loop("scheduler hints", hints.run)
+    daemon.add_loop("offers", offers.run)
     daemon.add_loop("drives", inventory.objects.run)
     daemon.add_loop("events", events.run, events.stop)
     daemon.add_loop("volumes", work, signals.stop)

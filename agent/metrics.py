@@ -23,6 +23,11 @@ _READINGS = (  # the gauge, its purpose, the field of HealthLog, and what that i
     ("endurance_used_ratio", "How much of its rated endurance is used", "endurance_used", 100),
     ("media_errors", "The uncorrectable errors in its whole life", "media_errors", 1),
 )
+_POOL_FIGURES = {
+    "size": "The size of an on-demand pool",
+    "free": "The largest volume that it can make now",
+    "zeroing": "The space that is free once it has been zeroed",
+}
 
 
 class Gauges(Collector):
@@ -35,6 +40,9 @@ class Gauges(Collector):
         yield from self._volumes()
         yield from self._filesystems()
         yield from self._wipe_gauges()
+        for figure, purpose in _POOL_FIGURES.items():
+            sizes = {(pool.storage_class, pool.name): getattr(pool, figure) for pool in self._discovery.scan.pools}
+            yield gauge(f"pool_{figure}_bytes", purpose, ("class", "pool"), sizes)
         verdicts = Tally((verdict.storage_class, verdict.code) for verdict in self._discovery.verdicts)
         yield gauge("devices", "Devices by what a deviceSelector made of them", ("class", "verdict"), verdicts)
         yield gauge("config_valid", "1 if the config on disk is in force", (), {(): not self._config.error})

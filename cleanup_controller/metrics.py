@@ -25,6 +25,9 @@ class Metrics:
         self.dead_volumes = gauge("dead_volumes", "Bound PVs of opted-in classes whose drive is dead")
         self.replacements_paused = gauge("replacements_paused", "Dead PVs that are kept because many died at once")
         self.replacements = counter("replacements_total", "Claims deleted because their drive was dead")
+        self.claims_sent_back = counter("claims_sent_back_total", "Claims sent back to the scheduler", "cause")
+        for cause in ("refused", "no-agent", "no-node", "alone"):
+            self.claims_sent_back.labels(cause)
         for phase in ("Available", "Released", "Failed"):
             self.volumes_deleted.labels(phase)
             self.volumes_failed.labels(phase)

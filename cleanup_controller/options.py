@@ -15,9 +15,11 @@ def is_label_value(text: str) -> bool:
 
 
 def parser() -> flags.Flags:
-    known = flags.Flags(PROGRAM, "Deletes the claims and local PersistentVolumes of Nodes that are gone.")
+    summary = "Deletes the claims and local PVs of Nodes that are gone, and routes claims for volumes on demand."
+    known = flags.Flags(PROGRAM, summary)
     for name, kind, purpose in (
         ("storageclass-names", _class_names, "the StorageClasses to clean up; with none, nothing is deleted"),
+        ("on-demand-classes", _class_names, "the StorageClasses whose volumes the agents make on demand"),
         ("node-identity-labels", _label_keys, "Node labels that name one machine, as the hostname label does"),
     ):
         known.add_argument(
@@ -26,8 +28,9 @@ def parser() -> flags.Flags:
     known.add("pvc-deletion-delay", flags.duration, "60s", "how long a Node must be gone before anything is deleted")
     known.add("replace-dead-after", flags.duration, "0s", "replace a claim whose drive is dead this long; 0s for never")
     known.add("max-missing-fraction", _fraction, "0.5", "pause when a larger share of nodes is missing; 1 never pauses")
-    known.add("dry-run", flags.boolean, "false", "report what would be deleted, and change no PV, claim or pod")
+    known.add("dry-run", flags.boolean, "false", "report what would be deleted, and delete nothing")
     known.add("delete-stuck-pods", flags.boolean, "false", "delete unscheduled pods that refer to a deleted claim")
+    known.add("agent-timeout", flags.period, "30s", "how long a claim waits before its agent is taken for silent")
     known.add("crd-check-interval", flags.period, "30s", "how often to look for the NodeClaim and Machine CRDs")
     known.add("stale-pv-discovery-interval", flags.period, "10s", "how often a stale PV is looked at without a change")
     known.add("resync", flags.duration, "10m", "how often every cached PV is looked at; 0s for never")

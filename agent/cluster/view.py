@@ -1,9 +1,10 @@
-"""The agent's view of the API: its Node, the StorageClasses and this node's PVs.
+"""The agent's view of the API: its Node, the StorageClasses, this node's PVs, and the claims that need this node.
 
 The functions at the end go to the server itself, because no cache can answer them or be trusted to.
 """
 
 import posixpath
+import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
@@ -12,13 +13,14 @@ import structlog
 
 from agent.model.pvs import PvChange, is_on, labelled_for, long_name, shared_disk_label, upstream_name
 from agent.model.volume import Entry
+from agent.pools.record import Demand
 from common.contract import names
 from common.contract.objects import Claim, Node, StorageClass
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
 from common.kube.cache import Change, WatchCache
 from common.kube.documents import Json
-from common.kube.errors import Conflict
+from common.kube.errors import Conflict, Forbidden
 from common.kube.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
 
 log = structlog.get_logger()
@@ -67,6 +69,46 @@ class ClusterView:
             on_sync=wake,
         )
         self.classes = WatchCache(api, STORAGE_CLASSES, StorageClass.decode, on_change=lambda _: wake(), on_sync=wake)
+        self.claims: WatchCache[Claim] | None = None
+
+    def watch_claims(self, on: bool, on_change: Callable[[], None]) -> None:
+        """Only the controller gives claims this node's label, and it runs if a class makes volumes on demand."""
+
+        def changed(change: Change[Claim]) -> None:
+            old, new = change.old, change.new
+            if not (old and new and old.volume and (old.uid, old.size) == (new.uid, new.size)):
+                on_change()
+
+        if on and self.claims is None:
+            query = {"labelSelector": f"{names.NODE}={names.label_value(self.node_name)}"}
+            self.claims = WatchCache(
+                self._api,
+                CLAIMS,
+                Claim.decode,
+                query=query,
+                any_replica=True,
+                relist_after_failure=True,
+                on_change=changed,
+                on_sync=on_change,
+            )
+            threading.Thread(target=self.claims.run, name="claims", daemon=True).start()
+        elif not on and self.claims is not None:
+            self.claims.stop()
+            self.claims = None
+
+    @property
+    def claims_are_listed(self) -> bool:
+        """Or cannot be. Until then, a volume that was just made for a claim would look unwanted."""
+        return self.claims is None or self.claims.synced or self.claims.error is not None
+
+    def demand(self) -> Demand:
+        if (node := self.node) is None:
+            raise Conflict("the Node has just been deleted")
+        classes = {storage_class.name: storage_class for storage_class in self.classes.values()}
+        if (claims := self.claims) is None:
+            return Demand(node=node, classes=classes)
+        problem = f"the agent cannot hear of claims: {claims.error}" if isinstance(claims.error, Forbidden) else ""
+        return Demand(node=node, classes=classes, claims=claims.values(), problem=problem)
 
     @property
     def node(self) -> Node | None:
@@ -159,6 +201,8 @@ def free_name(view: ClusterView, node: Node, entry: Entry, last_name: str) -> st
     """A name for the entry's new PV. Empty if its path turns out to have a PV, which is then added to the view."""
     parts = (entry.name, node.name, entry.storage_class)
     short, long = upstream_name(*parts), long_name(*parts, entry.host_path)
+    if entry.prepared and entry.prepared.slice and (order := entry.prepared.slice.order):
+        short = f"pvc-{order.claim_uid}"
     found = {name: view.read(name) for name in dict.fromkeys((short, last_name)) if name}
     name = long if found[short] or last_name == long else short
     if name not in found:

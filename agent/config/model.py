@@ -27,7 +27,7 @@ from agent.config.values import (
     matches,
     one_of,
 )
-from agent.model.wipe import QUICK_RESET, BuiltIn
+from agent.model.wipe import FSCLEAN, QUICK_RESET, BuiltIn
 from common.kube.documents import Json
 
 NEAR_MISS = 0.75  # difflib's ratio; catches `blockCleaner` and `cleanerCommand` for `blockCleanerCommand`
@@ -133,6 +133,7 @@ class Prepare(Section):
     slice_size: Bytes | None = None
     encrypt: bool = False
     recovery_key: bool = True
+    on_demand: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -153,6 +154,8 @@ class Prepare(Section):
             raise _refuse("slices", f"must be from 1 to {MOST_SLICES}")
         if self.slice_size is not None and "slices" in self.model_fields_set:
             raise _refuse("sliceSize", "cannot be given together with slices; remove one")
+        if self.on_demand and (self.slice_size is not None or "slices" in self.model_fields_set):
+            raise _refuse("onDemand", "gives each claim its own size; remove slices and sliceSize")
         if self.slice_size is not None and self.slice_size < SMALLEST_SLICE:
             raise _refuse("sliceSize", "is below 4Mi; give it a unit, as in 500Gi")
         return self
@@ -232,6 +235,9 @@ class ClassSettings(FolderSettings):
             raise _refuse("prepare", "needs verifyDiskIdentity; remove verifyDiskIdentity: false")
         if any(rule.max_count and rule.max_count < self.prepare.min_drives for rule in rules):
             raise _refuse("prepare", "has a minDrives above the deviceSelector's maxCount; lower it")
+        if self.prepare.on_demand and not self.prepare.encrypt and self._cleaner_may_leave_data:
+            problem = "may leave data, which the next volume of an unencrypted onDemand pool would show"
+            raise _refuse("blockCleanerCommand", f"{problem}; remove it, or set encrypt: true")
         return self
 
     @model_validator(mode="after")
@@ -278,9 +284,18 @@ class ClassSettings(FolderSettings):
         return self.unknown_data == "Wipe" and not self.shared
 
     @property
+    def smallest_filesystem(self) -> int:
+        return _SMALLEST_FILESYSTEM.get(self.fs_type, 0)
+
+    @property
     def smallest_device(self) -> int:
         """The size below which the kubelet could not format a device of this class."""
-        return _SMALLEST_FILESYSTEM.get(self.fs_type, 0) if self.volume_mode == "Filesystem" else 0
+        return self.smallest_filesystem if self.volume_mode == "Filesystem" else 0
+
+    @property
+    def _cleaner_may_leave_data(self) -> bool:
+        cleaner = BuiltIn.parse(self.block_cleaner_command) if self.block_cleaner_command else None
+        return self.has_own_block_cleaner or (cleaner is not None and cleaner.name in (QUICK_RESET, FSCLEAN))
 
     @property
     def has_own_block_cleaner(self) -> bool:
@@ -318,6 +333,10 @@ class Config(Section):
     def paused(self) -> frozenset[str]:
         """The classes that publish nothing new, because a newer config that was rejected would prepare their drives."""
         return self._paused
+
+    @property
+    def on_demand_classes(self) -> list[str]:
+        return [name for name, settings in self.classes.items() if settings.prepare and settings.prepare.on_demand]
 
     def pausing(self, classes: frozenset[str]) -> Self:
         config = self.model_copy()

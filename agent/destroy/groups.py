@@ -1,4 +1,4 @@
-"""What building and taking down a group destroy. Whether either is due is decided in agent/pools."""
+"""What building a group, freeing its space and taking it down destroy. Whether any is due is decided in agent/pools."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -12,16 +12,19 @@ from agent.destroy.sweep import SweepSettings
 from agent.host import device_mapper, lvm, mappings
 from agent.host.contents import DIRECT, PAGE, device_is_blank, has_any_signature, signature_places
 from agent.host.identify import open_volume
+from agent.host.samples import write_count
 from agent.host.sysfs import Sysfs
+from agent.ledger.locks import CheckpointFile
 from agent.model.marks import agree
 from agent.model.volume import MIB, NotAVolume, Volume
 from agent.model.wipe import Refused, Tick
 from agent.pools.record import Group, Member, Slice, Stage
+from agent.volumes.record import Record
 
 Drives = Mapping[Member, str]  # the nodes of those members that are attached
 
 
-def label_drive(member: Member, node: str, takes_noise: bool) -> None:
+def label_drive(member: Member, node: str, metadata_size: int, takes_noise: bool) -> None:
     """The first write to a drive, which has to be as it was when it was selected: blank, or with no signature."""
     with _exclusively(node, os.O_RDONLY) as (descriptor, drive):
         blank = device_is_blank(descriptor, drive.size)
@@ -33,7 +36,9 @@ def label_drive(member: Member, node: str, takes_noise: bool) -> None:
             if same != drive:
                 raise Refused(f"{node} is no longer the drive that was selected")
             zero_places(descriptor, signature_places(drive.size))
-    lvm.lvm("pvcreate", [node], "--norestorefile", f"--uuid={member.label}", node)
+    # The metadata begins after the label's page, and LVM rounds its end up to a MiB.
+    room = [f"--metadatasize={metadata_size // MIB - 1}m"] if metadata_size > MIB else []
+    lvm.lvm("pvcreate", [node], "--norestorefile", f"--uuid={member.label}", *room, node)
 
 
 def clear_new_slice(state_dir: Path, group: Group, volume: Slice, rate: int, tick: Tick) -> None:
@@ -46,6 +51,29 @@ def clear_new_slice(state_dir: Path, group: Group, volume: Slice, rate: int, tic
         DeviceWiper(descriptor, found, tick, SweepSettings(rate=rate)).wipe(None)
 
 
+def is_as_its_wipe_left_it(volume: Slice, record: Record) -> bool:
+    """Whether the volume needs no second wipe: nothing has it open, and the kernel has counted no write since."""
+    mapping = mappings.read_mappings().get(volume.name)
+    if not (mapping and mapping.uuid == volume.uuid and record.sample and record.is_wiped_for_good):
+        return False
+    counted = write_count(mapping.number)
+    return not device_mapper.open_count(mapping.number) and counted == (
+        record.sample.counter,
+        record.sample.sectors_written,
+    )
+
+
+def zero_spent_volume(state_dir: Path, group: Group, volume: Slice, rate: int, tick: Tick) -> None:
+    """Its extents are about to be free, and the next volume on them is not zeroed again."""
+    assert volume in group.spent
+    with keys.mapping_of(volume.name, volume.uuid, os.O_RDWR | os.O_EXCL) as (descriptor, found):
+        sysfs = Sysfs()
+        if (device := sysfs.by_number(found.device)) and sysfs.loops_on(device):
+            raise Refused(f"{volume.name} is in use by a loop device; see losetup on the node")
+        settings = SweepSettings(rate=rate, checkpoints=CheckpointFile(state_dir, volume.identity), wipe="spent")
+        DeviceWiper(descriptor, found, tick, settings).wipe(None)
+
+
 def check_unused(group: Group, drives: Drives, wiped: Collection[str]) -> None:
     """Before a group is given up. A cleaner may have left something, such as a filesystem, on those in `wiped`."""
     _check_only_ours(group, drives)
@@ -53,7 +81,7 @@ def check_unused(group: Group, drives: Drives, wiped: Collection[str]) -> None:
     for volume in group.slices:
         if not (mapping := found.get(volume.name)) or mapping.uuid != volume.uuid:
             continue
-        path = group.host_path(volume.number)
+        path = group.path_of(volume)
         if len(drives) == len(group.members):
             with keys.mapping_of(volume.name, volume.uuid, os.O_RDONLY | os.O_EXCL) as (descriptor, opened):
                 if volume.identity not in wiped and not device_is_blank(descriptor, opened.size):
@@ -69,7 +97,7 @@ def remove_group(state_dir: Path, group: Group, drives: Drives) -> None:
     assert group.stage is not Stage.READY
     _check_only_ours(group, drives)
     found = mappings.read_mappings()
-    own = [mapping for name, mapping in found.items() if name.startswith(f"{group.name.replace('-', '--')}-slice")]
+    own = [mapping for name, mapping in found.items() if name.startswith(group.mapping_prefix)]
     for mapping in sorted(own, key=lambda mapping: mapping.name, reverse=True):  # each LUKS mapping before its volume
         mappings.remove(mapping)
     lvm.remove_links(group.name)
@@ -80,8 +108,17 @@ def remove_group(state_dir: Path, group: Group, drives: Drives) -> None:
 
 def _check_only_ours(group: Group, drives: Drives) -> None:
     labelled = [node for member, node in drives.items() if lvm.contents_of(node, member.size).label == member.label]
-    if labelled and ((found := lvm.report(labelled)).name not in ("", group.name) or found.slice_uuids is None):
+    if not labelled:
+        return
+    found = lvm.report(labelled)
+    if found.name not in ("", group.name) or (volumes := found.volumes_of(group)) is None:
         raise Refused(f"{found.name} has a volume that the agent did not make; remove that with lvremove")
+    recorded = {volume.number for volume in (*group.logical_volumes, *group.unmade)}
+    for volume in volumes:
+        if volume.order and volume.number not in recorded:
+            raise Refused(
+                f"{found.name} has the volume slice{volume.number}, which the ledger lacks; attach all drives"
+            )
 
 
 def _unlabel(member: Member, node: str, whole: bool) -> None:

@@ -19,7 +19,7 @@ from agent.host.luks import LOCAL_SLOT, RECOVERY_SLOT
 from agent.model.marks import as_mark
 from agent.model.volume import MIB, NotAVolume, Volume
 from agent.model.wipe import Refused, WipeError
-from agent.pools.record import MAPPER, Slice
+from agent.pools.record import LUKS_HEADER, MAPPER, Slice
 
 LEVEL = "key-destroyed"
 KEY_SIZE = 64
@@ -51,12 +51,7 @@ def is_closed(volume: Slice) -> bool:
 
 def replace_key(state_dir: Path, volume: Slice) -> None:
     """Leaves it open, with a new key and blank ends. It can start again from wherever a crash left it."""
-    found = mappings.read_mappings()
-    if mapping := found.get(volume.name):
-        if mapping.uuid != volume.uuid:
-            raise Refused(f"{mapping.node} is not the volume that the agent made; see lsblk on the node")
-        mappings.remove(mapping)
-    mappings.mend_node(volume.name, None)
+    _close(volume)
     header_size = _destroy_header(volume)
     write_key(key := luks.key_file(state_dir, volume))
     place = (f"--uuid={volume.luks_uuid}", f"--offset={header_size // SECTOR}")
@@ -67,10 +62,28 @@ def replace_key(state_dir: Path, volume: Slice) -> None:
         zero_places(descriptor, signature_places(fresh.size))  # the rest reads as noise
 
 
+def destroy_key(state_dir: Path, volume: Slice) -> None:
+    """For a volume that is about to be removed."""
+    _close(volume)
+    _destroy_header(volume)
+    if (file := luks.key_file(state_dir, volume)).exists():
+        write_key(file)
+        file.unlink()
+
+
+def _close(volume: Slice) -> None:
+    if mapping := mappings.read_mappings().get(volume.name):
+        if mapping.uuid != volume.uuid:
+            raise Refused(f"{mapping.node} is not the volume that the agent made; see lsblk on the node")
+        mappings.remove(mapping)
+    mappings.mend_node(volume.name, None)
+
+
 def _destroy_header(volume: Slice) -> int:
     """The header has the only copies of the data's key, under the node's key and the recovery key. Returns its size."""
     with the_logical_volume(volume, os.O_RDWR) as (descriptor, logical):
-        if (size := logical.size - volume.size) < MIB:
+        # A volume that was made on demand may be short of its recorded size, if it was released as it began to grow.
+        if (size := LUKS_HEADER if volume.order else logical.size - volume.size) < LUKS_HEADER:
             raise WipeError(f"{volume.logical_name} has been made smaller; give it back its size with lvextend")
         zero_places(descriptor, [(0, MIB)])
     return size

@@ -31,6 +31,7 @@ from agent.host.devices import DriveReader
 from agent.host.scan import Scan
 from agent.ledger.file import Ledger
 from agent.operations import Operations
+from agent.pools.record import PoolSpace
 from agent.volumes.actions import Step
 from agent.volumes.events import Reporter
 from common.contract.conditions import Condition
@@ -51,6 +52,7 @@ class _Observed:
     layout: usage.Layout
     with_health_log: Mapping[str, AttachedDrive]
     objects: Mapping[str, LocalDrive] | None
+    pools: Sequence[PoolSpace]
     boot_id: str
 
 
@@ -156,7 +158,8 @@ class Inventory:
 
     def _observe(self, scan: Scan) -> _Observed:
         hardware = self._reader.read()
-        sources = (hardware, self._requests, [entry.volume and entry.volume.marks for entry in scan.entries])
+        members = [(pool.name, pool.storage_class, pool.devices) for pool in scan.pools]
+        sources = (hardware, self._requests, members, [entry.volume and entry.volume.marks for entry in scan.entries])
         if self._observed and sources == self._observed_from:
             return self._observed
         objects, stored = self.objects.current(), self._ledger.history.drives
@@ -178,12 +181,14 @@ class Inventory:
 
         layout = usage.Layout(attached, hardware.placements, hardware.marks)
         in_use = {name for entry in scan.entries if entry.volume for name, _ in layout.under(entry.volume)}
+        in_use |= {name for pool in scan.pools for each in pool.devices for name, _ in layout.under_device(each)}
         self._observed_from = sources
         self._observed = _Observed(
             attached=attached,
             layout=layout,
             with_health_log={name: attached[name] for name in in_use if attached[name].drive.kind in _WITH_HEALTH_LOG},
             objects=objects,
+            pools=scan.pools,
             boot_id=scan.boot_id,
         )
         return self._observed
@@ -191,7 +196,8 @@ class Inventory:
     def _plan(self, observed: _Observed, steps: Sequence[Step], verdicts: Sequence[Verdict]) -> dict[str, DrivePlan]:
         """It leaves out the drives that this agent may not answer for, or cannot yet."""
         self.erase_progress = self._erases.progress()
-        usages = usage.usage_of(self._records, observed.layout, steps, self._ledger.history.volumes)
+        volumes = self._ledger.history.volumes
+        usages = usage.usage_of(self._records, observed.layout, steps, volumes, observed.pools, observed.boot_id)
         others_here, facts = self._of_other_installations(), {}
         for name, used in usages.items():
             drive, found = observed.attached.get(name), self.objects.cache.get(name)

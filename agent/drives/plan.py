@@ -178,7 +178,7 @@ def _state(facts: DriveFacts, waits: list[str], to_be_erased: bool) -> tuple[Dri
         return DriveState.RETIRED, refusal and f"it is not erased: {refusal}"
     if record.spec.cordoned:
         return DriveState.CORDONED, ""
-    if facts.usage.pvs and record.volumes:
+    if (facts.usage.pvs and record.volumes) or facts.usage.pools:
         return DriveState.SERVING, ""
     for step in facts.usage.steps:
         if not isinstance(step.action, SkipEntry):
@@ -269,10 +269,11 @@ def _health(facts: DriveFacts) -> Condition:
     failing = next((fault for fault in faults if fault and fault.code == Health.FAILING), None)
     if failing and not facts.erase:  # a drive fails its reads while it formats itself
         return Condition(DriveHealth.FAILING, failing.message)
-    unread = "it gives no health log" if facts.usage.steps else "only a drive in use is asked"
+    unread = "it gives no health log" if facts.usage.steps or facts.usage.pools else "only a drive in use is asked"
     return facts.usage.record.health or Condition(DriveHealth.UNKNOWN, unread)
 
 
 def _classes(usage: Usage) -> set[str]:
     entries = (step.facts.entry for step in usage.steps)
-    return {pv.storage_class for pv in usage.pvs} | {e.storage_class for e in entries if e and not e.skip}
+    of_pools = {pool.storage_class for pool in usage.pools if pool.storage_class}
+    return of_pools | {pv.storage_class for pv in usage.pvs} | {e.storage_class for e in entries if e and not e.skip}

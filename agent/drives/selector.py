@@ -275,7 +275,8 @@ def _free_name(device: BlockDevice, settings: ClassSettings, selection: Selectio
 
 
 def _attached_members(settings: ClassSettings, host: HostDevices, taken: Taken) -> int:
-    members = [member for group in taken.groups if belongs(group.host_path(0), settings) for member in group.members]
+    groups = (group for group in taken.groups if belongs(f"{group.host_dir}/{group.stem}-0", settings))
+    members = [member for group in groups for member in group.members]
     return sum(any(agree(member.marks, device.marks) for device in host.devices) for member in members)
 
 

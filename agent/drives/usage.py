@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from agent.drives.record import WHOLE, AttachedDrive, DriveRecord, Placement, Withheld
 from agent.model.marks import agree, as_mark, lasting, marks_of_drive, merged
 from agent.model.volume import BLOCK, WEAK, Entry, Marks, Volume
+from agent.pools.record import PoolSpace
 from agent.volumes.actions import Step
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.record import Clean, Contents, Record
@@ -103,7 +104,10 @@ class Layout:
         if not volume.device:
             name = self._names.get(stand_in_marks(volume))
             return [(name, Placement(0, WHOLE, alone=False))] if name else []
-        return [(self._names[p.drive], p) for p in self._placements.get(volume.device, ()) if p.drive in self._names]
+        return self.under_device(volume.device)
+
+    def under_device(self, number: int) -> list[tuple[str, Placement]]:
+        return [(self._names[p.drive], p) for p in self._placements.get(number, ()) if p.drive in self._names]
 
 
 def withhold(
@@ -143,10 +147,16 @@ class Usage:
     steps: Sequence[Step]  # of the entries that lie on it
     pvs: Sequence[PersistentVolume]  # those that stand for one of its volumes, or lead to it
     volumes: Mapping[str, Record]  # the ledger's records of its volumes, by identity
+    pools: Sequence[PoolSpace] = ()  # the on-demand pools that it is in, which may have no volume
 
 
 def usage_of(
-    records: Mapping[str, DriveRecord], layout: Layout, steps: Sequence[Step], volumes: Mapping[str, Record]
+    records: Mapping[str, DriveRecord],
+    layout: Layout,
+    steps: Sequence[Step],
+    volumes: Mapping[str, Record],
+    pools: Sequence[PoolSpace],
+    boot_id: str,
 ) -> dict[str, Usage]:
     """By the drive's name, with its record brought up to date."""
     lying_on: dict[str, list[tuple[Step, Placement]]] = defaultdict(list)
@@ -158,10 +168,15 @@ def usage_of(
         if facts.pv and (identity := facts.snapshot.identity_of(facts.pv)):
             pvs_of[identity].append(facts.pv)
 
+    pooled: dict[str, list[tuple[PoolSpace, Placement]]] = defaultdict(list)
+    for pool in pools:
+        for name, placement in (each for device in pool.devices for each in layout.under_device(device)):
+            pooled[name].append((pool, placement))
+
     usages = {}
     for name, record in records.items():
         unfinished = {i for i in record.volumes if i in pvs_of or (i in volumes and not _is_clean(volumes[i]))}
-        record = _with_volumes(record, lying_on[name], unfinished)
+        record = _with_volumes(record, lying_on[name], pooled[name], unfinished, boot_id)
         on_it = list({id(step): step for step, _ in lying_on[name]}.values())
         identities = {*record.volumes, *(step.facts.volume.identity for step in on_it if step.facts.volume)}
         pvs = [pv for identity in identities for pv in pvs_of.get(identity, ())]
@@ -171,6 +186,7 @@ def usage_of(
             steps=on_it,
             pvs=sorted({pv.name: pv for pv in pvs}.values(), key=lambda pv: pv.name),
             volumes={identity: volumes[identity] for identity in sorted(identities) if identity in volumes},
+            pools=[pool for pool, _ in pooled[name]],
         )
     return usages
 
@@ -179,10 +195,16 @@ def _is_clean(record: Record) -> bool:
     return isinstance(record.state, Clean) and record.holds is Contents.NOTHING
 
 
-def _with_volumes(record: DriveRecord, lying_on: Sequence[tuple[Step, Placement]], unfinished: set[str]) -> DriveRecord:
-    served: dict[str, tuple[int, ...]] = {}
+def _with_volumes(
+    record: DriveRecord,
+    lying_on: Sequence[tuple[Step, Placement]],
+    pooled: Sequence[tuple[PoolSpace, Placement]],
+    unfinished: set[str],
+    boot_id: str,
+) -> DriveRecord:
+    """A pool counts as a volume, so that its drive is known to be the agent's while the pool is empty."""
+    served: dict[str, tuple[int, ...]] = {f"pool:{pool.name}": (at.start,) if at.alone else () for pool, at in pooled}
     others: set[int] = set()  # the parts that now have some other volume
-    boot_id = record.boot_id
     for step, placement in lying_on:
         facts = step.facts
         assert facts.volume
@@ -192,7 +214,8 @@ def _with_volumes(record: DriveRecord, lying_on: Sequence[tuple[Step, Placement]
             continue
         own = (placement.start,) if placement.alone and _fills_its_device(facts) else ()
         served[identity] = tuple(sorted({*served.get(identity, ()), *own}))
-        boot_id = facts.snapshot.boot_id if all(mark.startswith(WEAK) for mark in record.marks) else ""
+    if served:
+        record = replace(record, boot_id=boot_id if all(mark.startswith(WEAK) for mark in record.marks) else "")
 
     # While a drive is in service, an operator may take a part of it back. One that is cordoned is unmounted bit by bit.
     remembered = record.volumes.keys() if record.out_of_service or not served else unfinished
@@ -201,7 +224,7 @@ def _with_volumes(record: DriveRecord, lying_on: Sequence[tuple[Step, Placement]
         identity: tuple(start for start in record.volumes[identity] if not _overlaps(start, taken))
         for identity in sorted(remembered - served.keys())
     }
-    return replace(record, volumes=absent | served, boot_id=boot_id)
+    return replace(record, volumes=absent | served)
 
 
 def _fills_its_device(facts: VolumeFacts) -> bool:

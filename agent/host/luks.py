@@ -63,6 +63,12 @@ def unlock(state_dir: Path, volume: Slice) -> None:
     cryptsetup("open", key_file(state_dir, volume), volume, volume.name, "--allow-discards")
 
 
+def resize(state_dir: Path, volume: Slice) -> None:
+    """The mapping then fills its logical volume. With LUKS2, that needs the key."""
+    options = ("--batch-mode", "--disable-locks", f"--key-file={key_file(state_dir, volume)}")
+    tools.run("cryptsetup", "resize", *options, volume.name)
+
+
 def refusal(key: Path, volume: Slice) -> str:
     """What cryptsetup says if that key is the wrong one. Any other trouble is raised."""
     try:

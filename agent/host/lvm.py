@@ -3,10 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from agent.host import tools
 from agent.host.contents import (
@@ -21,20 +23,25 @@ from agent.host.contents import (
 )
 from agent.host.identify import opened
 from agent.model.volume import MIB
-from agent.pools.record import GROUP_PREFIX, Group, Layout, Member, Stage
+from agent.pools.record import GROUP_PREFIX, LUKS_HEADER, Group, Layout, Member, Order, Slice, Stage
 from common.contract import names
 
-READY_TAG = "localpv.ready"
+READY_TAG, PLACEHOLDER_TAG = "localpv.ready", "localpv.placeholder"
+STRIPE_SIZE = "256k"
+# The host's own LVM is to leave a volume alone. It needs no zeroing here, since the agent does that itself.
+NEW_VOLUME = ("--setactivationskip=y", "--zero=n", "--wipesignatures=n")
+_VOLUME_NAME = re.compile(r"slice(0|[1-9]\d{0,14})")
+_ORDER_TAG = re.compile(r"localpv:claim=([-0-9a-f]{36}):(Filesystem|Block):(ReadWriteOnce|ReadWriteOncePod)")
 _TAG = re.compile(
     r"localpv:(?P<owner>[0-9a-f]{32}):(?P<stem>[a-z0-9][-a-z0-9.]{0,80})"
     r":stripe=(?P<stripe>[01]):slices=(?P<slices>\d{1,3}):sliceSize=(?P<slice_size>\d{1,19})"
-    r":encrypt=(?P<encrypt>[01]):bytes=(?P<bytes>\d{1,19})"
+    r":encrypt=(?P<encrypt>[01]):bytes=(?P<bytes>\d{1,19})(?P<on_demand>:onDemand)?"
 )
 _SETTINGS = (
     'devices { obtain_device_list_from_udev=0 external_device_info_source="none" hints="none"',
     # A pool of version 0.2.0 reaches to the end of its drives, where a tenant's md array can have its signature.
     "md_component_detection=0",
-    # The data then starts at 1 MiB on every drive, so that a layout can be worked out beforehand.
+    # The data then starts at the same place on every drive, so that a layout can be worked out beforehand.
     "data_alignment_detection=0 data_alignment_offset_detection=0 md_chunk_alignment=0 allow_mixed_block_sizes=1 }",
     "activation { udev_sync=0 udev_rules=0 monitoring=0 } backup { backup=0 archive=0 }",
     "global { notify_dbus=0 use_lvmpolld=0 }",
@@ -45,6 +52,10 @@ def lvm(command: str, drives: Collection[str], *arguments: str) -> str:
     """No lock is taken, since the host's LVM would not see it, and the agent runs one task at a time for a group."""
     devices = (f"--devices={drive}" for drive in drives)
     return tools.run("lvm", command, "--config", " ".join(_SETTINGS), "--nolocking", *devices, *arguments)
+
+
+def stripes(count: int) -> tuple[str, ...]:
+    return (f"--stripes={count}", f"--stripesize={STRIPE_SIZE}") if count > 1 else ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,11 +100,31 @@ def remove_links(group: str) -> None:
         Path("/dev", group).rmdir()
 
 
+def remove_link(volume: Slice) -> None:
+    with suppress(OSError):
+        Path("/dev", volume.group, f"slice{volume.number}").unlink()
+
+
 def tag(group: Group, node_name: str) -> str:
     """With LVM's own metadata, this is all that it takes to make the group's record again."""
     layout = group.layout
     asked = f"stripe={layout.stripe:d}:slices={layout.slices}:sliceSize={layout.slice_size}:encrypt={layout.encrypt:d}"
-    return f"localpv:{_owner(node_name, group.host_dir)}:{group.stem}:{asked}:bytes={group.slice_size}"
+    kind = ":onDemand" if layout.on_demand else ""
+    return f"localpv:{_owner(node_name, group.host_dir)}:{group.stem}:{asked}:bytes={group.slice_size}{kind}"
+
+
+def is_group_tag(text: str) -> bool:
+    return _TAG.fullmatch(text) is not None
+
+
+def order_tag(order: Order) -> str:
+    return f"localpv:claim={order.claim_uid}:{order.mode}:{order.access_mode}"
+
+
+class LogicalVolume(NamedTuple):
+    uuid: str  # the device mapper's
+    size: int = 0
+    tags: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -103,24 +134,25 @@ class Report:
     name: str
     tags: Sequence[str]
     members: tuple[Member, ...]
-    logical_uuids: dict[str, str]  # by the name of each logical volume
+    volumes: Mapping[str, LogicalVolume]  # by name
+    metadata_size: int = MIB
 
-    @property
-    def slice_uuids(self) -> tuple[str, ...] | None:
-        """None if it has any logical volume that the agent did not make."""
-        expected = [f"slice{number}" for number in range(len(self.logical_uuids))]
-        return (
-            tuple(map(self.logical_uuids.__getitem__, expected)) if set(expected) == set(self.logical_uuids) else None
-        )
+    def volumes_of(self, group: Group) -> tuple[Slice, ...] | None:
+        """With its placeholders, in the order of their numbers. None if there is one that the agent did not make."""
+        found = [_as_slice(group, name, volume) for name, volume in self.volumes.items()]
+        volumes = sorted(filter(None, found), key=lambda volume: volume.number)
+        numbers = [volume.number for volume in volumes if not volume.is_placeholder]
+        is_whole = group.layout.on_demand or numbers == list(range(len(numbers)))
+        return tuple(volumes) if all(found) and is_whole else None
 
     def as_group(self, node_name: str, host_dir: str) -> Group | None:
-        """If this node's agent built it for that folder."""
+        """If this node's agent built it for that folder. An on-demand pool's first survey takes in its placeholders."""
         found = next(filter(None, map(_TAG.fullmatch, self.tags)), None)
-        if not (found and found["owner"] == _owner(node_name, host_dir) and self.slice_uuids is not None):
+        if not (found and found["owner"] == _owner(node_name, host_dir)):
             return None
         if not re.fullmatch(f"{GROUP_PREFIX}[0-9a-f]{{16}}", self.name):
             return None
-        return Group(
+        group = Group(
             name=self.name,
             stage=Stage.READY if READY_TAG in self.tags else Stage.BUILDING,
             host_dir=host_dir,
@@ -130,25 +162,48 @@ class Report:
                 slices=int(found["slices"]),
                 slice_size=int(found["slice_size"]),
                 encrypt=found["encrypt"] == "1",
+                on_demand=bool(found["on_demand"]),
             ),
             members=self.members,
             slice_size=int(found["bytes"]),
-        ).with_equal_slices(self.slice_uuids)
+            metadata_size=self.metadata_size,
+        )
+        if (volumes := self.volumes_of(group)) is None:
+            return None
+        return replace(group, slices=tuple(volume for volume in volumes if not volume.is_placeholder))
+
+
+def _as_slice(group: Group, name: str, volume: LogicalVolume) -> Slice | None:
+    if not (numbered := _VOLUME_NAME.fullmatch(name)):
+        return None
+    number, encrypted = int(numbered[1]), group.layout.encrypt
+    alike = partial(Slice, group=group.name, number=number, link=f"{group.stem}-{number}", logical_uuid=volume.uuid)
+    if PLACEHOLDER_TAG in volume.tags:
+        return alike(size=volume.size, encrypted=False, is_placeholder=True)
+    if tagged := next(filter(None, map(_ORDER_TAG.fullmatch, volume.tags)), None):
+        order = Order(claim_uid=tagged[1], mode=tagged[2], access_mode=tagged[3])
+        return alike(size=volume.size - LUKS_HEADER * encrypted, encrypted=encrypted, order=order)
+    return alike(size=group.slice_size, encrypted=encrypted) if group.slice_size else None
 
 
 def report(drives: Collection[str]) -> Report:
     """It writes nothing to the drives."""
-    fields = "--options=pv_uuid,pv_size,vg_name,vg_uuid,vg_tags,lv_name,lv_uuid"
+    fields = "--options=pv_uuid,pv_size,pe_start,vg_name,vg_uuid,vg_tags,lv_name,lv_uuid,lv_size,lv_tags"
     answer = lvm("pvs", drives, "--readonly", "--reportformat=json", "--units=b", "--nosuffix", fields)
     rows = json.loads(answer)["report"][0]["pv"]
-    first = max(rows, key=lambda row: row["vg_name"], default={"vg_name": "", "vg_tags": ""})
-    members = {row["pv_uuid"].replace("-", ""): int(row["pv_size"]) + MIB for row in rows}
+    first = max(rows, key=lambda row: row["vg_name"], default={"vg_name": "", "vg_tags": "", "pe_start": str(MIB)})
+    members = {row["pv_uuid"].replace("-", ""): int(row["pv_size"]) + int(first["pe_start"]) for row in rows}
     return Report(
         name=first["vg_name"],
         tags=first["vg_tags"].split(","),
         members=tuple(Member(label=label, size=size) for label, size in sorted(members.items())),
-        logical_uuids={
-            row["lv_name"]: "LVM-" + f"{row['vg_uuid']}{row['lv_uuid']}".replace("-", "")
+        metadata_size=int(first["pe_start"]),
+        volumes={
+            row["lv_name"]: LogicalVolume(
+                "LVM-" + f"{row['vg_uuid']}{row['lv_uuid']}".replace("-", ""),
+                int(row["lv_size"]),
+                row["lv_tags"].split(","),
+            )
             for row in rows
             if row["lv_name"]
         },

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from agent.host import device_mapper
 from agent.host.mounts import device_number
-from agent.host.sysfs import attribute, block_number
+from agent.host.sysfs import SECTOR, attribute, block_number
 from agent.pools.record import MAPPER, MAPPING_PREFIX
 
 _BLOCK = "/sys/block"
@@ -22,6 +22,7 @@ class Mapping:
     name: str
     uuid: str
     number: int
+    size: int
     lower: frozenset[int]  # the devices right below it, with 0 for one that has gone
 
     @property
@@ -42,6 +43,7 @@ def read_mappings() -> dict[str, Mapping]:
                     name=name,
                     uuid=attribute(folder, "dm/uuid"),
                     number=device_number(attribute(folder, "dev")),
+                    size=int(attribute(folder, "size")) * SECTOR,
                     lower=frozenset(map(device_number, lower)),
                 )
     return found

@@ -21,6 +21,7 @@ from agent.host.spot_checks import SpotChecks
 from agent.host.sysfs import Sysfs
 from agent.model.volume import BLOCK, FILESYSTEM, Entry, Marks, NotAVolume, Sample, Skip, SkipReason, Volume
 from agent.model.wipe import FSCLEAN, BuiltIn
+from agent.pools.record import PoolSpace
 from common.contract.conditions import Condition, Health
 from common.runtime.clock import Clock
 from common.runtime.tasks import HUNG_AFTER, OUTLASTS_A_PASS, Late, Tasks
@@ -45,6 +46,7 @@ class Scan:
     more_to_come: bool = False  # an entry may be about to appear
     duplicated_marks: frozenset[str] = frozenset()  # those that several drives have, if that can matter
     unselected: Mapping[str, int] = field(default_factory=dict)  # devices that a rule left for having data, with sizes
+    pools: tuple[PoolSpace, ...] = ()  # those that make volumes on demand
     boot_id: str = ""
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
@@ -81,13 +81,13 @@ class Ledger:
         if survivors != self._history.survivors:
             self._history = replace(self._history, survivors=survivors)
 
-    def forget_group(self, group: Group, volumes_too: bool = False) -> None:
-        history, identities = self._history, {volume.identity for volume in group.slices if volumes_too}
-        self._history = replace(
-            history,
-            groups={name: each for name, each in history.groups.items() if name != group.name},
-            volumes={identity: record for identity, record in history.volumes.items() if identity not in identities},
-        )
+    def forget_group(self, group: Group) -> None:
+        groups = {name: each for name, each in self._history.groups.items() if name != group.name}
+        self._history = replace(self._history, groups=groups)
+
+    def forget_volumes(self, identities: Collection[str]) -> None:
+        volumes = {identity: record for identity, record in self._history.volumes.items() if identity not in identities}
+        self._history = replace(self._history, volumes=volumes)
 
     @contextmanager
     def only_if_saved(self) -> Iterator[None]:

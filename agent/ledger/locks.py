@@ -51,6 +51,11 @@ class WipeLock:
                 raise Refused(f"an earlier cleaner is still running; find it with fuser {self._path}") from None
             yield file.fileno()
 
+    def remove(self) -> None:
+        """For a volume that no longer exists."""
+        with suppress(OSError):
+            self._path.unlink()
+
     def is_held(self) -> bool:
         try:
             with self._path.open("rb") as file:

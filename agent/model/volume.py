@@ -39,6 +39,7 @@ class SkipReason(StrEnum):
     REBUILDING = "rebuilding"
     SHARED = "shared"
     TOO_SMALL = "too-small"
+    UNCLAIMED = "unclaimed"
     UNHEALTHY = "unhealthy"
     UNREADABLE = "unreadable"
     WRONG_MODE = "wrong-mode"

@@ -1,7 +1,7 @@
 """Adds to the entries what a scan of the folders cannot tell: why a slice is not there, and what is out of date."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from agent.model.marks import as_mark
 from agent.model.volume import Entry, Skip, SkipReason
@@ -9,6 +9,7 @@ from agent.pools.facts import GroupFacts, NodeFacts, SliceState, source_of
 from agent.pools.plan import is_being_rekeyed, is_outdated, unchecked
 from agent.pools.record import Prepared, Slice, Stage
 from common.contract.conditions import Condition, Health
+from common.contract.volume import ClaimRef
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,6 +19,8 @@ class Standing:
     facts: GroupFacts
     problem: Skip | None = None  # why it stays inactive. With none, it is about to be active
     closing: bool = False  # the last checks before it is taken down are under way
+    waiting: Mapping[str, ClaimRef] = field(default_factory=dict)  # as in Allocation, and so is the next
+    too_large: Mapping[str, str] = field(default_factory=dict)
 
 
 def prepared_entries(
@@ -56,16 +59,23 @@ def _slices(node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str
     if group.stage is not Stage.READY or not (source := source_of(node.config, group)):
         return
     name, number, settings = source
-    paths = tuple(group.host_path(volume.number) for volume in group.slices) if is_outdated(node, group) else ()
+    paths = tuple(group.path_of(volume) for volume in group.slices) if is_outdated(node, group) else ()
     too_weak = bool(settings.prepare and settings.prepare.encrypt and not group.layout.encrypt)
     waiting_for_check = unchecked(node, standing.facts)
     for volume in group.slices:
-        link, host_path = group.link_name(volume.number), group.host_path(volume.number)
+        link, host_path = volume.link, group.path_of(volume)
         bare = Entry(
             storage_class=name, source=number, name=link, host_path=host_path, path=f"{settings.folder}/{link}"
         )
         entry = _slice(node, standing, volume, bare, scanned.get((name, host_path)))
-        prepared = Prepared(slice=volume, rebuilt_with=paths, too_weak=too_weak)
+        prepared = Prepared(
+            slice=volume,
+            rebuilt_with=paths,
+            too_weak=too_weak,
+            on_demand=group.layout.on_demand,
+            wanted_by=standing.waiting.get(volume.order.claim_uid) if volume.order else None,
+            growth_problem=standing.too_large.get(volume.identity, ""),
+        )
         if (check := standing.facts.key_checks.get(volume.number)) and not is_being_rekeyed(node, volume):
             prepared = replace(prepared, key_problem=check.problem, recovery_problem=check.recovery_problem)
             if check.read_error:

@@ -9,7 +9,7 @@ from agent.drives.record import DriveRecord
 from agent.ledger.history import History
 from agent.model.marks import agree, marks_of_drive
 from agent.model.volume import Marks, Volume
-from agent.pools.record import Group, Member
+from agent.pools.record import Group, Member, Slice
 from common.contract.volume import PersistentVolume
 
 
@@ -63,7 +63,9 @@ class KeyCheck:
 class GroupFacts:
     group: Group
     members: Sequence[MemberFacts]
-    slices: Sequence[SliceState] = ()
+    slices: Mapping[int, SliceState] = field(default_factory=dict)  # by number, with the spent ones
+    sizes: Mapping[int, int] = field(default_factory=dict)  # of those that are open
+    surveyed: bool = False  # for an on-demand pool: its record has been compared with what LVM lists
     key_checks: Mapping[int, KeyCheck] = field(default_factory=dict)  # those that still hold, by the slice's number
     misleading: Collection[int] = ()  # the slices whose node under /dev/mapper leads elsewhere, or is missing
     busy_replacements: Collection[int] = ()  # those that took a bound PV's path while blank, and that a pod has open
@@ -75,7 +77,7 @@ class GroupFacts:
 
     @property
     def active(self) -> bool:
-        return bool(self.slices) and SliceState.INACTIVE not in self.slices
+        return bool(self.slices) and SliceState.INACTIVE not in self.slices.values()
 
     @property
     def drives(self) -> dict[Member, str]:
@@ -110,6 +112,15 @@ class NodeFacts:
     reading: bool = False  # a drive has yet to tell whether it is in such a group
     others_paths: Collection[str] = ()  # the entries in the classes' folders that are not links to slices
     slice_links: Mapping[str, str] = field(default_factory=dict)  # those that are: host path to the mapping's name
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """What a step has done, or found."""
+
+    group: Group | None  # None once it is gone
+    key_checks: Mapping[str, KeyCheck] = field(default_factory=dict)  # by the slice's identity
+    volumes: tuple[Slice, ...] | None = ()  # those that it made, cleared, removed or listed
 
 
 def source_of(config: Config, group: Group) -> tuple[str, int, ClassSettings] | None:

@@ -22,7 +22,7 @@ class _Place(NamedTuple):
 
     @property
     def path(self) -> str:
-        return self.facts.group.host_path(self.volume.number)
+        return self.facts.group.path_of(self.volume)
 
 
 def relinked(node: NodeFacts) -> dict[str, Group]:
@@ -90,4 +90,5 @@ def _spare_paths(node: NodeFacts, place: _Place) -> Iterator[str]:
 
 
 def _with_paths(group: Group, paths: dict[str, str]) -> Group:
-    return replace(group, slices=tuple(replace(v, link=posixpath.basename(paths[v.identity])) for v in group.slices))
+    links = ((volume, posixpath.basename(paths[volume.identity])) for volume in group.slices)
+    return replace(group, slices=tuple(v if v.link == link else replace(v, link=link) for v, link in links))

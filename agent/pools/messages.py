@@ -31,8 +31,11 @@ _PRESENCES = {
 
 def volumes(group: Group, count: int) -> str:
     kind = "encrypted volume" if group.layout.encrypt else "volume"
-    paths = group.host_path(0) + (f" to {group.link_name(count - 1)}" if count > 1 else "")
     striped = f", striped over {len(group.members)} drives" if len(group.members) > 1 else ""
+    if group.layout.on_demand:
+        return f"a pool of {format_bytes(capacity(group.size_of(group.rows)))} for {kind}s on demand{striped}"
+    links = [volume.link for volume in group.slices] or [f"{group.stem}-{number}" for number in range(count)]
+    paths = f"{group.host_dir}/{links[0]}" + (f" to {links[-1]}" if count > 1 else "")
     return f"{count} {kind}{'s' * (count > 1)} of {format_bytes(capacity(group.slice_size))}{striped}, at {paths}"
 
 
@@ -54,6 +57,8 @@ def waiting(proposal: Proposal) -> str:
             return f"{nodes} would give slices of {format_bytes(found.size)}, and {least}; {way_out}"
         case Obstacle.TOO_FEW:
             return f"the stripe has {len(proposal.drives)} of its minDrives of {prepare.min_drives}: {nodes}"
+        case Obstacle.DOES_NOT_FIT if prepare.on_demand:
+            return f"there is no room for a volume on {nodes}; give the deviceSelector a minSize"
         case Obstacle.DOES_NOT_FIT if found.count > MOST_SLICES:
             return f"{nodes} would give {found.count} slices, and the most is {MOST_SLICES}; raise sliceSize"
         case Obstacle.DOES_NOT_FIT:

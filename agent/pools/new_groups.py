@@ -15,16 +15,9 @@ from agent.pools.facts import (
     Presence,
     drive_records,
 )
-from agent.pools.record import GROUP_PREFIX, Group, Layout, Member, Stage, stem_for
+from agent.pools.record import END_GUARD, EXTENT, GROUP_PREFIX, LUKS_HEADER, Group, Layout, Member, Stage, stem_for
 from common.contract import names
 from common.contract.drive import DriveHealth
-
-EXTENT = MIB
-LVM_METADATA = MIB  # at the start of each drive
-# This much is left unused at the end of each drive. The host looks there for the signatures of md, DRBD and firmware
-# RAID, and believes them before the LVM label. The farthest is 1.5 MiB from the end.
-END_GUARD = 2 * MIB
-LUKS_HEADER = MIB  # the least; it also takes up what a stripe's rounding adds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,14 +29,21 @@ class Cut:
 
 def layout_of(prepare: Prepare) -> Layout:
     return Layout(
-        stripe=prepare.stripe, slices=prepare.slices, slice_size=prepare.slice_size or 0, encrypt=prepare.encrypt
+        stripe=prepare.stripe,
+        slices=prepare.slices,
+        slice_size=prepare.slice_size or 0,
+        encrypt=prepare.encrypt,
+        on_demand=prepare.on_demand,
     )
 
 
 def cut(layout: Layout, drive_sizes: Sequence[int]) -> Cut:
-    """A stripe takes the same from each drive, so its smallest sets its size. Check the result with `fits`."""
+    """A stripe takes the same from each drive, so its smallest sets its size. Check the result with `fits`.
+
+    For an on-demand pool, the result is the one largest volume that it can have.
+    """
     row = len(drive_sizes) * EXTENT
-    rows = max(min(drive_sizes) - LVM_METADATA - END_GUARD, 0) // EXTENT
+    rows = max(min(drive_sizes) - layout.metadata_size - END_GUARD, 0) // EXTENT
     header = LUKS_HEADER if layout.encrypt else 0
     if layout.slice_size:
         asked = _shown_in_full(layout.slice_size)
@@ -160,6 +160,7 @@ def new_group(node: NodeFacts, proposal: Proposal, token: str) -> Group:
     """`token` is random. It takes over the links that PVs are waiting at, so that those PVs say `Replaced`."""
     pool, host_dir = proposal.pool, proposal.pool.settings.host_dir
     assert pool.settings.prepare
+    layout = layout_of(pool.settings.prepare)
     numbered = (stem_for(pool.storage_class, number) for number in itertools.count())
     with_pvs = {
         pv.path.removeprefix(f"{host_dir}/").rpartition("-")[0]
@@ -172,16 +173,19 @@ def new_group(node: NodeFacts, proposal: Proposal, token: str) -> Group:
         stage=Stage.BUILDING,
         host_dir=host_dir,
         stem=next(free_stems(node, host_dir, itertools.chain(orphaned, numbered))),
-        layout=layout_of(pool.settings.prepare),
+        layout=layout,
         members=tuple(
             Member(label=names.digest(token, drive.node), size=drive.size // MIB * MIB, marks=drive.marks)
             for drive in proposal.drives
         ),
-        slice_size=proposal.cut.size,
+        slice_size=0 if layout.on_demand else proposal.cut.size,
+        metadata_size=layout.metadata_size,
     )
 
 
 def free_stems(node: NodeFacts, host_dir: str, stems: Iterable[str]) -> Iterator[str]:
-    paths = (group.host_path(n) for group in node.history.groups.values() for n in range(len(group.slices) or 1))
+    groups = node.history.groups.values()
+    paths = (group.path_of(volume) for group in groups for volume in group.slices)
     taken = {path.rpartition("-")[0] for path in (*paths, *node.others_paths)}
+    taken |= {f"{group.host_dir}/{group.stem}" for group in groups if group.layout.on_demand or not group.slices}
     return (stem for stem in stems if f"{host_dir}/{stem}" not in taken)

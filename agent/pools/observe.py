@@ -188,20 +188,24 @@ def _slice_at(path: str) -> str:
 def _group(
     group: Group, members: list[MemberFacts], host: HostDevices, found: Mapping[str, mappings.Mapping]
 ) -> GroupFacts:
-    states, misleading, volumes = [], set(), {}
+    states, misleading, volumes = {}, set(), {}
+    sizes: dict[int, int] = {}
     devices = {device.number: device for device in host.devices}
-    for volume in group.slices:
+    for volume in group.logical_volumes:
         logical, top = found.get(volume.logical_name), found.get(volume.name)
         top = top if top and top.uuid == volume.uuid else None
         if not logical or logical.uuid != volume.logical_uuid or 0 in logical.lower:
-            states.append(SliceState.INACTIVE)
+            states[volume.number] = SliceState.INACTIVE
         else:
-            states.append(SliceState.OPEN if top else SliceState.CLOSED)
+            states[volume.number] = SliceState.OPEN if top else SliceState.CLOSED
+            sizes |= {volume.number: top.size} if top else {}
             if volume.encrypted and logical.number in devices:
                 volumes[volume.number] = as_volume(devices[logical.number])
         if mappings.node_number(volume.name) != (top.number if top else 0):
             misleading.add(volume.number)
-    return GroupFacts(group=group, members=members, slices=states, misleading=misleading, logical_volumes=volumes)
+    return GroupFacts(
+        group=group, members=members, slices=states, sizes=sizes, misleading=misleading, logical_volumes=volumes
+    )
 
 
 def _is_busy(volume: Slice, history: History, found: Mapping[str, mappings.Mapping]) -> bool:

@@ -73,19 +73,31 @@ def is_due_to_go(node: NodeFacts, facts: GroupFacts) -> bool:
     """For a group that is active."""
     group = facts.group
     unknown = any(  # a volume that can be neither read nor vouched for
-        state is not SliceState.OPEN and volume.identity not in node.history.volumes
-        for volume, state in zip(group.slices, facts.slices, strict=True)
+        facts.slices[volume.number] is not SliceState.OPEN and volume.identity not in node.history.volumes
+        for volume in group.slices
     )
+    unknown |= group.layout.on_demand and (bool(group.unmade) or not facts.surveyed)
     wanted = is_to_be_erased(node, group) or is_outdated(node, group)
     return wanted and facts.complete and not unknown and is_withdrawn(node, group)
+
+
+def is_to_be_converted(node: NodeFacts, facts: GroupFacts) -> bool:
+    """Whether a group of slices becomes an on-demand pool in place. One whose slices are all free is built anew."""
+    group, source = facts.group, source_of(node.config, facts.group)
+    if group.layout.on_demand or not (source and source[2].prepare and is_outdated(node, group)):
+        return False
+    prepare = source[2].prepare
+    fits = prepare.on_demand and (prepare.stripe, prepare.encrypt) == (group.layout.stripe, group.layout.encrypt)
+    return fits and bool(in_use(node, {group.path_of(volume): volume.identity for volume in group.slices}))
 
 
 def to_activate(node: NodeFacts, facts: GroupFacts) -> list[int]:
     """The slices that need work. One that is being wiped is opened by that wipe, with its new key."""
     return [
         volume.number
-        for volume, state in zip(facts.group.slices, facts.slices, strict=True)
-        if state is SliceState.INACTIVE or (volume.number in facts.misleading and not is_being_rekeyed(node, volume))
+        for volume in facts.group.logical_volumes
+        if facts.slices[volume.number] is SliceState.INACTIVE
+        or (volume.number in facts.misleading and not is_being_rekeyed(node, volume))
     ]
 
 
@@ -93,7 +105,8 @@ def to_check(node: NodeFacts, facts: GroupFacts) -> list[int]:
     """The encrypted slices whose keys are due for a check, which also opens those that are closed."""
     return [
         volume.number
-        for volume, state in zip(facts.group.slices, facts.slices, strict=True)
+        for volume in facts.group.slices
+        for state in [facts.slices[volume.number]]
         if volume.encrypted and state is not SliceState.INACTIVE and not is_being_rekeyed(node, volume)
         for check in [facts.key_checks.get(volume.number)]
         if not check
@@ -161,7 +174,7 @@ def _nothing_is_left(node: NodeFacts, facts: GroupFacts) -> bool:
 
 
 def _has_pvs(node: NodeFacts, group: Group) -> bool:
-    paths = {group.host_path(volume.number) for volume in group.slices}
+    paths = {group.path_of(volume) for volume in group.slices}
     identities = {volume.identity for volume in group.slices}
     return any(pv.path in paths or pv.annotations.get(names.DISK) in identities for pv in node.pvs)
 
@@ -181,8 +194,8 @@ def adopted(node: NodeFacts, group: Group) -> tuple[Group, dict[str, Record]]:
     """The records for a group that was found on its drives. A volume that has no PV may have had any tenant."""
     if group.stem not in free_stems(node, group.host_dir, [group.stem]):
         numbered = (stem_for(group.stem.rpartition("-")[0], number) for number in itertools.count())
-        renamed = replace(group, stem=next(free_stems(node, group.host_dir, numbered)))
-        group = renamed.with_equal_slices(volume.logical_uuid for volume in group.slices)
+        stem = next(free_stems(node, group.host_dir, numbered))
+        group = replace(group, stem=stem, slices=tuple(replace(v, link=f"{stem}-{v.number}") for v in group.slices))
     known = {*node.history.volumes, *(pv.annotations.get(names.DISK) for pv in node.pvs)}
     volumes = group.slices if group.stage is Stage.READY else ()
     return group, {volume.identity: Record(state=Offered()) for volume in volumes if volume.identity not in known}

@@ -2,7 +2,8 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Collection, Hashable, Sequence
+import string
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -13,22 +14,20 @@ from agent.drives.selector import SELECTED, WAITING, Selection, Verdict
 from agent.host.scan import Scan
 from agent.ledger.file import Ledger
 from agent.model.volume import Entry, Link, Skip, SkipReason
-from agent.model.wipe import Tick
-from agent.operations import Control, Operation, Operations
 from agent.pools import links, messages, new_groups, plan
+from agent.pools.allocation import Allocation, problem_of_class
+from agent.pools.allocator import Allocator, Task
 from agent.pools.entries import Standing, prepared_entries
 from agent.pools.facts import GroupFacts, NodeFacts, source_of, wants_recovery
 from agent.pools.new_groups import Obstacle, Proposal
 from agent.pools.observe import Observer
 from agent.pools.plan import Action
-from agent.pools.record import MAPPER, Group, Stage
-from agent.pools.work import Result, Workshop
+from agent.pools.record import MAPPER, Demand, Offer, PoolSpace, Stage
+from agent.pools.steps import LONGEST_BUILD_WAIT, Steps
+from agent.pools.work import Workshop
 from common.contract.volume import PersistentVolume
 
 log = structlog.get_logger()
-
-LONGEST_WAIT = 30.0  # between tries of a step that a tenant may be waiting for
-LONGEST_BUILD_WAIT = 600.0  # a build may get through most of a drive before it fails
 
 
 @dataclass(slots=True, kw_only=True)
@@ -36,12 +35,14 @@ class Preparation:
     """What a pass leaves for the rest of the agent."""
 
     node: NodeFacts
+    allocation: Allocation
     standings: list[Standing] = field(default_factory=list)
     links: dict[str, Link] = field(default_factory=dict)
     old_links: Collection[str] = ()  # to whole drives, in a class that now has `prepare`
     verdicts: dict[tuple[str, str], Verdict] = field(default_factory=dict)  # by class and device
     notices: list[str] = field(default_factory=list)
-    steps: set[Hashable] = field(default_factory=set)  # those that are wanted
+    pools: tuple[PoolSpace, ...] = ()
+    offers: Mapping[str, Offer] = field(default_factory=dict)  # by class
     busy: bool = False  # volumes may be about to appear
 
     def amend(self, scan: Scan) -> Scan:
@@ -52,6 +53,7 @@ class Preparation:
             scan,
             entries=prepared_entries(scan.entries, self.node, self.standings, self.old_links, slice_links),
             notices=(*scan.notices, *self.notices),
+            pools=self.pools,
             more_to_come=scan.more_to_come or self.busy,
         )
 
@@ -67,41 +69,55 @@ class Preparation:
 
 class Preparer:
     def __init__(
-        self, ledger: Ledger, workshop: Workshop, observer: Observer, operations: Operations, wake: Callable[[], None]
+        self,
+        ledger: Ledger,
+        workshop: Workshop,
+        observer: Observer,
+        steps: Steps,
+        allocator: Allocator,
+        wake: Callable[[], None],
     ) -> None:
         self._ledger = ledger
         self._workshop = workshop
-        self._wake = wake
         self._observer = observer
-        self._clock = workshop.api.clock
-        self._operations = operations
-        self._steps: dict[Hashable, Operation[Result]] = {}  # each thing that is to be done, through all its tries
-        self._running: dict[str, Hashable] = {}  # by the group's name: the one step that works on it
+        self._steps = steps
+        self._allocator = allocator
+        self._wake = wake
 
     def record_results(self) -> None:
-        for name, key in list(self._running.items()):
-            if not (ended := self._steps[key].collect()):
-                continue
-            del self._running[name]
-            self._observer.drives_were_written()
+        for lane, key, ended in self._steps.collect():
+            name = str(lane[0] if isinstance(lane, tuple) else lane)
+            self._allocator.record(name, key, ended)
             if not (result := ended.result):
                 log.warning("a step of preparing drives failed", group=name, error=str(ended.error))
+            if isinstance(key, tuple) and isinstance(key[0], Task):
                 continue
-            if not (before := self._ledger.history.groups.get(name)):
-                continue  # it was superseded meanwhile
+            self._observer.drives_were_written()
+            if not (result and (before := self._ledger.history.groups.get(name))):
+                continue  # it failed, or the group was superseded meanwhile
             self._observer.key_checks |= result.key_checks
             if result.group is None:
                 log.info("removed a volume group", group=name)
-                self._ledger.forget_group(before, volumes_too=True)
+                self._ledger.forget_group(before)
+                self._ledger.forget_volumes({volume.identity for volume in before.logical_volumes})
             elif result.group.stage is not before.stage:
                 log.info("a volume group has moved on", group=name, stage=result.group.stage.value)
                 self._ledger.put_group(result.group)
 
     def prepare(
-        self, config: Config, pvs: Sequence[PersistentVolume], entries: Sequence[Entry], selection: Selection
+        self,
+        config: Config,
+        pvs: Sequence[PersistentVolume],
+        entries: Sequence[Entry],
+        selection: Selection,
+        demand: Demand,
     ) -> Preparation:
+        self._allocator.take_in_surveys(pvs)
         node = self._relink(self._observer.observe(config, self._ledger.history, pvs, entries, selection))
-        done = Preparation(node=node, busy=node.reading or bool(node.unrecorded))
+        node, allocation = self._allocator.allocate(node, demand)
+        done = Preparation(node=node, allocation=allocation, busy=node.reading or bool(node.unrecorded))
+        done.pools = tuple(self._allocator.spaces(node, allocation))
+        done.offers = self._allocator.offers(node, demand, allocation)
         if not node.reading:  # a drive that is slow to answer may look detached
             survivors = new_groups.survivors(node).items()
             self._ledger.put_survivors({folder: tuple(each.marks for each in drives) for folder, drives in survivors})
@@ -117,32 +133,14 @@ class Preparer:
         for pool in node.pools:
             if pool.missing_support:
                 done.warn(pool.storage_class, messages.cannot_prepare(pool.missing_support))
+        for name in config.on_demand_classes:
+            if problem := problem_of_class(node, demand, name):
+                done.warn(name, f"it makes no volumes, since {problem}")
         for proposal in new_groups.proposals(node):
             self._follow_proposal(done, proposal)
-        self._forget_steps_but({*done.steps, *self._running.values()})
-        done.busy |= any(not self._steps[key].tries for key in self._running.values())
+        self._steps.end_pass()
+        done.busy |= self._steps.any_first_try_is_running()
         return done
-
-    def _forget_steps_but(self, wanted: Collection[Hashable]) -> None:
-        """Steps that failed are remembered for a while, since a failed build is undone before it is wanted again."""
-        recently = self._clock.monotonic() - LONGEST_BUILD_WAIT
-        self._steps = {
-            key: step
-            for key, step in self._steps.items()
-            if key in wanted or (step.error and step.not_before > recently)
-        }
-
-    def _step(self, key: Hashable, longest_wait: float) -> Operation[Result]:
-        return self._steps.setdefault(
-            key, Operation(self._clock, after_refusal=LONGEST_WAIT, after_failure=longest_wait)
-        )
-
-    def _start(self, group: Group, key: Hashable, work: Callable[[Tick], Result], heavy: bool) -> None:
-        self._running[group.name], control = key, Control(self._clock, on_progress=self._wake)
-        self._operations.start(self._steps[key], control, partial(work, control.tick), self._wake, heavy)
-
-    def _control(self, group: Group) -> Control | None:
-        return self._steps[self._running[group.name]].control if group.name in self._running else None
 
     def _relink(self, node: NodeFacts) -> NodeFacts:
         groups = links.relinked(node)
@@ -153,7 +151,7 @@ class Preparer:
     def _follow_group(self, done: Preparation, facts: GroupFacts) -> None:
         node, group = done.node, facts.group
         source = source_of(node.config, group)
-        storage_class, task = source[0] if source else "", self._control(group)
+        storage_class, task = source[0] if source else "", self._steps.control(group.name)
         action = plan.plan_group(node, facts)
         problem = None
         if task:
@@ -161,8 +159,7 @@ class Preparer:
                 task.stop("it was called off, since the config or a drive's cordon has changed")
         elif action is Action.FORGET:
             log.warning("the drives of a volume group are blank or gone for good", group=group.name)
-            self._set_links(done, facts, wanted=False)
-            self._ledger.forget_group(group)
+            self._forget(done, facts)
             done.busy = True
             self._wake()
             return
@@ -174,10 +171,13 @@ class Preparer:
             problem = Skip(SkipReason.PREPARING, f"the volume group {group.name} {messages.CANNOT[action]}: {why}")
         for recovery_problem in {check.recovery_problem for check in facts.key_checks.values()} - {""}:
             done.warn(storage_class, f"a volume of the volume group {group.name} is not offered: {recovery_problem}")
+        converting = plan.is_to_be_converted(node, facts)
+        if group.stage is Stage.READY and facts.complete and (group.layout.on_demand or converting):
+            self._follow_pool(done, storage_class, facts, action)
         if problem:
             done.warn(storage_class, problem.detail)
-        elif group.stage is Stage.READY and plan.is_outdated(node, group):
-            paths = {group.host_path(volume.number): volume.identity for volume in group.slices}
+        elif group.stage is Stage.READY and plan.is_outdated(node, group) and not converting:
+            paths = {group.path_of(volume): volume.identity for volume in group.slices}
             self._warn_of_outdated(
                 done, storage_class, paths, facts.drives.values(), "prepare" if source else "hostDir"
             )
@@ -185,24 +185,44 @@ class Preparer:
             done.warn("", messages.without_a_folder(group))
 
         self._set_links(done, facts, wanted=group.stage is Stage.READY)
-        task, closing = self._control(group), self._running.get(group.name) == (Action.GIVE_UP, group.name)
-        done.standings.append(Standing(facts=facts, problem=problem, closing=closing))
+        task, closing = (
+            self._steps.control(group.name),
+            self._steps.running.get(group.name) == (Action.GIVE_UP, group.name),
+        )
+        waiting, too_large = done.allocation.waiting, done.allocation.too_large
+        done.standings.append(
+            Standing(facts=facts, problem=problem, closing=closing, waiting=waiting, too_large=too_large)
+        )
         detail = problem.detail if problem else messages.membership(group, task.share_done if task else None)
         done.tell(storage_class, [each.device.node for each in facts.members if each.device], SELECTED, detail)
+
+    def _follow_pool(self, done: Preparation, storage_class: str, facts: GroupFacts, action: Action) -> None:
+        """The start-up taint waits until a new pool's space is zero, or an autoscaler would take the node for full."""
+        problems = [] if action is Action.GIVE_UP else self._allocator.work_on(done.node, facts)
+        for problem in problems:
+            done.warn(storage_class, problem)
+        is_new = not facts.surveyed or any(volume.is_placeholder for volume in facts.group.spent)
+        done.busy |= is_new and not problems
+
+    def _forget(self, done: Preparation, facts: GroupFacts) -> None:
+        self._allocator.stop_clearing(facts.group)
+        self._set_links(done, facts, wanted=False)
+        self._ledger.forget_group(facts.group)
+        self._ledger.forget_volumes({volume.identity for volume in facts.group.spent})
 
     def _take(self, done: Preparation, action: Action, facts: GroupFacts) -> str:
         """Starts the step if it is due. Returns what keeps it from being done."""
         node, group, drives = done.node, facts.group, facts.drives
         unchecked = plan.unchecked(node, facts) if action is Action.CHECK_KEYS else []
         key = (action, group.name, *unchecked)  # so that a new key does not wait for the retry of another
-        done.steps.add(key)
+        step, heavy = self._steps.want(key), action is Action.REMOVE and group.unwiped
         if missing := self._observer.missing_support(group.layout.encrypt):
             return missing
-        step, heavy = self._step(key, LONGEST_WAIT), action is Action.REMOVE and group.unwiped
-        if group.name in self._running or not step.is_due:
+        is_written = action is Action.REMOVE and self._allocator.stop_clearing(group)
+        if group.name in self._steps.running or is_written or not step.is_due:
             return str(step.error or "")
-        if heavy and not self._operations.has_room():
-            return self._operations.queue_message
+        if heavy and not self._steps.operations.has_room():
+            return self._steps.operations.queue_message
         if not self._ledger.save() and action not in (Action.ACTIVATE, Action.CHECK_KEYS):
             return self._ledger.problem
         wiped = {identity for identity, record in node.history.volumes.items() if record.last_wipe}
@@ -216,33 +236,34 @@ class Preparer:
             Action.GIVE_UP: partial(work.give_up, group, drives, wiped, claims, not plan.is_withdrawn(node, group)),
             Action.REMOVE: partial(work.remove, group, drives, claims),
         }[action]
-        self._start(group, key, lambda _: call(), heavy)
+        self._steps.start(group.name, key, lambda _: call(), heavy)
         return str(step.error or "")
 
     def _follow_proposal(self, done: Preparation, proposal: Proposal) -> None:
         storage_class, nodes = proposal.pool.storage_class, [drive.node for drive in proposal.drives]
         key = (Stage.BUILDING, frozenset(drive.marks for drive in proposal.drives))
-        done.steps.add(key)
+        step, settings = self._steps.want(key, LONGEST_BUILD_WAIT), proposal.pool.settings
         if proposal.obstacle:
             done.tell(storage_class, nodes, WAITING, why := messages.waiting(proposal))
             done.busy |= proposal.obstacle is Obstacle.SETTLING
             if proposal.obstacle not in (Obstacle.SETTLING, Obstacle.NO_SUPPORT):
                 done.warn(storage_class, why)
             return
-        step, settings = self._step(key, LONGEST_BUILD_WAIT), proposal.pool.settings
         if step.error:
             done.tell(storage_class, nodes, WAITING, why := f"{', '.join(nodes)} could not be prepared: {step.error}")
             done.warn(storage_class, why)
         if not step.is_due:
             return
-        heavy = not (settings.prepare and settings.prepare.encrypt)  # encrypted slices need no zeroing
-        if heavy and not self._operations.has_room():
-            done.tell(storage_class, nodes, WAITING, self._operations.queue_message)
+        heavy = not (settings.prepare and (settings.prepare.encrypt or settings.prepare.on_demand))  # it zeroes slices
+        if heavy and not self._steps.operations.has_room():
+            done.tell(storage_class, nodes, WAITING, self._steps.operations.queue_message)
             done.busy = True
             return
         with self._ledger.only_if_saved():
             if old := new_groups.superseded(self._now(done.node), proposal):
                 self._ledger.forget_group(old)
+                if old.layout.on_demand:  # no new volume takes over these links
+                    self._set_links(done, done.node.groups[old.name], wanted=False)
             self._ledger.put_group(group := new_groups.new_group(self._now(done.node), proposal, os.urandom(16).hex()))
         if group.name not in self._ledger.history.groups:
             return
@@ -251,7 +272,7 @@ class Preparer:
         )
         drives = dict(zip(group.members, nodes, strict=True))
         build = partial(self._workshop.build, group, drives, proposal.cut, settings)
-        self._start(group, key, build, heavy)
+        self._steps.start(group.name, key, build, heavy)
         done.tell(storage_class, nodes, SELECTED, messages.membership(group, None))
 
     def _give_up_old_links(self, done: Preparation, selection: Selection) -> None:
@@ -280,22 +301,25 @@ class Preparer:
             return
         for volume in group.slices:
             safe = volume.number not in facts.misleading or plan.is_being_rekeyed(done.node, volume)
-            if (host_path := group.host_path(volume.number)) not in done.node.others_paths:
-                path = f"{source[2].folder}/{group.link_name(volume.number)}"
+            if (host_path := group.path_of(volume)) not in done.node.others_paths:
+                path = f"{source[2].folder}/{volume.link}"
                 done.links[host_path] = Link(
                     volume.identity, path, f"{MAPPER}/{volume.name}" if wanted and safe else ""
                 )
 
     def _remove_stale_links(self, done: Preparation) -> None:
-        """A slice that has been given another name must not stay within reach of the PV at its old one."""
+        """A slice that has another name now, or is spent, must not stay within reach of a PV at its old one."""
         node = done.node
-        slices = {volume.name: (facts.group, volume) for facts in node.groups.values() for volume in facts.group.slices}
+        groups = {facts.group.mapping_prefix: facts.group for facts in node.groups.values()}
         for host_path, mapping in node.slice_links.items():
-            if host_path in done.links or mapping not in slices:
+            if host_path in done.links or not (
+                group := groups.get(mapping.removesuffix("-crypt").rstrip(string.digits))
+            ):
                 continue
-            (group, volume), (folder, name) = slices[mapping], posixpath.split(host_path)
+            folder, name = posixpath.split(host_path)
+            is_known = group.stage is Stage.READY and (node.groups[group.name].surveyed or not group.layout.on_demand)
             if (source := source_of(node.config, group)) and folder == group.host_dir and source[2].includes(name):
-                done.links[host_path] = Link(volume.identity, f"{source[2].folder}/{name}", "")
+                done.links |= {host_path: Link("", f"{source[2].folder}/{name}", "")} if is_known else {}
 
     def _now(self, node: NodeFacts) -> NodeFacts:
         return replace(node, history=self._ledger.history)

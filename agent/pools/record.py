@@ -4,17 +4,27 @@
 """
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
 from typing import Self
 
 from common.contract import names
+from common.contract.objects import Claim, Node, StorageClass
+from common.contract.on_demand import MIB, Pools
+from common.contract.volume import ClaimRef
 
 GROUP_PREFIX = "localpv-"
 MAPPING_PREFIX = "localpv--"  # the device mapper doubles each dash of a volume group's name
 MAPPER = "/dev/mapper"
+
+EXTENT = MIB
+SLICES_METADATA, ON_DEMAND_METADATA = MIB, 8 * MIB  # LVM's, at the start of each drive
+# This much is left unused at the end of each drive. The host looks there for the signatures of md, DRBD and firmware
+# RAID, and believes them before the LVM label. The farthest is 1.5 MiB from the end.
+END_GUARD = 2 * MIB
+LUKS_HEADER = MIB  # the least; that of an equal slice also takes up what a stripe's rounding adds
 
 
 class Stage(StrEnum):
@@ -33,6 +43,12 @@ class Layout:
     slices: int = 1  # if there is no slice size
     slice_size: int = 0
     encrypt: bool = False
+    on_demand: bool = False
+
+    @property
+    def metadata_size(self) -> int:
+        """For a new group."""
+        return ON_DEMAND_METADATA if self.on_demand else SLICES_METADATA
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,15 +59,26 @@ class Member:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Order:
+    """The claim that a volume was made for. Its logical volume has the same in a tag."""
+
+    claim_uid: str
+    mode: str
+    access_mode: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Slice:
     """One volume of a group: a logical volume, and on top of that a LUKS mapping if it is encrypted."""
 
     group: str
     number: int
     link: str  # its name in the discovery folder
-    size: int  # what its tenant gets
+    size: int  # what its tenant gets, or is about to if it is growing
     encrypted: bool
     logical_uuid: str  # the device mapper's UUID for the logical volume
+    order: Order | None = None  # None for one of a group's equal slices, and for a placeholder
+    is_placeholder: bool = False  # it only keeps space that has not been zeroed from being used
 
     @property
     def logical_name(self) -> str:
@@ -84,9 +111,14 @@ class Group:
     stem: str  # the links to its volumes are first named <stem>-<number>
     layout: Layout
     members: tuple[Member, ...]
-    slice_size: int  # of the volumes that it is built with
+    slice_size: int  # of the equal slices that it was built with, if any
     slices: tuple[Slice, ...] = ()  # none until it is built
     unwiped: bool = False  # it is being removed with its tenants' data on it, since it has lost a drive for good
+    metadata_size: int = SLICES_METADATA
+    # The rest is for an on-demand pool; see allocation.py.
+    unmade: tuple[Slice, ...] = ()
+    spent: tuple[Slice, ...] = ()
+    has_unknown_bytes: bool = False  # its free space may not be zero, since someone has used LVM on it by hand
 
     def with_equal_slices(self, logical_uuids: Iterable[str]) -> Self:
         """The group as it is built, or as its drives describe it."""
@@ -94,11 +126,35 @@ class Group:
         slices = (alike(number=n, link=f"{self.stem}-{n}", logical_uuid=each) for n, each in enumerate(logical_uuids))
         return replace(self, slices=tuple(slices))
 
-    def link_name(self, number: int) -> str:
-        return self.slices[number].link if self.slices else f"{self.stem}-{number}"
+    def path_of(self, volume: Slice) -> str:
+        """The host path of its link."""
+        return f"{self.host_dir}/{volume.link}"
 
-    def host_path(self, number: int) -> str:
-        return f"{self.host_dir}/{self.link_name(number)}"
+    @property
+    def mapping_prefix(self) -> str:
+        """The device mapper's name for each of its volumes is this and the volume's number."""
+        return f"{self.name.replace('-', '--')}-slice"
+
+    @property
+    def logical_volumes(self) -> tuple[Slice, ...]:
+        return (*self.slices, *self.spent)
+
+    # Space is counted in rows. A row is one extent of each member, since a stripe takes the same from each.
+
+    @property
+    def rows(self) -> int:
+        return max(min(member.size for member in self.members) - self.metadata_size - END_GUARD, 0) // EXTENT
+
+    @property
+    def free_rows(self) -> int:
+        return max(self.rows - sum(self.rows_for(each.size) for each in (*self.logical_volumes, *self.unmade)), 0)
+
+    def rows_for(self, size: int) -> int:
+        return -(-(size + LUKS_HEADER * self.layout.encrypt) // (EXTENT * len(self.members)))
+
+    def size_of(self, rows: int) -> int:
+        """What a tenant gets of a logical volume with that many rows."""
+        return max(rows * EXTENT * len(self.members) - LUKS_HEADER * self.layout.encrypt, 0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,6 +166,41 @@ class Prepared:
     recovery_problem: str = ""  # why an encrypted one lacks the recovery key that its class asks for
     rebuilt_with: tuple[str, ...] = ()  # if its layout is out of date: the host paths of all the volumes on its drives
     too_weak: bool = False  # its class is encrypted, and it is not
+    on_demand: bool = False  # its pool takes its space back once it holds nothing, so it is offered to no other claim
+    wanted_by: ClaimRef | None = None  # the claim that it was made for, while that waits for a PV
+    growth_problem: str = ""  # why it does not grow to the size that its claim asks for
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Demand:
+    """What the cluster asks of the on-demand pools."""
+
+    node: Node
+    classes: Mapping[str, StorageClass]
+    claims: Sequence[Claim] = ()  # those with this node's label
+    problem: str = ""  # why the agent cannot hear of claims
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolSpace:
+    """How an on-demand pool stands. The sizes are in bytes."""
+
+    name: str
+    storage_class: str
+    devices: tuple[int, ...]  # the numbers of its members that are attached
+    size: int
+    free: int  # the largest volume that it can make now
+    zeroing: int
+    problem: str  # why it takes no claims
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Offer:
+    """What the Node is to say of one on-demand class."""
+
+    room: str  # the value of its label
+    pools: Pools
+    provisional: bool  # a pool is still being looked at, so what the Node already says is the better guess
 
 
 def stem_for(storage_class: str, number: int) -> str:

@@ -1,8 +1,8 @@
-"""The slow steps, each of which runs on a thread of its own. Each returns what the ledger is to say of its group."""
+"""The slow steps on a whole group, each on a thread of its own. Each returns what the ledger is to say of the group."""
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -18,19 +18,12 @@ from agent.host.tools import TIMED_OUT, ToolFailed
 from agent.ledger.locks import WipeLock
 from agent.model.marks import as_mark
 from agent.model.wipe import Refused, Tick, WipeError, part_of
-from agent.pools.facts import KeyCheck
+from agent.pools.facts import KeyCheck, Result
+from agent.pools.logical_volumes import cover_free_space
 from agent.pools.new_groups import Cut
 from agent.pools.record import MAPPER, MAPPING_PREFIX, Group, Slice, Stage
 from common.contract.volume import ClaimRef
 from common.kube.api import Api
-
-STRIPE_SIZE = "256k"
-
-
-@dataclass(frozen=True, slots=True)
-class Result:
-    group: Group | None  # None once it is gone
-    key_checks: Mapping[str, KeyCheck] = field(default_factory=dict)  # by the slice's identity
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,29 +39,33 @@ class Workshop:
         # A drive with blank ends may still be a bound raw volume, as of the node that it was moved from.
         live_check.before_destroying(self.other_pvs, tuple(mark for member in drives for mark in member.marks), nodes)
         for member, node in drives.items():
-            groups.label_drive(member, node, settings.wipes_unknown_data)
+            groups.label_drive(member, node, group.metadata_size, settings.wipes_unknown_data)
         lvm.flush(nodes)
         # The host's own LVM is to leave the group alone, and one that is too old for this option heeds the skip flag.
         options = ("--physicalextentsize=1m", "--setautoactivation=n", f"--addtag={lvm.tag(group, self.node_name)}")
         lvm.lvm("vgcreate", nodes, *options, group.name, *nodes)
-        stripes = (f"--stripes={len(nodes)}", f"--stripesize={STRIPE_SIZE}") if len(nodes) > 1 else ()
-        inactive = ("--activate=n", "--setactivationskip=y", "--zero=n", "--wipesignatures=n")
-        for number in range(cut.count):
-            tick(None)
-            shape = (*stripes, f"--extents={cut.extents}", f"--name=slice{number}")
-            lvm.lvm("lvcreate", nodes, *inactive, *shape, group.name)
-        group = group.with_equal_slices(lvm.report(nodes).slice_uuids or ())
-        if len(group.slices) != cut.count:
-            raise WipeError(f"LVM does not list the {cut.count} volumes that it was asked for")
-        _activate_logical_volumes(group, drives)
-        for volume in group.slices:
-            groups.clear_new_slice(
-                self.state_dir, group, volume, settings.wipe_rate, part_of(tick, volume.number, cut.count)
-            )
+        if group.layout.on_demand:
+            cover_free_space(group, drives)
+        else:
+            group = self._make_equal_slices(group, drives, cut, settings.wipe_rate, tick)
         lvm.flush(nodes)
         lvm.lvm("vgchange", nodes, f"--addtag={lvm.READY_TAG}", group.name)
         lvm.flush(nodes)
         return Result(replace(group, stage=Stage.READY))
+
+    def _make_equal_slices(self, group: Group, drives: Drives, cut: Cut, rate: int, tick: Tick) -> Group:
+        nodes = drives.values()
+        for number in range(cut.count):
+            tick(None)
+            shape = (*lvm.stripes(len(nodes)), f"--extents={cut.extents}", f"--name=slice{number}")
+            lvm.lvm("lvcreate", nodes, *lvm.NEW_VOLUME, "--activate=n", *shape, group.name)
+        group = replace(group, slices=lvm.report(nodes).volumes_of(group) or ())
+        if len(group.slices) != cut.count:
+            raise WipeError(f"LVM does not list the {cut.count} volumes that it was asked for")
+        _activate_logical_volumes(group, drives)
+        for volume in group.slices:
+            groups.clear_new_slice(self.state_dir, group, volume, rate, part_of(tick, volume.number, cut.count))
+        return group
 
     def recover(self, group: Group, drives: Drives) -> Result:
         """No tenant gets a volume before every drive has the ready tag. If they all do, the ledger may be behind."""
@@ -77,13 +74,15 @@ class Workshop:
             return self._remove(group, drives)
         if len(reports) < len(group.members):
             raise Refused("it may have been finished, and lacks a drive; attach that")
-        if not (uuids := reports[0].slice_uuids):
+        if (found := reports[0].volumes_of(group)) is None:
             raise Refused(f"{group.name} has a volume that the agent did not make; remove that with lvremove")
-        return Result(replace(group.with_equal_slices(uuids), stage=Stage.READY))
+        slices = () if group.layout.on_demand else found  # an on-demand pool's first survey takes in its volumes
+        return Result(replace(group, slices=slices, stage=Stage.READY))
 
     def activate(self, group: Group, drives: Drives, numbers: Collection[int]) -> Result:
         """It asks the server nothing, so that no tenant waits for that. `check_keys` tells why one stays closed."""
-        volumes, found = [volume for volume in group.slices if volume.number in numbers], mappings.read_mappings()
+        volumes = [volume for volume in group.logical_volumes if volume.number in numbers]
+        found = mappings.read_mappings()
         stale = [each for each in volumes if each.logical_name in found and 0 in found[each.logical_name].lower]
         in_use = [volume for volume in stale if not _drop(volume, found)]
         if len(in_use) < len(stale) or any(volume.logical_name not in found for volume in volumes):
@@ -96,7 +95,7 @@ class Workshop:
                 if not _mend_nodes(volume) and luks.key_version(self.state_dir, volume):
                     self._try_to_unlock(volume)
         if in_use:
-            path = group.host_path(in_use[0].number)
+            path = group.path_of(in_use[0])
             raise WipeError(f"{path} is still open from before its drive was pulled; restart the pod that uses it")
         return Result(group)
 
@@ -148,7 +147,7 @@ class Workshop:
         return Result(None)
 
     def _ask_server(self, group: Group, claims: Collection[ClaimRef]) -> None:
-        paths = {path for each in group.slices for path in (group.host_path(each.number), f"{MAPPER}/{each.name}")}
+        paths = {path for each in group.slices for path in (group.path_of(each), f"{MAPPER}/{each.name}")}
         marks = tuple(as_mark(volume.identity) for volume in group.slices)
         live_check.before_destroying(self.other_pvs, marks, paths, claims)
 

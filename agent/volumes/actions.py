@@ -49,9 +49,10 @@ class Publish:
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    """The second step of publishing: remove the claimRef."""
+    """The second step of publishing: remove the claimRef, or name the one claim that the volume was made for."""
 
     unknown_data: bool
+    claim: ClaimRef | None = None
 
 
 @dataclass(frozen=True, slots=True)

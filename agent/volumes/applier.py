@@ -9,7 +9,8 @@ from agent.model.volume import BLOCK
 from agent.volumes import manifest, messages
 from agent.volumes.actions import Fetch, Hold, Idle, Keep, Offer, Publish, ReleaseForWipe, Step, Wipe, Withdraw
 from agent.volumes.events import Reporter
-from agent.volumes.pv_writes import ASK_EVERY, CREATE, PvWrites, may_expand, retry_key
+from agent.volumes.growth import may_expand, why_not_expanded
+from agent.volumes.pv_writes import CREATE, PvWrites, retry_key
 from agent.volumes.situations import BeingRead, Reason, WipeDelayed, WipeNeedsPv
 from agent.volumes.wipes import Wipes, wipe_request
 from agent.volumes.writer import Write, Writer
@@ -18,6 +19,7 @@ from common.kube.errors import ApiError
 
 FETCH, _ASK_ABOUT_JOB, _WAIT_FOR_CLEANER = "fetch", "job", "cleaner"
 _WAIT_FOR_KUBECTL, KUBECTL_PATIENCE = "kubectl", 1.5
+ASK_EVERY = 5.0  # the fewest seconds between two reads of a claim whose disk has grown
 
 
 class Applier:
@@ -67,9 +69,16 @@ class Applier:
             pv, entry = step.facts.pv, step.facts.entry
             if pv and step.facts.ours and entry and entry.stranded_files and (pv.released or pv.unclaimed):
                 choices.append([self._pvs.move_stranded_files(step)])
-            if may_expand(step) and self._retries.every(retry_key("claim", step.facts), ASK_EVERY):
+            if may_expand(step) and (step.facts.growing_claim or self._claim_is_due_for_a_read(step)):
                 choices.append([self._pvs.expand(step)])
         return choices
+
+    def _claim_is_due_for_a_read(self, step: Step) -> bool:
+        """Until its disk has grown, a read can only lead to an Event, so it is made rarely."""
+        facts = step.facts
+        if facts.pv and facts.volume and facts.capacity > facts.pv.capacity:
+            return self._retries.every(retry_key("claim of a grown disk", facts), ASK_EVERY)
+        return self._retries.every(retry_key("claim", facts), max(facts.snapshot.config.min_resync_period, ASK_EVERY))
 
     def _try_step(self, step: Step, began: float, ledger_saved: bool) -> list[Write]:
         """Looking for a volume's wipe Job can take a read from the server, which can fail."""
@@ -106,6 +115,9 @@ class Applier:
                 return self._keep(step, action, messages.being_read(facts), ledger_saved)
             case Keep() if isinstance(step.situation, WipeDelayed):
                 return self._keep(step, action, _waiting(messages.delayed(facts, step.situation.window)), ledger_saved)
+            case Keep() if facts.growing_claim and may_expand(step):
+                obstacle = why_not_expanded(facts, facts.growing_claim.size)
+                return self._keep(step, action, _waiting(obstacle) if obstacle else Condition(), ledger_saved)
             case Keep():
                 status = _waiting(messages.sentence(action.waiting_for, facts)) if action.waiting_for else Condition()
                 return self._keep(step, action, status, ledger_saved)
@@ -155,6 +167,7 @@ class Applier:
         """If the request `key` keeps failing, returns a write that puts the error in the PV's status annotation."""
         if not (problem := self._retries.problem(key)):
             return []
+        self._reporter.not_provisioned(step.facts, problem)
         if step.facts.pv is None:
             self._reporter.node_warning("VolumeWaiting", problem)
             return []

@@ -13,9 +13,9 @@ from agent.ledger.history import History
 from agent.volumes import manifest, situations, tokens, transitions
 from agent.volumes.actions import Keep, Step
 from agent.volumes.facts import Fetched, Snapshot, VolumeFacts
+from agent.volumes.growth import may_expand
 from agent.volumes.health import health
 from agent.volumes.plan import plan
-from agent.volumes.pv_writes import may_expand
 from agent.volumes.record import PvRecord, Record
 from common.contract.conditions import Condition
 from common.contract.volume import PersistentVolume
@@ -30,7 +30,9 @@ def _all_fields_but(kind: type, *left_out: str) -> Callable[[object], Any]:
 
 # The fields left out change with other volumes or at every pass. Whatever they say about a volume at rest is also in
 # its VolumeFacts, which are compared.
-_of_snapshot = _all_fields_but(Snapshot, "entries", "pvs", "pv_changes", "history", "samples", "nonce", "uptime", "now")
+_of_snapshot = _all_fields_but(
+    Snapshot, "entries", "pvs", "pv_changes", "claims", "history", "samples", "nonce", "uptime", "now"
+)
 _of_history = _all_fields_but(History, "volumes", "pvs", "pv_names")
 _of_volume = _all_fields_but(VolumeFacts, "snapshot")
 

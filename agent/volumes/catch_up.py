@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from agent.ledger.history import History
 from agent.volumes import tokens, transitions
 from agent.volumes.disputes import is_bound_again
+from agent.volumes.eligibility import is_gone_from_its_pool
 from agent.volumes.facts import Snapshot
 from agent.volumes.pairing import lies_in, ownership
 from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped
@@ -35,6 +36,8 @@ def catch_up(
                 ledger.volumes[identity] = transitions.pv_deleted(
                     ledger.volumes[identity], pv, (pv.path, identity) in places
                 )
+            if deleted and is_gone_from_its_pool(pv, history) and (pv.path, identity) not in places:
+                ledger.volumes.pop(identity, None)
 
     for pv in snapshot.pvs:
         if not is_unchanged(history, pv) and is_ours(pv):

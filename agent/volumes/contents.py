@@ -12,13 +12,13 @@ from agent.volumes import eligibility
 from agent.volumes import situations as s
 from agent.volumes.eligibility import missing_lookalikes
 from agent.volumes.facts import Fact, VolumeFacts
-from agent.volumes.record import Clean, Origin, Record, Wiped
+from agent.volumes.record import LEVELS_THAT_LEAVE_ZEROES, Clean, Origin, Record, Wiped
 from agent.volumes.situations import Reason
 from agent.volumes.tokens import UNKNOWN_DATA, claim_in, placeholder, stamp_on
 from common.contract.volume import PersistentVolume
 
 T = TypeVar("T", bool, Sample)
-_LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded", "custom (reads as zero)")
+_LEVELS_THAT_READ_AS_ZERO = (*LEVELS_THAT_LEAVE_ZEROES, "custom (reads as zero)")
 
 
 def is_blank(facts: VolumeFacts) -> bool | s.Situation:
@@ -145,7 +145,7 @@ def was_written(facts: VolumeFacts, record: Record, sample: Sample) -> bool:
     """Whether anything wrote to the volume. With no earlier sample, this can tell only if it was known to be blank."""
     if record.sample:
         return sample.shows_write_since(record.sample)
-    left_blank = not _is_device(facts) or record.last_wipe.startswith(_LEVELS_THAT_LEAVE_ZEROES)
+    left_blank = not _is_device(facts) or record.last_wipe.startswith(_LEVELS_THAT_READ_AS_ZERO)
     return record.origin in (Origin.BLANK, Origin.WIPED) and left_blank and sample.shows_write_since(Sample())
 
 
@@ -153,7 +153,8 @@ def _offer_if_blank(facts: VolumeFacts, sample: Sample, read_whole: bool) -> s.S
     """Decides on a volume that is blank, or may be. Returns None if the volume has data."""
     if (blank := is_blank(facts)) is True and _is_device(facts):
         if not read_whole and eligibility.is_a_slice(facts):
-            return s.ReadyToOffer(Origin.BLANK, sample)
+            # No other PV can know of a volume that was just made for a claim, so its wipe needs no search for one.
+            return s.ReadyToOffer(Origin.WIPED if eligibility.wanted_by(facts) else Origin.BLANK, sample)
         if not read_whole or facts.fetched.other_pvs != ():
             return _offer_unread(facts, sample)
         if isinstance(read := facts.fetched.all_zero, Skip) and read.reason is SkipReason.READING:

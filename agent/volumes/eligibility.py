@@ -9,14 +9,15 @@ from collections.abc import Iterable
 
 from agent.drives.record import Withheld
 from agent.ledger.history import History
-from agent.model.marks import as_mark, resemble
+from agent.model.marks import agree, as_mark, marks_of_drive, resemble
 from agent.model.volume import BLOCK, Entry, SkipReason, Volume, capacity
+from agent.pools.record import Order
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used
 from agent.volumes.situations import Reason
 from agent.volumes.tokens import claim_in, stamp_on
 from common.contract import names
-from common.contract.volume import PersistentVolume
+from common.contract.volume import ClaimRef, PersistentVolume
 
 
 def obstacle(facts: VolumeFacts) -> SkipReason | None:
@@ -37,12 +38,16 @@ def withheld(facts: VolumeFacts) -> SkipReason | None:
         return SkipReason.CONFIG_REJECTED
     if facts.entry and facts.entry.prepared and facts.entry.prepared.recovery_problem:
         return _awaits_rebuilding(facts) or SkipReason.NO_RECOVERY_KEY
+    if facts.pv is None and is_unwanted(facts):
+        return SkipReason.UNCLAIMED
     return _awaits_rebuilding(facts) or too_small(facts)
 
 
 def too_small(facts: VolumeFacts) -> SkipReason | None:
     """A device that was handed on has its filesystem already, so the kubelet need not format it."""
     if not (facts.volume and facts.volume.kind == BLOCK) or (facts.record and facts.record.holds is Contents.KEPT):
+        return None
+    if order_of(facts):  # it was made large enough for its claim, which may be for a raw device
         return None
     return SkipReason.TOO_SMALL if facts.volume.size < facts.settings.smallest_device else None
 
@@ -54,6 +59,37 @@ def key_problem(facts: VolumeFacts) -> str:
 def is_a_slice(facts: VolumeFacts) -> bool:
     """Whether the agent built the volume in a pool. Its marks never change, and any data on it is a tenant's."""
     return bool(facts.entry and facts.entry.prepared and facts.entry.prepared.slice)
+
+
+def order_of(facts: VolumeFacts) -> Order | None:
+    """The claim that the volume was made for, if it was made on demand."""
+    prepared = facts.entry.prepared if facts.entry else None
+    return prepared.slice.order if prepared and prepared.slice else None
+
+
+def wanted_by(facts: VolumeFacts) -> ClaimRef | None:
+    """The claim that waits for this volume. One that was handed on goes to whichever claim the operator chose."""
+    is_kept = facts.record and facts.record.holds is Contents.KEPT
+    return facts.entry.prepared.wanted_by if facts.entry and facts.entry.prepared and not is_kept else None
+
+
+def is_unwanted(facts: VolumeFacts) -> bool:
+    """Whether the volume goes back to its on-demand pool as soon as it is known to hold nothing."""
+    is_kept = facts.record and facts.record.holds is Contents.KEPT
+    on_demand = facts.entry and facts.entry.prepared and facts.entry.prepared.on_demand
+    return bool(on_demand and not is_kept and not wanted_by(facts))
+
+
+def is_gone_from_its_pool(pv: PersistentVolume, history: History) -> bool:
+    """Whether the PV's on-demand volume can never come back: it was removed, or its drives have a new pool."""
+    identity = history.identity_of(pv)
+    if not (name := pv.annotations.get(names.POOL)):
+        return False
+    if pool := history.groups.get(name):
+        return all(volume.identity != identity for volume in (*pool.slices, *pool.unmade))
+    members = [marks_of_drive(member.marks) for group in history.groups.values() for member in group.members]
+    drives = (drive for drive in history.drives.values() if identity in drive.volumes)
+    return any(agree(drive.marks, marks) for drive in drives for marks in members)
 
 
 def missing_in_cluster(facts: VolumeFacts) -> SkipReason | None:

@@ -8,6 +8,7 @@ from agent.model.volume import WEAK, Skip, SkipReason
 from agent.model.wipe import Outcome, Refused, Stopped
 from agent.volumes import messages
 from agent.volumes.actions import Hold, Keep, Offer, SkipEntry, Step, Wipe, Withdraw
+from agent.volumes.eligibility import wanted_by
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.health import health
 from common.contract import names
@@ -57,6 +58,8 @@ class Reporter:
             tell("not published", path=path, storage_class=storage_class, reason=skip.reason.value, detail=skip.detail)
         self._explained = skipped
         for step in steps:
+            if isinstance(step.action, SkipEntry) and wanted_by(step.facts):
+                self.not_provisioned(step.facts, messages.skip(step.action.reason, step.facts).detail)
             if (pv := step.facts.pv) and step.facts.ours:
                 self._lasting_conditions(step, pv)
             elif pv and pv.published and pv.released and pv.policy == "Delete" and step.facts.volume:
@@ -98,6 +101,12 @@ class Reporter:
             self._events.warning(subject, names.WRITE_REJECTED, problem)
         else:
             self.node_warning(names.WRITE_REJECTED, problem)
+
+    def not_provisioned(self, facts: VolumeFacts, problem: str) -> None:
+        """Tells the claim that waits for this volume, if one does."""
+        if claim := wanted_by(facts):
+            told = f"its volume on {facts.snapshot.node.name} is made, but has no PV for it yet: {problem}"
+            self._events.warning(Subject(CLAIMS, claim.name, claim.uid, claim.namespace), names.NOT_PROVISIONED, told)
 
     def expanded(self, claim: Claim, pv: PersistentVolume, size: str) -> None:
         told = f"its PV {pv.name} now has {size}; the kubelet updates the claim once a pod uses it"

@@ -8,10 +8,10 @@ from enum import Enum
 from agent.config.model import ClassSettings, Config
 from agent.ledger.history import History
 from agent.model.pvs import PvChange
-from agent.model.volume import Entry, Marks, Sample, Skip, Volume
+from agent.model.volume import Entry, Marks, Sample, Skip, Volume, capacity
 from agent.volumes import tokens
 from agent.volumes.record import PvRecord, Record
-from common.contract.objects import Node, StorageClass
+from common.contract.objects import Claim, Node, StorageClass
 from common.contract.volume import ClaimRef, PersistentVolume
 
 
@@ -34,6 +34,7 @@ class Snapshot:
     now: datetime = datetime.min
     nonce: str = ""  # random, and new at each pass. Planning is pure, so every new token is made from this
     pvs: Sequence[PersistentVolume] = ()  # on this node, ours or not
+    claims: Mapping[str, Claim] = field(default_factory=dict)  # by UID: those that the controller labelled for it
     pv_changes: Sequence[PvChange] = ()  # since the last pass, in order
     lost_ledger: str = ""  # the name under which an unreadable ledger was set aside
     abandoned: frozenset[str] = frozenset()  # UIDs of released PVs that no installation has begun to wipe for a while
@@ -105,11 +106,19 @@ class VolumeFacts:
     siblings: tuple[PersistentVolume, ...] = ()  # the node's other PVs for this volume, or for one of those
     last_sample: Sample | None = None  # as the last scan found it
     missing: Mapping[str, Record] = field(default_factory=dict)  # the node's used volumes that no entry leads to
+    growing_claim: Claim | None = None  # the PV's claim, if the watch shows that it asks for more
     fetched: Fetched = Fetched()
 
     @property
     def volume(self) -> Volume | None:
         return self.entry.volume if self.entry else None
+
+    @property
+    def capacity(self) -> int:
+        """The volume's size as its PV shows it. It is not rounded if it was made for a claim, which has to fit."""
+        assert self.entry and self.volume
+        is_exact = self.entry.prepared and self.entry.prepared.slice and self.entry.prepared.slice.order
+        return self.volume.size if is_exact else capacity(self.volume.size)
 
     @property
     def settings(self) -> ClassSettings:

@@ -63,6 +63,8 @@ def absence(facts: VolumeFacts) -> str:
         return f"{facts.path}: {facts.entry.skip.problem}{stranded}"
     if problem := facts.snapshot.unreadable_folders.get(posixpath.dirname(facts.path)):
         return f"the agent cannot look at {facts.path} ({problem}); check the class's mountDir"
+    if facts.pv and eligibility.is_gone_from_its_pool(facts.pv, facts.snapshot.history):
+        return f"the volume at {facts.path} was removed, or its drive came back blank"
     return f"{facts.path} is not there"
 
 
@@ -85,6 +87,8 @@ def _why_it_may_come_back(facts: VolumeFacts, pv: PersistentVolume) -> str:
     snapshot, identity = facts.snapshot, facts.snapshot.identity_of(pv)
     if eligibility.key_problem(facts):
         return "it only lacks its key or its LUKS header"
+    if eligibility.is_gone_from_its_pool(pv, snapshot.history):
+        return ""
     if place := where_its_data_may_be(facts):
         return f"{place} has data, and may be its disk with a new ID"
     lost_its_drive = facts.entry and facts.entry.skip and facts.entry.skip.reason is SkipReason.NO_MEDIUM

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from agent.model.marks import lasting, merged
 from agent.model.pvs import mark_label, shared_disk_label
-from agent.model.volume import BLOCK, capacity
+from agent.model.volume import BLOCK
 from agent.volumes.actions import Hold, Keep, Offer, Publish, Step
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.health import health, is_blank_after_reboot, why_recoverable
@@ -55,7 +55,7 @@ def new_pv(step: Step, publish: Publish) -> Json:
             "accessModes": fixed["accessMode"],
             "local": {"path": facts.path} | ({"fsType": fixed["fsType"]} if fixed["fsType"] else {}),
             "nodeAffinity": {"required": {"nodeSelectorTerms": fixed["node affinity"]}},
-            "capacity": {"storage": format_bytes(capacity(facts.volume.size))},
+            "capacity": {"storage": format_bytes(facts.capacity)},
             "persistentVolumeReclaimPolicy": policy,
             "mountOptions": list(storage_class.mount_options),
             "claimRef": claim.encode() if claim else None,
@@ -82,7 +82,9 @@ def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_sav
             {"claimRef": wanted.claim.encode()} if wanted.claim else {}
         )
     elif pv.unclaimed and facts.volume and facts.same_volume and not pv.deleting:
-        spec = _follow_config(step, pv, labels, annotations) | ({"claimRef": None} if isinstance(action, Offer) else {})
+        spec = _follow_config(step, pv, labels, annotations)
+        if isinstance(action, Offer):
+            spec["claimRef"] = action.claim.encode() if action.claim else None
         owned = facts.snapshot.config.set_owner
 
     metadata: Json = {
@@ -154,8 +156,8 @@ def _follow_config(step: Step, pv: PersistentVolume, labels: Changes, annotation
     if storage_class := facts.snapshot.classes.get(pv.storage_class):
         spec, given = follow_class(pv, storage_class, may_change_policy=step.wanted.previous_stamp is None)
         annotations |= given
-    if capacity(facts.volume.size) != pv.capacity:
-        spec["capacity"] = {"storage": format_bytes(capacity(facts.volume.size))}
+    if facts.capacity != pv.capacity:
+        spec["capacity"] = {"storage": format_bytes(facts.capacity)}
     return spec
 
 
@@ -189,12 +191,14 @@ def _own_labels(facts: VolumeFacts) -> dict[str, str]:
 def _volume_annotations(facts: VolumeFacts) -> dict[str, str]:
     volume = facts.volume
     assert volume
+    made = facts.entry.prepared.slice if facts.entry and facts.entry.prepared else None
     marks = merged(facts.record.marks if facts.record else (), volume.marks)
     return {
         names.DISK: volume.identity,
         names.MARKS: "" if marks == (volume.identity,) else " ".join(marks),
         names.MODEL: volume.drive.model,
         names.SERIAL: volume.drive.serial,
+        names.POOL: made.group if made and made.order else "",
     }
 
 

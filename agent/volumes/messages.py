@@ -57,6 +57,8 @@ _SENTENCES = {
     Reason.BACK_WITH_ITS_CLAIM: "the disk that it held is back under the PV of its claim",
     Reason.EMPTIED: "{path} was emptied, so it is offered again",
     Reason.WIPED: "it is wiped",
+    Reason.BACK_TO_ITS_POOL: "{path} holds nothing, so its space goes back to its pool",
+    Reason.GONE_FROM_ITS_POOL: "its volume no longer exists",
     Reason.WAITS_FOR_VOLUME: "{absence}; restore it, or give the volume up with kubectl delete pv {pv.name}",
     Reason.WAITS_FOR_OWN_VOLUME: (
         "{path} now leads to {volume.identity}, which belongs to another PV; "
@@ -91,6 +93,7 @@ _SKIPS = {
     SkipReason.CONFIG_REJECTED: ("its class has a mistake in the new config", "see the Node's ConfigRejected Event"),
     SkipReason.NOT_ENCRYPTED: ("its class has encrypt: true, and it is not encrypted", ""),
     SkipReason.REBUILDING: ("its class's prepare has changed, and its drives are about to be built anew", ""),
+    SkipReason.UNCLAIMED: ("no claim waits for it, so its space goes back to its pool", ""),
     SkipReason.NO_HOSTNAME: (f"the Node has no {names.HOSTNAME} label to pin a PV to", "add it"),
 }
 

@@ -72,6 +72,7 @@ def pair(snapshot: Snapshot) -> list[VolumeFacts]:
     def facts(path: str, entry: Entry | None, pv: PersistentVolume | None) -> VolumeFacts:
         identity = entry.volume.identity if entry and entry.volume else None
         settings = snapshot.config.classes.get(pv.storage_class) if pv else None
+        claim = snapshot.claims.get(pv.claim_uid) if pv else None
         shared_with = shares_drive(entry.volume) if entry and entry.volume else {}
         siblings = (other for each in (identity, *shared_with) if each for other in pvs_of[each] if other is not pv)
         return VolumeFacts(
@@ -88,6 +89,7 @@ def pair(snapshot: Snapshot) -> list[VolumeFacts]:
             siblings=tuple(siblings),
             last_sample=snapshot.samples.get(entry.volume.marks) if entry and entry.volume else None,
             missing=missing,
+            growing_claim=claim if pv and claim and claim.size > pv.capacity else None,
         )
 
     volumes = []

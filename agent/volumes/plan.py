@@ -109,7 +109,7 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
 def _may_need_wipe_or_hold(facts: VolumeFacts, entry: Entry) -> bool:
     """Whether a withheld volume has to be planned further, although it will not be offered."""
     if (record := facts.record) is None:
-        return False
+        return eligibility.is_unwanted(facts)  # its pool takes it back only once a record says that it holds nothing
     has_kept_data = record.holds is not Contents.NOTHING
     return not isinstance(record.state, Clean) or (has_kept_data and entry.withheld is Withheld.RETIRING)
 
@@ -183,14 +183,21 @@ def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
         return s.Obsolete(Reason.CONFIG_CHANGED)
     assert facts.record
     if pv.claim is None:
-        return while_on_offer(facts, facts.record, pv)
+        return _unless_its_pool_takes_it(facts, while_on_offer(facts, facts.record, pv))
 
     if (peers := _peers(facts)) is None:
         return s.Needs(Fact.PEERS)
     if peers.pvs:  # two nodes have published a shared volume at once, and the lower name wins
         wins = all(peer.claim == NOT_OFFERED and peer.name > pv.name for peer in peers.pvs)
         return s.Available() if wins else s.Obsolete(Reason.PEER_PUBLISHED_FIRST)
-    return before_offer(facts, facts.record)
+    return _unless_its_pool_takes_it(facts, before_offer(facts, facts.record))
+
+
+def _unless_its_pool_takes_it(facts: VolumeFacts, situation: s.Situation) -> s.Situation:
+    """An empty volume of an on-demand pool is for one claim only. This comes after the checks, which hold any data."""
+    is_offered_to_all = isinstance(situation, s.Available) and eligibility.wanted_by(facts)
+    is_spare = isinstance(situation, s.Available | s.ReadyToOffer) and eligibility.is_unwanted(facts)
+    return s.Obsolete(Reason.BACK_TO_ITS_POOL) if is_offered_to_all or is_spare else situation
 
 
 def _why_unfit(facts: VolumeFacts, pv: PersistentVolume) -> Reason | None:
@@ -273,6 +280,8 @@ def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Si
     entry, volume, record = facts.entry, facts.volume, facts.record
     if volume is None and _held_volume_is_back_under_bound_pv(facts, pv):
         return s.Obsolete(Reason.BACK_WITH_ITS_CLAIM)
+    if volume is None and pv.policy == "Delete" and eligibility.is_gone_from_its_pool(pv, facts.snapshot.history):
+        return _terminating(facts) if pv.deleting else s.Obsolete(Reason.GONE_FROM_ITS_POOL)
     if entry is None or volume is None or facts.misplaced or eligibility.class_removed(facts):
         return s.Blocked(Reason.WAITS_FOR_VOLUME)
     if entry.fault:
@@ -420,7 +429,8 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
         case s.Offerable(name):
             return _publish(facts, name, NOT_OFFERED, record and transitions.publishing(facts, name))
         case s.OutOfService(reason):
-            return _Decision(SkipEntry(reason), record and transitions.withheld(record, facts))
+            known = record or (Record(state=Clean(), path=facts.path) if eligibility.is_unwanted(facts) else None)
+            return _Decision(SkipEntry(reason), known and transitions.withheld(known, facts))
         case s.DataWithoutPv(reason, name, claim):
             return _publish(facts, name, claim, transitions.held(transitions.publishing(facts, name), claim), reason)
         case s.WipeNeedsPv(name, claim):
@@ -456,7 +466,8 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
             return _hold(facts, reason, claim, take_over)
         case s.ReadyToOffer(origin, sample, unknown_data):
             assert record
-            return _Decision(Offer(unknown_data), replace(transitions.offered(record), origin=origin, sample=sample))
+            offer = Offer(unknown_data, eligibility.wanted_by(facts))
+            return _Decision(offer, replace(transitions.offered(record), origin=origin, sample=sample))
         case s.UnknownDataToWipe(claim):
             return _Decision(ReleaseForWipe(claim))
         case s.Unfit(reason):

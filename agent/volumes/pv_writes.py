@@ -1,8 +1,4 @@
-"""The requests that create, change, expand and delete PVs. The agent goes by the server's answer, not by what it sent.
-
-The agent grows no disk itself. If a PVC asks for more and its volume has grown enough, the PV gets its new size, and
-the kubelet does the rest. PVCs cannot be watched by node, so they are read by name now and then.
-"""
+"""The requests that create, change, expand and delete PVs. The server's answer counts, and not what was sent."""
 
 import json
 import os
@@ -15,17 +11,17 @@ from agent.cluster.retries import RetryKey
 from agent.cluster.view import DRY_RUN, ClusterView, live_claim
 from agent.host.mount_points import beneath_mount
 from agent.model.pvs import labelled_for
-from agent.model.volume import FILESYSTEM, Entry, capacity
-from agent.volumes import manifest, situations
+from agent.model.volume import FILESYSTEM, Entry
+from agent.volumes import manifest
 from agent.volumes.actions import Hold, Keep, Offer, Publish, ReleaseForWipe, Step, Withdraw
 from agent.volumes.counters import Counters
 from agent.volumes.events import Reporter, about
 from agent.volumes.facts import VolumeFacts
+from agent.volumes.growth import why_not_expanded
 from agent.volumes.tokens import without_token
 from agent.volumes.writer import Altered, Write, differences
 from common.contract import names
 from common.contract.conditions import Condition
-from common.contract.objects import Claim
 from common.contract.volume import NOT_OFFERED, PersistentVolume
 from common.kube.api import Api
 from common.kube.documents import Json
@@ -34,7 +30,6 @@ from common.kube.resources import VOLUMES
 from common.runtime.units import format_bytes
 
 CREATE = "create"
-ASK_EVERY = 5.0  # the fewest seconds between two reads of a PVC; an idle agent reads it at each rescan
 FOLDER = ".stranded"
 
 
@@ -146,15 +141,15 @@ class PvWrites:
         self._reporter.withdrawn(facts, pv, action)
 
     def _expand(self, step: Step) -> None:
-        pv, volume = step.facts.pv, step.facts.volume
+        facts, pv = step.facts, step.facts.pv
         assert pv and pv.claim
-        if not (claim := live_claim(self._api, pv.claim)) or claim.size <= pv.capacity:
+        if not (claim := facts.growing_claim or live_claim(self._api, pv.claim)) or claim.size <= pv.capacity:
             return
-        if obstacle := _why_not_expanded(step, claim):
+        if obstacle := why_not_expanded(facts, claim.size):
             self._reporter.not_expanded(claim, obstacle)
-        elif volume:
-            size = format_bytes(capacity(volume.size))
-            self._patch(step.facts, {"spec": {"capacity": {"storage": size}}})
+        elif facts.capacity >= claim.size:
+            size = format_bytes(facts.capacity)
+            self._patch(facts, {"spec": {"capacity": {"storage": size}}})
             self._reporter.expanded(claim, pv, size)
 
     def _move_stranded_files(self, facts: VolumeFacts) -> None:
@@ -176,28 +171,6 @@ def _to_existing(kind: str, facts: VolumeFacts, patch: Json, send: Callable[[], 
     assert facts.pv
     content = facts.pv.uid + _as_content(patch)
     return Write(key=retry_key(kind, facts), content=content, send=send, subject=about(facts.pv), quiet=quiet)
-
-
-def may_expand(step: Step) -> bool:
-    facts = step.facts
-    storage_class = facts.snapshot.classes.get(facts.pv.storage_class) if facts.pv else None
-    in_use = (
-        isinstance(step.situation, situations.Bound | situations.Sampled)
-        and facts.pv is not None
-        and facts.pv.phase == "Bound"
-    )
-    return in_use and storage_class is not None and storage_class.allows_expansion
-
-
-def _why_not_expanded(step: Step, claim: Claim) -> str:
-    """Why the claim cannot have the size that it asks for, or nothing."""
-    facts, asked = step.facts, format_bytes(claim.size)
-    if not (facts.volume and facts.same_volume) or facts.overlaps or (facts.entry and facts.entry.fault):
-        return f"it cannot have {asked} while the disk at {facts.path} is unhealthy; see kubectl localpv explain"
-    if (size := capacity(facts.volume.size)) < claim.size:
-        where = f"{facts.path} on {facts.snapshot.node.name}"
-        return f"it asks for {asked}, but {where} has {format_bytes(size)}; grow that disk, and the claim follows"
-    return ""
 
 
 def move_stranded_files(entry: Entry, timestamp: str) -> str:

@@ -17,6 +17,7 @@ from agent.config.model import Config
 from agent.host.scan import Scan, Scanner
 from agent.ledger.file import Ledger
 from agent.model.volume import SkipReason
+from agent.pools.record import PoolSpace
 from agent.volumes import messages, transitions
 from agent.volumes.actions import Fetch, Idle, Keep, SkipEntry, Step, Wipe
 from agent.volumes.applier import Applier
@@ -157,6 +158,7 @@ class Reconciler:
             samples=self.scanner.samples.latest(),
             attached_drives=scan.attached_drives,
             pvs=pvs,
+            claims={claim.uid: claim for claim in self.view.claims.values()} if self.view.claims is not None else {},
             pv_changes=pv_changes,
             lost_ledger=self.ledger.lost,
             abandoned=self._abandoned(pvs),
@@ -209,7 +211,7 @@ class Reconciler:
         if lost := snapshot.lost_ledger:
             notices.append(f"the ledger was unreadable, so disks with unknown data are held; see {lost}")
         if is_tainted(snapshot) and not problems and not scan.more_to_come and all_published(steps):
-            notices += (missing := missing_volumes(snapshot, steps))
+            notices += (missing := missing_volumes(snapshot, steps, scan.pools))
             if not missing:
                 self.writer.send([[lift(self.api, snapshot)]])
                 problems += self.retries.problems()
@@ -253,8 +255,9 @@ def is_tainted(snapshot: Snapshot) -> bool:
     return config.remove_taint and any(taint["key"] == config.taint_key for taint in snapshot.node.taints)
 
 
-def missing_volumes(snapshot: Snapshot, steps: Sequence[Step]) -> list[str]:
-    usable = Counter(
+def missing_volumes(snapshot: Snapshot, steps: Sequence[Step], pools: Sequence[PoolSpace]) -> list[str]:
+    """An on-demand pool that takes claims counts as a volume."""
+    usable = Counter(pool.storage_class for pool in pools if not pool.problem) + Counter(
         pv.storage_class
         for step in steps
         if (pv := step.facts.pv) and step.facts.ours and not (health(step) or pv.held or pv.deleting)

@@ -9,6 +9,8 @@ from pydantic import Discriminator
 from agent.model.volume import Marks, Sample, TopFolder
 from common.contract.volume import ClaimRef
 
+LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded")  # of the built-in cleaners, which verify that
+
 
 class Lifecycle(StrEnum):
     CLEAN = "clean"
@@ -45,7 +47,7 @@ class Origin(StrEnum):
 
     UNKNOWN = "unknown"  # it has not been cleared, or has been held or away since
     BLANK = "blank"
-    WIPED = "wiped"  # from the start of its wipe, for as long as it stays at its path and the node stays up
+    WIPED = "wiped"  # from its making on demand or the start of its wipe, while it stays at its path in this boot
     ACCEPTED = "accepted"  # unread or unknown data, which its class allows or which an adopted PV was offering
     HANDED_ON = "handed-on"  # data that an operator kept
 
@@ -161,6 +163,11 @@ class Record:
     @property
     def last_wipe(self) -> str:
         return self.state.last_wipe if isinstance(self.state, Clean | Offered | Wiped) else ""
+
+    @property
+    def is_wiped_for_good(self) -> bool:
+        """Whether its last wipe left nothing that any tenant wrote."""
+        return self.last_wipe.startswith((*LEVELS_THAT_LEAVE_ZEROES, "key-destroyed"))
 
     @property
     def retain(self) -> bool:

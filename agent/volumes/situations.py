@@ -52,6 +52,8 @@ class Reason(Enum):
     EMPTIED = auto()
     UNKNOWN_DATA_CLASS_WIPES = auto()
     WIPED = auto()
+    BACK_TO_ITS_POOL = auto()
+    GONE_FROM_ITS_POOL = auto()
 
     # What a PV waits for.
     WAITS_FOR_VOLUME = auto()

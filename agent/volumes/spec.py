@@ -6,6 +6,7 @@ edited that field, so an annotation keeps what the class last gave.
 
 import json
 
+from agent.volumes.eligibility import order_of
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.tokens import claim_in, stamp_on
 from common.contract import names
@@ -19,10 +20,11 @@ def immutable_fields(facts: VolumeFacts) -> Json:
     assert facts.entry
     settings, hostname = facts.settings, facts.snapshot.node.labels[names.HOSTNAME]
     here = {"matchExpressions": [{"key": names.HOSTNAME, "operator": "In", "values": [hostname]}]}
+    order = order_of(facts)
     return {
         "class": facts.entry.storage_class,
-        "volumeMode": settings.volume_mode,
-        "accessMode": [settings.access_mode],
+        "volumeMode": order.mode if order else settings.volume_mode,
+        "accessMode": [order.access_mode if order else settings.access_mode],
         "fsType": settings.fs_type,
         "node affinity": [here, *(term.encode() for term in settings.selector)],
     }

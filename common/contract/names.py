@@ -53,6 +53,8 @@ INSTALLATION = PREFIX + "installation"
 # The reason of the Event that quotes the API server when it refuses or alters one of the agent's writes. It is on the
 # PV, or on the Node if the PV could not be created.
 WRITE_REJECTED = "WriteRejected"
+# The reason of the Event on a claim that gets no volume on demand. CSI provisioners use the same.
+NOT_PROVISIONED = "ProvisioningFailed"
 
 LABEL_LIMIT = 63
 

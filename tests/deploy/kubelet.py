@@ -33,10 +33,10 @@ class Kubelet:
         env |= {variable["name"]: variable["value"] for variable in container["env"] if "value" in variable}
         return self._show(name, container, self.host.start_agent(*container["args"], *flags, env=env, command=command))
 
-    def start_controller(self):
+    def start_controller(self, *flags):
         name, env = self.add_pod(template := self.release.get(DEPLOYMENTS, "-cleanup")["spec"]["template"])
         [container] = template["spec"]["containers"]
-        command = ["local-volume-node-cleanup", *container["args"]]
+        command = ["local-volume-node-cleanup", *container["args"], *flags]
         return self._show(name, container, Program(command, self.host.folder / "cleanup.log", env))
 
     def run_job(self, job):

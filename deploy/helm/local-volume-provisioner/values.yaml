@@ -90,6 +90,7 @@ nodeRestriction:
   checkClasses: true
 
 # The controller that deletes the claims and PVs of deleted Nodes. Read docs/cleanup.md before you enable it.
+# It also runs for a class with prepare.onDemand, and then deletes nothing unless it is enabled.
 cleanup:
   enabled: false
   # Only claims of these classes are ever deleted. At least one is required.

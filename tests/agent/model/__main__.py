@@ -17,14 +17,15 @@ import structlog
 
 from agent.destroy import live_check
 from agent.volumes import tokens
+from tests.agent.model.on_demand import OnDemandWorld
 from tests.agent.model.oracle import Broken
 from tests.agent.model.pools import PoolWorld
 from tests.agent.model.world import World
 
 
 def new_world(seed, *arguments):
-    """Every fourth node has pools, and the others have mounts and links."""
-    return (PoolWorld if seed % 4 == 3 else World)(seed, *arguments)
+    """Of every five nodes, one has slices, one has volumes on demand, and the others have mounts and links."""
+    return {3: PoolWorld, 4: OnDemandWorld}.get(seed % 5, World)(seed, *arguments)
 
 
 def take_out_guards(move):

@@ -30,6 +30,7 @@ from agent.volumes.reconcile import build_reconciler
 from agent.volumes.wipes import Wipes
 from common.contract import names
 from common.contract.conditions import Condition
+from common.contract.on_demand import provisioner_of
 from common.kube.errors import ApiError, Unavailable
 from common.kube.resources import CLAIMS, NODES
 from common.runtime.clock import Clock
@@ -83,7 +84,7 @@ class Client:
         if claim := self.cluster.claims.get(name):
             spec = {"volumeName": claim.volume, "accessModes": [], "resources": {"requests": {"storage": "1"}}}
             meta = {"namespace": NAMESPACE, "name": name, "uid": claim.uid}
-            return {"metadata": meta, "spec": spec, "status": {"phase": "Bound"}}
+            return {"metadata": meta, "spec": spec, "status": {"phase": "Bound" if claim.volume else "Pending"}}
         return None
 
     def pages(self, resource, namespace="", query=None, metadata_only=False, most_pages=0):
@@ -394,7 +395,8 @@ class Agent:
         self.reconciler.new_nonce = lambda: world.cluster.uid("nonce")
         meta = {"resourceVersion": "1", "uid": str(UUID(int=1)), "creationTimestamp": "2020-01-01T00:00:00Z"}
         view.nodes.remember({"metadata": meta | {"name": NODE, "labels": {names.HOSTNAME: NODE}}})
-        storage_class = {"metadata": meta | {"name": CLASS}, "provisioner": "none", "reclaimPolicy": world.class_policy}
+        storage_class = {"metadata": meta | {"name": CLASS}, "reclaimPolicy": world.class_policy}
+        storage_class |= {"provisioner": provisioner_of(CLASS), "volumeBindingMode": "WaitForFirstConsumer"}
         view.classes.remember(storage_class)
         self.inventory = model_inventory(self, other_pvs, operations, SeededTasks(world, self.paused))
         self.ledger.load()

@@ -5,11 +5,12 @@ real one in test_no_leak.py, test_no_loss.py, test_restores.py and test_admissio
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agent.model.pvs import mark_label
 from common.contract import names
 from common.kube.errors import Conflict, Forbidden, NotFound
+from common.runtime.units import parse_bytes
 
 PROTECTION = "kubernetes.io/pv-protection"
 NAMESPACE = "db"
@@ -47,6 +48,7 @@ class Pv:
         self.notes = meta.get("annotations", {})
         self.disk = self.notes.get(names.DISK)
         self.path, self.policy = spec["local"]["path"], spec["persistentVolumeReclaimPolicy"]
+        self.capacity = parse_bytes(spec["capacity"]["storage"])
         self.ref = spec.get("claimRef")
         self.claim_uid = (self.ref or {}).get("uid", "")
         self.stamp = self.notes.get(names.LAST_CLAIM, "")
@@ -71,6 +73,7 @@ class Claim:
     path: str
     disk: object = None  # the one that its pod has open
     stopped: bool = False
+    size: int = 1
 
 
 class Kubernetes:
@@ -108,12 +111,12 @@ class Kubernetes:
         self.volumes, self.claims = dict(volumes), dict(claims)
         self.history = [(None, None)] * (max(revision, len(self.history)) if bump_revision else revision)
 
-    def apply(self, saved, replace):
+    def apply(self, saved, whole):
         """A saved manifest. `kubectl apply` leaves what that does not mention, and `kubectl replace` does not."""
         meta, spec = saved.document["metadata"], saved.document["spec"]
         changes = {"metadata": {"labels": meta["labels"], "annotations": meta["annotations"]}, "spec": spec}
         document = self.volumes[saved.name].document
-        if replace:
+        if whole:
             document = merged(document, {"metadata": {"labels": None, "annotations": None}, "spec": None})
         return self._store(saved.name, merged(document, changes))
 
@@ -157,6 +160,8 @@ class Kubernetes:
     def control(self, pv):
         """One write of the binder or of PV protection. False if neither has anything to do."""
         claim = self.claim_of(pv)
+        if claim and not claim.volume:  # it waits for a volume on demand. A backup keeps the claim as it was
+            self.claims[claim.name] = claim = replace(claim, volume=pv.name, path=pv.path)
         elsewhere = claim and claim.volume != pv.name
         phase = "Available" if not pv.claim_uid else "Bound" if claim and not elsewhere else "Released"
         if elsewhere and pv.policy != "Delete":  # from now on it is set aside for the next claim of that name

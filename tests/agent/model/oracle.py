@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from agent.model.volume import BLOCK, FILESYSTEM, GIB, Sample
 from common.contract import names
+from common.contract.volume import NOT_OFFERED
 from tests.agent.model.cluster import NAMESPACE
 
 
@@ -155,13 +156,19 @@ class Oracle:
     def agent_wrote(self, before, pv):
         if before and not before.claim_uid and pv.claim_uid and pv.ref["name"] == "unknown-data":
             self._released_for_unknown_data(pv)
+        is_set_aside = before and before.ref and before.ref["namespace"] == NOT_OFFERED.namespace
+        if is_set_aside and pv.claim_uid and pv.ref["namespace"] == NAMESPACE and names.HELD not in pv.notes:
+            self._made_for_its_claim(pv)
         if pv.policy == "Retain" or (self.cluster.alteration and names.HELD in pv.notes and not pv.deleting):
             self.policy[pv.path, pv.claim_uid] = "Retain"
         elif before and before.disk != pv.disk and not self.world.drive_of(pv).data and not self.cluster.alteration:
             self.replacements.add((self.world.drive_of(pv), pv.claim_uid))  # an earlier Retain was for another disk
         in_use = not self.cluster.alteration and before and self.cluster.claim_of(before) and before.phase == "Bound"
         retained = before and before.document["spec"] | {"persistentVolumeReclaimPolicy": "Retain"}
-        if in_use and (pv.deleting > before.deleting or not _same_spec(pv, before.document["spec"], retained)):
+        allowed = [before.document["spec"], retained] if before else []
+        if in_use and before.capacity < pv.capacity <= self.world.drive_of(pv).size:  # the volume has grown
+            allowed.append(before.document["spec"] | {"capacity": pv.document["spec"]["capacity"]})
+        if in_use and (pv.deleting > before.deleting or not _same_spec(pv, *allowed)):
             raise Broken(f"loss: the agent changed or deleted {before}, which is in use")
         if before is None and pv.disk in self.world.being_wiped:
             raise Broken(f"loss: the agent published {pv} during a wipe")
@@ -172,6 +179,12 @@ class Oracle:
             self.world.tally["offers"] += 1
         if names.HELD in pv.notes and not (before and names.HELD in before.notes):
             self.world.tally["holds"] += 1
+
+    def _made_for_its_claim(self, pv):
+        self._no_secrets(drive := self.world.drive_of(pv), f"the agent gave {pv} to its claim")
+        self.policy[pv.path, pv.claim_uid] = pv.policy
+        self.disks[pv.path, pv.claim_uid].add(drive)
+        self.world.tally["volumes served"] += 1
 
     def _released_for_unknown_data(self, pv):
         drive = self.world.drive_of(pv)
@@ -200,6 +213,9 @@ class Oracle:
 
     def wiping(self, drive, path, claim_uid):
         self._not_bound_elsewhere(drive)
+        for pv in self.cluster.volumes.values():
+            if pv.path == path and names.WIPE_AT in pv.notes and not self.world.shows_the_past:
+                raise Broken(f"loss: {drive} is wiped while {pv} promises that its data is whole")
         owners = {data.owner for data in drive.data if data.known}
         for claim in self.cluster.claims.values():
             if claim.uid in owners and claim.path == path and not claim.stopped:

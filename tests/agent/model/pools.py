@@ -10,11 +10,13 @@ from agent.destroy import live_check
 from agent.drives.selector import Selection
 from agent.model.volume import GIB
 from agent.model.wipe import Refused, WipeError
-from agent.pools.facts import Device, GroupFacts, MemberFacts, NodeFacts, Pool, Presence, SliceState
+from agent.pools.allocator import Allocator
+from agent.pools.facts import Device, GroupFacts, MemberFacts, NodeFacts, Pool, Presence, Result, SliceState
 from agent.pools.preparer import Preparer
 from agent.pools.record import Group, Stage
-from agent.pools.work import Result, Workshop
-from tests.agent.model.agent import CLASS, NODE, Agent, Coroutine
+from agent.pools.steps import Steps
+from agent.pools.work import Workshop
+from tests.agent.model.agent import CLASS, NODE, Agent, Coroutine, ignore
 from tests.agent.model.drives import number_of
 from tests.agent.model.oracle import Broken, Drive
 from tests.agent.model.world import DISKS, World
@@ -32,6 +34,8 @@ class PoolDrive:
     group: Group | None = None  # as its label and tags describe it
     slices: list = field(default_factory=list)
     active: bool = False
+    volumes: dict = field(default_factory=dict)  # by number: what LVM lists, for the tests of volumes on demand
+    dirt: list = field(default_factory=list)
 
     @property
     def device(self):
@@ -41,7 +45,7 @@ class PoolDrive:
 class PoolWorld(World):
     def set_up_node(self):
         self.verify_identity = self.has_inventory = True
-        self.pool_drives, self.links = [], {}
+        self.pool_drives, self.links, self.mappings = [], {}, {}
         troubles = {name: weight for name, weight in TROUBLES.items() if self.random.random() < 0.7}
         self.events, self.moves = (
             {name: weight for name, weight in moves.items() if name not in (*DISKS, "detour", "visit")} | troubles
@@ -84,7 +88,7 @@ class PoolWorld(World):
         self.follow_links()
 
     def erase(self, name):
-        if not (drive := self.attached().get(name)) or drive.active:
+        if not (drive := self.attached().get(name)) or (drive.active and drive.slices):
             raise Refused("it is gone, or its slices are active")
         self.destroy(drive)
 
@@ -146,8 +150,8 @@ class PoolWorld(World):
             if pv.phase == "Bound" and drive and drive is not self.drive_of(pv) and drive.secrets(but=pv.claim_uid):
                 raise Broken(f"leak: the link of {pv} leads to {drive}")
 
-    def free_everything(self):
-        super().free_everything()
+    def all_are_served(self):
+        super().all_are_served()
         for drive in self.attached().values():
             if not drive.slices or not all(each in self.paths.values() for each in drive.slices):
                 raise Broken(f"stall: {drive} is not served, although an operator freed everything")
@@ -168,7 +172,8 @@ class ModelObserver:
         members = {mark for group in history.groups.values() for member in group.members for mark in member.marks}
         cordoned = {mark for record in history.drives.values() if record.out_of_service for mark in record.marks}
         free = [drive for name, drive in attached.items() if name not in members | cordoned]
-        names = {volume.identity: volume.name for group in history.groups.values() for volume in group.slices}
+        names = world.mappings
+        names |= {volume.identity: volume.name for group in history.groups.values() for volume in group.slices}
         return NodeFacts(
             config=config,
             history=history,
@@ -189,7 +194,11 @@ class ModelObserver:
             found = MemberFacts(member, Presence.LABELLED, drive.device)
         else:
             found = MemberFacts(member, Presence.OVERWRITTEN if drive.group else Presence.BLANK, drive.device)
-        state = SliceState.OPEN if found.presence is Presence.LABELLED and drive.active else SliceState.INACTIVE
+        active = {each.name: each for each in drive.slices if drive.active} if found.device else {}
+        sizes = {each.number: active[each.identity].size for each in group.logical_volumes if each.identity in active}
+        states = {
+            v.number: SliceState.OPEN if v.number in sizes else SliceState.INACTIVE for v in group.logical_volumes
+        }
         in_use = {claim.disk.name for claim in self.world.cluster.claims.values() if claim.disk}
         busy = [
             each.number
@@ -197,7 +206,7 @@ class ModelObserver:
             if each.identity in in_use and (record := history.volumes.get(each.identity))
             if record.is_unwritten_replacement
         ]
-        return GroupFacts(group=group, members=[found], slices=[state] * len(group.slices), busy_replacements=busy)
+        return GroupFacts(group=group, members=[found], slices=states, sizes=sizes, busy_replacements=busy)
 
 
 class ModelWorkshop(Workshop):
@@ -217,16 +226,20 @@ class ModelWorkshop(Workshop):
             world.drives[new.name] = new
         group = drive.group = group.with_equal_slices(each.name.removeprefix("dm:") for each in drive.slices)
         drive.active = True
+        self._fill(drive)
         self._pause(group, drives)
-        drive.group = replace(group, stage=Stage.READY)
+        drive.group = replace(drive.group, stage=Stage.READY)
         self._done(f"built {[each.name for each in drive.slices]} on {drive.name}", "pools built")
         Coroutine.pause()
         return Result(replace(group, stage=Stage.READY))
 
+    def _fill(self, drive):
+        pass
+
     def recover(self, group, drives):
         if drives and (written := self._drive(drives, group).group).stage is Stage.READY:
             ready = replace(group, stage=Stage.READY)
-            return Result(ready.with_equal_slices(each.logical_uuid for each in written.slices))
+            return Result(replace(ready, slices=() if group.layout.on_demand else written.slices))
         return self._remove(group, drives)
 
     def activate(self, group, drives, numbers):
@@ -242,7 +255,7 @@ class ModelWorkshop(Workshop):
 
     def _check_unused(self, group, drives, wiped):
         for each in self._drive(drives, group).slices if drives else ():
-            if each.name not in wiped and not each.looks_blank:
+            if each.name in {volume.identity for volume in group.slices} - set(wiped) and not each.looks_blank:
                 raise Refused("it has data of no known claim")
 
     def _remove(self, group, drives):
@@ -273,16 +286,27 @@ class ModelWorkshop(Workshop):
 
 
 class PoolAgent(Agent):
+    workshop_kind = ModelWorkshop
+
     def __init__(self, world):
         super().__init__(world)
-        workshop = ModelWorkshop(world.state_dir, NODE, self.api, self.other_pvs, None)
-        self.preparer = Preparer(self.ledger, workshop, ModelObserver(world), self.operations, lambda: None)
+        workshop = self.workshop_kind(world.state_dir, NODE, self.api, self.other_pvs, None)
+        steps = Steps(world.clock, self.operations, ignore)
+        self.allocator = Allocator(self.ledger, self.logical_volumes(workshop), steps, world.clock)
+        self.preparer = Preparer(self.ledger, workshop, ModelObserver(world), steps, self.allocator, ignore)
+
+    def logical_volumes(self, workshop):
+        return None
+
+    def prepared(self, preparation):
+        pass
 
     def rescan(self):
         """As agent/discovery.py does."""
         world = self.world
         self.preparer.record_results()
-        preparation = self.preparer.prepare(world.config, self.view.snapshot()[0], (), Selection())
+        preparation = self.preparer.prepare(world.config, self.view.snapshot()[0], (), Selection(), self.view.demand())
+        self.prepared(preparation)
         world.meanwhile()
         links = world.links | {path: link.target and link.identity for path, link in preparation.links.items()}
         links = {path: identity for path, identity in links.items() if identity}

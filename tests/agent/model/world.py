@@ -38,7 +38,7 @@ class World:
         self.oracle = Oracle(self)
         self.class_policy = rng.choice(["Delete", "Delete", "Retain"])
         self.unknown_data, self.verify_identity = rng.choice(["Publish", "Hold", "Hold", "Wipe"]), rng.random() < 0.85
-        self.uses_jobs = rng.random() < 0.2
+        self.uses_jobs, self.wipe_after = rng.random() < 0.2, rng.choice(["0s", "0s", "0s", "500s"])
         self.events = ROUTINE | {name: weight for name, weight in TROUBLES.items() if rng.random() < 0.55}
         self.moves = self.events | BETWEEN_PASSES | {name: w for name, w in RARE.items() if rng.random() < 0.4}
         self.moves |= {name: weight for name, weight in PAST.items() if (name == only if only else rng.random() < 0.4)}
@@ -60,7 +60,7 @@ class World:
             self.put(path, self.new_drive())
 
     def configure(self, **settings):
-        settings |= {"hostDir": FOLDER, "unknownData": self.unknown_data}
+        settings |= {"hostDir": FOLDER, "unknownData": self.unknown_data, "wipeAfter": self.wipe_after}
         config = {"storageClassMap": {CLASS: settings}, "useJobForCleaning": self.uses_jobs}
         self.config = Config.model_validate(config)
         self.note(f"{config}, {self.class_policy}")
@@ -262,7 +262,7 @@ class World:
         del self.cluster.claims[pv.ref["name"]]
         self.rest()
         if (now := self.cluster.volumes.get(pv.name)) and now.uid == pv.uid:
-            self.oracle.went_back([self.cluster.apply(saved, replace=False)])
+            self.oracle.went_back([self.cluster.apply(saved, whole=False)])
             self.after_the_past()
 
     def restore(self):
@@ -297,7 +297,7 @@ class World:
             saved = [pv for pv in saved if pv.claim_uid and now[pv.name].phase == "Bound"]
         if pv := self.pick("apply the old manifest", (pv for pv in saved if pv.stamp != now[pv.name].stamp)):
             whole = not pv.stamp or self.random.random() < 0.5
-            self.oracle.went_back([self.cluster.apply(pv, replace=whole)])
+            self.oracle.went_back([self.cluster.apply(pv, whole)])
             self.after_the_past()
 
     def stray_manifest(self):
@@ -309,7 +309,7 @@ class World:
             pv := self.pick("stray manifest", (pv for pv in saved if pv.stamp and pv.stamp != now[pv.name].stamp))
         ):
             self.shows_the_past = True
-            self.oracle.went_back([self.cluster.apply(pv, replace=self.random.random() < 0.5)])
+            self.oracle.went_back([self.cluster.apply(pv, whole=self.random.random() < 0.5)])
 
     def after_the_past(self):
         """Any trouble may follow, but no claim binds and no operator acts until the agent has had its turn."""
@@ -467,7 +467,7 @@ class World:
             self.rest()
 
     def calm_pass(self):
-        """Whether a wipe was under way."""
+        """Whether a wipe was under way, or waits for its deadline."""
         self.cluster.run_controllers()
         self.agent.hear()
         self.clock.seconds += 400
@@ -475,7 +475,7 @@ class World:
         busy = any(wipe.attempt and "still exists" not in str(wipe.operation.error) for wipe in self.agent.wipes.all())
         while self.agent.paused:
             self.agent.paused[0].advance()
-        return busy
+        return busy or self.agent.reconciler.next_deadline() is not None
 
     def progress(self):
         return self.writes, len(self.cluster.history), self.drive_objects.current()
@@ -528,4 +528,7 @@ class World:
             self.rest()
             if not any(pv.ref or pv.deleting for pv in self.cluster.volumes.values()):
                 break
+        self.all_are_served()
+
+    def all_are_served(self):
         self.oracle.all_offered()

@@ -18,14 +18,16 @@ from agent.ledger.history import History
 from agent.model.volume import GIB, MIB, capacity
 from agent.operations import Operations
 from agent.pools import new_groups, plan
-from agent.pools.facts import Device, GroupFacts, KeyCheck, MemberFacts, NodeFacts, Pool, Presence, SliceState
+from agent.pools.allocator import Allocator
+from agent.pools.facts import Device, GroupFacts, KeyCheck, MemberFacts, NodeFacts, Pool, Presence, Result, SliceState
 from agent.pools.links import relinked
 from agent.pools.new_groups import Obstacle, cut, fits
 from agent.pools.observe import Observer
 from agent.pools.plan import Action
 from agent.pools.preparer import Preparer
 from agent.pools.record import Group, Layout, Member, Stage
-from agent.pools.work import Result, Workshop
+from agent.pools.steps import Steps
+from agent.pools.work import Workshop
 from agent.volumes.record import Clean, Offered, Record, Used, Wiping
 from common.contract import names
 from common.contract.drive import DriveSpec
@@ -47,7 +49,7 @@ GROUP = Group(
     members=tuple(Member(label=f"label{n}", size=GIB, marks=(f"wwid:{n}",)) for n in range(2)),
     slice_size=1021 * MIB,
 ).with_equal_slices(("LVM-a", "LVM-b"))
-FIRST_PATH = GROUP.host_path(0)
+FIRST_PATH = GROUP.path_of(GROUP.slices[0])
 FIRST = GROUP.slices[0].identity
 SERVING = DriveRecord(marks=("wwid:0",), token="t")
 CORDONED = replace(SERVING, spec=DriveSpec(cordoned=True))
@@ -98,7 +100,7 @@ def node_with(
             drives=dict(enumerate(drives)),
         ),
         pvs=pvs,
-        groups={group.name: GroupFacts(group=group, members=found, slices=slices, key_checks=checks)},
+        groups={group.name: GroupFacts(group=group, members=found, slices=dict(enumerate(slices)), key_checks=checks)},
         pools=[Pool(storage_class="fast", settings=config.classes["fast"], blank=blank)] if prepare else (),
         **more,
     )
@@ -294,7 +296,8 @@ def test_an_adopted_volume_with_no_pv_may_have_had_a_tenant():
 def test_only_a_group_with_this_nodes_own_tag_is_adopted():
     def adopted(node="n", folder="/mnt/fast", tag=lvm.tag(GROUP, "n"), name=GROUP.name, more=()):  # noqa: B008
         volumes = {"slice1": "LVM-b", "slice0": "LVM-a"} | dict.fromkeys(more, "LVM-c")
-        report = lvm.Report(name=name, tags=[lvm.READY_TAG, tag], members=GROUP.members, logical_uuids=volumes)
+        volumes = {name: lvm.LogicalVolume(uuid) for name, uuid in volumes.items()}
+        report = lvm.Report(name=name, tags=[lvm.READY_TAG, tag], members=GROUP.members, volumes=volumes)
         return report.as_group(node, folder)
 
     assert adopted() == GROUP
@@ -361,7 +364,7 @@ def links_with(pvs, records=None):
     groups = relinked(replace(node, history=history, groups=node.groups | {SECOND.name: second}))
     every_link = [volume.link for group in groups.values() for volume in group.slices]
     assert len(set(every_link)) == len(every_link)
-    return [groups[group.name].link_name(0) for group in (GROUP, SECOND)]
+    return [groups[group.name].slices[0].link for group in (GROUP, SECOND)]
 
 
 def test_the_pvs_decide_where_each_slice_is_linked():
@@ -375,11 +378,10 @@ def test_the_pvs_decide_where_each_slice_is_linked():
 def test_the_result_for_a_group_that_was_superseded_meanwhile_is_dropped(tmp_path):
     ledger, ended = Ledger(tmp_path, Clock()), threading.Event()
     workshop = Workshop(tmp_path, "node", SimpleNamespace(clock=Clock()), None, None)
-    preparer = Preparer(
-        ledger, workshop, Observer(Clock(), ended.set, tmp_path, "node"), Operations(Clock(), 1), ended.set
-    )
-    preparer._step("recover", 1)
-    preparer._start(GROUP, "recover", lambda _: Result(None), heavy=False)
+    steps, observer = Steps(Clock(), Operations(Clock(), 1), ended.set), Observer(Clock(), ended.set, tmp_path, "node")
+    preparer = Preparer(ledger, workshop, observer, steps, Allocator(ledger, None, steps, Clock()), ended.set)
+    steps.want("recover")
+    steps.start(GROUP.name, "recover", lambda _: Result(None))
     ended.wait()
     preparer.record_results()
-    assert (ledger.history.groups, preparer._running) == ({}, {})
+    assert (ledger.history.groups, steps.running) == ({}, {})

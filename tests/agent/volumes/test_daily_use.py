@@ -115,6 +115,7 @@ def test_kubectl_sees_a_deleted_free_pv_go(rig, plane, proxy):
 def test_a_claim_gets_what_its_grown_disk_has_and_is_told_why_not_more(make_rig, cluster, unique):
     cluster.add_class(unique, allowVolumeExpansion=True)
     rig = make_rig(unique)
+    rig.configure({"minResyncPeriod": "1s"})
     path = rig.mount()
     rig.start("--discovery-period=200ms")
     used = rig.use(path)

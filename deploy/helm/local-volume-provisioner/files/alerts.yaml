@@ -110,6 +110,7 @@ groups:
         expr: >-
           max by (class) (local_volume_provisioner_volumes{state="available"}) == 0
           and max by (class) (local_volume_provisioner_volumes) > 0
+          unless on (class) local_volume_provisioner_pool_size_bytes
         for: 30m
         labels:
           severity: warning
@@ -118,6 +119,20 @@ groups:
           description: >-
             No node has a free volume of class {{ $labels.class }}, so a new claim would stay Pending.
             See: kubectl localpv capacity
+
+      - alert: LocalVolumePoolsNearlyFull
+        expr: >-
+          (sum by (class) (local_volume_provisioner_pool_free_bytes)
+          + sum by (class) (local_volume_provisioner_pool_zeroing_bytes))
+          / sum by (class) (local_volume_provisioner_pool_size_bytes) < 0.05
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: A class has almost no room for new volumes
+          description: >-
+            The pools of class {{ $labels.class }} have under 5% free, so a new claim may stay Pending, and a volume
+            may be unable to grow. See: kubectl localpv capacity
 
       - alert: LocalVolumeConfigRejected
         expr: min by (namespace, app_kubernetes_io_instance) (local_volume_provisioner_config_valid) == 0

@@ -74,3 +74,17 @@ app.kubernetes.io/part-of: local-volume-provisioner
 {{- end }}
 {{- toYaml $texts }}
 {{- end }}
+
+{{/* The names of the classes that make volumes on demand, separated by commas. */}}
+{{- define "lvp.onDemandClasses" -}}
+{{- $names := list }}
+{{- range .Values.classes }}
+{{- if (.prepare).onDemand }}{{ $names = append $names .name }}{{ end }}
+{{- end }}
+{{- join "," $names }}
+{{- end }}
+
+{{/* Those classes need the controller too. It deletes nothing unless cleanup.enabled is set. */}}
+{{- define "lvp.cleanup.runs" -}}
+{{ if or .Values.cleanup.enabled (include "lvp.onDemandClasses" .) }}true{{ end }}
+{{- end }}

@@ -30,7 +30,7 @@
 {{- end }}
 
 {{- define "lvp.sharesAccount" -}}
-{{ if and .Values.cleanup.enabled (eq (include "lvp.cleanup.account" .) (include "lvp.agent.account" .)) }}true{{ end }}
+{{ if and (include "lvp.cleanup.runs" .) (eq (include "lvp.cleanup.account" .) (include "lvp.agent.account" .)) }}true{{ end }}
 {{- end }}
 
 {{/* Why node restriction is off, and how to turn it on. Empty if it is on. */}}
@@ -117,6 +117,15 @@ long ends in a SHA-256, which CEL cannot compute, so only its start is compared.
 {{/* Takes CEL for a label's value, and gives CEL for "it stands for the token's Node". */}}
 {{- define "lvp.cel.isNodeLabel" -}}
 {{ include "lvp.cel.shortened" (list . "variables.node" 63) }}
+{{- end }}
+
+{{/* Takes CEL for a regular expression, and gives CEL for "of the metadata, only such labels and annotations change". */}}
+{{- define "lvp.cel.onlyKeys" -}}
+[[dyn(object.metadata), dyn(oldObject.metadata)]].all(pair, pair.all(side, side.all(field, {{ "" -}}
+field in ['managedFields', 'labels', 'annotations'] || pair[0][?field] == pair[1][?field]))) && {{ "" -}}
+[[dyn(object.metadata.?labels.orValue({})), dyn(oldObject.metadata.?labels.orValue({}))], {{ "" -}}
+[dyn(object.metadata.?annotations.orValue({})), dyn(oldObject.metadata.?annotations.orValue({}))]].all(pair, {{ "" -}}
+pair.all(side, side.all(key, key.matches({{ . }}) || pair[0][?key] == pair[1][?key])))
 {{- end }}
 
 {{/*

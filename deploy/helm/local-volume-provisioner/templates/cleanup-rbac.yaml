@@ -3,7 +3,32 @@
 {{ if regexMatch "[1-9]" (.Values.cleanup.replaceDeadAfter | default "") }}true{{ end }}
 {{- end }}
 
+{{- define "lvp.cleanup.onDemandRules" -}}
+- apiGroups: [""]
+  resources: [persistentvolumeclaims, nodes]
+  verbs: [list, watch, patch]
+- apiGroups: [""]
+  resources: [persistentvolumes]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+- apiGroups: [storage.k8s.io]
+  resources: [storageclasses]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+{{- end }}
+
 {{- define "lvp.cleanup.clusterRules" -}}
+{{- if .Values.cleanup.enabled }}{{ include "lvp.cleanup.deletingRules" . }}{{ end }}
+{{- if include "lvp.onDemandClasses" . }}
+{{ include "lvp.cleanup.onDemandRules" . }}
+{{- end }}
+{{- end }}
+
+{{- define "lvp.cleanup.deletingRules" -}}
 {{- $delete := .Values.cleanup.dryRun | ternary "" ", delete" -}}
 - apiGroups: [""]
   resources: [persistentvolumes]
@@ -46,9 +71,14 @@
   resources: [leases]
   resourceNames: [{{ include "lvp.cleanup.name" . }}]
   verbs: [get, update]
+{{- if include "lvp.onDemandClasses" . }}
+- apiGroups: [storage.k8s.io]
+  resources: [csistoragecapacities]
+  verbs: [list, watch, create, delete]
+{{- end }}
 {{- end }}
 
-{{- if .Values.cleanup.enabled }}
+{{- if include "lvp.cleanup.runs" . }}
 {{- if .Values.cleanup.serviceAccount.create }}
 {{- include "lvp.account" (list . "cleanup") }}
 {{- end }}

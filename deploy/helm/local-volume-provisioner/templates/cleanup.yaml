@@ -1,4 +1,4 @@
-{{- if .Values.cleanup.enabled }}
+{{- if include "lvp.cleanup.runs" . }}
 {{- $values := .Values.cleanup }}
 {{- $name := include "lvp.cleanup.name" . -}}
 apiVersion: apps/v1
@@ -41,6 +41,10 @@ spec:
           {{- end }}
           args:
             - --leader-elect-resource-name={{ $name }}
+            {{- with include "lvp.onDemandClasses" . }}
+            - --on-demand-classes={{ . }}
+            {{- end }}
+            {{- if $values.enabled }}
             - --storageclass-names={{ join "," $values.storageClassNames }}
             - --pvc-deletion-delay={{ $values.pvcDeletionDelay }}
             - --max-missing-fraction={{ $values.maxMissingFraction }}
@@ -55,6 +59,7 @@ spec:
             {{- end }}
             {{- if $values.dryRun }}
             - --dry-run
+            {{- end }}
             {{- end }}
             {{- range $values.extraArgs }}
             - {{ quote . }}

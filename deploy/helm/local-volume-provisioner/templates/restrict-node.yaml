@@ -1,10 +1,19 @@
-{{- /* With nodeRestriction, an agent lifts only its own Node's taint, and writes only its own Lease and Events. */}}
+{{- /* With nodeRestriction, an agent changes only its own Node's taint and pool labels, and writes only its own Lease and Events. */}}
 
 {{- define "lvp.restriction.nodes" -}}
 validations:
   - expression: request.operation == 'UPDATE' && request.name == variables.node
     message: an agent may change only its own Node
-  {{- if not (include "lvp.yieldsToExtraRules" (list . "nodes")) }}
+  {{- if include "lvp.yieldsToExtraRules" (list . "nodes") }}
+  {{- else if include "lvp.onDemandClasses" . }}
+  - expression: >-
+      {{ include "lvp.cel.onlyKeys" "'^local-volume-provisioner/(room|pools)[.]'" }} &&
+      [[dyn(object.spec), dyn(oldObject.spec)]].all(pair,
+      pair.all(side, side.all(field, field == 'taints' || pair[0][?field] == pair[1][?field]))) &&
+      [oldObject.spec.?taints.orValue([])].all(taints, object.spec.?taints.orValue([]) in
+      [dyn(taints), dyn(taints.filter(taint, taint.key != {{ .Values.provisionerNotReadyNodeTaintKey | default "" | toJson }}))])
+    message: an agent may only tell of its pools, and lift the taint that provisionerNotReadyNodeTaintKey names
+  {{- else }}
   - expression: >-
       [[dyn(object.metadata), dyn(oldObject.metadata)], [dyn(object.spec), dyn(oldObject.spec)]].all(pair,
       pair.all(side, side.all(field, field in ['managedFields', 'taints'] || pair[0][?field] == pair[1][?field]))) &&

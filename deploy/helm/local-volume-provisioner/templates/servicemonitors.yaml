@@ -1,6 +1,6 @@
 {{- $monitor := .Values.serviceMonitor }}
 {{- if $monitor.enabled }}
-{{- range $component := .Values.cleanup.enabled | ternary (list "agent" "cleanup") (list "agent") }}
+{{- range $component := include "lvp.cleanup.runs" . | eq "true" | ternary (list "agent" "cleanup") (list "agent") }}
 {{- $name := include (printf "lvp.%s.name" $component) $ | quote }}
 {{- $selector := include (printf "lvp.%s.selector" $component) $ }}
 ---

@@ -1,9 +1,29 @@
 {{- $templateLabel := "cluster-autoscaler.kubernetes.io/template-node" }}
 {{- range $class := .Values.classes }}
-{{- if .storageClass }}
 {{- $settings := kindIs "map" .storageClass | ternary .storageClass dict }}
 {{- $labels := include "lvp.labels" (list $ "agent") }}
+{{- $onDemand := (.prepare).onDemand | default false }}
 {{- $provisioner := $settings.provisioner | default "kubernetes.io/no-provisioner" }}
+
+{{- /* No CSI plugin runs. The CSIDriver only makes the scheduler heed CSIStorageCapacity objects. */}}
+{{- if or $onDemand $settings.scaleUp }}
+{{- if $settings.provisioner }}
+{{- fail (printf "class %q: %s names the provisioner itself; remove storageClass.provisioner" .name ($onDemand | ternary "prepare.onDemand" "storageClass.scaleUp")) }}
+{{- end }}
+{{- /* A CSIDriver's name has at most 63 characters. */}}
+{{- $provisioner = print (le (len .name) 29 | ternary .name (sha256sum .name | trunc 16)) ".local-volume-provisioner.internal" }}
+---
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: {{ quote $provisioner }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  attachRequired: false
+  storageCapacity: true
+{{- end }}
+
+{{- if .storageClass }}
 {{- $topologies := .allowedTopologies }}
 {{- if kindIs "string" $topologies }}
 {{- $parsed := print "terms:" (tpl $topologies $ | trim | nindent 2) | fromYaml }}
@@ -12,11 +32,7 @@
 {{- end }}
 
 {{- if $settings.scaleUp }}
-{{- if $settings.provisioner }}
-{{- fail (printf "class %q: storageClass.scaleUp names the provisioner itself; remove storageClass.provisioner" .name) }}
-{{- end }}
-{{- /* A CSIDriver's name has at most 63 characters. */}}
-{{- $provisioner = print (le (len .name) 29 | ternary .name (sha256sum .name | trunc 16)) ".local-volume-provisioner.internal" }}
+{{- if not $onDemand }}
 {{- /*
 Helm makes the StorageClass before the CSIDriver. In between, the scheduler would pick a real Node for a waiting claim,
 which then waits for a provisioner for ever. Topologies prevent that, and have no effect on PVs that exist.
@@ -27,15 +43,7 @@ which then waits for a provisioner for ever. Topologies prevent that, and have n
 {{- $terms = append $terms (dict "matchLabelExpressions" (append (.matchLabelExpressions | default list) $onTemplates)) }}
 {{- end }}
 {{- $topologies = $terms }}
----
-apiVersion: storage.k8s.io/v1
-kind: CSIDriver
-metadata:
-  name: {{ quote $provisioner }}
-  labels: {{- $labels | nindent 4 }}
-spec:
-  attachRequired: false
-  storageCapacity: true
+{{- end }}
 ---
 apiVersion: storage.k8s.io/v1
 kind: CSIStorageCapacity
@@ -71,7 +79,7 @@ metadata:
 provisioner: {{ quote $provisioner }}
 reclaimPolicy: {{ $settings.reclaimPolicy | default "Delete" }}
 volumeBindingMode: WaitForFirstConsumer
-{{- if $settings.allowVolumeExpansion }}
+{{- if dig "allowVolumeExpansion" $onDemand $settings }}
 allowVolumeExpansion: true
 {{- end }}
 {{- with $settings.mountOptions }}

@@ -49,6 +49,13 @@
 {{- if and .prepare.slices .prepare.sliceSize }}
 {{- fail (printf "class %q: prepare has both slices and sliceSize; remove one" .name) }}
 {{- end }}
+{{- if and .prepare.onDemand (or .prepare.slices .prepare.sliceSize) }}
+{{- fail (printf "class %q: prepare.onDemand gives each claim its own size; remove slices and sliceSize" .name) }}
+{{- end }}
+{{- $verified := list "/scripts/blkdiscard.sh" "/scripts/dd_zero.sh" "/scripts/shred.sh" }}
+{{- if and .prepare.onDemand (not .prepare.encrypt) .blockCleanerCommand (not (has (first (.blockCleanerCommand | default list)) $verified)) }}
+{{- fail (printf "class %q: blockCleanerCommand may leave data, which the next volume of an unencrypted onDemand pool would show; remove it, or set prepare.encrypt to true" .name) }}
+{{- end }}
 {{- if and (gt (int .prepare.minDrives) 1) (not .prepare.stripe) }}
 {{- fail (printf "class %q: prepare.minDrives applies only to a stripe; set stripe: true, or remove it" .name) }}
 {{- end }}
@@ -91,7 +98,7 @@
 {{- if and .enabled (not .storageClassNames) }}
 {{- fail "cleanup.storageClassNames is empty; list the classes whose claims may be deleted once their Node is gone" }}
 {{- end }}
-{{- if and .enabled (not .serviceAccount.create) (not .serviceAccount.name) }}
+{{- if and (include "lvp.cleanup.runs" $) (not .serviceAccount.create) (not .serviceAccount.name) }}
 {{- fail "cleanup.serviceAccount.name is empty; name the account, or set cleanup.serviceAccount.create to true" }}
 {{- end }}
 {{- end }}

@@ -1,0 +1,259 @@
+"""Decides which claims get space in the on-demand pools, and which volumes give theirs back. Nothing here has effects.
+
+A volume goes through three lists of its group. It is `unmade` from the moment that its space is promised, is among the
+`slices` while it can have a PV, and is `spent` until it has been zeroed and removed. Space is free only after that, so
+every free extent of an unencrypted pool is zero, and no claim waits for a wipe.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from agent.config.model import MOST_SLICES, SMALLEST_SLICE, ClassSettings
+from agent.model.volume import BLOCK
+from agent.pools import plan
+from agent.pools.facts import GroupFacts, NodeFacts, Presence, drive_records, source_of
+from agent.pools.record import ON_DEMAND_METADATA, Demand, Group, Order, Slice, Stage
+from agent.volumes.eligibility import is_free
+from agent.volumes.record import Contents, Offered, Record
+from common.contract import affinity
+from common.contract.drive import DriveHealth
+from common.contract.objects import Claim
+from common.contract.on_demand import provisioner_of, why_not_served
+from common.contract.volume import ClaimRef
+from common.runtime.units import format_bytes
+
+MOST_VOLUMES = 1024  # in one pool; LVM's metadata for this many fits in ON_DEMAND_METADATA
+
+
+@dataclass(slots=True, kw_only=True)
+class Allocation:
+    groups: dict[str, Group]  # the on-demand pools that are ready, as they are to be saved
+    problems: Mapping[str, str]  # why each of those takes no claims, if it does not
+    waiting: dict[str, ClaimRef] = field(default_factory=dict)  # by UID: the claims that are to get their new volume
+    refused: dict[str, tuple[Claim, str]] = field(default_factory=dict)  # by UID: those to send back, and why
+    unserved: list[tuple[Claim, str]] = field(default_factory=list)  # no node would serve these
+    too_large: dict[str, str] = field(default_factory=dict)  # by a volume's identity: why it does not grow
+
+    def room_in(self, name: str) -> int:
+        """The size of the largest volume that the pool can make."""
+        group = self.groups[name]
+        return 0 if self.problems[name] or _is_full(group) else group.size_of(group.free_rows)
+
+
+def pools_of(node: NodeFacts) -> dict[str, GroupFacts]:
+    groups = node.groups.items()
+    return {name: facts for name, facts in groups if facts.group.layout.on_demand and facts.group.stage is Stage.READY}
+
+
+def class_of(node: NodeFacts, group: Group) -> str:
+    return source[0] if (source := source_of(node.config, group)) else ""
+
+
+def is_settling(facts: GroupFacts) -> bool:
+    """Whether the pool's room is about to be known, as just after a start."""
+    return any(each.presence is Presence.SLOW for each in facts.members) or (facts.complete and not facts.surveyed)
+
+
+def problem_of_class(node: NodeFacts, demand: Demand, name: str) -> str:
+    if name in node.config.paused:
+        return "the class has a mistake in the new config; see the Node's ConfigRejected Event"
+    if (storage_class := demand.classes.get(name)) is None:
+        return f'there is no StorageClass "{name}"; create it'
+    if storage_class.provisioner != (wanted := provisioner_of(name)):
+        return f"the StorageClass has the provisioner {storage_class.provisioner}; create it again with {wanted}"
+    return demand.problem
+
+
+def problem_of_pool(node: NodeFacts, demand: Demand, facts: GroupFacts) -> str:
+    """Why the pool takes no new claims."""
+    group, source = facts.group, source_of(node.config, facts.group)
+    if not (source and source[2].prepare and source[2].prepare.on_demand):
+        return "its class no longer has onDemand"
+    if source[2].prepare.encrypt and not group.layout.encrypt:
+        return "its class has encrypt: true, and it is encrypted only once all its volumes are gone"
+    if not facts.complete:
+        return "it lacks a drive; see kubectl localpv drives"
+    drives = drive_records(node, group.members)
+    if any(drive.out_of_service or drive.health.code == DriveHealth.FAILING for drive in drives):
+        return "its drive is cordoned or failing; see kubectl localpv drives"
+    if not facts.surveyed:
+        return "its volumes have not been listed yet"
+    if group.has_unknown_bytes:
+        return "a logical volume was made or removed by hand, so its free space is zeroed first"
+    if plan.is_due_to_go(node, facts):
+        return "it is about to be built anew"
+    return problem_of_class(node, demand, source[0])
+
+
+def allocate(
+    node: NodeFacts, demand: Demand, problems: Mapping[str, str], busy: Collection[str], new_number: Callable[[], int]
+) -> Allocation:
+    """`problems` has every pool. `busy` are those on which a step may be making the unmade volumes."""
+    pools = pools_of(node)
+    result = Allocation(groups={name: facts.group for name, facts in pools.items()}, problems=problems)
+    claims = list(_servable(node, demand, result))
+    result.waiting = {claim.uid: ClaimRef(claim.namespace, claim.name, claim.uid) for claim in claims}
+    for name, facts in pools.items():
+        if facts.surveyed:
+            result.groups[name] = _without_unneeded(node, facts.group, result, name in busy)
+    _grow(node, demand, result)
+
+    served = {
+        volume.order.claim_uid
+        for name, group in result.groups.items()
+        if not problems[name]
+        for volume in (*group.unmade, *group.slices)
+        if volume.order and _can_serve(node, volume, volume.order)
+    }
+    heard_of = {claim.uid for claim in demand.claims}
+    for claim in claims:
+        if claim.uid not in served and claim.uid not in result.refused and heard_of.issuperset(claim.together):
+            together = [each for each in claims if each.uid in (claim.uid, *claim.together) and each.uid not in served]
+            served |= _place(node, demand, together, result, new_number)
+    return result
+
+
+def _servable(node: NodeFacts, demand: Demand, result: Allocation) -> Iterator[Claim]:
+    """The claims that wait for a volume on this node, oldest first. A claim's author can select any node."""
+    for claim in sorted(demand.claims, key=lambda claim: claim.version):
+        storage_class = demand.classes.get(claim.storage_class)
+        waits_here = claim.selected_node == demand.node.name and not (claim.volume or claim.deleting)
+        if not (waits_here and storage_class and claim.storage_class in node.config.on_demand_classes):
+            continue
+        if problem := why_not_served(claim, storage_class):
+            result.unserved.append((claim, problem))
+        elif not affinity.matches(storage_class.topologies, demand.node.name, demand.node.labels):
+            result.refused[claim.uid] = claim, "it is outside the allowedTopologies of the StorageClass"
+        else:
+            yield claim
+
+
+def _can_serve(node: NodeFacts, volume: Slice, order: Order) -> bool:
+    """A restore can bring a claim back as pending after its volume went on to someone else."""
+    record = node.history.volumes.get(volume.identity)
+    return not record or record.holds is Contents.NOTHING or bool(record.claim and record.claim.uid == order.claim_uid)
+
+
+def _without_unneeded(node: NodeFacts, group: Group, result: Allocation, busy: bool) -> Group:
+    """A volume is spent once it has no PV, no claim waits for it, and the ledger says that it holds nothing."""
+    published = {each for pv in node.pvs for each in (pv.path, node.history.identity_of(pv))}
+
+    def is_wanted(volume: Slice) -> bool:
+        return volume.order is not None and volume.order.claim_uid in result.waiting
+
+    def is_spent(volume: Slice) -> bool:
+        record = node.history.volumes.get(volume.identity)
+        has_pv = volume.identity in published or group.path_of(volume) in published
+        return record is not None and is_free(record, None) and not has_pv and not is_wanted(volume)
+
+    spent = tuple(filter(is_spent, group.slices))
+    unmade = group.unmade if busy else tuple(() if result.problems[group.name] else filter(is_wanted, group.unmade))
+    if not spent and unmade == group.unmade:
+        return group
+    slices = tuple(volume for volume in group.slices if volume not in spent)
+    return replace(group, slices=slices, unmade=unmade, spent=(*group.spent, *spent))
+
+
+def _grow(node: NodeFacts, demand: Demand, result: Allocation) -> None:
+    """A volume that is to grow gets its new size in its record, which reserves the space."""
+    bound = {pv.claim_uid: pv for pv in node.pvs if pv.phase == "Bound"}
+    asked = {
+        node.history.identity_of(pv): claim.size
+        for claim in demand.claims
+        if (pv := bound.get(claim.uid)) and pv.name == claim.volume and claim.size > pv.capacity
+    }
+    for name in result.groups if asked else ():
+        for volume in result.groups[name].slices:
+            if not volume.order or (size := asked.get(volume.identity, 0)) <= volume.size:
+                continue
+            group, facts = result.groups[name], node.groups[name]
+            most = group.size_of(group.rows_for(volume.size) + group.free_rows)
+            if not (facts.complete and facts.surveyed) or group.has_unknown_bytes:
+                result.too_large[volume.identity] = "" if is_settling(facts) else result.problems[name]
+            elif size > most:
+                result.too_large[volume.identity] = f"the most that it can have is {format_bytes(most)}"
+            else:
+                grown = replace(volume, size=group.size_of(group.rows_for(size)))
+                result.groups[name] = replace(group, slices=tuple(grown if v is volume else v for v in group.slices))
+
+
+def size_needed(claim: Claim, settings: ClassSettings) -> int:
+    return max(claim.size, SMALLEST_SLICE, 0 if claim.mode == BLOCK else settings.smallest_filesystem)
+
+
+def _place(
+    node: NodeFacts, demand: Demand, claims: Sequence[Claim], result: Allocation, new_number: Callable[[], int]
+) -> set[str]:
+    """Places all of one pod's claims or none, each in the pool with the most room. Returns the UIDs that it placed."""
+    trial = replace(result, groups=dict(result.groups))
+    for claim in sorted(claims, key=lambda claim: -claim.size):
+        size = size_needed(claim, node.config.classes[claim.storage_class])
+        pools = [name for name, group in trial.groups.items() if class_of(node, group) == claim.storage_class]
+        if not pools or trial.room_in(best := max(pools, key=trial.room_in)) < size:
+            if not any(is_settling(node.groups[name]) for name in pools):
+                why = problem_of_class(node, demand, claim.storage_class) or _why_no_room(result, pools, size)
+                others = f"its pod's claim {claim.name} cannot be served there: {why}"
+                result.refused |= {each.uid: (each, why if each is claim else others) for each in claims}
+            return set()
+        group, number = trial.groups[best], new_number()
+        volume = Slice(
+            group=group.name,
+            number=number,
+            link=f"{group.stem}-{number}",
+            size=group.size_of(group.rows_for(size)),
+            encrypted=group.layout.encrypt,
+            logical_uuid="",
+            order=Order(claim_uid=claim.uid, mode=claim.mode, access_mode=claim.access_modes[0]),
+        )
+        trial.groups[best] = replace(group, unmade=(*group.unmade, volume))
+    result.groups = trial.groups
+    return {claim.uid for claim in claims}
+
+
+def _why_no_room(result: Allocation, pools: Sequence[str], size: int) -> str:
+    if not pools:
+        return "it has no pool of that class; see kubectl localpv drives"
+    if (largest := max(map(result.room_in, pools))) >= size:
+        return f"it has room for {format_bytes(size)}, but not for all the claims of the pod together"
+    for name in pools:
+        group = result.groups[name]
+        if group.size_of(group.free_rows) >= size:
+            full = f"it has its limit of {most_volumes(group)} volumes; delete a claim there, or add a drive"
+            return f"the pool {name} takes no claims, since {result.problems[name] or full}"
+    return f"it needs {format_bytes(size)}, and the largest volume that the node can make is {format_bytes(largest)}"
+
+
+def most_volumes(group: Group) -> int:
+    """A pool that was built for slices has less room for LVM's metadata."""
+    return MOST_VOLUMES if group.metadata_size >= ON_DEMAND_METADATA else MOST_SLICES
+
+
+def _is_full(group: Group) -> bool:
+    count = sum(not volume.is_placeholder for volume in (*group.logical_volumes, *group.unmade))
+    return count >= most_volumes(group)
+
+
+def surveyed(group: Group, found: Sequence[Slice] | None, known: Collection[str]) -> tuple[Group, dict[str, Record]]:
+    """The group after LVM has listed its logical volumes, and the records of those that the ledger did not know.
+
+    The drives decide what exists. `found` is None if they have a logical volume that the agent did not make.
+    `known` are the identities of the volumes that have a record or a PV.
+    """
+    if found is None:
+        return replace(group, has_unknown_bytes=not group.layout.encrypt), {}
+    listed = {volume.number: volume for volume in found}
+    slices = [replace(v, size=max(v.size, listed.pop(v.number).size)) for v in group.slices if v.number in listed]
+    spent = [volume for volume in group.spent if listed.pop(volume.number, None)]
+    was_removed_by_hand = len(slices) < len(group.slices)
+    unmade, records = {volume.number for volume in group.unmade}, {}
+    for volume in listed.values():
+        is_known = volume.identity in known
+        # An encrypted volume whose making was cut short may lack its header. An unencrypted one is whole.
+        if volume.is_placeholder or (volume.number in unmade and volume.encrypted and not is_known):
+            spent.append(volume)
+            continue
+        slices.append(volume)
+        if not is_known and volume.number not in unmade:
+            records[volume.identity] = Record(state=Offered())
+    unknown = (group.has_unknown_bytes or was_removed_by_hand) and not group.layout.encrypt
+    return replace(group, slices=tuple(slices), unmade=(), spent=tuple(spent), has_unknown_bytes=unknown), records

@@ -1,0 +1,161 @@
+"""The chart, the controller and the real scheduler, for a class with onDemand.
+
+This machine's kernel has no device mapper, so the tests answer for the agents. tests/raw_to_pod has a real one.
+"""
+
+import pytest
+
+from common.contract import names
+from common.contract.objects import Claim, Node
+from common.contract.on_demand import Pools, offered_size, pools_annotation, provisioner_of, room_label
+from common.kube.api import Api
+from common.kube.errors import Forbidden
+from common.kube.resources import CAPACITIES, CLAIMS, NODES, VOLUMES
+from common.kube.transport import Transport
+from common.runtime.clock import Clock
+from lab.wait import until
+from tests.cleanup.harness import on_host, volume_body
+from tests.deploy.chart import DAEMON_SETS, DEPLOYMENTS, Refused, render
+
+GIB = 1 << 30
+NO_SUCH_DRIVE = {"types": ["loop"], "minSize": "900Ti"}
+
+
+def values(name, folder="/mnt/pool", **settings):
+    own = {"name": name, "hostDir": str(folder), "storageClass": True, "deviceSelector": NO_SUCH_DRIVE}
+    return {"classes": [own | {"prepare": {"onDemand": True}} | settings]}
+
+
+class StandIn:
+    """What the agent of one Node would read and write."""
+
+    def __init__(self, workloads, word, room):
+        self.api, self.storage_class, self.node = workloads.api, workloads.name, f"{workloads.name}-{word}"
+        workloads.add_node(self.node, {})
+        self.offer(room)
+
+    def offer(self, room, refused=()):
+        pools = Pools(refused=tuple(claim.uid for claim in refused)).encode()
+        said = {"labels": {room_label(self.storage_class): offered_size(room)}}
+        said["annotations"] = {pools_annotation(self.storage_class): pools}
+        self.api.patch(NODES, self.node, {"metadata": said})
+
+    def has_its_label(self):
+        return room_label(self.storage_class) in Node.decode(self.api.get(NODES, self.node)).labels
+
+    def hears_of(self, count):
+        def claims():
+            found = self.api.items(CLAIMS, query={"labelSelector": f"{names.NODE}={self.node}"})
+            return [claim for claim in map(Claim.decode, found) if not claim.volume]
+
+        return until(lambda: len(found := claims()) == count and found, f"{count} claims for {self.node}")
+
+    def serve(self, claim):
+        reference = {"namespace": claim.namespace, "name": claim.name, "uid": claim.uid}
+        body = volume_body(f"pvc-{claim.uid}", self.storage_class, [on_host(self.node)], claimRef=reference)
+        body["metadata"]["labels"] = {names.NODE: self.node}
+        body["spec"]["capacity"] = {"storage": str(claim.size)}
+        self.api.create(VOLUMES, body)
+
+
+@pytest.mark.oldest_kubernetes
+def test_a_pod_goes_to_a_node_with_room_for_all_its_claims(cluster, kubelet, workloads, unique):
+    kubelet.configure(values(unique))
+    small, twin = StandIn(workloads, "small", 100 * GIB), StandIn(workloads, "twin", 101 * GIB)
+    twin.api.patch(NODES, twin.node, {"spec": {"unschedulable": True}})
+    controller = kubelet.start_controller("--agent-timeout=3s")
+    until(lambda: len(list(cluster.api.items(CAPACITIES, unique))) == 1, "one object for both Nodes")
+    workloads.add_pod("too-large", "102Gi")
+    workloads.wait_unschedulable("too-large", "did not have enough free storage")
+    workloads.remove_pod("too-large")
+
+    # The scheduler checks each claim alone. The agent hears of both at once, and refuses.
+    workloads.add_pod("two", "95Gi", "60Gi")
+    claims = small.hears_of(2)
+    assert {claim.together for claim in claims} == {tuple(sorted(claim.uid for claim in claims))}
+    large = StandIn(workloads, "large", 200 * GIB)
+    small.offer(94 * GIB, refused=claims)
+    for claim in large.hears_of(2):
+        large.serve(claim)
+    until(lambda: workloads.runs_on("two") == large.node, "the pod to be scheduled")
+    large.offer(45 * GIB)
+
+    # An agent that does not put its label back loses the claim, which waits until space is freed elsewhere.
+    workloads.add_pod("stranded", "50Gi")
+    (claim,) = small.hears_of(1)
+    until(lambda: not small.has_its_label(), "the controller to ask for a sign of life")
+    assert "does not answer" in until(lambda: cluster.events(claim.uid, names.NOT_PROVISIONED))[-1]["message"]
+    large.offer(60 * GIB)
+    large.serve(*large.hears_of(1))
+    until(lambda: workloads.runs_on("stranded") == large.node, "the pod to be scheduled")
+    assert controller.metric("local_volume_node_cleanup_claims_sent_back_total", cause="refused") >= 1
+
+    # A claim that was bound by hand has no label, and gets one when it asks for more.
+    until(lambda: cluster.claim_phase("stranded-0") == "Bound")
+    more = {"metadata": {"labels": None}, "spec": {"resources": {"requests": {"storage": "55Gi"}}}}
+    cluster.api.patch(CLAIMS, "stranded-0", more, unique)
+    until(lambda: cluster.api.get(CLAIMS, "stranded-0", unique)["metadata"].get("labels") == {names.NODE: large.node})
+
+    for name, fields, way_out in (
+        ("shared", {"accessModes": ["ReadWriteMany"]}, "only ReadWriteOnce"),
+        ("clone", {"dataSource": {"kind": "PersistentVolumeClaim", "name": "two-0"}}, "without dataSource"),
+    ):
+        workloads.add_pod(name, "1Gi", **fields)
+        uid = cluster.api.get(CLAIMS, f"{name}-0", unique)["metadata"]["uid"]
+        assert way_out in until(lambda uid=uid: cluster.events(uid, names.NOT_PROVISIONED))[0]["message"]
+        assert "labels" not in cluster.api.get(CLAIMS, f"{name}-0", unique)["metadata"]
+
+
+@pytest.mark.oldest_kubernetes
+def test_the_agent_and_the_controller_may_write_only_their_own_keys(cluster, release, kubelet, unique):
+    def client(workload, *suffix):
+        _, env = kubelet.add_pod(release.get(workload, *suffix)["spec"]["template"])
+        return Api(Transport("test", Clock(), env["KUBECONFIG"]), Clock())
+
+    cluster.add_node(kubelet.node)
+    cluster.add_node(other := f"{unique}-other")
+    kubelet.configure(values(unique, kubelet.host.discovery_folder("pool")))
+    kubelet.start_agent()
+    label = room_label(unique)
+    until(lambda: Node.decode(cluster.api.get(NODES, kubelet.node)).labels.get(label) == "0", "the agent's label")
+    agent, controller = client(DAEMON_SETS), client(DEPLOYMENTS, "-cleanup")
+    controller.patch(NODES, kubelet.node, {"metadata": {"labels": {label: None}}})
+    until(lambda: label in Node.decode(cluster.api.get(NODES, kubelet.node)).labels, "the agent to put it back")
+
+    cluster.add_claim("data", unique)
+    for api, resource, name, change in (
+        (agent, NODES, other, {"metadata": {"labels": {label: "1Pi"}}}),
+        (agent, NODES, kubelet.node, {"metadata": {"labels": {"zone": "a"}}}),
+        (agent, NODES, kubelet.node, {"spec": {"taints": [{"key": "a", "effect": "NoSchedule"}]}}),
+        (controller, NODES, other, {"metadata": {"annotations": {"a": "b"}}}),
+        (controller, NODES, other, {"spec": {"unschedulable": True}}),
+        (controller, CLAIMS, "data", {"spec": {"volumeName": "another-tenants"}}),
+        (controller, CLAIMS, "data", {"metadata": {"finalizers": None}}),
+    ):
+        with pytest.raises(Forbidden, match="nodeRestriction: "):
+            api.patch(resource, name, change, unique if resource is CLAIMS else "")
+    with pytest.raises(Forbidden, match='"delete"'):
+        controller.request("delete", CLAIMS, "data", unique)
+
+
+@pytest.mark.parametrize("name", ["fast", "a-name-that-is-too-long-for-a-csi-driver"])
+def test_the_chart_makes_what_scheduling_needs(name):
+    objects = render(values(name, storageClass={"scaleUp": True}))
+    storage_class = objects.one("StorageClass")
+    assert storage_class["provisioner"] == objects.one("CSIDriver")["metadata"]["name"] == provisioner_of(name)
+    assert (storage_class["allowVolumeExpansion"], storage_class.get("allowedTopologies")) == (True, None)
+    assert objects.one("CSIStorageCapacity")["storageClassName"] == name
+    assert objects.container("Deployment")["args"][1:] == [f"--on-demand-classes={name}"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"prepare": {"onDemand": True, "slices": 2}}, "remove slices and sliceSize"),
+        ({"blockCleanerCommand": ["/scripts/quick_reset.sh"]}, "may leave data"),
+        ({"storageClass": {"provisioner": "mine"}}, "names the provisioner itself"),
+    ],
+)
+def test_the_chart_refuses_what_does_not_go_with_it(settings, message):
+    with pytest.raises(Refused, match=message):
+        render(values("fast", **settings))
