@@ -74,6 +74,14 @@ class ImageStore:
         self.buildah("config", "--env", path, "--cmd", "sleep infinity", container)
         self.buildah("commit", "--rm", container, BASE)
 
+    def add_busybox(self, program: Path) -> None:
+        """A far smaller BASE, with no Python."""
+        container = self.buildah("from", "scratch")
+        self.buildah("add", container, program, "/bin/busybox")
+        self.buildah("run", container, "/bin/busybox", "--install", "-s", "/bin")
+        self.buildah("config", "--env", "PATH=/bin", "--cmd", "sleep 999999", container)
+        self.buildah("commit", "--rm", container, BASE)
+
     def build(self, dockerfile: str, name: str) -> None:
         """On the stand-in, unless $BASE_IMAGE names another base."""
         base = os.environ.get("BASE_IMAGE") or BASE

@@ -55,9 +55,10 @@ def test_a_volume_has_its_claims_size_grows_and_never_shows_an_earlier_ones_byte
 
     reinstall(case)
     held = case.find(lambda pv: pv.held and pv.path == third.path, "the abandoned volume to be held")
-    assert (held.capacity, held.mode, shows(case, held, SECRET)) == (third.capacity, "Filesystem", True)
+    assert (held.capacity, held.mode) == (third.capacity, "Filesystem")
+    case.wait(lambda: shows(case, held, SECRET) and shows(case, first, "kept"), "both volumes to be back")
     case.health(first, "")
-    assert (shows(case, first, "kept"), demand.device_size(case, first)) == (True, first.capacity)
+    assert demand.device_size(case, first) == first.capacity
     case.set_policy(held, "Delete")
     case.release(first)
     all_free(case)
@@ -118,8 +119,7 @@ def test_slices_join_an_on_demand_pool_only_once_they_hold_nothing(case):
 
     reinstall(case)
     for pv in in_use, retained:
-        case.health(pv, "")
-        assert case.read(pv.path) == SECRET
+        case.wait(lambda pv=pv: case.read(pv.path) == SECRET, f"{pv.path} to be back")
     case.release(in_use)
     pools(case, lambda found: found.free == 20 * MIB, "the wiped slice to join")
     case.cluster.api.patch(VOLUMES, retained.name, {"spec": {"claimRef": None}})

@@ -4,10 +4,12 @@ import json
 import shlex
 import threading
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from lab.control_plane import ControlPlane
 from lab.guest.channels import TIMEOUT
 from lab.guest.machine import API_ADDRESS, Machine
 from lab.wait import until
@@ -27,13 +29,21 @@ _FLAGS = (
 )
 
 
+class Credentials(Protocol):
+    """A control plane is such, for its administrator."""
+
+    certificate: Path  # the server's authority
+    kubeconfig: Path
+
+
 class GuestAgent:
     """It logs to agent.log in the machine's folder."""
 
-    def __init__(self, machine: Machine, plane: ControlPlane, node: str) -> None:
+    def __init__(self, machine: Machine, credentials: Credentials, node: str, *flags: str) -> None:
         self.release = THIS_RELEASE
         self._machine = machine
-        self._plane = plane
+        self._credentials = credentials
+        self._flags = (*_FLAGS, *flags)
         self._node = node
         self._configuring = threading.Lock()
 
@@ -43,10 +53,10 @@ class GuestAgent:
         self._machine.run(f"""
             mkdir -p {STATE_DIR}
             cd {_SETTINGS}
-            printf %s {shlex.quote(self._plane.certificate.read_text())} >server.crt
+            printf %s {shlex.quote(self._credentials.certificate.read_text())} >server.crt
             printf %s {shlex.quote(self._kubeconfig())} >kubeconfig
             export MY_NODE_NAME={self._node} JOB_CONTAINER_IMAGE=none
-            {_COMMAND.format(self.release)} {shlex.join(_FLAGS)} >/dev/virtio-ports/log 2>&1 &
+            {_COMMAND.format(self.release)} {shlex.join(self._flags)} >/dev/virtio-ports/log 2>&1 &
             echo $! >pid
         """)
         until(self._is_up, "the agent to start", TIMEOUT, 0.5)
@@ -60,7 +70,7 @@ class GuestAgent:
     def command(self, *arguments: str) -> str:
         """Runs the program once with the agent's config and credentials, as for `--check` or a wipe Job."""
         command = _COMMAND.format(self.release)
-        return self._machine.run(f"MY_NODE_NAME={self._node} {command} {shlex.join((*_FLAGS, *arguments))}")
+        return self._machine.run(f"MY_NODE_NAME={self._node} {command} {shlex.join((*self._flags, *arguments))}")
 
     def kill(self) -> None:
         self._machine.run(f"pid=$(cat {_SETTINGS}/pid); kill -KILL $pid; while [ -d /proc/$pid ]; do sleep 0.1; done")
@@ -76,10 +86,10 @@ class GuestAgent:
         return bool(self._machine.run(script))
 
     def _kubeconfig(self) -> str:
+        config = json.loads(self._credentials.kubeconfig.read_text())
         cluster = {
             "server": f"https://{API_ADDRESS}",
-            "tls-server-name": "127.0.0.1",
+            "tls-server-name": urlsplit(config["clusters"][0]["cluster"]["server"]).hostname,
             "certificate-authority": f"{_SETTINGS}/server.crt",
         }
-        config = json.loads(self._plane.kubeconfig.read_text())
         return json.dumps(config | {"clusters": [{"name": "lab", "cluster": cluster}]})

@@ -62,8 +62,9 @@ def agent_disk(folder: Path, earlier_release: Path | None = None) -> Path:
 
 
 def container_runtime() -> Path:
-    """A folder with Debian's containerd, runc and network plugins, unpacked."""
-    recipe = ("--variant=extract", "--architectures=amd64", "--include=containerd,runc,containernetworking-plugins")
+    """A folder with Debian's containerd, runc, network plugins and busybox, unpacked."""
+    packages = "containerd,runc,containernetworking-plugins,busybox-static"
+    recipe = ("--variant=extract", "--architectures=amd64", f"--include={packages}")
 
     def unpack(folder: Path) -> None:
         run("unshare", "--mount", "mmdebstrap", *recipe, RELEASE, folder, timeout=1800)

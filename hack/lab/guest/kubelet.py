@@ -17,9 +17,9 @@ from lab.node_plane import BRIDGE, GATEWAY, NodePlane
 NODE = "guest"
 _DISK = "/opt/node"
 _START = f"""
-    mkdir {_DISK}; mount -o ro /dev/disk/by-id/virtio-kubelet {_DISK}
+    mkdir -p {_DISK}; mount -o ro /dev/disk/by-id/virtio-kubelet {_DISK}
     cp -a {_DISK}/home {HOME}; cd {HOME}
-    ln -s {_DISK}/usr/lib/cni /usr/lib/cni; ln -s {_DISK}/kubelet kubelet
+    ln -sfn {_DISK}/usr/lib/cni /usr/lib/cni; ln -s {_DISK}/kubelet kubelet
     export PATH=$PATH:{_DISK}/usr/bin:{_DISK}/usr/sbin
     busybox hostname {NODE}; echo 127.0.0.1 localhost >/etc/hosts
     modprobe --all overlay bridge veth
@@ -46,8 +46,12 @@ def join(machine: Machine, plane: NodePlane, archives: Sequence[Path]) -> None:
         shutil.copy(archive, tree)
     run("mkfs.ext4", "-q", "-O", "^has_journal", "-d", tree, image, "2G")
     machine.plug(Virtio(Medium(image.stat().st_size, image), FREE_SLOTS[-1], "kubelet"))
+    boot(machine)
+
+
+def boot(machine: Machine) -> None:
+    """For a guest that has joined, and is off."""
     machine.power_on()
     machine.run(_START)
-    for archive in archives:
-        machine.run(f"{_DISK}/usr/bin/ctr -n k8s.io images import {_DISK}/{archive.name}")
+    machine.run(f"for archive in {_DISK}/*.tar; do {_DISK}/usr/bin/ctr -n k8s.io images import $archive; done")
     machine.run(f"touch {HOME}/images-loaded")
