@@ -6,8 +6,8 @@ source "$(dirname "$0")/env.sh"
 
 ((EUID == 0)) || die "the benchmarks attach loop devices, so run them as root"
 need openssl:openssl setpriv:util-linux mkfs.ext4:e2fsprogs fio:fio
-need_tools etcd kube-apiserver kube-controller-manager
-[[ $* == *--only* && $* != *encrypted* ]] || need_guest
+need_tools etcd kube-apiserver kube-controller-manager kube-scheduler
+[[ $* == *--only* && $* != *encrypted* && $* != *provision* ]] || need_guest
 
 # Measure what users install: compiled, and without the development packages, which structlog would import.
 installed=$PWD/.cache/bench

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Follows the README from helm install to a pod that writes, on a real kubelet in a QEMU guest with raw NVMe drives.
-# Arguments go to pytest. It is too slow for CI.
+# Runs tests/raw_to_pod: from raw NVMe drives to pods that write, on a real kubelet in a QEMU guest.
+# Arguments go to pytest.
 set -euo pipefail
 # shellcheck source=hack/env.sh
 source "$(dirname "$0")/env.sh"
@@ -9,4 +9,5 @@ source "$(dirname "$0")/env.sh"
 need_guest
 need buildah:buildah ip:iproute2 openssl:openssl setpriv:util-linux
 need_tools etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl helm
-exec pytest -o testpaths=tests/raw_to_pod --timeout=3000 "$@"
+# Each test moves its process into a private network for good, so each needs a worker of its own.
+exec pytest -n 2 --dist loadfile -o testpaths=tests/raw_to_pod --timeout=3000 "$@"

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from bench import busy, cost, drives, encrypted, report, speed
+from bench import busy, cost, drives, encrypted, on_demand, report, speed
 from bench.arena import Figure, Pair, make_mount_points
 from common.runtime.flags import count
 from lab.confine import confine
@@ -47,6 +47,9 @@ def main() -> None:
         "device": speed.zero_device,
         "files": speed.many_files,
         "idle": cost.idle,
+        "provision": on_demand.provision,
+        "scheduler": on_demand.scheduler_cost,
+        "claims": on_demand.idle_beside_claims,
         "cluster": partial(cost.large_cluster, python=python),
         "busy": busy.busy_node,
         "recycle": busy.released_at_once,

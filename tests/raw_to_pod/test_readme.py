@@ -1,4 +1,4 @@
-"""The README's way from raw drives to a running pod, with the agent's own image under a real kubelet and udev."""
+"""The README's way from raw drives to a running pod, with the project's own images under a real kubelet and udev."""
 
 import re
 from contextlib import ExitStack, closing
@@ -6,9 +6,10 @@ from contextlib import ExitStack, closing
 import pytest
 import yaml
 
-from common.contract import names
+from common.contract.objects import Node
+from common.contract.on_demand import Pools
 from common.contract.volume import PersistentVolume
-from common.kube.resources import CLAIMS, PODS, VOLUMES
+from common.kube.resources import CLAIMS, NODES, PODS, VOLUMES
 from lab import images
 from lab.guest.drives import Nvme
 from lab.guest.image import agent_disk, container_runtime, system_image
@@ -18,6 +19,8 @@ from lab.guest.medium import Medium
 from lab.kubelets import KubeletLab
 from lab.wait import until
 from tests.e2e.installation import CHART
+
+pytestmark = pytest.mark.thorough
 
 PATIENCE = 900  # The seconds after which a wait has failed.
 GIB = 1 << 30
@@ -32,12 +35,13 @@ def guest(tmp_path):
         store = stack.enter_context(closing(images.ImageStore(tmp_path / "images")))
         store.add_base()
         store.build("Dockerfile.agent", images.AGENT)
+        store.build("Dockerfile.cleanup", images.CLEANUP)
         lab = stack.enter_context(closing(KubeletLab(tmp_path / "lab", ())))
         lab.start()
         machine = stack.enter_context(closing(Machine(tmp_path, *disks, api_port=443, memory="4G")))
         for slot in 6, 7:
             machine.plug(Nvme(Medium(3 * GIB), slot, f"raw{slot}"))
-        join(machine, lab.plane, [store.archive(images.BASE), store.archive(images.AGENT)])
+        join(machine, lab.plane, [store.archive(name) for name in (images.BASE, images.AGENT, images.CLEANUP)])
         yield lab, machine
         print(lab.kubectl("get", "nodes,pods,pv,localdrives,events", "--all-namespaces"))
         print(machine.run("tail -n 30 /run/node/kubelet.log /var/log/pods/*/*/*.log || true"))
@@ -48,13 +52,14 @@ def test_from_raw_drives_to_a_pod_and_to_the_next(guest):
     values = yaml.safe_load(re.search(r"<<EOF\n(.*?)^EOF", (images.CHECKOUT / "README.md").read_text(), re.S | re.M)[1])
     (settings,) = values["classes"]
     settings["deviceSelector"]["models"] = ["QEMU NVMe"]
-    settings["prepare"]["encrypt"] = True
+    settings["prepare"] |= {"stripe": True, "minDrives": 2, "encrypt": True}
+    values["cleanup"] = {"image": images.CLEANUP, "replicas": 1, "extraArgs": [f"--agent-timeout={PATIENCE}s"]}
     values |= {"image": images.AGENT, "startupProbe": {"failureThreshold": PATIENCE // 2}}
     first_pod = (images.CHECKOUT / "deploy/first-pod.yaml").read_text().replace("busybox", images.BASE)
 
-    def offered():
-        volumes = [pv for pv in map(PersistentVolume.decode, lab.api.items(VOLUMES)) if not pv.claim]
-        return len(volumes) == settings["prepare"]["slices"] and volumes
+    def is_all_free():
+        node = lab.api.get(NODES, NODE)
+        return node and (pools := Pools.of(Node.decode(node).pools, settings["name"])) and pools.free == pools.size > 0
 
     def run_the_pod():
         """Gives its PV, and what is in its file."""
@@ -65,20 +70,18 @@ def test_from_raw_drives_to_a_pod_and_to_the_next(guest):
         return PersistentVolume.decode(lab.api.get(VOLUMES, name)), until(lambda: machine.run(read), "it", PATIENCE, 1)
 
     lab.helm("install", "local-volumes", CHART, "--namespace=local-volumes", "--create-namespace", values=values)
-    until(offered, "the slices' PVs", PATIENCE, 2)
+    until(is_all_free, "the pool", PATIENCE, 2)
+    used, written = run_the_pod()
     drives = yaml.safe_load(lab.kubectl("localpv", "drives", "--node", NODE, "-oyaml"))["items"]
     assert {drive["serial"] for drive in drives if drive["state"] == "Serving"} == {"raw6", "raw7"}
-
-    used, written = run_the_pod()
     assert len(written.splitlines()) == 1
     assert " striped 2 512 " in machine.run(f"dmsetup table $(readlink {used.path} | sed s/-crypt$//)")
     lab.kubectl("delete", "--filename=-", "--wait=false", stdin=first_pod)
     until(lambda: lab.api.get(CLAIMS, "data", "default") is None, "the claim to go", PATIENCE, 2)
-    (fresh,) = [pv for pv in until(offered, "the wipe", PATIENCE, 2) if pv.name == used.name]
-    assert fresh.annotations[names.WIPED].startswith("key-destroyed")
+    until(is_all_free, "the wipe", PATIENCE, 2)
+    assert not list(lab.api.items(VOLUMES))
 
-    first_pod = first_pod.replace("  accessModes:", f"  volumeName: {used.name}\n  accessModes:")
     again, found = run_the_pod()
-    assert again.uid == fresh.uid
+    assert again.path != used.path
     assert len(found.splitlines()) == 1
     assert found != written

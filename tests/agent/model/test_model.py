@@ -11,9 +11,10 @@ And whenever the troubles pause:
 - No stall. The agent stops writing. Each disk has a PV, and each PV is in use, on offer, retained, or says truthfully
   what it waits for. Once an operator has freed them all, every disk is on offer.
 
-Operators also cordon, retire and erase drives, and a disk may come back from another node with a claim there. One node
-in four has pools, whose drives are pulled, added and blanked, and whose class changes its slices. There, the link of a
-bound PV must never lead to another claim's data.
+Operators also cordon, retire and erase drives, and a disk may come back from another node with a claim there. Two nodes
+in five have pools, whose drives are pulled, added and blanked, and whose class changes its slices. There, the link of a
+bound PV must never lead to another claim's data. One of the two makes, grows and removes volumes on demand. There, no
+volume may take in free extents that are not zero, each claim is served or refused, and no volume is left over.
 
 The exceptions, each with why no agent could do better. They are limits in docs/safety.md too.
 
@@ -73,6 +74,7 @@ def test_nothing_leaks_is_lost_or_stalls(run_model, first_seed):
     assert min(tally[what] for what in ("bind", "finished wipes", "holds", "hand on", "force away", "crashes")) > 30
     assert min(tally[what] for what in ("restore", "apply the old manifest", "deny", "alter", "hung writes")) > 30
     assert min(tally[what] for what in ("stray manifest", "pools built", "pools removed", "first wipes")) > 10
+    assert min(tally[what] for what in ("volumes served", "volumes removed")) > 20
     assert tally["volumes at rest"] > 1000
 
 
