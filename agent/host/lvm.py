@@ -137,13 +137,17 @@ class Report:
     volumes: Mapping[str, LogicalVolume]  # by name
     metadata_size: int = MIB
 
+    def own_volumes(self, group: Group) -> tuple[Slice, ...]:
+        """Those that the agent made, with its placeholders, in the order of their numbers."""
+        found = (_as_slice(group, name, volume) for name, volume in self.volumes.items())
+        return tuple(sorted(filter(None, found), key=lambda volume: volume.number))
+
     def volumes_of(self, group: Group) -> tuple[Slice, ...] | None:
-        """With its placeholders, in the order of their numbers. None if there is one that the agent did not make."""
-        found = [_as_slice(group, name, volume) for name, volume in self.volumes.items()]
-        volumes = sorted(filter(None, found), key=lambda volume: volume.number)
+        """As `own_volumes`, but None if there is one that the agent did not make, or if an equal slice is missing."""
+        volumes = self.own_volumes(group)
         numbers = [volume.number for volume in volumes if not volume.is_placeholder]
         is_whole = group.layout.on_demand or numbers == list(range(len(numbers)))
-        return tuple(volumes) if all(found) and is_whole else None
+        return volumes if len(volumes) == len(self.volumes) and is_whole else None
 
     def as_group(self, node_name: str, host_dir: str) -> Group | None:
         """If this node's agent built it for that folder. An on-demand pool's first survey takes in its placeholders."""

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from agent.config.model import MOST_SLICES, SMALLEST_SLICE, ClassSettings
 from agent.model.volume import BLOCK
 from agent.pools import plan
-from agent.pools.facts import GroupFacts, NodeFacts, Presence, drive_records, source_of
+from agent.pools.facts import GroupFacts, NodeFacts, Presence, Result, drive_records, source_of
 from agent.pools.record import ON_DEMAND_METADATA, Demand, Group, Order, Slice, Stage
 from agent.volumes.eligibility import is_free
-from agent.volumes.record import Contents, Offered, Record
+from agent.volumes.record import Clean, Contents, Offered, Record
 from common.contract import affinity
 from common.contract.drive import DriveHealth
 from common.contract.objects import Claim
@@ -29,7 +29,8 @@ MOST_VOLUMES = 1024  # in one pool; LVM's metadata for this many fits in ON_DEMA
 class Allocation:
     groups: dict[str, Group]  # the on-demand pools that are ready, as they are to be saved
     problems: Mapping[str, str]  # why each of those takes no claims, if it does not
-    waiting: dict[str, ClaimRef] = field(default_factory=dict)  # by UID: the claims that are to get their new volume
+    settling: Collection[str] = ()  # those whose room is about to be known
+    wanted: dict[int, ClaimRef] = field(default_factory=dict)  # by its number: the claim that is to get each volume
     refused: dict[str, tuple[Claim, str]] = field(default_factory=dict)  # by UID: those to send back, and why
     unserved: list[tuple[Claim, str]] = field(default_factory=list)  # no node would serve these
     too_large: dict[str, str] = field(default_factory=dict)  # by a volume's identity: why it does not grow
@@ -86,25 +87,26 @@ def problem_of_pool(node: NodeFacts, demand: Demand, facts: GroupFacts) -> str:
 
 
 def allocate(
-    node: NodeFacts, demand: Demand, problems: Mapping[str, str], busy: Collection[str], new_number: Callable[[], int]
+    node: NodeFacts,
+    demand: Demand,
+    problems: Mapping[str, str],
+    settling: Collection[str],
+    busy: Collection[str],
+    new_number: Callable[[], int],
 ) -> Allocation:
     """`problems` has every pool. `busy` are those on which a step may be making the unmade volumes."""
     pools = pools_of(node)
-    result = Allocation(groups={name: facts.group for name, facts in pools.items()}, problems=problems)
+    result = Allocation(
+        groups={name: facts.group for name, facts in pools.items()}, problems=problems, settling=settling
+    )
     claims = list(_servable(node, demand, result))
-    result.waiting = {claim.uid: ClaimRef(claim.namespace, claim.name, claim.uid) for claim in claims}
+    result.wanted = _wanted(node, claims, result)
     for name, facts in pools.items():
         if facts.surveyed:
             result.groups[name] = _without_unneeded(node, facts.group, result, name in busy)
     _grow(node, demand, result)
 
-    served = {
-        volume.order.claim_uid
-        for name, group in result.groups.items()
-        if not problems[name]
-        for volume in (*group.unmade, *group.slices)
-        if volume.order and _can_serve(node, volume, volume.order)
-    }
+    served = {claim.uid for claim in result.wanted.values()} | {pv.claim_uid for pv in node.pvs}
     heard_of = {claim.uid for claim in demand.claims}
     for claim in claims:
         if claim.uid not in served and claim.uid not in result.refused and heard_of.issuperset(claim.together):
@@ -128,6 +130,25 @@ def _servable(node: NodeFacts, demand: Demand, result: Allocation) -> Iterator[C
             yield claim
 
 
+def _wanted(node: NodeFacts, claims: Sequence[Claim], result: Allocation) -> dict[int, ClaimRef]:
+    """Each claim gets one volume. A second may have been made for it while the pool of its first took no claims."""
+    waiting = {claim.uid: ClaimRef(claim.namespace, claim.name, claim.uid) for claim in claims}
+    given = {pv.claim_uid: node.history.identity_of(pv) for pv in node.pvs}
+
+    def is_unoffered(volume: Slice) -> bool:
+        record = node.history.volumes.get(volume.identity)
+        return record is None or isinstance(record.state, Clean)
+
+    pools = (group for name, group in result.groups.items() if not result.problems[name] or name in result.settling)
+    chosen: dict[ClaimRef, int] = {}
+    for volume in sorted((each for group in pools for each in (*group.slices, *group.unmade)), key=is_unoffered):
+        if not (volume.order and (claim := waiting.get(volume.order.claim_uid))):
+            continue
+        if given.get(claim.uid, volume.identity) == volume.identity and _can_serve(node, volume, volume.order):
+            chosen.setdefault(claim, volume.number)
+    return {number: claim for claim, number in chosen.items()}
+
+
 def _can_serve(node: NodeFacts, volume: Slice, order: Order) -> bool:
     """A restore can bring a claim back as pending after its volume went on to someone else."""
     record = node.history.volumes.get(volume.identity)
@@ -138,16 +159,13 @@ def _without_unneeded(node: NodeFacts, group: Group, result: Allocation, busy: b
     """A volume is spent once it has no PV, no claim waits for it, and the ledger says that it holds nothing."""
     published = {each for pv in node.pvs for each in (pv.path, node.history.identity_of(pv))}
 
-    def is_wanted(volume: Slice) -> bool:
-        return volume.order is not None and volume.order.claim_uid in result.waiting
-
     def is_spent(volume: Slice) -> bool:
         record = node.history.volumes.get(volume.identity)
         has_pv = volume.identity in published or group.path_of(volume) in published
-        return record is not None and is_free(record, None) and not has_pv and not is_wanted(volume)
+        return record is not None and is_free(record, None) and not has_pv and volume.number not in result.wanted
 
     spent = tuple(filter(is_spent, group.slices))
-    unmade = group.unmade if busy else tuple(() if result.problems[group.name] else filter(is_wanted, group.unmade))
+    unmade = tuple(volume for volume in group.unmade if busy or volume.number in result.wanted)
     if not spent and unmade == group.unmade:
         return group
     slices = tuple(volume for volume in group.slices if volume not in spent)
@@ -169,7 +187,7 @@ def _grow(node: NodeFacts, demand: Demand, result: Allocation) -> None:
             group, facts = result.groups[name], node.groups[name]
             most = group.size_of(group.rows_for(volume.size) + group.free_rows)
             if not (facts.complete and facts.surveyed) or group.has_unknown_bytes:
-                result.too_large[volume.identity] = "" if is_settling(facts) else result.problems[name]
+                result.too_large[volume.identity] = "" if name in result.settling else result.problems[name]
             elif size > most:
                 result.too_large[volume.identity] = f"the most that it can have is {format_bytes(most)}"
             else:
@@ -190,7 +208,7 @@ def _place(
         size = size_needed(claim, node.config.classes[claim.storage_class])
         pools = [name for name, group in trial.groups.items() if class_of(node, group) == claim.storage_class]
         if not pools or trial.room_in(best := max(pools, key=trial.room_in)) < size:
-            if not any(is_settling(node.groups[name]) for name in pools):
+            if not any(name in result.settling for name in pools):
                 why = problem_of_class(node, demand, claim.storage_class) or _why_no_room(result, pools, size)
                 others = f"its pod's claim {claim.name} cannot be served there: {why}"
                 result.refused |= {each.uid: (each, why if each is claim else others) for each in claims}
@@ -233,18 +251,15 @@ def _is_full(group: Group) -> bool:
     return count >= most_volumes(group)
 
 
-def surveyed(group: Group, found: Sequence[Slice] | None, known: Collection[str]) -> tuple[Group, dict[str, Record]]:
+def surveyed(group: Group, found: Result, known: Collection[str]) -> tuple[Group, dict[str, Record]]:
     """The group after LVM has listed its logical volumes, and the records of those that the ledger did not know.
 
-    The drives decide what exists. `found` is None if they have a logical volume that the agent did not make.
-    `known` are the identities of the volumes that have a record or a PV.
+    The drives decide what exists. `known` are the identities of the volumes that have a record or a PV.
     """
-    if found is None:
-        return replace(group, has_unknown_bytes=not group.layout.encrypt), {}
-    listed = {volume.number: volume for volume in found}
+    listed = {volume.number: volume for volume in found.volumes}
+    was_removed_by_hand = any(v.number not in listed and not v.was_cleared for v in group.logical_volumes)
     slices = [replace(v, size=max(v.size, listed.pop(v.number).size)) for v in group.slices if v.number in listed]
     spent = [volume for volume in group.spent if listed.pop(volume.number, None)]
-    was_removed_by_hand = len(slices) < len(group.slices)
     unmade, records = {volume.number for volume in group.unmade}, {}
     for volume in listed.values():
         is_known = volume.identity in known
@@ -255,5 +270,5 @@ def surveyed(group: Group, found: Sequence[Slice] | None, known: Collection[str]
         slices.append(volume)
         if not is_known and volume.number not in unmade:
             records[volume.identity] = Record(state=Offered())
-    unknown = (group.has_unknown_bytes or was_removed_by_hand) and not group.layout.encrypt
+    unknown = (group.has_unknown_bytes or was_removed_by_hand or found.has_strangers) and not group.layout.encrypt
     return replace(group, slices=tuple(slices), unmade=(), spent=tuple(spent), has_unknown_bytes=unknown), records

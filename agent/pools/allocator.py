@@ -65,7 +65,7 @@ class Allocator:
         """Takes in the end of any step on that group. Unless its effect is known, LVM is then asked what exists."""
         task = key[0] if isinstance(key, tuple) else None
         group, result = self._ledger.history.groups.get(name), ended.result
-        numbers = {volume.number for volume in (result and result.volumes) or ()}
+        numbers = {volume.number for volume in (result.volumes if result else ())}
         has_a_known_effect = result and task in (Task.MAKE, Task.GROW, Task.REMOVE)
         if not has_a_known_effect and task not in (Task.CLEAR, plan.Action.CHECK_KEYS):
             self._surveyed.discard(name)
@@ -79,13 +79,15 @@ class Allocator:
             self._listed[name] = result
         elif task is Task.CLEAR:
             self._cleared |= {(name, number) for number in numbers}
+            spent = tuple(replace(v, was_cleared=True) if v.number in numbers else v for v in group.spent)
+            self._ledger.put_group(replace(group, spent=spent))
         elif task is Task.MAKE:
             self._failed.pop(name, None)
             unmade = tuple(volume for volume in group.unmade if volume.number not in numbers)
-            self._ledger.put_group(replace(group, slices=(*group.slices, *(result.volumes or ())), unmade=unmade))
+            self._ledger.put_group(replace(group, slices=(*group.slices, *result.volumes), unmade=unmade))
         elif task is Task.REMOVE:
             self._ledger.put_group(replace(group, spent=tuple(v for v in group.spent if v.number not in numbers)))
-            self._ledger.forget_volumes({volume.identity for volume in result.volumes or ()})
+            self._ledger.forget_volumes({volume.identity for volume in result.volumes})
         elif task in (Task.COVER, Task.CONVERT) and result.group:
             self._ledger.put_group(replace(group, layout=result.group.layout, has_unknown_bytes=False))
 
@@ -94,7 +96,7 @@ class Allocator:
         for name, result in listed.items():
             if before := self._ledger.history.groups.get(name):
                 known = {*self._ledger.history.volumes, *(pv.annotations.get(names.DISK, "") for pv in pvs)}
-                group, records = allocation.surveyed(before, result.volumes, known)
+                group, records = allocation.surveyed(before, result, known)
                 self._ledger.put_group(group, records)
                 self._ledger.forget_volumes({v.identity for v in before.spent} - {v.identity for v in group.spent})
                 self._surveyed.add(name)
@@ -105,7 +107,8 @@ class Allocator:
         node = replace(node, groups={n: replace(f, surveyed=n in self._surveyed) for n, f in node.groups.items()})
         problems = {name: self._problem(node, demand, facts) for name, facts in pools_of(node).items()}
         busy = [name for name in problems if name in self._steps.running]
-        found = allocation.allocate(node, demand, problems, busy, self.new_number)
+        settling = [n for n in problems if allocation.is_settling(node.groups[n]) and not self._is_stuck(n)]
+        found = allocation.allocate(node, demand, problems, settling, busy, self.new_number)
         for group in found.groups.values():
             self._ledger.put_group(group)
         groups = {name: replace(f, group=found.groups.get(name, f.group)) for name, f in node.groups.items()}
@@ -142,6 +145,7 @@ class Allocator:
                 free=found.room_in(name),
                 zeroing=sum(volume.size for volume in group.spent),
                 problem=found.problems[name],
+                is_listed=node.groups[name].surveyed,
             )
 
     def offers(self, node: NodeFacts, demand: Demand, found: Allocation) -> dict[str, Offer]:
@@ -168,7 +172,7 @@ class Allocator:
                 del self._offering_less[name]
             pause = self._offering_less.get(name)
             room = min(pools.largest, pause.below - 1) if pause and self._is_on(pause) else pools.largest
-            settling = any(allocation.is_settling(node.groups[s.name]) and not self._is_stuck(s.name) for s in own)
+            settling = any(space.name in found.settling for space in own)
             offers[name] = Offer(room=offered_size(room), pools=pools, provisional=settling)
         self._refused = set(found.refused)
         return offers
@@ -220,8 +224,13 @@ class Allocator:
     def _clear(self, node: NodeFacts, facts: GroupFacts, volume: Slice) -> str:
         """A new pool's placeholders are zeroed one at a time, smallest first, so that its first space is free soon."""
         group, lane = facts.group, (facts.group.name, volume.number)
-        placeholders = (v for v in group.spent if v.is_placeholder and (group.name, v.number) not in self._cleared)
-        if volume.is_placeholder and volume is not min(placeholders, key=lambda each: each.size):
+
+        def is_in_line(each: Slice) -> bool:
+            """One that fails is tried again on its own, and holds up none of the others."""
+            has_failed = self._steps.error((Task.CLEAR, group.name, each.number))
+            return each.is_placeholder and (group.name, each.number) not in self._cleared and not has_failed
+
+        if is_in_line(volume) and volume is not min(filter(is_in_line, group.spent), key=lambda each: each.size):
             return ""
         step = self._steps.want(key := (Task.CLEAR, *lane), LONGEST_BUILD_WAIT)
         active = facts.slices.get(volume.number, SliceState.INACTIVE) is not SliceState.INACTIVE

@@ -19,7 +19,7 @@ class Standing:
     facts: GroupFacts
     problem: Skip | None = None  # why it stays inactive. With none, it is about to be active
     closing: bool = False  # the last checks before it is taken down are under way
-    waiting: Mapping[str, ClaimRef] = field(default_factory=dict)  # as in Allocation, and so is the next
+    wanted: Mapping[int, ClaimRef] = field(default_factory=dict)  # as in Allocation, and so is the next
     too_large: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -73,7 +73,7 @@ def _slices(node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str
             rebuilt_with=paths,
             too_weak=too_weak,
             on_demand=group.layout.on_demand,
-            wanted_by=standing.waiting.get(volume.order.claim_uid) if volume.order else None,
+            wanted_by=standing.wanted.get(volume.number),
             growth_problem=standing.too_large.get(volume.identity, ""),
         )
         if (check := standing.facts.key_checks.get(volume.number)) and not is_being_rekeyed(node, volume):

@@ -120,7 +120,8 @@ class Result:
 
     group: Group | None  # None once it is gone
     key_checks: Mapping[str, KeyCheck] = field(default_factory=dict)  # by the slice's identity
-    volumes: tuple[Slice, ...] | None = ()  # those that it made, cleared, removed or listed
+    volumes: tuple[Slice, ...] = ()  # those that it made, cleared, removed or listed
+    has_strangers: bool = False  # it also found a logical volume that the agent did not make
 
 
 def source_of(config: Config, group: Group) -> tuple[str, int, ClassSettings] | None:

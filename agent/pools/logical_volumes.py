@@ -36,7 +36,8 @@ class LogicalVolumes:
     other_pvs: OtherPvs
 
     def survey(self, group: Group, drives: Drives) -> Result:
-        return Result(group, volumes=_report(group, drives).volumes_of(group))
+        report = _report(group, drives)
+        return Result(group, volumes=report.own_volumes(group), has_strangers=report.volumes_of(group) is None)
 
     def cover(self, group: Group, drives: Drives) -> Result:
         cover_free_space(group, drives)
@@ -44,8 +45,8 @@ class LogicalVolumes:
 
     def convert(self, group: Group, drives: Drives, layout: Layout) -> Result:
         """The space that the slices left over was never zeroed, so it is covered before the drives say onDemand."""
-        cover_free_space(group, drives)
         converted = replace(group, layout=layout)
+        cover_free_space(converted, drives)  # If the ledger is old, they may have volumes on demand already.
         old_tags = (tag for tag in _report(group, drives).tags if lvm.is_group_tag(tag))
         new_tag = lvm.tag(converted, self.node_name)
         changes = (f"--deltag={tag}" for tag in old_tags if tag != new_tag)
@@ -71,7 +72,7 @@ class LogicalVolumes:
         """It can start again from wherever a crash left it."""
         name, nodes = f"{group.name}/slice{volume.number}", drives.values()
         with WipeLock(self.state_dir, volume.identity).held():
-            listed = (each for each in _report(group, drives).volumes_of(group) or () if each.number == volume.number)
+            listed = (each for each in _report(group, drives).own_volumes(group) if each.number == volume.number)
             if next(listed, volume).size < volume.size:
                 extents = f"--extents={group.rows_for(volume.size) * len(drives)}"
                 lvm.lvm("lvextend", nodes, "--driverloaded=n", extents, name, *_usable_extents(group, drives))

@@ -189,9 +189,9 @@ class Preparer:
             self._steps.control(group.name),
             self._steps.running.get(group.name) == (Action.GIVE_UP, group.name),
         )
-        waiting, too_large = done.allocation.waiting, done.allocation.too_large
+        wanted, too_large = done.allocation.wanted, done.allocation.too_large
         done.standings.append(
-            Standing(facts=facts, problem=problem, closing=closing, waiting=waiting, too_large=too_large)
+            Standing(facts=facts, problem=problem, closing=closing, wanted=wanted, too_large=too_large)
         )
         detail = problem.detail if problem else messages.membership(group, task.share_done if task else None)
         done.tell(storage_class, [each.device.node for each in facts.members if each.device], SELECTED, detail)

@@ -79,6 +79,7 @@ class Slice:
     logical_uuid: str  # the device mapper's UUID for the logical volume
     order: Order | None = None  # None for one of a group's equal slices, and for a placeholder
     is_placeholder: bool = False  # it only keeps space that has not been zeroed from being used
+    was_cleared: bool = False  # it is spent and has been zeroed, so a removal that was cut short may have taken it
 
     @property
     def logical_name(self) -> str:
@@ -134,6 +135,10 @@ class Group:
     def mapping_prefix(self) -> str:
         """The device mapper's name for each of its volumes is this and the volume's number."""
         return f"{self.name.replace('-', '--')}-slice"
+
+    def has(self, identity: str) -> bool:
+        """Whether that volume is one of its own, or is about to be."""
+        return any(volume.identity == identity for volume in (*self.slices, *self.unmade))
 
     @property
     def logical_volumes(self) -> tuple[Slice, ...]:
@@ -192,6 +197,7 @@ class PoolSpace:
     free: int  # the largest volume that it can make now
     zeroing: int
     problem: str  # why it takes no claims
+    is_listed: bool  # its record has been compared with what LVM lists
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -27,6 +27,7 @@ def catch_up(
     places = {(entry.host_path, entry.volume.identity) for entry in snapshot.entries if entry.volume}
     ledger = _Records(dict(snapshot.history.volumes), dict(snapshot.history.pvs))
     history = replace(snapshot.history, volumes=ledger.volumes, pvs=ledger.pvs)
+    snapshot = replace(snapshot, history=history)
 
     for pv, deleted in snapshot.pv_changes:
         was_never_seen = deleted and pv.claim_uid and snapshot.identity_of(pv) not in ledger.volumes
@@ -36,7 +37,7 @@ def catch_up(
                 ledger.volumes[identity] = transitions.pv_deleted(
                     ledger.volumes[identity], pv, (pv.path, identity) in places
                 )
-            if deleted and is_gone_from_its_pool(pv, history) and (pv.path, identity) not in places:
+            if deleted and is_gone_from_its_pool(pv, snapshot) and (pv.path, identity) not in places:
                 ledger.volumes.pop(identity, None)
 
     for pv in snapshot.pvs:
@@ -46,7 +47,6 @@ def catch_up(
             ledger.take_in(pv, nonce, may_add_volume=(pv.path, identity) not in places)
 
     ledger.forget_pvs_that_are_gone(snapshot)
-    snapshot = replace(snapshot, history=history)
     _distrust_wipes_after_absence(snapshot, ledger.volumes, places)
     _free_unwritten_replacements(snapshot, ledger.volumes, places)
     _forget_what_a_wipe_covered(snapshot, ledger.volumes)

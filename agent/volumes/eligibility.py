@@ -12,7 +12,7 @@ from agent.ledger.history import History
 from agent.model.marks import agree, as_mark, marks_of_drive, resemble
 from agent.model.volume import BLOCK, Entry, SkipReason, Volume, capacity
 from agent.pools.record import Order
-from agent.volumes.facts import VolumeFacts
+from agent.volumes.facts import Snapshot, VolumeFacts
 from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used
 from agent.volumes.situations import Reason
 from agent.volumes.tokens import claim_in, stamp_on
@@ -80,13 +80,19 @@ def is_unwanted(facts: VolumeFacts) -> bool:
     return bool(on_demand and not is_kept and not wanted_by(facts))
 
 
-def is_gone_from_its_pool(pv: PersistentVolume, history: History) -> bool:
+def awaits_its_pools_list(pv: PersistentVolume, snapshot: Snapshot) -> bool:
+    """Whether the ledger lacks the PV's on-demand volume, and LVM has not said yet whether the drives have it."""
+    pool = snapshot.history.groups.get(pv.annotations.get(names.POOL, ""))
+    return pool is not None and pool.name not in snapshot.listed_pools and not pool.has(snapshot.identity_of(pv))
+
+
+def is_gone_from_its_pool(pv: PersistentVolume, snapshot: Snapshot) -> bool:
     """Whether the PV's on-demand volume can never come back: it was removed, or its drives have a new pool."""
-    identity = history.identity_of(pv)
+    history, identity = snapshot.history, snapshot.identity_of(pv)
     if not (name := pv.annotations.get(names.POOL)):
         return False
     if pool := history.groups.get(name):
-        return all(volume.identity != identity for volume in (*pool.slices, *pool.unmade))
+        return name in snapshot.listed_pools and not pool.has(identity)
     members = [marks_of_drive(member.marks) for group in history.groups.values() for member in group.members]
     drives = (drive for drive in history.drives.values() if identity in drive.volumes)
     return any(agree(drive.marks, marks) for drive in drives for marks in members)

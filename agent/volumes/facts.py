@@ -28,6 +28,7 @@ class Snapshot:
     unreadable_folders: Mapping[str, str] = field(default_factory=dict)  # host folders, each with its problem
     samples: Mapping[Marks, Sample] = field(default_factory=dict)  # the latest of each free or replacement volume
     attached_drives: frozenset[str] = frozenset()  # by the names of their LocalDrives
+    listed_pools: frozenset[str] = frozenset()  # the on-demand pools whose records agree with what LVM lists
     unselected: Mapping[str, int] = field(default_factory=dict)  # the size of each non-blank device that a rule refused
     boot_id: str = ""
     uptime: float = 0

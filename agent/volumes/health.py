@@ -63,7 +63,7 @@ def absence(facts: VolumeFacts) -> str:
         return f"{facts.path}: {facts.entry.skip.problem}{stranded}"
     if problem := facts.snapshot.unreadable_folders.get(posixpath.dirname(facts.path)):
         return f"the agent cannot look at {facts.path} ({problem}); check the class's mountDir"
-    if facts.pv and eligibility.is_gone_from_its_pool(facts.pv, facts.snapshot.history):
+    if facts.pv and eligibility.is_gone_from_its_pool(facts.pv, facts.snapshot):
         return f"the volume at {facts.path} was removed, or its drive came back blank"
     return f"{facts.path} is not there"
 
@@ -87,7 +87,9 @@ def _why_it_may_come_back(facts: VolumeFacts, pv: PersistentVolume) -> str:
     snapshot, identity = facts.snapshot, facts.snapshot.identity_of(pv)
     if eligibility.key_problem(facts):
         return "it only lacks its key or its LUKS header"
-    if eligibility.is_gone_from_its_pool(pv, snapshot.history):
+    if eligibility.awaits_its_pools_list(pv, snapshot):
+        return "the volumes of its pool have not been listed yet"
+    if eligibility.is_gone_from_its_pool(pv, snapshot):
         return ""
     if place := where_its_data_may_be(facts):
         return f"{place} has data, and may be its disk with a new ID"

@@ -280,7 +280,7 @@ def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Si
     entry, volume, record = facts.entry, facts.volume, facts.record
     if volume is None and _held_volume_is_back_under_bound_pv(facts, pv):
         return s.Obsolete(Reason.BACK_WITH_ITS_CLAIM)
-    if volume is None and pv.policy == "Delete" and eligibility.is_gone_from_its_pool(pv, facts.snapshot.history):
+    if volume is None and pv.policy == "Delete" and eligibility.is_gone_from_its_pool(pv, facts.snapshot):
         return _terminating(facts) if pv.deleting else s.Obsolete(Reason.GONE_FROM_ITS_POOL)
     if entry is None or volume is None or facts.misplaced or eligibility.class_removed(facts):
         return s.Blocked(Reason.WAITS_FOR_VOLUME)

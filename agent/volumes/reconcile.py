@@ -157,6 +157,7 @@ class Reconciler:
             unreadable_folders=scan.unreadable_folders,
             samples=self.scanner.samples.latest(),
             attached_drives=scan.attached_drives,
+            listed_pools=frozenset(pool.name for pool in scan.pools if pool.is_listed),
             pvs=pvs,
             claims={claim.uid: claim for claim in self.view.claims.values()} if self.view.claims is not None else {},
             pv_changes=pv_changes,

@@ -62,6 +62,8 @@ def pv_deleted(record: Record, pv: PersistentVolume, in_place: bool) -> Record:
     if pv.finalizers and not pv.deleting:
         return record  # it only lost its label, which a watch reports as a deletion, and anything may have followed
     if not record.has_data:
+        if record.origin is Origin.UNKNOWN and claim_in(stamp_on(pv)) and isinstance(record.state, Offered):
+            return record  # a claim had it under this PV, which was adopted and has gone before the volume was checked
         # A volume that was set aside for a single claim must not be offered to all with its data.
         return cleaned(record) if pv.unclaimed or isinstance(record.state, Wiped) else record
     if not (pv.claim and pv.claim_uid and pv.policy == "Delete" and in_place):

@@ -79,6 +79,7 @@ def test_values_and_defaults():
     assert parse(CLEAN).config.use_job_for_cleaning is True
 
 
+ON_DEMAND = "  deviceSelector: {types: [disk]}\n  prepare: {onDemand: true}\n"
 BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(f"{n}: &{n} [{f'*{p},' * 9}]\n" for p, n in zip("abcdefg", "bcdefgh"))  # noqa: B905
 
 
@@ -137,6 +138,15 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(f"{n}: &{n} [{f'*{p},' * 9}]\n" f
         ("  prepare: {slices: 0}\n", "prepare.slices must be from 1 to 256"),
         ("  prepare: {slices: 1, sliceSize: 1Gi}\n", "sliceSize cannot be given together with slices"),
         ("  prepare: {sliceSize: 500}\n", "sliceSize is below 4Mi"),
+        ("  prepare: {onDemand: true, slices: 1}\n", "prepare.onDemand gives each claim its own size; remove slices"),
+        ("  prepare: {onDemand: true, sliceSize: 1Gi}\n", "prepare.onDemand gives each claim its own size; remove"),
+        ("  prepare: {onDeamnd: true}\n", "did you mean onDemand?"),
+        *[
+            (f"b:\n  hostDir: /b\n{ON_DEMAND}  blockCleanerCommand: [{each}]\n", "may leave data")
+            for each in ("/scripts/quick_reset.sh", "/scripts/fsclean.sh", "/opt/my-cleaner")
+        ],
+        ("  wipeAfter: 24\n", "wipeAfter '24' is not a duration such as 30s"),
+        ("  wipeAfter: 9000h\n", "wipeAfter is longer than a year; to keep data for good, use"),
         ("  prepare: {minDrives: 2}\n", "minDrives applies only to a stripe"),
         ("  deviceSelector: {maxCount: 1}\n  prepare: {stripe: on, minDrives: 2}\n", "minDrives above the"),
     ],

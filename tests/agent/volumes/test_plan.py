@@ -238,6 +238,10 @@ ROWS = {
     "same, seen deleted with Delete, claim gone": (case(deleted=RELEASED), "wipe"),
     "same, gone, claim exists": (case(deleted=BOUND, fetched=CLAIM_LIVES, blank=True), "hold"),
     "same, seen deleted, never bound": (case(deleted=AVAILABLE), "publish in two steps"),
+    "same, handed on, adopted and deleted before its check": (
+        case(deleted=FREED, records=remembering(FREED, origin=Origin.UNKNOWN, sample=None), **PUBLISH),
+        "hold",
+    ),
     "same, deleted with Retain, blank": (case(deleted=RETAINED, blank=True), "publish"),
     "same, deleted with Retain, with data": (case(deleted=RETAINED), "hold"),
     "same, deleted with Retain, no ledger": (case(deleted=RETAINED, records={}), "hold"),
