@@ -22,7 +22,7 @@ _START = f"""
     ln -sfn {_DISK}/usr/lib/cni /usr/lib/cni; ln -s {_DISK}/kubelet kubelet
     export PATH=$PATH:{_DISK}/usr/bin:{_DISK}/usr/sbin
     busybox hostname {NODE}; echo 127.0.0.1 localhost >/etc/hosts
-    modprobe --all overlay bridge veth
+    modprobe --all overlay bridge veth loop
     mount -t cgroup2 cgroup2 /sys/fs/cgroup
     mkdir -p /var/lib/containerd; mount -t tmpfs -o size=75% tmpfs /var/lib/containerd
     mount --make-rshared /
