@@ -137,8 +137,7 @@ class Group:
         return f"{self.name.replace('-', '--')}-slice"
 
     def has(self, identity: str) -> bool:
-        """Whether that volume is one of its own, or is about to be."""
-        return any(volume.identity == identity for volume in (*self.slices, *self.unmade))
+        return any(volume.identity == identity for volume in self.slices)
 
     @property
     def logical_volumes(self) -> tuple[Slice, ...]:

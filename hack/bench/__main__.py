@@ -31,8 +31,8 @@ def main() -> None:
     )
     parser.add_argument(
         "--only",
-        help="some of: publish,volumes,nodes,device,files,idle,cluster,busy,recycle,shred,overwrite,encrypted; "
-        "or start or controller, which are the quick and the large end of cluster; or none",
+        help="some of: publish,volumes,nodes,device,files,idle,cluster,busy,recycle,shred,overwrite,encrypted,"
+        "provision,scheduler,claims; or start or controller, which are the quick and the large end of cluster; or none",
     )
     parser.add_argument("--scale", type=count, nargs="+", default=[1], help="multiply each size by each of these")
     parser.add_argument("--runs", type=count, default=1, help="repeat each scenario, and report the medians")
