@@ -15,8 +15,8 @@ from tests.drives.demand import all_free, ask, bound, fill, grown, shows
 
 pytestmark = [pytest.mark.thorough, pytest.mark.timeout(0)]
 
-CYCLES = int(os.environ.get("ON_DEMAND_CYCLES", 40))
-AT_ONCE = 10
+CYCLES = int(os.environ.get("ON_DEMAND_CYCLES", 60))
+AT_ONCE = 20
 CANARY = "canary"
 
 
@@ -36,9 +36,11 @@ def crash(case):
     case.together(crash_soon)
 
 
-@pytest.mark.parametrize("prepare", [{}, {"stripe": True, "minDrives": 2}, {"encrypt": True}], ids=str)
+@pytest.mark.parametrize(
+    "prepare", [{}, {"stripe": True, "minDrives": 2}, {"encrypt": True}], ids=["plain", "stripe", "luks"]
+)
 def test_no_crash_leaves_an_orphan_a_leak_or_a_loss(case, prepare):
-    case.size += 48 * MIB
+    case.size += 128 * MIB
     members = demand.pool_drives(case, 2 if "stripe" in prepare else 1, **prepare)
     case.boot()
     prepared.start(case)
