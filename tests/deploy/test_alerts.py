@@ -64,16 +64,6 @@ CASES = [
         [{"node": "n1", "pv": "a"}],
     ),
     (
-        "LocalVolumePoolsNearlyFull",
-        30,
-        [
-            series(f"{AGENT}pool_{figure}_bytes", f"{size}x60", class_=name, pool=name)
-            for name, sizes in {"full": (100, 4, 0), "new": (100, 1, 99), "roomy": (100, 6, 0)}.items()
-            for figure, size in zip(("size", "free", "zeroing"), sizes, strict=True)
-        ],
-        [{"class": "full"}],
-    ),
-    (
         "LocalVolumeHeld",
         15,
         [volumes("held", ON), volumes("held", OFF, node="n2"), volumes("retained", ON, node="n2")],
@@ -103,8 +93,21 @@ CASES = [
             *(volumes("available", OFF, name) for name in ("fast", "free-elsewhere", "no-disks")),
             *(volumes("bound", ON, name) for name in ("fast", "free-elsewhere")),
             volumes("available", ON, "free-elsewhere", node="n2"),
+            volumes("available", OFF, "on-demand"),
+            volumes("bound", ON, "on-demand"),
+            series(AGENT + "pool_size_bytes", "100x60", class_="on-demand", pool="a"),
         ],
         [{"class": "fast"}],
+    ),
+    (
+        "LocalVolumePoolsNearlyFull",
+        30,
+        [
+            series(f"{AGENT}pool_{figure}_bytes", f"{size}x60", class_=name, pool=name)
+            for name, sizes in {"full": (100, 4, 0), "new": (100, 1, 99), "roomy": (100, 6, 0)}.items()
+            for figure, size in zip(("size", "free", "zeroing"), sizes, strict=True)
+        ],
+        [{"class": "full"}],
     ),
     (
         "LocalVolumeConfigRejected",

@@ -86,7 +86,7 @@ def test_only_a_new_folder_restarts_pods(release):
 def test_the_notes_name_the_plugin_the_crd_and_what_the_controller_does(cluster, release):
     cluster.remove_drives_crd()
     notes = release.apply({})
-    assert "kubectl localpv list" in notes and "The cleanup controller is off" in notes
+    assert "kubectl localpv list" in notes and "Cleanup is off" in notes
     notes = release.apply({"cleanup": CLEANUP}, crds=True)
     assert "deletes that Node's claims and PVs of: fast-disks" in notes
     assert "lacks the LocalDrive CRD" in notes and "kubectl apply -k deploy/manifests/crd" in notes

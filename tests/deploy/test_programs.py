@@ -20,8 +20,9 @@ pytestmark = pytest.mark.slow
 
 CLUSTER_ROLES = Resource("rbac.authorization.k8s.io", "v1", "clusterroles", "ClusterRole")
 METRIC = r"local_volume_(?:provisioner|node_cleanup)_\w+"
-# A loop device has no health log, and its erase ends before a scrape. So these are declared, but have no series here.
-UNSEEN = r"local_volume_provisioner_drive_(?!state|health)\w+"
+# A loop device has no health log, and its erase ends before a scrape, and a pool needs the device mapper. So these are
+# declared, but have no series here. The tests in the guest read them.
+UNSEEN = r"local_volume_provisioner_(?:drive_(?!state|health)|pool_)\w+"
 
 
 @pytest.fixture

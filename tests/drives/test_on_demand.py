@@ -74,6 +74,13 @@ def test_claims_go_to_the_drive_with_the_most_room_and_a_pods_are_served_all_or_
     each = pools(case, lambda found: found.free == 2 * (case.size - OVERHEAD), "both pools").largest
     first, second = (served(case, each - left) for left in (20 * MIB, 30 * MIB))
     assert first.annotations[names.POOL] != second.annotations[names.POOL]
+    pools(case, lambda found: found.free == 50 * MIB, "both volumes to count")
+    labels = {"class": case.name, "pool": first.annotations[names.POOL]}
+    figures = [
+        case.node.agent.metric(f"local_volume_provisioner_pool_{name}_bytes", **labels)
+        for name in ("size", "free", "zeroing")
+    ]
+    assert figures == [each, 20 * MIB, 0]
 
     claims = ask(case, 25 * MIB, 25 * MIB)
     assert set(pools(case, lambda found: len(found.refused) == 2, "the refusal").refused) == {c.uid for c in claims}
