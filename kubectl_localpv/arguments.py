@@ -44,6 +44,20 @@ def targets(words: Sequence[str]) -> list[Subject]:
     return found
 
 
+def of_kinds(words: Sequence[str], *kinds: Kind) -> list[Subject]:
+    """The subjects of `restore` or `move`. A bare name is a claim's."""
+    found = []
+    for word in _with_kinds(words):
+        prefix, slash, name = word.rpartition("/")
+        kind = _KINDS.get(prefix.lower()) if slash else Kind.CLAIM
+        if kind not in kinds or not flags.is_object_name(name):
+            raise UsageError(
+                f"{word!r} is not {' or '.join(f'{each}/NAME' for each in kinds)}; give a namespace with -n"
+            )
+        found.append(Subject(kind, name))
+    return found
+
+
 def _with_kinds(words: Sequence[str]) -> Sequence[str]:
     return [f"{words[0]}/{word}" for word in words[1:]] if len(words) > 1 and words[0].lower() in _KINDS else words
 
@@ -145,12 +159,16 @@ def _parser() -> argparse.ArgumentParser:
     for parser in listing, capacity, drives, explain:
         parser.add_argument("-o", "--output", choices=("wide", "json", "yaml"), default="", help="the output's form")
 
-    release = add("release", "free a held or retained volume")
-    release.add_argument("volume", type=_volume, metavar="PV")
+    release = add("release", "free held, retained or released volumes")
+    release.add_argument("volumes", nargs="+", type=_volume, metavar="PV")
     way = release.add_mutually_exclusive_group(required=True)
-    way.add_argument("--wipe", action="store_true", help="destroy its data, and offer it empty")
-    way.add_argument("--keep-data", action="store_true", help="offer it with its data")
+    way.add_argument("--wipe", action="store_true", help="destroy their data now, and offer them empty")
+    way.add_argument("--keep-data", action="store_true", help="offer them with their data")
     release.add_argument("--claim", type=_claim, metavar="NS/NAME", help="with --keep-data: to this claim only")
+
+    restore = add("restore", "bring deleted claims back, bound to their data")
+    restore.add_argument("subjects", nargs="*", metavar="pvc/NAME|pv/NAME")
+    restore.add_argument("--all", action="store_true", help="every deleted claim of the namespace")
 
     approve = add("approve-cleanup", "let the paused cleanup controller delete the claims of Nodes that are gone")
     approve.add_argument("nodes", nargs="+", type=_name, metavar="NODE")
@@ -180,10 +198,11 @@ def _parser() -> argparse.ArgumentParser:
     for parser, default, wait in (
         (change, "10m", "for one step or pod"),
         (replace, "10m", "for the old claim and PV"),
+        (restore, "10m", "for one step or pod"),
         (retire, "0s", "with --wait"),
     ):
         purpose = f"the longest wait {wait}; 0s for no limit (default {default})"
         parser.add_argument("--timeout", type=flags.duration, default=default, metavar="DURATION", help=purpose)
-    for parser in release, approve, replace, change, cordon, uncordon, retire, forget:
+    for parser in release, restore, approve, replace, change, cordon, uncordon, retire, forget:
         parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     return root

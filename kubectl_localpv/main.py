@@ -13,7 +13,7 @@ from common.kube.transport import Transport
 from common.runtime import flags
 from common.runtime.clock import Clock
 from common.runtime.errors import UsageError
-from kubectl_localpv.arguments import parse, subjects, targets
+from kubectl_localpv.arguments import of_kinds, parse, subjects, targets
 from kubectl_localpv.classify.inventory import Filter
 from kubectl_localpv.commands import drive_requests, release
 from kubectl_localpv.commands.approve_cleanup import approve_cleanup
@@ -22,6 +22,8 @@ from kubectl_localpv.commands.explain import explain
 from kubectl_localpv.commands.list_drives import show_drives
 from kubectl_localpv.commands.list_volumes import show_volumes
 from kubectl_localpv.commands.replace import replace_claim
+from kubectl_localpv.commands.restore import restore
+from kubectl_localpv.model.subject import Kind
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset import command as statefulset
 from kubectl_localpv.terminal import Terminal
@@ -68,6 +70,13 @@ def _ask_of_drives(options: argparse.Namespace, terminal: Terminal) -> None:
             drive_requests.forget(session, chosen)
 
 
+def _restore(options: argparse.Namespace, terminal: Terminal) -> None:
+    if options.all == bool(options.subjects):
+        raise UsageError("give either pvc/NAME or pv/NAME, or --all with -n; see kubectl localpv restore --help")
+    chosen = of_kinds(options.subjects, Kind.CLAIM, Kind.VOLUME)
+    restore(_connect(options, terminal), chosen, options.timeout)
+
+
 def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
     options = parse(arguments)
     match options.command:
@@ -91,9 +100,11 @@ def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
         case "release" if options.wipe:
             if options.claim:
                 raise UsageError("--claim needs --keep-data: a wipe replaces the PV, so no reservation would last")
-            release.wipe(_connect(options, terminal), options.volume)
+            release.wipe(_connect(options, terminal), options.volumes)
         case "release":
-            release.hand_over(_connect(options, terminal), options.volume, options.claim)
+            release.hand_over(_connect(options, terminal), options.volumes, options.claim)
+        case "restore":
+            _restore(options, terminal)
         case "approve-cleanup":
             approve_cleanup(_connect(options, terminal), options.nodes)
         case "replace":

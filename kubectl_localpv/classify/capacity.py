@@ -1,10 +1,13 @@
-"""Adds up the sizes of volumes."""
+"""Adds up the sizes of volumes, and of the pools that volumes are made from on demand."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from common.contract import names
+from common.contract.on_demand import Pools, pools_annotation
 from common.contract.volume import State
-from kubectl_localpv.classify.inventory import Row
+from kubectl_localpv.classify.inventory import Filter, Row
+from kubectl_localpv.model.storage import NodeIndex
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,6 +20,7 @@ class Totals:
     used: int
     free: int
     largest_free: int
+    pools: Pools | None  # The sizes above include these.
 
     @property
     def unavailable(self) -> int:
@@ -24,13 +28,38 @@ class Totals:
         return self.total - self.used - self.free
 
 
-def add_up(rows: Sequence[Row]) -> Totals:
+def find_pools(nodes: NodeIndex, rows: Sequence[Row], wanted: Filter) -> dict[str, dict[str, Pools]]:
+    """By class and node. A long class name is cut short in the annotation's key, so the known names are tried first."""
+    known = {pools_annotation(name): name for name in (*wanted.classes, *(row.volume.storage_class for row in rows))}
+    found: dict[str, dict[str, Pools]] = {}
+    for node in nodes.by_name.values():
+        for key in node.pools if not wanted.nodes or node.name in wanted.nodes else ():
+            name = known.get(key, key.removeprefix(names.POOLS))
+            if (not wanted.classes or name in wanted.classes) and (pools := Pools.of(node.pools, name)):
+                found.setdefault(name, {})[node.name] = pools
+    return found
+
+
+def add_up(rows: Sequence[Row], pools: Mapping[str, Pools]) -> Totals:
+    """The rows and the pools are those of one class, and the pools are by node."""
     free = [row for row in rows if row.sound and row.state is State.AVAILABLE]
+    outside_pools = [row for row in rows if not (row.node in pools and names.POOL in row.volume.annotations)]
+    pooled = Pools(
+        size=sum(each.size for each in pools.values()),
+        free=sum(each.free for each in pools.values()),
+        largest=max((each.largest for each in pools.values()), default=0),
+        zeroing=sum(each.zeroing for each in pools.values()),
+        problem="; ".join(dict.fromkeys(each.problem for each in pools.values() if each.problem)),
+    )
+    used = sum(row.share for row in rows if row.sound and row.state is State.BOUND)
+    free_bytes = sum(row.share for row in free) + pooled.free
     return Totals(
         volumes=len(rows),
         free_volumes=len(free),
-        total=sum(row.share for row in rows),
-        used=sum(row.share for row in rows if row.sound and row.state is State.BOUND),
-        free=sum(row.share for row in free),
-        largest_free=max((row.volume.capacity for row in free), default=0),
+        # A new PV can be seen before its Node tells of the room that it took.
+        total=max(sum(row.share for row in outside_pools) + pooled.size, used + free_bytes),
+        used=used,
+        free=free_bytes,
+        largest_free=max([pooled.largest, *(row.volume.capacity for row in free)]),
+        pools=pooled if pools else None,
     )

@@ -8,9 +8,10 @@ from common.contract.objects import Claim, Node
 from common.contract.pod import Pod
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 from kubectl_localpv.classify import drive as drives
-from kubectl_localpv.classify import fit, remedies
+from kubectl_localpv.classify import fit, on_demand, remedies
 from kubectl_localpv.classify import volume as volumes
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
+from kubectl_localpv.model import own_names
 from kubectl_localpv.model.storage import Storage
 from kubectl_localpv.text import listing
 
@@ -36,6 +37,39 @@ class Case:
 
 def diagnose(case: Case) -> list[Finding]:
     """There are no findings for a claim that is bound to a sound volume."""
+    claim = case.claim
+    if moving := _moving(case):
+        return [moving]
+    own = case.storage.volumes.get(claim.volume)
+    at_risk = volumes.about_to_be_released(own, case.cluster) if own and claim.deleting else None
+    earlier = left_behind(ClaimRef(claim.namespace, claim.name), case.cluster)
+    return list(dict.fromkeys([*filter(None, [at_risk]), *earlier, *_obstacles(case)]))
+
+
+def left_behind(name: ClaimRef, cluster: ClusterView) -> list[Finding]:
+    """The data of deleted claims of this name that is about to be wiped."""
+    doomed = (volume for volume in cluster.volumes.values() if volume.wipe_at and str(volume.claim) == str(name))
+    return [volumes.about_to_be_wiped(volume, cluster.kubectl) for volume in doomed]
+
+
+def _moving(case: Case) -> Finding | None:
+    """During a move the claim is deleted or unbound on purpose, and the usual remedies for that would do harm."""
+    claim, name = case.claim, case.claim.name
+    if own_names.source_claim(name) in case.storage.claims:
+        move = ("localpv", "move", f"pvc/{name}")
+        return finding(
+            "Moving",
+            f"{claim} is being moved to another volume. Its pods cannot start during the last copy.",
+            ("If that command is no longer running, go on with", case.kubectl(*move)),
+            ("Or go back to the source", case.kubectl(*move, "--abort")),
+        )
+    if name.startswith(own_names.MOVE_PREFIX) and claim.phase != "Bound":
+        records = case.kubectl("get", "configmaps", "-l", own_names.MOVE)
+        return finding("Moving", f"{claim} is a temporary claim of a move.", ("See which moves are under way", records))
+    return None
+
+
+def _obstacles(case: Case) -> list[Finding]:
     claim = case.claim
     if claim.deleting and case.pod:
         delete = ("To let it go", case.kubectl("delete", "pod", case.pod.name, "--wait=false"))
@@ -68,6 +102,9 @@ def _with_volume(case: Case) -> list[Finding]:
     if claim.phase != "Bound" and problems:
         return [_mismatch(case, volume, problems)]
     found = _about_volume(case, volume) if volume.path else []
+    if volume.path and claim.phase == "Bound" and claim.size > volume.capacity:
+        found = [entry for entry in found if entry.cause != "AgentWaiting"]  # The next finding quotes the agent too.
+        found.append(on_demand.growth(claim, volume, case.cluster.kubectl))
     if not found and case.pod and not case.pod.node and (nodes := fit.pinned_nodes([claim], case.storage)):
         found = _closed_nodes(case, case.pod, nodes)
     if not found and claim.phase != "Bound":
@@ -78,6 +115,8 @@ def _with_volume(case: Case) -> list[Finding]:
 def _about_volume(case: Case, volume: PersistentVolume) -> list[Finding]:
     """The PV's own findings, changed so that a remedy gives its data to this claim only."""
     keep = case.cluster.kubectl("localpv", "release", volume.name, "--keep-data", "--claim", str(case.claim))
+    if volume.wipe_at and str(volume.claim) != str(case.claim):
+        return [volumes.space_kept(volume, case.cluster.kubectl)]
     found = []
     for entry in volumes.diagnose(volume, case.cluster):
         if entry.cause in ("Held", "Retained"):
@@ -117,6 +156,12 @@ def _usable_nodes(case: Case) -> list[Node]:
 def _pending(case: Case) -> list[Finding]:
     claim, pod, storage = case.claim, case.pod, case.storage
     nodes = fit.pinned_nodes(case.pod_claims, storage)
+    made_to_order = storage.is_on_demand(claim.storage_class) and not any(
+        fit.is_free(volume, claim) and not fit.mismatches(claim, volume)
+        for volume in storage.of_class(claim.storage_class)
+    )
+    if made_to_order and (found := on_demand.before_scheduling(claim, pod, storage, case.cluster)):
+        return found
     if not nodes:
         return _pinned_nowhere(case)
     if pod and (closed := _closed_nodes(case, pod, nodes)):
@@ -124,15 +169,29 @@ def _pending(case: Case) -> list[Finding]:
     nodes = _usable_nodes(case)
     near = _volumes_by_node(case, nodes)
     unbound = [other for other in case.pod_claims if not other.volume and not storage.provisioner(other.storage_class)]
-    plans = [fit.assign(unbound, on_node) for on_node in near.values()]
-    if whole := next((plan for plan in plans if len(plan) == len(unbound)), None):
-        return [_should_bind(case, whole[claim.name])]
-    if partial := next((plan for plan in plans if claim.name in plan), None):
-        other = next(other for other in unbound if other.name not in partial)
-        message = f"{partial[claim.name].name} fits, but its node has nothing for the pod's other claim {other.name}."
+    plans = {node.name: _plan(unbound, node, near[node.name], storage) for node in nodes}
+    if whole := next((node for node, plan in plans.items() if len(plan) == len(unbound)), None):
+        if volume := plans[whole][claim.name]:
+            return [_should_bind(case, volume)]
+        return [on_demand.with_room(claim, pod, whole, storage, case.cluster.kubectl)]
+    if partial := next((node for node, plan in plans.items() if claim.name in plan), None):
+        other = next(other for other in unbound if other.name not in plans[partial])
+        fits = f"{volume.name} fits" if (volume := plans[partial][claim.name]) else "A new volume fits"
+        message = f"{fits}, but its node has nothing for the pod's other claim {other.name}."
         return [finding("OtherClaim", message, ("See why", case.kubectl("localpv", "explain", f"pvc/{other.name}")))]
+    if storage.is_on_demand(claim.storage_class):
+        return on_demand.without_room(claim, nodes, storage, case.cluster)
     candidates = {v.name: v for on_node in near.values() for v in on_node if v.storage_class == claim.storage_class}
     return _nothing_fits(case, nodes, list(candidates.values()))
+
+
+def _plan(
+    claims: Sequence[Claim], node: Node, near: Sequence[PersistentVolume], storage: Storage
+) -> dict[str, PersistentVolume | None]:
+    """The claims that the node can serve together, each with its free volume, or with None if one is made for it."""
+    free = fit.assign(claims, near)
+    made = fit.made_on_demand((claim for claim in claims if claim.name not in free), node, storage)
+    return {**free, **dict.fromkeys(claim.name for claim in made)}
 
 
 def _volumes_by_node(case: Case, nodes: Sequence[Node]) -> dict[str, list[PersistentVolume]]:

@@ -1,15 +1,18 @@
 """One answer of `explain`, and the facts about the cluster that its answers are drawn from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
 from common.contract.drive import LocalDrive
+from common.contract.objects import Claim
 from common.contract.volume import PersistentVolume
 from kubectl_localpv.model.rejection import Rejection
 from kubectl_localpv.model.storage import NodeIndex
 from kubectl_localpv.text import Kubectl
+
+DATA_AT_RISK = "DataAtRisk"  # Findings with this cause are shown before all others.
 
 
 class Remedy(NamedTuple):
@@ -38,4 +41,5 @@ class ClusterView:
     live_agents: Mapping[str, bool] | None  # The key is a Lease's node label. None means that Leases are forbidden.
     rejections: Sequence[Rejection]  # The newest comes first.
     agent_writes: Mapping[str, datetime | None]  # An agent last wrote to each PV at this time.
+    claim_of: Callable[[PersistentVolume], Claim | None]  # This gives a bound PV's claim, if the user may read it.
     kubectl: Kubectl

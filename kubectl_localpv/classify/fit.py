@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from common.contract import affinity
 from common.contract.objects import Claim, Node
+from common.contract.on_demand import Pools, offered_bytes, room_label, why_not_served
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
 from kubectl_localpv.model.storage import Storage
@@ -23,7 +24,7 @@ def mismatches(claim: Claim, volume: PersistentVolume) -> dict[str, str]:
     if missing := [mode for mode in claim.access_modes if mode not in volume.access_modes]:
         found["WrongAccessMode"] = f"offers {', '.join(volume.access_modes)}, not {', '.join(missing)}"
     chosen = claim.volume == volume.name or is_reserved(volume, claim)
-    if not chosen and not _selects(claim.selector, volume.labels):
+    if not chosen and not selects(claim.selector, volume.labels):
         found["WrongLabels"] = "lacks the labels that the claim selects"
     return found
 
@@ -60,6 +61,31 @@ def assign(claims: Sequence[Claim], volumes: Iterable[PersistentVolume]) -> dict
     return chosen
 
 
+def largest_on_demand(node: Node, storage_class: str, storage: Storage) -> int:
+    """The largest claim of the class that the scheduler would send to this node, to have a volume made there."""
+    if not storage.is_on_demand(storage_class):
+        return 0
+    allowed = affinity.matches(storage.classes[storage_class].topologies, node.name, node.labels)
+    return offered_bytes(node.labels.get(room_label(storage_class), "0")) if allowed else 0
+
+
+def made_on_demand(
+    claims: Iterable[Claim], node: Node, storage: Storage, promised: Iterable[Claim] = ()
+) -> list[Claim]:
+    """Those of the claims that the node's pools have room for together, after the claims that were `promised` room."""
+    earlier = list(promised)
+    made: list[Claim] = []
+    for claim in sorted(claims, key=lambda claim: claim.size):
+        name = claim.storage_class
+        if claim.volume or not (largest := largest_on_demand(node, name, storage)):
+            continue
+        free = pools.free if (pools := Pools.of(node.pools, name)) else largest
+        free -= sum(other.size for other in (*earlier, *made) if other.storage_class == name)
+        if claim.size <= min(largest, free) and not why_not_served(claim, storage.classes[name]):
+            made.append(claim)
+    return made
+
+
 def pinned_nodes(claims: Collection[Claim], storage: Storage) -> list[Node]:
     """The Nodes that reach every volume that these claims have or were promised."""
     bound = [storage.volumes[claim.volume] for claim in claims if claim.volume in storage.volumes]
@@ -78,7 +104,7 @@ def objection(node: Node, pod_spec: Json) -> str:
     required = (
         pod_spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
     )
-    selected = _selects({"matchLabels": pod_spec.get("nodeSelector", {})}, node.labels)
+    selected = selects({"matchLabels": pod_spec.get("nodeSelector", {})}, node.labels)
     if not selected or (required and not affinity.matches(required["nodeSelectorTerms"], node.name, node.labels)):
         return "does not match the pod's node selector or affinity"
     return ""
@@ -90,7 +116,7 @@ def _tolerates(toleration: Json, taint: Json) -> bool:
     return bool(toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
 
 
-def _selects(selector: Json, labels: Mapping[str, str]) -> bool:
+def selects(selector: Json, labels: Mapping[str, str]) -> bool:
     rules = [
         {"key": key, "operator": "In", "values": [value]} for key, value in selector.get("matchLabels", {}).items()
     ]

@@ -74,7 +74,9 @@ def _row(volume: PersistentVolume, nodes: NodeIndex, others: Sequence[Persistent
         problem = _NODE_GONE if nodes.has_lost(volume) else problem or _NODE_RELABELLED
     unchecked = _NOT_MANAGED if not volume.published else Condition() if is_adopted(volume) else _NOT_ADOPTED
     # No pod can use a volume that no Node reaches, and no agent wipes one whose Node is gone.
-    stuck = volume.state is State.AVAILABLE or (problem is _NODE_GONE and volume.state is State.WIPING)
+    stuck = volume.state is State.AVAILABLE or (
+        problem is _NODE_GONE and volume.state in (State.WIPING, State.RELEASED)
+    )
     # A volume that is held with nobody's data in particular is reserved for a made-up claim in this namespace.
     claim = (
         None

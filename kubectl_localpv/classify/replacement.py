@@ -64,7 +64,9 @@ def warnings(case: Case, storage: Storage) -> Iterator[str]:
     if dead := [c.name for c in others if c.volume in storage.volumes and is_dead(storage.volumes[c.volume])]:
         yield f"other replicas have dead volumes too, so there may be no sound copy: {listing(dead)}"
     if workload.made_again_by and is_dead(case.volume) and not _has_spare(case, storage):
-        yield f"no free volume of the class {claim.storage_class} fits, so the pod will be Pending until there is one"
+        name = claim.storage_class
+        lack = f"no pool of the class {name} has room for a new volume" if storage.is_on_demand(name) else ""
+        yield f"{lack or f'no free volume of the class {name} fits'}, so the pod will be Pending until there is one"
 
 
 def _has_spare(case: Case, storage: Storage) -> bool:
@@ -72,5 +74,7 @@ def _has_spare(case: Case, storage: Storage) -> bool:
     fresh = replace(case.claim, volume="", uid="")
     used = {name for pod in case.workload.pods for name in pod.claims} - {fresh.name}
     nodes = fit.pinned_nodes([storage.claims[name] for name in used if name in storage.claims], storage)
+    if any(fit.made_on_demand([fresh], node, storage) for node in nodes):
+        return True
     spares = (v for v in storage.of_class(fresh.storage_class) if fit.is_free(v, fresh))
     return any(not fit.mismatches(fresh, v) and any(fit.reaches(node, v) for node in nodes) for v in spares)

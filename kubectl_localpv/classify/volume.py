@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from common.contract import names
 from common.contract.cleanup import APPROVED
 from common.contract.conditions import CleanupStatus, Condition, Health, Status
+from common.contract.ownership import PROVISIONER
 from common.contract.replacement import REPLACEMENT_STATUS, is_dead, is_out_of_order
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume, State
 from kubectl_localpv.classify import drive, duplicates, rejections
-from kubectl_localpv.classify.finding import ClusterView, Finding, finding
-from kubectl_localpv.text import Kubectl
+from kubectl_localpv.classify.finding import DATA_AT_RISK, ClusterView, Finding, finding
+from kubectl_localpv.model import own_names
+from kubectl_localpv.text import Kubectl, size
 
 AGENT_PODS = "app.kubernetes.io/name=local-static-provisioner"
 
@@ -29,6 +31,7 @@ def diagnose(volume: PersistentVolume, cluster: ClusterView) -> list[Finding]:
     if cluster.nodes.has_lost(volume):
         return [_node_gone(volume, node, kubectl)]
     found = [_health(volume, node, kubectl), _state(volume, node, kubectl), _other_status(volume, kubectl)]
+    found.append(about_to_be_released(volume, cluster))
     if rejection := rejections.on_volume(volume, cluster.rejections, cluster.agent_writes.get(volume.name)):
         found.append(rejections.diagnose(rejection, kubectl))
     if others := cluster.duplicates.get(volume.name):
@@ -51,6 +54,51 @@ def diagnose(volume: PersistentVolume, cluster: ClusterView) -> list[Finding]:
 def is_adopted(volume: PersistentVolume) -> bool:
     """Whether one of our agents looks after it. Upstream's agent writes neither of these."""
     return names.NODE in volume.labels or names.NODE_NAME in volume.annotations
+
+
+def about_to_be_released(volume: PersistentVolume, cluster: ClusterView) -> Finding | None:
+    """A finding if only a pod or a finalizer keeps the PV's deleted claim, and with it the data."""
+    if volume.policy != "Delete" or not volume.published or not (claim := cluster.claim_of(volume)):
+        return None
+    if not claim.deleting:
+        return None
+    message = (
+        f"{claim} was deleted. Once no pod uses it, {volume.name} is wiped: at once, or after its class's wipeAfter."
+    )
+    if volume.deleting:
+        retain = '{"spec":{"persistentVolumeReclaimPolicy":"Retain"}}'
+        return finding(
+            DATA_AT_RISK, message, ("To keep the data", cluster.kubectl("patch", "pv", volume.name, "-p", retain))
+        )
+    return finding(DATA_AT_RISK, message, _restore(volume, cluster.kubectl))
+
+
+def about_to_be_wiped(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
+    """For a released PV that has a deadline."""
+    message = f"{volume.name} has the data of the deleted claim {volume.claim}, and is wiped at {volume.wipe_at}."
+    wipe = ("To wipe it now", kubectl("localpv", "release", volume.name, "--wipe"))
+    return finding(DATA_AT_RISK, message, _restore(volume, kubectl), wipe)
+
+
+def space_kept(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
+    """The same PV, as it looks to another claim that waits for its space."""
+    message = (
+        f"{volume.name} ({size(volume.capacity)}) is kept until {volume.wipe_at}, so that the deleted claim "
+        f"{volume.claim} can be restored. Nothing is wiped early to make room."
+    )
+    wipe = kubectl("localpv", "release", volume.name, "--wipe")
+    return finding("SpaceKept", message, ("To give up that data, and free the space now", wipe))
+
+
+def is_readable(volume: PersistentVolume) -> bool:
+    """Whether its path still leads to its data, so that a move can copy it."""
+    return volume.health.code in ("", Health.READ_ONLY) or (
+        volume.health.code == Health.FAILING and names.RECOVERABLE in volume.annotations
+    )
+
+
+def _restore(volume: PersistentVolume, kubectl: Kubectl) -> tuple[str, str]:
+    return "To keep the data, and bring the claim back", kubectl("localpv", "restore", f"pv/{volume.name}")
 
 
 def refused_creates(nodes: Iterable[str], cluster: ClusterView) -> list[Finding]:
@@ -100,7 +148,12 @@ def _node_gone(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding
             opt_in += f" && {kubectl('annotate', 'pvc', claim.name, '-n', claim.namespace, f'{names.CLEANUP}-')}"
         return finding("CleanupOptedOut", status.message, (give_up, opt_in))
     if status.code in (CleanupStatus.WAITING, CleanupStatus.MACHINE):
-        return finding("CleanupWaiting", status.message, (f"{give_up}, wait or run", by_hand))
+        keep = kubectl("annotate", "--overwrite", "pv", volume.name, f"{names.CLEANUP}=never")
+        remedies = (
+            ("If the machine may come back, keep the PV and its claim", keep),
+            (f"{give_up}, wait or run", by_hand),
+        )
+        return finding("CleanupWaiting", status.message, *remedies)
     return finding("NodeGone", status.message or f"{gone} No cleanup controller has taken it up.", (give_up, by_hand))
 
 
@@ -119,6 +172,9 @@ def _health(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | 
     shell = kubectl("debug", f"node/{node}", "-it", "--profile=sysadmin", "--image=busybox") + " -- chroot /host"
     remedies = [(f"{repair}; the agent notices by itself. For a shell on {node}", shell)]
     if (claim := volume.claim) and claim.uid and not volume.released:
+        if is_readable(volume):
+            move = kubectl("localpv", "move", f"pvc/{claim.name}", "-n", claim.namespace)
+            remedies.append(("Or copy its data to another volume, while it can be read", move))
         force = [] if is_dead(volume) else ["--force"]
         replace = kubectl("localpv", "replace", f"pvc/{claim.name}", "-n", claim.namespace, *force)
         remedies.append(("Or give up its data, so that its pod starts afresh on another volume", replace))
@@ -138,10 +194,16 @@ def _state(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | N
     wipe = ("To wipe it and offer it empty", kubectl("localpv", "release", name, "--wipe"))
     if volume.deleting:
         return _terminating(volume, kubectl)
+    if own_names.RESTORE in volume.annotations and volume.policy == "Retain":
+        again = ("To finish it", kubectl("localpv", "restore", f"pv/{name}"))
+        return finding("Restoring", f"A restore of {claim} on {name} was begun. Its data is kept meanwhile.", again)
+    restore = [_restore(volume, kubectl)] if claim and claim.namespace != PROVISIONER else []
     if volume.state is State.HELD:
-        return finding("Held", f"{name} is held: {volume.held}", keep, wipe)
+        return finding("Held", f"{name} is held: {volume.held}", keep, *restore, wipe)
+    if volume.wipe_at:
+        return about_to_be_wiped(volume, kubectl)
     if volume.released and volume.policy != "Delete":
-        remedies = [keep, wipe] if volume.published else [keep]
+        remedies = [keep, *restore, wipe] if volume.published else [keep]
         return finding(
             "Retained", f"{name} keeps the data of the deleted claim {claim}: its policy is Retain.", *remedies
         )

@@ -1,13 +1,51 @@
-"""What storage keeps a pod or a StatefulSet from running."""
+"""What storage keeps a pod or a StatefulSet from running, and which replica a claim belongs to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from common.contract.pod import Pod
 from common.contract.stateful_set import pod_names
+from common.contract.volume import ClaimRef
 from common.kube.documents import Json
 from kubectl_localpv.classify import claim as claims
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 from kubectl_localpv.model.storage import Storage
+
+
+@dataclass(frozen=True, slots=True)
+class Replica:
+    """The pod of a StatefulSet that a claim is made for. The pod may be absent, or scaled away."""
+
+    stateful_set: Json
+    pod: str
+    claim: Json  # The set would make the claim from this manifest.
+
+    @property
+    def set_name(self) -> str:
+        return str(self.stateful_set["metadata"]["name"])
+
+    @property
+    def pod_spec(self) -> Json:
+        return dict(self.stateful_set["spec"]["template"]["spec"])
+
+    @property
+    def wanted(self) -> bool:
+        return self.pod in pod_names(self.stateful_set)
+
+
+def replica_of(claim: str, sets: Iterable[Json]) -> Replica | None:
+    """A set names a claim <template>-<set>-<ordinal>."""
+    stem, _, ordinal = claim.rpartition("-")
+    for stateful_set in sets if ordinal.isdecimal() else ():
+        meta, spec = stateful_set["metadata"], stateful_set["spec"]
+        for template in spec.get("volumeClaimTemplates", ()):
+            if stem == f"{template['metadata'].get('name', '')}-{meta['name']}":
+                labels = template["metadata"].get("labels", {}) | spec["selector"].get("matchLabels", {})
+                metadata = template["metadata"] | {"name": claim, "namespace": meta["namespace"], "labels": labels}
+                return Replica(
+                    stateful_set, f"{meta['name']}-{ordinal}", {"metadata": metadata, "spec": template["spec"]}
+                )
+    return None
 
 
 def diagnose_pod(pod: Pod, namespace: str, storage: Storage, cluster: ClusterView) -> list[Finding]:
@@ -16,6 +54,7 @@ def diagnose_pod(pod: Pod, namespace: str, storage: Storage, cluster: ClusterVie
         if claim := storage.claims.get(name):
             found += claims.diagnose(claims.Case(claim, pod, storage, cluster))
         else:
+            found += claims.left_behind(ClaimRef(namespace, name), cluster)
             show = ("Create it, or correct the name; these exist", cluster.kubectl("get", "pvc", "-n", namespace))
             found.append(finding("NoClaim", f"The pod {pod.name} uses the claim {name}, which does not exist.", show))
     # These findings clear one claim of blame, which would mislead beside a finding about another.
@@ -40,6 +79,8 @@ def diagnose_set(stateful_set: Json, pods: Mapping[str, Pod], storage: Storage, 
         for template in templates:
             if (claim := storage.claims.get(f"{template}-{replica}")) and (claim.volume or claim.deleting):
                 found += claims.diagnose(claims.Case(claim, None, storage, cluster))
+            else:
+                found += claims.left_behind(ClaimRef(namespace, f"{template}-{replica}"), cluster)
     if missing and not found:
         message = f"The set has not made the pod {missing[0]}, and storage is not the cause."
         describe = cluster.kubectl("describe", "statefulset", name, "-n", namespace)

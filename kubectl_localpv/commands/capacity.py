@@ -1,10 +1,10 @@
 """`capacity`: free and used space by class and node."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Mapping, Sequence
 
+from common.contract.on_demand import Pools
 from common.kube.documents import Json
-from kubectl_localpv.classify.capacity import Totals, add_up
+from kubectl_localpv.classify.capacity import Totals, add_up, find_pools
 from kubectl_localpv.classify.inventory import Filter, Row, select
 from kubectl_localpv.commands.list_drives import mention_withdrawn
 from kubectl_localpv.observe.storage import read_nodes, read_volumes
@@ -18,32 +18,40 @@ _ALL_NODES = "<all>"
 def show_capacity(session: Session, wanted: Filter, form: str, with_header: bool) -> None:
     terminal = session.terminal
     nodes = read_nodes(session.api, labels_only=True)
-    groups = list(_groups(select(read_volumes(session.api), nodes, wanted)))
+    rows = select(read_volumes(session.api), nodes, wanted)
+    pools = find_pools(nodes, rows, wanted)
+    groups = list(_groups(rows, pools))
     if form in DOCUMENT_FORMS:
         items = [{"storageClass": name, "node": node} | _item(t) for name, node, t in groups if node != _ALL_NODES]
         classes = [{"storageClass": name} | _item(t) for name, node, t in groups if node == _ALL_NODES]
         terminal.document({"items": items, "classes": classes}, form)
         return
-    wide, bars = form == "wide", terminal.output.isatty()
+    wide, bars = form == "wide" or bool(pools), terminal.output.isatty()
     header = ["CLASS", "NODE", "VOLUMES", "FREE-VOLUMES", "TOTAL", "USED", "FREE", "UNAVAILABLE"]
-    header += ["LARGEST-FREE"] * wide + ["TAKEN"] * bars
+    header += ["LARGEST-FREE"] * wide + ["ZEROING"] * bool(pools) + ["TAKEN"] * bars
     lines = []
     for name, node, totals in groups:
         sizes = [totals.total, totals.used, totals.free, totals.unavailable, *[totals.largest_free] * wide]
+        sizes += [totals.pools.zeroing if totals.pools else 0] * bool(pools)
         bar = [terminal.bar(totals.total - totals.free, totals.total)] if bars else []
         lines.append([name, node, str(totals.volumes), str(totals.free_volumes), *map(size, sizes), *bar])
     terminal.table("local volumes", header, lines, with_header)
+    for name, node, totals in groups:
+        if totals.pools and totals.pools.problem and node != _ALL_NODES:
+            terminal.warn(f"Warning: the pool of {name} on {node}: {totals.pools.problem}")
     mention_withdrawn(session, wanted.nodes, wanted.classes)
 
 
-def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, str, Totals]]:
-    """For each class, the totals of each node and then those of all nodes."""
-    in_order = sorted(rows, key=lambda row: (row.volume.storage_class, row.node))
-    for name, group in groupby(in_order, key=lambda row: row.volume.storage_class):
-        of_class = list(group)
-        for node, on_node in groupby(of_class, key=lambda row: row.node):
-            yield name, node, add_up(list(on_node))
-        yield name, _ALL_NODES, add_up(of_class)
+def _groups(rows: Sequence[Row], pools: Mapping[str, Mapping[str, Pools]]) -> Iterator[tuple[str, str, Totals]]:
+    """For each class, the totals of each node and then those of all nodes. A pool counts even with no volume."""
+    grouped: dict[str, dict[str, list[Row]]] = {name: {node: [] for node in nodes} for name, nodes in pools.items()}
+    for row in rows:
+        grouped.setdefault(row.volume.storage_class, {}).setdefault(row.node, []).append(row)
+    for name, by_node in sorted(grouped.items()):
+        of_class = pools.get(name, {})
+        for node, on_node in sorted(by_node.items()):
+            yield name, node, add_up(on_node, {node: of_class[node]} if node in of_class else {})
+        yield name, _ALL_NODES, add_up([row for on_node in by_node.values() for row in on_node], of_class)
 
 
 def _item(totals: Totals) -> Json:
@@ -55,4 +63,14 @@ def _item(totals: Totals) -> Json:
         "freeBytes": totals.free,
         "unavailableBytes": totals.unavailable,
         "largestFreeBytes": totals.largest_free,
+    } | ({"pools": _pools_item(totals.pools)} if totals.pools else {})
+
+
+def _pools_item(pools: Pools) -> Json:
+    return {
+        "sizeBytes": pools.size,
+        "freeBytes": pools.free,
+        "largestBytes": pools.largest,
+        "zeroingBytes": pools.zeroing,
+        "problem": pools.problem,
     }

@@ -4,12 +4,13 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from common.contract.drive import LocalDrive
+from common.contract.volume import ClaimRef
 from common.kube.documents import Json
 from common.kube.errors import Forbidden
 from common.runtime.errors import UsageError
 from kubectl_localpv.classify import claim, drive, duplicates, node, volume, workload
 from kubectl_localpv.classify.drive_requests import reached_by
-from kubectl_localpv.classify.finding import ClusterView, Finding
+from kubectl_localpv.classify.finding import DATA_AT_RISK, ClusterView, Finding
 from kubectl_localpv.model.subject import Kind, Subject
 from kubectl_localpv.observe.drives import read_drives
 from kubectl_localpv.observe.snapshot import Snapshot
@@ -83,6 +84,9 @@ class _Explainer:
                     raise UsageError(f"{name} is not a local volume; see kubectl describe pv {name}")
                 found = volume.diagnose(pv, self._cluster)
                 fine = f"{name} is {f'bound to {pv.claim}' if pv.claim else 'available'}, and nothing is wrong with it."
+            case Kind.CLAIM if name not in seen.claims:
+                found = claim.left_behind(ClaimRef(namespace, name), self._cluster)
+                fine = f"{namespace}/{name} was deleted."
             case Kind.CLAIM:
                 pvc = seen.claims[name]
                 user = next((pod for pod in seen.pods.values() if name in pod.claims), None)
@@ -97,13 +101,15 @@ class _Explainer:
             case _:
                 found = node.diagnose(name, self._cluster)
                 fine = f"Nothing is wrong with the local volumes of Node {name}."
-        return found or [Finding("OK", fine)]
+        return sorted(found, key=lambda entry: entry.cause != DATA_AT_RISK) or [Finding("OK", fine)]
 
     def _names(self, kind: Kind) -> Collection[str]:
         seen = self._seen
         match kind:
             case Kind.CLAIM:
-                return seen.claims
+                # A deleted claim can still be explained while its data waits to be wiped.
+                deleted = (pv.claim for pv in seen.volumes.values() if pv.wipe_at and pv.claim)
+                return {*seen.claims, *(each.name for each in deleted if each.namespace == self._session.namespace)}
             case Kind.POD:
                 return seen.pods
             case Kind.SET:
@@ -134,6 +140,7 @@ class _Explainer:
             live_agents=seen.live_agents,
             rejections=seen.rejections,
             agent_writes=seen.agent_writes,
+            claim_of=seen.claim_of,
             kubectl=self._session.kubectl,
         )
 

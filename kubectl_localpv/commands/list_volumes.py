@@ -20,7 +20,11 @@ def show_volumes(session: Session, wanted: Filter, form: str, with_header: bool)
         session.terminal.document({"items": [_item(row) for row in rows]}, form)
     else:
         header = _WIDE_COLUMNS if form == "wide" else _COLUMNS
-        session.terminal.table("local volumes", header, [_cells(row)[: len(header)] for row in rows], with_header)
+        lines = [_cells(row)[: len(header)] for row in rows]
+        if any(row.volume.wipe_at for row in rows):
+            header = [*header, "WIPE-AT"]
+            lines = [[*line, row.volume.wipe_at] for line, row in zip(lines, rows, strict=True)]
+        session.terminal.table("local volumes", header, lines, with_header)
         if not (wanted.states or wanted.claim_namespace):
             mention_withdrawn(session, wanted.nodes, wanted.classes)
 
@@ -42,6 +46,7 @@ def _item(row: Row) -> Json:
         "model": volume.annotations.get(names.MODEL, ""),
         "serial": volume.annotations.get(names.SERIAL, ""),
         "wipeLevel": row.wipe_level,
+        "wipeAt": volume.wipe_at,
         "detail": row.detail,
     }
 

@@ -1,51 +1,98 @@
-"""`release`: frees a held or retained volume, with or without its data, or wipes a new one that is being read."""
+"""`release`: frees held, retained or released volumes, with or without their data, or wipes new ones unread."""
 
 import uuid
+from collections.abc import Sequence
+from contextlib import suppress
 
 from common.contract import affinity, names
 from common.contract.ownership import PROVISIONER
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
 from common.kube.documents import Json
+from common.kube.errors import NotFound
 from common.runtime.errors import UsageError
-from kubectl_localpv.apply import patch_volume
-from kubectl_localpv.classify.release import against_hand_over, against_release, against_wipe
+from kubectl_localpv.apply import hand_over_patch, patch_volume
+from kubectl_localpv.classify.release import (
+    against_hand_over,
+    against_release,
+    against_wipe,
+    awaited_stamp,
+    may_be_partly_wiped,
+)
+from kubectl_localpv.model import own_names
 from kubectl_localpv.observe.storage import read_claim, read_local_volume
 from kubectl_localpv.session import Session
 from kubectl_localpv.text import listing, size
 
-_BOUND_BY_CONTROLLER = "pv.kubernetes.io/bound-by-controller"
+_AGENT_PATIENCE = 30.0
 
 
-def wipe(session: Session, name: str) -> None:
-    volume = read_local_volume(session.api, name)
-    spec: Json = {"persistentVolumeReclaimPolicy": "Delete"}
-    if volume.being_read and not volume.deleting:
-        # Kubernetes releases a PV whose claimRef has a UID that no claim has.
-        spec["claimRef"] = ClaimRef(PROVISIONER, "unread", str(uuid.uuid4())).encode()
-    elif reason := _against_release(session.api, volume) or against_wipe(volume):
-        raise UsageError(reason)
-    if volume.policy != "Delete" or volume.being_read:
-        _describe(session, volume)
-        session.confirm(f"Destroy all data on {name}?")
-        patch_volume(session.api, volume, {"spec": spec})
-    follow = session.kubectl("localpv", "explain", f"pv/{name}")
-    session.terminal.say(f"{name} will be wiped and offered again; follow it with: {follow}")
+def wipe(session: Session, wanted: Sequence[str]) -> None:
+    volumes = [read_local_volume(session.api, name) for name in dict.fromkeys(wanted)]
+    claimed = [volume for volume in volumes if volume.deleting or not volume.being_read]
+    _refuse([_against_release(session.api, volume) or against_wipe(volume) for volume in claimed])
+    # The others were given up already, and have no deadline to cut short.
+    if kept := [volume for volume in volumes if volume.policy != "Delete" or volume.being_read or volume.wipe_at]:
+        for volume in kept:
+            _describe(session, volume)
+        session.confirm(f"Destroy all data on {listing([volume.name for volume in kept])}?")
+    for volume in volumes:
+        spec: Json = {"persistentVolumeReclaimPolicy": "Delete"}
+        uid = volume.claim_uid
+        if volume.being_read:
+            # Kubernetes releases a PV whose claimRef has a UID that no claim has.
+            spec["claimRef"] = ClaimRef(PROVISIONER, "unread", uid := str(uuid.uuid4())).encode()
+        changes = {"metadata": {"annotations": {names.WIPE_NOW: uid, own_names.RESTORE: None}}, "spec": spec}
+        try:
+            patch_volume(session.api, volume, changes)
+        except (UsageError, NotFound):
+            if not _is_wiped(session.api, volume):
+                raise
+        follow = session.kubectl("localpv", "explain", f"pv/{volume.name}")
+        session.terminal.say(f"{volume.name} will be wiped and offered again; follow it with: {follow}")
 
 
-def hand_over(session: Session, name: str, recipient: ClaimRef | None) -> None:
-    volume = read_local_volume(session.api, name)
-    if reason := _against_release(session.api, volume):
-        raise UsageError(reason)
-    if reason := against_hand_over(volume, read_claim(session.api, recipient) if recipient else None):
-        raise UsageError(reason)
+def _is_wiped(api: Api, shown: PersistentVolume) -> bool:
+    """Whether the agent has meanwhile begun or finished the wipe that was due anyway."""
+    with suppress(UsageError):
+        if (now := read_local_volume(api, shown.name)).uid == shown.uid:
+            return may_be_partly_wiped(now)
+    return shown.released and shown.policy == "Delete"
+
+
+def hand_over(session: Session, wanted: Sequence[str], recipient: ClaimRef | None) -> None:
+    volumes = [read_local_volume(session.api, name) for name in dict.fromkeys(wanted)]
+    if recipient and len(volumes) > 1:
+        raise UsageError("--claim takes one PV, because a claim binds only one")
+    claim = read_claim(session.api, recipient) if recipient else None
+    _refuse([_against_release(session.api, volume) or against_hand_over(volume, claim) for volume in volumes])
     taker = f"the claim {recipient}" if recipient else "any claim in any namespace"
-    _describe(session, volume)
-    session.confirm(f"Give {name}, with its data, to {taker}?")
-    reference = recipient.encode() | {"uid": None, "resourceVersion": None} if recipient else None
-    changes = {"metadata": {"annotations": {_BOUND_BY_CONTROLLER: None}}, "spec": {"claimRef": reference}}
-    patch_volume(session.api, volume, changes)
-    session.terminal.say(f"{name} is free, with its data, for {taker}; its reclaim policy stays {volume.policy}")
+    for volume in volumes:
+        _describe(session, volume)
+    its = "its" if len(volumes) == 1 else "their"
+    session.confirm(f"Give {listing([volume.name for volume in volumes])}, with {its} data, to {taker}?")
+    changes = hand_over_patch(recipient)
+    changes["metadata"]["annotations"][own_names.RESTORE] = None
+    for shown in volumes:
+        volume = _call_off_wipe(session, shown) if shown.wipe_at else shown
+        patch_volume(session.api, volume, changes)
+        session.terminal.say(
+            f"{volume.name} is free, with its data, for {taker}; its reclaim policy stays {volume.policy}"
+        )
+
+
+def _call_off_wipe(session: Session, shown: PersistentVolume) -> PersistentVolume:
+    patch_volume(session.api, shown, {"spec": {"persistentVolumeReclaimPolicy": "Retain"}})
+    session.wait(lambda: awaited_stamp(read_local_volume(session.api, shown.name)), _AGENT_PATIENCE)
+    now = read_local_volume(session.api, shown.name)
+    if (now.uid, now.claim, now.policy) != (shown.uid, shown.claim, "Retain"):
+        raise UsageError(f"{shown.name} changed meanwhile; see kubectl localpv explain pv/{shown.name}")
+    return now
+
+
+def _refuse(reasons: Sequence[str]) -> None:
+    if any(reasons):
+        raise UsageError("; ".join(filter(None, reasons)))
 
 
 def _against_release(api: Api, volume: PersistentVolume) -> str:
@@ -55,5 +102,6 @@ def _against_release(api: Api, volume: PersistentVolume) -> str:
 def _describe(session: Session, volume: PersistentVolume) -> None:
     node = volume.annotations.get(names.NODE_NAME) or listing([h.value for h in affinity.named_hosts(volume.terms)])
     history = f"held: {volume.held}" if volume.held else f"last given to {volume.claim}"
+    history += f", kept until {volume.wipe_at}" if volume.wipe_at else ""
     history = "not yet known to be blank" if volume.being_read else history
     session.terminal.say(f"{volume.name} is {volume.path}{node and ' on '}{node}, {size(volume.capacity)}, {history}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from common.contract import affinity, names
 from common.contract.objects import Claim, Node, StorageClass
+from common.contract.on_demand import pools_annotation, room_label
 from common.contract.volume import PersistentVolume
 
 
@@ -14,7 +15,9 @@ class NodeIndex:
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.by_name = {node.name: node for node in nodes}
         self._by_host: dict[affinity.Host, list[Node]] = {}
+        self.pool_keys: set[str] = set()  # These are the labels and annotations by which agents tell of their pools.
         for node in self.by_name.values():
+            self.pool_keys.update(node.pools, (key for key in node.labels if key.startswith(names.ROOM)))
             for key, value in (affinity.NODE_NAME, node.name), (names.HOSTNAME, node.labels.get(names.HOSTNAME, "")):
                 self._by_host.setdefault(affinity.Host(key, value), []).append(node)
 
@@ -44,6 +47,7 @@ class Storage:
     nodes: NodeIndex
     classes: Mapping[str, StorageClass]
     claims: Mapping[str, Claim]  # These are the claims of one namespace, by name.
+    advertised: frozenset[str] | None = None  # The scheduler knows of room in these classes. None means unknown.
 
     @property
     def default_class(self) -> str:
@@ -52,9 +56,14 @@ class Storage:
     def of_class(self, name: str) -> list[PersistentVolume]:
         return [volume for volume in self.volumes.values() if volume.storage_class == name]
 
+    def is_on_demand(self, name: str) -> bool:
+        """Whether our agents make the class's volumes. Its provisioner does not tell, since scaleUp uses the same."""
+        has_pools = not self.nodes.pool_keys.isdisjoint((pools_annotation(name), room_label(name)))
+        return name in self.classes and (has_pools or name in (self.advertised or ()))
+
     def provisioner(self, name: str) -> str:
-        """What makes the class's volumes on demand. Empty for a class whose volumes must exist beforehand."""
+        """The other program that makes the class's volumes. Empty if they exist beforehand, or our agents make them."""
         entry = self.classes.get(name)
-        if not entry or entry.provisioner == "kubernetes.io/no-provisioner":
+        if not entry or entry.provisioner == "kubernetes.io/no-provisioner" or self.is_on_demand(name):
             return ""
         return "" if any(volume.published for volume in self.of_class(name)) else entry.provisioner

@@ -1,6 +1,7 @@
 """Everything that `explain` may need. Each kind of object is read once, and only if a subject needs it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 
@@ -17,7 +18,7 @@ from kubectl_localpv.model.storage import NodeIndex, Storage
 from kubectl_localpv.observe.agents import read_live_agents
 from kubectl_localpv.observe.drives import read_drives_if_possible
 from kubectl_localpv.observe.rejections import last_agent_write, read_rejections
-from kubectl_localpv.observe.storage import read_classes, read_nodes
+from kubectl_localpv.observe.storage import read_advertised, read_claim, read_classes, read_nodes
 
 
 class Snapshot:
@@ -58,7 +59,22 @@ class Snapshot:
 
     @cached_property
     def storage(self) -> Storage:
-        return Storage(claims=self.claims, classes=read_classes(self._api), volumes=self.volumes, nodes=self.nodes)
+        return Storage(
+            claims=self.claims,
+            classes=read_classes(self._api),
+            volumes=self.volumes,
+            nodes=self.nodes,
+            advertised=read_advertised(self._api),
+        )
+
+    def claim_of(self, volume: PersistentVolume) -> Claim | None:
+        if not volume.claim or not volume.claim_uid or volume.released:
+            return None
+        with suppress(Forbidden):
+            here = volume.claim.namespace == self._namespace
+            claim = self.claims.get(volume.claim.name) if here else read_claim(self._api, volume.claim)
+            return claim if claim and claim.uid == volume.claim_uid else None
+        return None
 
     @cached_property
     def live_agents(self) -> dict[str, bool] | None:

@@ -1,10 +1,12 @@
 """Reads volumes, claims, classes and Nodes."""
 
 from common.contract.objects import Claim, Node, StorageClass
+from common.contract.on_demand import room_label
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
 from common.kube.documents import Json
-from common.kube.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
+from common.kube.errors import Forbidden
+from common.kube.resources import CAPACITIES, CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
 from common.runtime.errors import UsageError
 from kubectl_localpv.model.storage import NodeIndex, Storage
 
@@ -39,9 +41,25 @@ def read_classes(api: Api) -> dict[str, StorageClass]:
     return {entry.name: entry for entry in map(StorageClass.decode, api.items(STORAGE_CLASSES))}
 
 
+def read_advertised(api: Api) -> frozenset[str] | None:
+    """The classes on demand that have a CSIStorageCapacity, or None if the user may not list those."""
+
+    def selects_room(capacity: Json) -> bool:
+        selector = capacity.get("nodeTopology", {})
+        keys = [*selector.get("matchLabels", ()), *(rule["key"] for rule in selector.get("matchExpressions", ()))]
+        return room_label(capacity["storageClassName"]) in keys
+
+    try:
+        return frozenset(each["storageClassName"] for each in api.items(CAPACITIES) if selects_room(each))
+    except Forbidden:
+        return None
+
+
 def read_storage(api: Api, namespace: str) -> Storage:
     # Claims are read first, so that one that binds meanwhile finds its volume reserved for it.
     claims = {claim.name: claim for claim in map(Claim.decode, api.items(CLAIMS, namespace))}
     classes = read_classes(api)
     volumes = {volume.name: volume for volume in read_volumes(api)}
-    return Storage(volumes=volumes, nodes=read_nodes(api), classes=classes, claims=claims)
+    return Storage(
+        volumes=volumes, nodes=read_nodes(api), classes=classes, claims=claims, advertised=read_advertised(api)
+    )

@@ -1,18 +1,13 @@
 """What the steps of a change share: the change itself, the live set, and a way to wait."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from common.kube.documents import Json
-from common.kube.errors import Conflict, Unavailable
 from common.kube.resources import STATEFUL_SETS
 from common.runtime.errors import UsageError
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset.saved import SavedChange
-
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0  # Within these bounds, a pause is a tenth of the time waited so far.
-_QUIET = 1.0  # A wait that is shorter than this is not printed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,22 +38,7 @@ class ActiveChange:
         return live
 
     def wait(self, attempt: Callable[[], str | None], grace: float = 0) -> None:
-        """Repeats `attempt` while it names an obstacle, loses a race or gets no answer. It must be safe to repeat."""
-        clock = self.session.api.clock
-        started, told = clock.monotonic(), ""
-        while True:
-            try:
-                obstacle = attempt()
-            except (Conflict, Unavailable) as error:
-                obstacle = str(error)
-            if not obstacle:
-                return
-            waited = clock.monotonic() - started
-            if waited > (self.timeout or math.inf) + grace:
-                raise UsageError(f"gave up after {waited:.0f}s: {obstacle}")
-            if obstacle != told and waited > _QUIET:
-                self.say(f"  waiting: {(told := obstacle)}")
-            clock.sleep(min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        self.session.wait(attempt, self.timeout, grace)
 
 
 def unobserved(live: Json) -> str:

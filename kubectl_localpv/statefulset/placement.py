@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from common.contract.objects import Claim, Node
+from common.contract.on_demand import why_not_served
 from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
@@ -41,6 +42,7 @@ class _Placer:
         self._wanted = wanted
         self._storage = storage
         self._taken: set[str] = set()
+        self._promised: dict[str, list[Claim]] = {}  # These claims will have their volumes made on each node.
         self._near: dict[str, list[PersistentVolume]] = {name: [] for name in storage.nodes.by_name}
         unbound = {claim.uid for claim in storage.claims.values() if claim.phase != "Bound"}
         for volume in storage.volumes.values():
@@ -58,14 +60,27 @@ class _Placer:
         spec = self._wanted["spec"]["template"]["spec"]
         nodes = [node.name for node in pinned if not fit.objection(node, spec)]
         nodes.sort(key=lambda node: not (pod and pod.node == node))
-        node, chosen = max(((node, fit.assign(unbound, self._left(node))) for node in nodes), key=lambda c: len(c[1]))
+        node, chosen, made = max((self._serve(unbound, node) for node in nodes), key=lambda c: len(c[1]) + len(c[2]))
+        self._promised.setdefault(node, []).extend(made)
         self._taken |= {volume.name for volume in chosen.values()}
         for claim in unbound:
             if volume := chosen.get(claim.name):
                 self.result.choices.append(f"{claim.name} can have {volume.name} ({size(volume.capacity)}) on {node}")
+            elif claim in made:
+                self.result.choices.append(f"{claim.name} can have a new volume ({size(claim.size)}) on {node}")
             else:
                 where = f"{node} lacks" if len(nodes) == 1 else f"each of {listing(nodes)} lacks"
                 self.result.problems.append(f"{where} {self._lack(claim, node)}")
+
+    def _serve(self, claims: Sequence[Claim], node: str) -> tuple[str, dict[str, PersistentVolume], list[Claim]]:
+        """The node, the free volumes that the claims would take there, and the claims that would get new ones."""
+        chosen, storage = fit.assign(claims, self._left(node)), self._storage
+        rest = [claim for claim in claims if claim.name not in chosen]
+        return (
+            node,
+            chosen,
+            fit.made_on_demand(rest, storage.nodes.by_name[node], storage, self._promised.get(node, ())),
+        )
 
     def _left(self, node: str) -> list[PersistentVolume]:
         return [volume for volume in self._near[node] if volume.name not in self._taken]
@@ -85,6 +100,9 @@ class _Placer:
         for claim in unbound:
             entry, volumes = self._storage.classes.get(claim.storage_class), self._storage.of_class(claim.storage_class)
             settled = claim.volume or any(fit.is_reserved(volume, claim) for volume in volumes)
+            on_demand = entry and not settled and self._storage.is_on_demand(entry.name)
+            if entry and on_demand and (reason := why_not_served(claim, entry)):
+                return f"no volume would be made for {claim.name}: {reason}"
             if not (entry and entry.waits_for_pod) and not settled and any(volume.terms for volume in volumes):
                 return (
                     f'the class "{claim.storage_class}" would bind a new claim at once, to a volume on any node: '
@@ -100,6 +118,10 @@ class _Placer:
         return f"{pod} could not start again: {reasons or 'no Node reaches all its volumes'}"
 
     def _lack(self, claim: Claim, node: str) -> str:
+        if self._storage.is_on_demand(name := claim.storage_class):
+            largest = size(fit.largest_on_demand(self._storage.nodes.by_name[node], name, self._storage))
+            room = f'room for the {size(claim.size)} of {claim.name} in the class "{name}"'
+            return f"{room} (the largest volume on offer is {largest}, before any other new claim)"
         need = f'a free {claim.mode} volume of {size(claim.size)} in the class "{claim.storage_class}" for {claim.name}'
         need += ", which exists already and keeps its own request" if claim.uid else ""
         free = [v for v in self._left(node) if v.storage_class == claim.storage_class and fit.is_free(v, claim)]

@@ -4,13 +4,9 @@ It goes from the lowest ordinal up. The controller works in that order and stops
 volume, which it tries to patch for ever, so a higher pod that went first would not come back.
 """
 
-from dataclasses import replace
-
 from common.contract.pod import Pod
-from common.kube.documents import Json
-from common.kube.errors import NotFound, Unavailable
-from common.kube.resources import PODS
 from common.runtime.errors import UsageError
+from kubectl_localpv.apply import evict
 from kubectl_localpv.observe.storage import read_storage
 from kubectl_localpv.statefulset import replicas
 from kubectl_localpv.statefulset.active_change import ActiveChange, unobserved
@@ -85,23 +81,9 @@ class _Rollout:
 
     def _evict(self, pod: Pod, left: int) -> str:
         active = self._active
-        body: Json = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.name},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        }
-        try:
-            # The client must not retry by itself, because after a wait the other replicas need another look.
-            once = replace(active.session.api, attempts=1)
-            once.request("create", PODS, pod.name, active.namespace, subresource="eviction", body=body)
-        except NotFound:
-            return ""
-        except Unavailable as error:
-            if error.status == 429 and "disruption budget" in str(error):
-                budgets = active.session.kubectl("get", "pdb", "-n", active.namespace)
-                return f"a disruption budget does not let {pod.name} go; see {budgets}"
-            raise
+        if not evict(active.session.api, active.namespace, pod):
+            budgets = active.session.kubectl("get", "pdb", "-n", active.namespace)
+            return f"a disruption budget does not let {pod.name} go; see {budgets}"
         active.say(f"Evicted {pod.name}; {left} more to go.")
         self._awaited, self._all_ready_since = pod.name, None
         return ""

@@ -6,7 +6,8 @@ from common.contract.stateful_set import ordinals
 from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import Conflict, Forbidden
-from common.kube.resources import ACCESS_REVIEWS, CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS, Resource
+from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS, Resource
+from kubectl_localpv.observe.permissions import Need, denied
 from kubectl_localpv.statefulset.manifest import templates
 from kubectl_localpv.statefulset.placement import claim_manifest
 
@@ -54,12 +55,7 @@ def _try(api: Api, resource: Resource, body: Json, counted: bool) -> None:
 
 def missing_permissions(api: Api, namespace: str, name: str, config_map: str, evicts: bool) -> Iterator[str]:
     """Finding one out halfway would leave the set deleted."""
-    needs = [(STATEFUL_SETS, "", name, verb) for verb in ("update", "patch", "delete")]
-    needs += [(CONFIG_MAPS, "", "", "create"), (CONFIG_MAPS, "", config_map, "delete"), (CLAIMS, "", "", "patch")]
-    needs += [(PODS, "eviction", "", "create")] if evicts else []
-    for resource, subresource, target, verb in needs:
-        attributes = {"group": resource.group, "resource": resource.plural, "subresource": subresource}
-        attributes |= {"namespace": namespace, "name": target, "verb": verb}
-        if not api.create(ACCESS_REVIEWS, {"spec": {"resourceAttributes": attributes}})["status"]["allowed"]:
-            what = f"{resource}/{subresource}" if subresource else str(resource)
-            yield f'you need the verb "{verb}" on "{what}" in the namespace {namespace}'
+    needs = [Need("update patch delete", STATEFUL_SETS, namespace, name=name), Need("create", CONFIG_MAPS, namespace)]
+    needs += [Need("delete", CONFIG_MAPS, namespace, name=config_map), Need("patch", CLAIMS, namespace)]
+    needs += [Need("create", PODS, namespace, "eviction")] if evicts else []
+    return denied(api, needs)
