@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from common.contract.drive import DRIVES
 from common.contract.volume import ClaimRef, State
 from common.runtime import flags
 from common.runtime.errors import UsageError
+from common.runtime.units import parse_bytes
 from kubectl_localpv.model.subject import Kind, Subject
 
 _KINDS = {
@@ -104,6 +106,19 @@ def _claim(text: str) -> ClaimRef:
     return ClaimRef(_name(namespace), _name(name))
 
 
+def _size(text: str) -> int:
+    with suppress(ValueError):
+        if 0 < (count := parse_bytes(text)) < 1 << 63:
+            return count
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 100Gi")
+
+
+def _user(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a numeric user ID")
+    return int(text)
+
+
 def _commas(text: str) -> list[str]:
     return text.split(",")
 
@@ -170,6 +185,17 @@ def _parser() -> argparse.ArgumentParser:
     restore.add_argument("subjects", nargs="*", metavar="pvc/NAME|pv/NAME")
     restore.add_argument("--all", action="store_true", help="every deleted claim of the namespace")
 
+    move = add("move", "copy a claim's data to another drive, node or class, and bring its workload back there")
+    move.add_argument("target", nargs="+", metavar="TARGET", help="pvc/NAME, or node/NAME or drive/NAME for its claims")
+    move.add_argument("--to-node", type=_name, metavar="NODE", help="otherwise one that has room")
+    move.add_argument("--class", dest="storage_class", type=_name, metavar="CLASS", help="otherwise the claim's own")
+    move.add_argument("--size", type=_size, default=0, help="of the destination; otherwise that of the source")
+    move.add_argument("--keep-source", action="store_true", help="retain the source, whatever its reclaim policy is")
+    move.add_argument("--abort", action="store_true", help="undo a move that was interrupted")
+    move.add_argument("--force", action="store_true", help="even if another replica is down, or an operator owns it")
+    move.add_argument("--image", default="", help="for the pods that copy; otherwise the agent's")
+    move.add_argument("--run-as", type=_user, metavar="UID", help="copy as this user; otherwise root, where allowed")
+
     approve = add("approve-cleanup", "let the paused cleanup controller delete the claims of Nodes that are gone")
     approve.add_argument("nodes", nargs="+", type=_name, metavar="NODE")
 
@@ -191,18 +217,19 @@ def _parser() -> argparse.ArgumentParser:
     purpose = "apply a manifest even if its volumeClaimTemplates differ; run it again to finish an interrupted change"
     change = _command(actions.add_parser("apply", help=purpose, description=purpose))
     change.add_argument("-f", "--filename", required=True, metavar="FILE", help="YAML or JSON; - for standard input")
-    change.add_argument(
-        "--dry-run", nargs="?", const="server", default="none", choices=("server", "none"), help="check, change nothing"
-    )
+    for parser in change, move:
+        choices, purpose = ("server", "none"), "check, change nothing"
+        parser.add_argument("--dry-run", nargs="?", const="server", default="none", choices=choices, help=purpose)
     change.add_argument("--force", action="store_true", help="go ahead although an operator manages the set")
     for parser, default, wait in (
         (change, "10m", "for one step or pod"),
         (replace, "10m", "for the old claim and PV"),
         (restore, "10m", "for one step or pod"),
+        (move, "10m", "for one step, apart from the copying"),
         (retire, "0s", "with --wait"),
     ):
         purpose = f"the longest wait {wait}; 0s for no limit (default {default})"
         parser.add_argument("--timeout", type=flags.duration, default=default, metavar="DURATION", help=purpose)
-    for parser in release, restore, approve, replace, change, cordon, uncordon, retire, forget:
+    for parser in release, restore, move, approve, replace, change, cordon, uncordon, retire, forget:
         parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     return root

@@ -24,6 +24,8 @@ from kubectl_localpv.commands.list_volumes import show_volumes
 from kubectl_localpv.commands.replace import replace_claim
 from kubectl_localpv.commands.restore import restore
 from kubectl_localpv.model.subject import Kind
+from kubectl_localpv.move import command as move
+from kubectl_localpv.move.plan import Wish
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset import command as statefulset
 from kubectl_localpv.terminal import Terminal
@@ -77,6 +79,23 @@ def _restore(options: argparse.Namespace, terminal: Terminal) -> None:
     restore(_connect(options, terminal), chosen, options.timeout)
 
 
+def _move(options: argparse.Namespace, terminal: Terminal) -> None:
+    target, *others = of_kinds(options.target, Kind.CLAIM, Kind.NODE, Kind.DRIVE)
+    if others:
+        raise UsageError("give one claim, node or drive; see kubectl localpv move --help")
+    request = move.Options(
+        wish=Wish(node=options.to_node or "", storage_class=options.storage_class or "", size=options.size),
+        keep_source=options.keep_source,
+        abort=options.abort,
+        dry_run=options.dry_run != "none",
+        force=options.force,
+        image=options.image,
+        run_as=options.run_as,
+        timeout=options.timeout,
+    )
+    move.move(_connect(options, terminal), target, request)
+
+
 def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
     options = parse(arguments)
     match options.command:
@@ -105,6 +124,8 @@ def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
             release.hand_over(_connect(options, terminal), options.volumes, options.claim)
         case "restore":
             _restore(options, terminal)
+        case "move":
+            _move(options, terminal)
         case "approve-cleanup":
             approve_cleanup(_connect(options, terminal), options.nodes)
         case "replace":

@@ -6,9 +6,9 @@ missing claim again at once, and its pod would then start on an empty volume. Th
 1. The old claim's PV gets the policy Retain. The claim is deleted, but a finalizer keeps it. No pod can start on a
    claim that is being deleted, and a StatefulSet makes no pod for it.
 2. The claim's pods are evicted, and a placeholder pod that never runs takes the name of the StatefulSet's replica.
-3. The old claim is let go, and the new one is created with the PV's name in `volumeName`. The placeholder is deleted.
-   The new claim stays Pending, and so do its pods, for as long as the PV's claimRef names an earlier claim.
-4. The PV is handed over to the new claim.
+3. The old claim is let go, and the new one is created with the PV's name in `volumeName`. It stays Pending, and so
+   do its pods, for as long as the PV's claimRef names an earlier claim.
+4. The PV is handed over to the new claim, and the placeholder is deleted.
 
 Each step reads the cluster to see what is left to do, so all of them can be repeated after an interruption.
 """
@@ -42,7 +42,8 @@ def reusable(claim: Json) -> Json:
     meta, spec = claim["metadata"], claim["spec"]
     annotations = {k: v for k, v in meta.get("annotations", {}).items() if not k.startswith(_OF_THE_BINDING)}
     labels = {key: value for key, value in meta.get("labels", {}).items() if key != names.NODE}
-    kept = {key: spec[key] for key in ("accessModes", "resources", "storageClassName", "volumeMode") if key in spec}
+    fields = "accessModes", "resources", "selector", "storageClassName", "volumeMode"
+    kept = {key: spec[key] for key in fields if key in spec}
     if legacy_class := meta.get("annotations", {}).get(LEGACY_CLASS):
         kept["storageClassName"] = legacy_class
     return {"metadata": {"name": meta["name"], "labels": labels, "annotations": annotations}, "spec": kept}
@@ -141,10 +142,7 @@ class Rebinding:
         name = manifest["metadata"]["name"]
         replica = self._replica(name)
         self.wait(lambda: self._advance_replacement(manifest, replica))
-        self.wait(lambda: self.unpin(name))
-        if replica:
-            self._delete_placeholder(replica.pod)
-            self.wake_set(name)
+        self.wait(lambda: self._unpin(name))
 
     def hand_over(self, name: str, claim_name: str, held_for: str = "") -> None:
         """Step 4. A hold of the agent is overruled only if it is the one that the user saw, with the UID `held_for`."""
@@ -172,17 +170,19 @@ class Rebinding:
 
         self.wait(attempt)
 
-    def wake_set(self, claim_name: str) -> None:
-        """A StatefulSet that could not make a pod waits longer after each try, but tries at once when it is edited."""
+    def admit_replica(self, claim_name: str) -> None:
+        """Lets the claim's StatefulSet make its pod again, once all of that pod's claims have been replaced."""
         if not (replica := self._replica(claim_name)):
             return
+        self._delete_placeholder(replica.pod)
+        # A StatefulSet that could not make a pod waits longer after each try, but tries at once when it is edited.
         document = replica.stateful_set
         with suppress(Forbidden, NotFound):
             if replica.wanted and not self.session.api.get(PODS, replica.pod, self.namespace):
                 document = self._set_wake(STATEFUL_SETS, document, "now")
             self._set_wake(STATEFUL_SETS, document, None)
 
-    def unpin(self, claim_name: str) -> None:
+    def _unpin(self, claim_name: str) -> None:
         """Removes the finalizer or the pod by which a deleted claim was kept."""
         api = self.session.api
         document = read_claim_document(api, ClaimRef(self.namespace, claim_name))
@@ -216,7 +216,7 @@ class Rebinding:
             return self._stop(users)
         if exposed:
             api.create(PODS, placeholder(exposed.pod, exposed), self.namespace)
-        self.unpin(name)
+        self._unpin(name)
         return f"the claim {claim} waits for its finalizers"
 
     def _retain_volume_of(self, claim: Claim) -> str:

@@ -54,6 +54,11 @@ class Terminal:
         full, empty = "█░" if self.output.encoding.lower().startswith("utf") else "#."
         return full * filled + empty * (_BAR_WIDTH - filled)
 
+    def progress(self, line: str) -> None:
+        """On a terminal, it writes over the previous such line. An empty one clears it."""
+        if self.output.isatty():
+            print(f"\r{printable(line):<60}\r", end="", file=self.output, flush=True)
+
     def confirm(self, question: str) -> None:
         if not self.input.isatty():
             raise UsageError("nothing was changed: there is no terminal to ask on; pass --yes to go ahead")

@@ -161,6 +161,9 @@ def _report(session: Session, drive: LocalDrive) -> None:
         _warn_of_silence(session, drive)
     if status.claims and drive.spec.out_of_service:
         session.terminal.say(f"  Claims that are still on it: {', '.join(status.claims)}")
+        if status.state != DriveState.MISSING:
+            move = session.kubectl("localpv", "move", f"drive/{drive.name}")
+            session.terminal.say(f"  To move them with their data: {move}")
 
 
 def _warn_of_silence(session: Session, drive: LocalDrive) -> None:

@@ -11,6 +11,7 @@ from common.kube.errors import Forbidden, NotFound
 from common.kube.resources import CLAIMS, PODS, VOLUMES
 from common.runtime.errors import UsageError
 from kubectl_localpv.classify.replacement import Case, objections, warnings
+from kubectl_localpv.classify.volume import is_readable
 from kubectl_localpv.observe.agents import read_live_agents
 from kubectl_localpv.observe.storage import read_claim, read_local_volume, read_storage, read_volumes
 from kubectl_localpv.session import Session
@@ -77,7 +78,13 @@ def _refuse(session: Session, case: Case, force: bool) -> None:
         raise UsageError(f"{recovered_too_late(case.volume.name, case.volume.claim)}; or pass --force to give it up")
     if not force and (reasons := "; and ".join(objections(case))):
         look = session.kubectl("localpv", "explain", f"pvc/{case.claim.name}", "-n", case.claim.namespace)
+        if is_readable(case.volume):
+            look += f". To keep its data, run {_move(session, case)}"
         raise UsageError(f"nothing was changed: {reasons}. See {look}, or pass --force to give up its data anyway")
+
+
+def _move(session: Session, case: Case) -> str:
+    return session.kubectl("localpv", "move", f"pvc/{case.claim.name}", "-n", case.claim.namespace)
 
 
 def _describe(session: Session, case: Case) -> None:
@@ -93,6 +100,8 @@ def _describe(session: Session, case: Case) -> None:
         terminal.say(f"  These pods are deleted: {', '.join(pod.name for pod in workload.pods)}.")
     if workload.made_again_by:
         terminal.say(f"  Then {workload.made_again_by} makes the claim again, empty.")
+    if is_readable(volume):
+        terminal.say(f"  Its data can still be read. To keep it, run this instead: {_move(session, case)}")
     for warning in (*objections(case), *warnings(case, read_storage(session.api, case.claim.namespace))):
         terminal.warn(f"Warning: {warning}")
 

@@ -132,7 +132,7 @@ def _choose(
         if name in by_name:
             continue
         found, claim = candidates.get(name, []), namespace.claim(name)
-        begun = [each for each in found if _saved(each) or (claim and each.claim_uid == claim.uid)]
+        begun = [each for each in found if _was_begun(each) or (claim and each.claim_uid == claim.uid)]
         found = begun or [each for each in found if not may_be_partly_wiped(each)] or found
         if len(found) == 1:
             by_name[name] = found[0]
@@ -150,11 +150,18 @@ def _choose(
 def _is_lost(volume: PersistentVolume, namespace: _Namespace) -> bool:
     """Whether its claim was deleted. A PV that an earlier restore has displaced is restored only by its own name."""
     assert volume.claim
-    if _saved(volume):
+    if _was_begun(volume):
         return True
     claim = namespace.claim(volume.claim.name)
     deleted = not claim or claim.uid != volume.claim_uid or claim.deleting
     return deleted and volume.claim_uid not in ("", volume.annotations.get(own_names.DISPLACED))
+
+
+def _was_begun(volume: PersistentVolume) -> bool:
+    try:
+        return _saved(volume) is not None
+    except UsageError:  # That is reported if this PV is chosen, and does not keep others from being restored.
+        return True
 
 
 def _saved(volume: PersistentVolume) -> Json | None:
@@ -284,7 +291,7 @@ def _bring_back(session: Session, group: Sequence[_Restore]) -> None:
         for each in group:
             rebinding, name = each.rebinding, each.volume.name
             rebinding.hand_over(name, each.claim.name, held_for=each.volume.claim_uid)
-            rebinding.wake_set(each.claim.name)
+            rebinding.admit_replica(each.claim.name)
             rebinding.set_policy(name, each.policy, {own_names.RESTORE: None, own_names.DISPLACED: None})
             session.terminal.say(f"{each.claim} is bound to {name} again, whose reclaim policy is {each.policy}")
     except UsageError as error:

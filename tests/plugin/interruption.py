@@ -23,18 +23,19 @@ class Guillotine(Proxy):
         self.writes = []
         self._child = None
         self._sent = None
+        self._at = ""
 
     def pass_gate(self, line):
-        if _WRITE.match(line) and self._child:
+        if _WRITE.match(line) and re.search(self._at, line) and self._child:
             if self._sent == line:
                 child, self._child = self._child, None
                 self.writes.append(line.partition("?")[0])
                 child.kill()
             self._sent = line
 
-    def run(self, command):
-        """Gives the exit status, and all that it printed."""
-        self._sent = None
+    def run(self, command, at=""):
+        """Kills it at the first write that matches `at`. Gives the exit status, and all that it printed."""
+        self._sent, self._at = None, at
         self._child = child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         try:
             output = child.communicate(timeout=240)[0]

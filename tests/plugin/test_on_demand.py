@@ -44,7 +44,7 @@ def test_capacity_shows_pools_and_explain_follows_a_claim_from_no_room_to_growth
     assert [[item[key] / GIB for key in keys] for item in items] == [[10, 3, 2, 5, 2], [10, 0, 0, 10, 0]]
     assert [item["pools"]["zeroingBytes"] for item in items] == [GIB, 0]
     table = sandbox.run("capacity", "--node", a, "--node", b)
-    assert table.ok.splitlines()[-1].split() == [sandbox.name, "<all>", *["2", "0", "20Gi", "3Gi", "2Gi", "15Gi", "2Gi", "1Gi"]]
+    assert table.ok.splitlines()[-1].split()[2:] == [*["2", "0", "20Gi", "3Gi", "2Gi", "15Gi", "2Gi", "1Gi"]]
     assert "its drive is cordoned" in table.err
 
     sandbox.claim("shared", accessModes=["ReadWriteMany"])

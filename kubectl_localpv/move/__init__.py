@@ -1,0 +1,1 @@
+"""`move`: copies a claim's data to another volume, and brings its workload back there. steps.py tells how."""

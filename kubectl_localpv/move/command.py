@@ -1,0 +1,330 @@
+"""Finds the claims that are to move, checks and shows the plan for each, asks, and then takes them in turn."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from common.contract.objects import Claim
+from common.contract.volume import ClaimRef
+from common.kube.api import Api
+from common.kube.documents import Json
+from common.kube.errors import ApiError, Conflict, Forbidden, Unavailable
+from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, SECRETS, STATEFUL_SETS, Resource
+from common.runtime.errors import UsageError
+from kubectl_localpv.apply import evict
+from kubectl_localpv.classify import fit
+from kubectl_localpv.classify.drive_requests import reached_by
+from kubectl_localpv.model import own_names
+from kubectl_localpv.model.subject import Kind, Subject
+from kubectl_localpv.move import manifests, plan
+from kubectl_localpv.move.plan import Case, Wish
+from kubectl_localpv.move.record import End, Move, Phase
+from kubectl_localpv.move.steps import Mover
+from kubectl_localpv.observe.agents import read_live_agents
+from kubectl_localpv.observe.drives import read_drives, read_drives_if_possible
+from kubectl_localpv.observe.permissions import Need, denied
+from kubectl_localpv.observe.storage import read_claim_document, read_nodes, read_storage, read_volumes
+from kubectl_localpv.rebind import needs_to_replace, placeholder
+from kubectl_localpv.session import Session
+from kubectl_localpv.text import listing, size
+
+_BUDGETS = Resource("policy", "v1", "poddisruptionbudgets", "PodDisruptionBudget")
+_DRY_RUN = {"dryRun": "All"}
+_REQUESTS = {"cpu": "10m", "memory": "32Mi"}
+_LIMITS = {"cpu": "1", "memory": "1Gi"}  # These are set only where a quota insists on limits.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    wish: Wish
+    keep_source: bool
+    abort: bool
+    dry_run: bool
+    force: bool
+    image: str
+    run_as: int | None
+    timeout: float
+
+
+def move(session: Session, target: Subject, options: Options) -> None:
+    claims, begun, wish = _resolve(session, target, options.wish)
+    if options.abort:
+        _abort(session, target, begun, options)
+        return
+    for saved in begun:
+        if _resume(session, saved, options):
+            claims = [claim for claim in claims if claim != ClaimRef(saved.namespace, saved.name)]
+    if not claims and not begun:
+        session.terminal.say(f"No claim is on {target}.")
+
+    shown: dict[ClaimRef, Move] = {}
+    problems = []
+    for claim in claims:
+        try:
+            if planned := _plan(session, claim, wish, options, [each.destination for each in shown.values()]):
+                shown[claim] = planned
+        except UsageError as error:
+            problems.append(f"{claim}: {error}" if len(claims) > 1 else str(error))
+    if problems:
+        raise UsageError(f"{'no further claim was moved' if begun else 'nothing was changed'}: {'; '.join(problems)}")
+    if not shown or options.dry_run:
+        return
+    session.confirm(f"Move {listing([str(claim) for claim in shown])}?")
+    for claim, agreed in shown.items():
+        # Time has passed, so everything is checked again. The move before this one has waited for its pod to be Ready.
+        fresh = _plan(session, claim, wish, options, [], agreed=agreed)
+        if fresh:
+            record = session.api.create(CONFIG_MAPS, fresh.encode(), claim.namespace)
+            Mover(session, Move.decode(record), options.timeout).run()
+
+
+def _resolve(session: Session, target: Subject, wish: Wish) -> tuple[list[ClaimRef], list[Move], Wish]:
+    """The claims that the target stands for, the moves of them that were begun, and what they are to leave."""
+    api = session.api
+    if target.kind is Kind.CLAIM:
+        saved = api.get(CONFIG_MAPS, own_names.move_record(target.name), session.namespace)
+        return [ClaimRef(session.namespace, target.name)], [Move.decode(saved)] if saved else [], wish
+    volumes = [volume for volume in read_volumes(api) if volume.path]
+    if target.kind is Kind.NODE:
+        nodes, wish = read_nodes(api, labels_only=True), replace(wish, off_nodes=[target.name])
+        if target.name not in nodes.by_name:
+            raise UsageError(f"there is no Node {target.name}; see kubectl localpv list")
+        volumes = [volume for volume in volumes if nodes.node_of(volume) == target.name]
+    else:
+        with session.needing_drives():
+            drives, wish = (
+                reached_by(target, read_drives(api, name=target.name)),
+                replace(wish, off_drives=[target.name]),
+            )
+        if not drives:
+            raise UsageError(f"there is no drive {target.name}; see kubectl localpv drives")
+        volumes = [volume for volume in volumes if volume.name in drives[0].status.volumes]
+    namespaces = sorted({volume.claim.namespace for volume in volumes if volume.claim and not volume.unclaimed})
+    records = (each for name in namespaces for each in api.items(CONFIG_MAPS, name, {"labelSelector": own_names.MOVE}))
+    begun = [saved for saved in map(Move.decode, records) if saved.source.uid in {volume.uid for volume in volumes}]
+    bound = (volume.claim for volume in volumes if volume.claim and volume.claim_uid and not volume.released)
+    claims = [ClaimRef(each.namespace, each.name) for each in bound if not each.name.startswith(own_names.MOVE_PREFIX)]
+    return sorted(claims, key=str), begun, wish
+
+
+def _abort(session: Session, target: Subject, begun: Sequence[Move], options: Options) -> None:
+    if not begun:
+        session.terminal.say(f"No move of {target} is under way.")
+    for saved in begun:
+        if not saved.phase.can_be_undone:
+            back = ("--to-node", saved.source.node, "--class", saved.source.storage_class)
+            command = session.kubectl("localpv", "move", f"pvc/{saved.name}", "-n", saved.namespace, *back)
+            raise UsageError(
+                f"it is too late to abort: a pod may have written to {saved.destination.volume}. To move the data "
+                f"back, which needs another free volume there, run: {command}"
+            )
+        if options.dry_run:
+            session.terminal.say(f"The move of {saved.namespace}/{saved.name} can be undone.")
+            continue
+        mover = Mover(session, saved, options.timeout)
+        if saved.phase is not Phase.UNDOING:
+            mover.save(phase=Phase.UNDOING)
+        mover.run()
+
+
+def _resume(session: Session, saved: Move, options: Options) -> bool:
+    """Ends a move that was begun. Returns False if the claim still has to be moved as the flags ask."""
+    wish, end, claim = options.wish, saved.destination, f"{saved.namespace}/{saved.name}"
+    same = wish.node in ("", end.node) and wish.storage_class in ("", end.storage_class) and wish.size in (0, end.size)
+    if not same and saved.phase.can_be_undone and saved.phase is not Phase.UNDOING:
+        raise UsageError(
+            f'{claim} is being moved to {size(end.size)} of the class "{end.storage_class}" on {end.node}; '
+            "run this without --to-node, --class and --size to go on with that, or with --abort"
+        )
+    session.terminal.say(f"A move of {claim} to {end.node} was begun, and is in its phase {saved.phase}.")
+    if options.dry_run:
+        return True
+    mover = Mover(session, saved, options.timeout)
+    if saved.phase is not Phase.FINISHING:
+        # A workload that never becomes Ready must not block the way back, so such a move can end with its source kept.
+        stop_waiting = not same or (options.keep_source and saved.phase is Phase.STARTING)
+        changed = replace(
+            saved,
+            keep_source=saved.keep_source or options.keep_source,
+            force=saved.force or options.force,
+            awaited=saved.awaited and not stop_waiting,
+        )
+        if changed != saved:
+            mover.save(keep_source=changed.keep_source, force=changed.force, awaited=changed.awaited)
+    mover.run()
+    return same and saved.phase is not Phase.UNDOING
+
+
+def _plan(
+    session: Session,
+    claim: ClaimRef,
+    wish: Wish,
+    options: Options,
+    promised: Sequence[End],
+    agreed: Move | None = None,
+) -> Move | None:
+    """Makes every check, and shows the plan unless the user has `agreed` to it. None means that nothing is to move."""
+    case = _observe(session, claim)
+    if plan.is_there_already(case, wish):
+        session.terminal.say(f"{claim} is on {case.volume.name} on {case.node}, as asked; there is nothing to move.")
+        return None
+    if agreed and (case.claim.uid, case.volume.uid) != (agreed.claim_uid, agreed.source.uid):
+        raise UsageError(f"{claim} changed meanwhile, and was not moved; run this again")
+    if reasons := list(plan.refusals(case)):
+        raise UsageError("; ".join(reasons))
+    if (reasons := list(plan.objections(case))) and not options.force:
+        raise UsageError(f"{'; '.join(reasons)}; or pass --force")
+    destination = plan.destination(case, replace(wish, node=agreed.destination.node) if agreed else wish, promised)
+    _check_permissions(session.api, case)
+    _check_budgets(session, case)
+    volume = case.volume
+    draft = Move(
+        claim=plan.carried_over(case.document),
+        claim_uid=case.claim.uid,
+        source=End(
+            node=case.node,
+            storage_class=volume.storage_class,
+            size=min(case.claim.size, volume.capacity),
+            volume=volume.name,
+            uid=volume.uid,
+            policy=volume.policy,
+        ),
+        destination=destination,
+        request=wish.size or case.claim.size,
+        first_copy="ReadWriteOncePod" not in (*case.claim.access_modes, *volume.access_modes),
+        keep_source=options.keep_source,
+        force=options.force,
+        image=options.image or _agent_image(session.api, [case.node, destination.node]),
+        pod={},
+        namespace=claim.namespace,
+    )
+    planned = _admitted(session.api, case, draft, options.run_as)
+    if not agreed:
+        _describe(session, case, planned)
+    return planned
+
+
+def _observe(session: Session, claim: ClaimRef) -> Case:
+    api = session.api
+    if not (document := read_claim_document(api, claim)):
+        raise UsageError(f"there is no claim {claim.name} in the namespace {claim.namespace}; choose another with -n")
+    storage, found = read_storage(api, claim.namespace), Claim.decode(document)
+    volume = storage.volumes.get(found.volume)
+    if found.deleting or not volume or volume.claim_uid != found.uid:
+        explain = session.kubectl("localpv", "explain", f"pvc/{claim.name}", "-n", claim.namespace)
+        raise UsageError(f"{claim} is {'being deleted' if found.deleting else 'not bound'}; see {explain}")
+    if not volume.path:
+        raise UsageError(f"{volume.name} is not a local volume; see kubectl describe pv {volume.name}")
+    live_agents: dict[str, bool] = {}
+    with suppress(Forbidden):
+        live_agents = read_live_agents(api)
+    return Case(
+        document=document,
+        volume=volume,
+        storage=storage,
+        pod_documents=list(api.items(PODS, claim.namespace)),
+        sets=list(api.items(STATEFUL_SETS, claim.namespace)),
+        drives=read_drives_if_possible(api),
+        live_agents=live_agents,
+    )
+
+
+def _check_permissions(api: Api, case: Case) -> None:
+    namespace = case.claim.namespace
+    needs = [Need("create update delete", CONFIG_MAPS, namespace), Need("get create delete", SECRETS, namespace)]
+    needs += [Need("get create delete", PODS, namespace), *needs_to_replace(namespace, case.replica)]
+    if missing := list(denied(api, dict.fromkeys(needs))):
+        raise UsageError("; ".join(missing))
+
+
+def _check_budgets(session: Session, case: Case) -> None:
+    api, namespace = session.api, case.claim.namespace
+    see = f"see {session.kubectl('get', 'pdb', '-n', namespace)}"
+    for pod in case.pods:
+        if not evict(api, namespace, pod, dry_run=True):
+            raise UsageError(f"a disruption budget does not let {pod.name} go; {see}")
+    ready = {pod.uid for pod in case.pods if pod.ready}
+    # Pods that share the claim have to stop together, which the trial of one eviction does not show.
+    for budget in api.items(_BUDGETS, namespace) if len(ready) > 1 else ():
+        labels = (each["metadata"].get("labels", {}) for each in case.pod_documents if each["metadata"]["uid"] in ready)
+        covered = sum("selector" in budget["spec"] and fit.selects(budget["spec"]["selector"], each) for each in labels)
+        if covered > budget.get("status", {}).get("disruptionsAllowed", 0):
+            raise UsageError(f"a disruption budget does not let the claim's {covered} pods stop together; {see}")
+
+
+def _agent_image(api: Api, nodes: Sequence[str]) -> str:
+    """The agent's image has the programs that the copy needs, and is on both nodes already."""
+    for node in nodes:
+        query = {"labelSelector": "app.kubernetes.io/component=agent", "fieldSelector": f"spec.nodeName={node}"}
+        with suppress(Forbidden):
+            for pod in api.items(PODS, query=query):
+                # Any tenant can put that label on a pod. One who may use a hostPath can read every volume anyway.
+                trusted = any("hostPath" in volume for volume in pod["spec"].get("volumes", ()))
+                for container in pod["spec"]["containers"] if trusted else ():
+                    if container["name"] == "provisioner":
+                        return str(container["image"])
+    raise UsageError(f"no agent's pod was found on {listing(sorted(set(nodes)))}; name the agent's image with --image")
+
+
+def _admitted(api: Api, case: Case, draft: Move, run_as: int | None) -> Move:
+    """The move with the first kind of pod that the namespace admits. Dry runs try everything that it will create."""
+    namespace = case.claim.namespace
+    for manifest in manifests.source_claim(draft), manifests.destination_claim(draft):
+        api.create(CLAIMS, manifest, namespace, _DRY_RUN)
+    api.create(SECRETS, manifests.secret(draft), namespace, _DRY_RUN)
+    replacements = [(CLAIMS, manifests.claim_on_destination(draft))]
+    replacements += [(PODS, placeholder(case.replica.pod, case.replica))] if case.replica else []
+    for resource, manifest in replacements:
+        with suppress(Conflict):
+            api.create(resource, manifest, namespace, _DRY_RUN)
+
+    refusal = ""
+    spec = next(iter(case.pod_specs), case.replica.pod_spec if case.replica else {})
+    inherited = {key: spec.get(key, []) for key in ("tolerations", "imagePullSecrets")}
+    for security in _identities(spec, case.claim.name, run_as):
+        for resources in {"requests": _REQUESTS}, {"requests": _REQUESTS, "limits": _LIMITS}:
+            trial = replace(draft, pod=inherited | {"securityContext": security, "resources": resources})
+            try:
+                for pod in manifests.receiver(trial, True), manifests.sender(trial, True, "address", 0):
+                    api.create(PODS, pod, namespace, _DRY_RUN)
+            except Unavailable:
+                raise
+            except ApiError as error:
+                refusal = str(error)
+            else:
+                return trial
+    raise UsageError(f"the namespace forbids the pods that copy: {refusal}; to have them run as a user, pass --run-as")
+
+
+def _identities(spec: Json, claim: str, run_as: int | None) -> Iterator[Json]:
+    """Security contexts to try: root, which can reproduce any file, and then the workload's own user."""
+    names = {v["name"] for v in spec.get("volumes", ()) if v.get("persistentVolumeClaim", {}).get("claimName") == claim}
+    containers = spec.get("containers", [{}])
+    users = (c for c in containers if any(mount["name"] in names for mount in c.get("volumeMounts", ())))
+    own = spec.get("securityContext", {}) | next(users, containers[0]).get("securityContext", {})
+    # With another SELinux label, the runtime would relabel the source under the running workload.
+    label = {key: own[key] for key in ("seLinuxOptions",) if key in own}
+    if not run_as:
+        yield label | {"runAsUser": 0, "runAsGroup": 0}
+    if user := run_as or own.get("runAsUser"):
+        groups = {key: own[key] for key in ("runAsGroup", "fsGroup", "supplementalGroups") if key in own}
+        yield label | groups | {"runAsUser": user, "runAsNonRoot": True}
+
+
+def _describe(session: Session, case: Case, planned: Move) -> None:
+    say, source, end = session.terminal.say, planned.source, planned.destination
+    target = case.storage.volumes.get(end.volume)
+    volume = f"{target.name} ({size(target.capacity)}" if target else f"a new volume ({size(end.size)}"
+    old = f"{source.volume} ({size(case.volume.capacity)}, {source.storage_class})"
+    say(f"{case.claim} moves from {old} on {source.node}")
+    say(f"  to {volume}, {end.storage_class}) on {end.node}.")
+    say(f"  The copy runs as user {planned.pod['securityContext']['runAsUser']}, in the image {planned.image}.")
+    if pods := [pod.name for pod in case.workload.pods]:
+        when = "the last copy" if planned.first_copy else "the whole copy, because the volume is ReadWriteOncePod"
+        say(f"  These pods are evicted for {when}: {', '.join(pods)}.")
+    if planned.keep_source or source.policy == "Retain" or not case.pod_specs:
+        say("  The source is retained, with its data.")
+    else:
+        say("  The source is released and wiped once the workload is Ready on the destination.")
+    for warning in plan.objections(case):
+        session.terminal.warn(f"Warning: {warning}")

@@ -1,0 +1,88 @@
+"""What `move` checks and plans before it changes anything. tests/e2e has the moves themselves."""
+
+import json
+
+from common.contract import names
+from common.contract.on_demand import Pools, pools_annotation, room_label
+from common.kube.resources import CLAIMS, CONFIG_MAPS, NODES, STATEFUL_SETS, VOLUMES, Resource
+from kubectl_localpv.model import own_names
+from lab.cluster import rule
+from lab.wait import until
+from tests.plugin.sets import Web
+
+BUDGETS = Resource("policy", "v1", "poddisruptionbudgets", "PodDisruptionBudget")
+
+
+def move(sandbox, *arguments, **how):
+    return sandbox.run("move", *arguments, "--image=agent", **how)
+
+
+def test_the_destination_is_a_free_volume_or_a_pool_where_the_pod_can_run(sandbox):
+    a, b, c = (sandbox.node(name) for name in "abc")
+    sandbox.bound(a, "db", size="2Gi")
+    sandbox.volume(b, "1Gi")
+    sandbox.volume(b, "2Gi", notes={names.LAST_CLAIM: "an-earlier-claim/0123456789abcdef"})
+    sandbox.volume(b, "2Gi", notes={names.HEALTH: "Failing: errors"})
+    sandbox.volume(b, "2Gi", volumeMode="Block")
+    assert "the largest is 1Gi; if the data fits in that, pass --size 1Gi" in move(sandbox, "db").error
+    assert f"on {b}." in move(sandbox, "db", "--size=1Gi", "--dry-run").ok
+    far, near = sandbox.volume(c, "2Gi"), sandbox.volume(a, "4Gi")
+    assert f"to {near} " in move(sandbox, "pvc/db", "--dry-run").ok
+    assert f"to {far} " in move(sandbox, f"node/{a}", "--dry-run").ok
+    assert "nothing to move" in move(sandbox, "db", "--to-node", a).ok
+    sandbox.bound(a, "logs", size="2Gi")
+    assert f"{sandbox.name}/logs: " in move(sandbox, f"node/{a}", "--yes").error  # Both would need the one volume.
+    sandbox.api.patch(NODES, c, {"spec": {"unschedulable": True}})
+    assert f"{c} is cordoned" in move(sandbox, "db", "--to-node", c).error
+
+    pool = f"{sandbox.name}-pool"
+    sandbox.cluster.add_class(pool, provisioner="pool.example.com", volumeBindingMode="WaitForFirstConsumer")
+    assert "is not a class of local volumes" in move(sandbox, "db", "--class", pool).error
+    pools = Pools(size=3 << 30, free=3 << 30, largest=3 << 30).encode()
+    metadata = {"labels": {room_label(pool): "3Gi"}, "annotations": {pools_annotation(pool): pools}}
+    sandbox.api.patch(NODES, b, {"metadata": metadata})
+    assert f"to a new volume (2Gi, {pool}) on {b}" in move(sandbox, "db", "--class", pool, "--dry-run").ok
+    assert f"{sandbox.name}/logs: " in move(sandbox, f"node/{a}", "--class", pool, "--yes").error
+    assert "pass --yes" in move(sandbox, "db").error
+    assert [len(list(sandbox.api.items(kind, sandbox.name))) for kind in (CLAIMS, CONFIG_MAPS)] == [2, 0]
+
+
+def test_a_move_that_could_not_end_well_is_refused(sandbox):
+    web, api = Web(sandbox, 2, volumes=("data", "logs")), sandbox.api
+    source, pods = web.claims["data-web-0"]["spec"]["volumeName"], web.pod_uids
+
+    def refusal(*flags, **how):
+        return move(sandbox, "pvc/data-web-0", "--yes", *flags, **how).error
+
+    assert "evicted for the last copy: web-0" in move(sandbox, "data-web-0", "--dry-run").ok
+    assert "does not reach the pod's other claim logs-web-0" in refusal("--to-node", web.nodes[1])
+    assert "there is no Node typo" in refusal("--to-node=typo")
+    assert "is not a size" in refusal("--size=-1")
+    assert "with --image" in sandbox.run("move", "data-web-0", "--yes").error
+    assert "No move of pvc/data-web-0" in move(sandbox, "data-web-0", "--abort").ok
+
+    reader = [rule("", "nodes persistentvolumes persistentvolumeclaims pods configmaps", "get list")]
+    reader += [rule("apps", "statefulsets", "list"), rule("storage.k8s.io", "storageclasses", "list")]
+    user = {"token": sandbox.cluster.account("reader", reader)}
+    kubeconfig = sandbox.plane.write_kubeconfig(sandbox.folder / "reader", user, sandbox.name)
+    until(lambda: '"create" on "pods/eviction"' in refusal(kubeconfig=kubeconfig), "the role to take effect")
+
+    budget = {"minAvailable": 2, "selector": {"matchLabels": {"app": "web"}}}
+    api.create(BUDGETS, {"metadata": {"name": "all"}, "spec": budget}, sandbox.name)
+    assert "a disruption budget does not let web-0 go" in refusal()
+    sandbox.set_ready("web-1", False)
+    assert "not every other replica is Ready (web-1)" in refusal()
+    owner = {"apiVersion": "example.com/v1", "kind": "Cluster", "name": "pg", "uid": "1"}
+    api.patch(STATEFUL_SETS, "web", {"metadata": {"ownerReferences": [owner]}}, sandbox.name)
+    assert "Cluster pg manages the workload" in refusal()
+    api.patch(VOLUMES, source, {"metadata": {"annotations": {names.HEALTH: "Missing: unmounted"}}})
+    assert "it cannot be read" in refusal("--force")
+    sandbox.cluster.release("logs-web-0")
+    assert "logs-web-0 was deleted" in refusal("--force")
+
+    record = {"metadata": {"name": own_names.move_record("data-web-0"), "labels": {own_names.MOVE: "data-web-0"}}}
+    api.create(CONFIG_MAPS, record | {"data": {"version": "2", "move.json": json.dumps({})}}, sandbox.name)
+    assert "has version 2, not 1" in refusal()
+    api.patch(CONFIG_MAPS, record["metadata"]["name"], {"data": {"version": "1"}}, sandbox.name)
+    assert "is damaged" in refusal("--abort")
+    assert (web.pod_uids, sandbox.cluster.volume(source).policy) == (pods, "Delete")
