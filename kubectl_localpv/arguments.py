@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import NoReturn
 
 from common.contract.drive import DRIVES
@@ -22,6 +23,7 @@ _KINDS = {
     DRIVES.kind.lower() + "." + DRIVES.group: Kind.DRIVE,  # `kubectl get -o name` prints this.
 }
 _TARGETS = (Kind.DRIVE, Kind.VOLUME, Kind.NODE)
+_DRY_RUNS = ("server", "none")
 
 
 def subjects(words: Sequence[str]) -> list[Subject]:
@@ -68,6 +70,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     defaults = argparse.Namespace(
         kubeconfig="", context="", namespace="", as_user="", as_uid="", request_timeout=30.0, yes=False
     )
+    # A bare --dry-run would otherwise take the target that follows it for its value.
+    pairs = zip_longest(arguments, arguments[1:])
+    arguments = [f"{word}=server" if word == "--dry-run" and after not in _DRY_RUNS else word for word, after in pairs]
     options = _parser().parse_args(arguments or ["--help"], defaults)
     # A subcommand's value replaces the one from further left, so the groups are gathered from the whole line.
     groups = _Parser(add_help=False, allow_abbrev=False)
@@ -218,8 +223,8 @@ def _parser() -> argparse.ArgumentParser:
     change = _command(actions.add_parser("apply", help=purpose, description=purpose))
     change.add_argument("-f", "--filename", required=True, metavar="FILE", help="YAML or JSON; - for standard input")
     for parser in change, move:
-        choices, purpose = ("server", "none"), "check, change nothing"
-        parser.add_argument("--dry-run", nargs="?", const="server", default="none", choices=choices, help=purpose)
+        purpose = "check, change nothing"
+        parser.add_argument("--dry-run", nargs="?", const="server", default="none", choices=_DRY_RUNS, help=purpose)
     change.add_argument("--force", action="store_true", help="go ahead although an operator manages the set")
     for parser, default, wait in (
         (change, "10m", "for one step or pod"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from common.contract import names
 from common.contract.on_demand import Pools, pools_annotation
+from common.contract.replacement import volume_group_of
 from common.contract.volume import State
 from kubectl_localpv.classify.inventory import Filter, Row
 from kubectl_localpv.model.storage import NodeIndex
@@ -40,10 +41,15 @@ def find_pools(nodes: NodeIndex, rows: Sequence[Row], wanted: Filter) -> dict[st
     return found
 
 
+def _is_in_a_pool(row: Row) -> bool:
+    """A slice that is left from before its class went on demand lies in the pool too."""
+    return names.POOL in row.volume.annotations or bool(volume_group_of(row.volume.annotations))
+
+
 def add_up(rows: Sequence[Row], pools: Mapping[str, Pools]) -> Totals:
     """The rows and the pools are those of one class, and the pools are by node."""
     free = [row for row in rows if row.sound and row.state is State.AVAILABLE]
-    outside_pools = [row for row in rows if not (row.node in pools and names.POOL in row.volume.annotations)]
+    outside_pools = [row for row in rows if not (row.node in pools and _is_in_a_pool(row))]
     pooled = Pools(
         size=sum(each.size for each in pools.values()),
         free=sum(each.free for each in pools.values()),

@@ -146,6 +146,8 @@ def _needed(room: int) -> int:
 
 def _copy_device(copy: str) -> None:
     method = "--no-whole-file" if copy == "last" else "--whole-file"
+    if not (length := _capacity()):  # A drive that has died can show this size, and a copy of nothing would verify.
+        raise Failure("the source device has the size 0")
     with open(VOLUME, "rb") as device:
         os.posix_fadvise(device.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     _rsync("copying", ["--copy-devices", "--write-devices", "--ignore-times", method, VOLUME, f"peer:{VOLUME}"])
@@ -153,7 +155,7 @@ def _copy_device(copy: str) -> None:
     if copy != "first":
         print("verifying", flush=True)
         with ThreadPoolExecutor() as pool:
-            theirs = pool.submit(_ask, "digest", str(length := _capacity()))
+            theirs = pool.submit(_ask, "digest", str(length))
             if _digest(length) != theirs.result():
                 raise Failure("the copy's checksum differs from the source's")
 
@@ -234,7 +236,7 @@ def _digest(length: int) -> str:
         os.posix_fadvise(device.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         while length:
             if not (chunk := device.read(min(length, 1 << 20))):
-                raise Failure("the device is shorter than the source")
+                raise Failure("the device ends before all of it was read")
             digest.update(chunk)
             length -= len(chunk)
     return digest.hexdigest()

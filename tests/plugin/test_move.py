@@ -27,7 +27,7 @@ def test_the_destination_is_a_free_volume_or_a_pool_where_the_pod_can_run(sandbo
     assert "the largest is 1Gi; if the data fits in that, pass --size 1Gi" in move(sandbox, "db").error
     assert f"on {b}." in move(sandbox, "db", "--size=1Gi", "--dry-run").ok
     far, near = sandbox.volume(c, "2Gi"), sandbox.volume(a, "4Gi")
-    assert f"to {near} " in move(sandbox, "pvc/db", "--dry-run").ok
+    assert f"to {near} " in move(sandbox, "--dry-run", "pvc/db").ok
     assert f"to {far} " in move(sandbox, f"node/{a}", "--dry-run").ok
     assert "nothing to move" in move(sandbox, "db", "--to-node", a).ok
     sandbox.bound(a, "logs", size="2Gi")
