@@ -222,7 +222,7 @@ def _observe(session: Session, claim: ClaimRef) -> Case:
         document=document,
         volume=volume,
         storage=storage,
-        pod_documents=list(api.items(PODS, claim.namespace)),
+        pod_documents=list(api.items(PODS, claim.namespace, {"labelSelector": f"!{own_names.MOVE}"})),
         sets=list(api.items(STATEFUL_SETS, claim.namespace)),
         drives=read_drives_if_possible(api),
         live_agents=live_agents,

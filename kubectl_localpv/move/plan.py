@@ -44,7 +44,7 @@ class Case:
     document: Json
     volume: PersistentVolume
     storage: Storage
-    pod_documents: Sequence[Json]  # These are all the pods and sets of the namespace.
+    pod_documents: Sequence[Json]  # These are the namespace's pods, without those of moves, and its sets.
     sets: Sequence[Json]
     drives: Sequence[LocalDrive]
     live_agents: Mapping[str, bool]

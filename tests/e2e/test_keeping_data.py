@@ -5,6 +5,7 @@ import json
 import random
 import signal
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -193,10 +194,16 @@ def test_devices_a_restricted_namespace_and_copies_that_fail(lab, cluster, chart
 
     cluster.bind("raw", small)
     devices[0].write_bytes(content := random.Random(1).randbytes(8 * MIB))
-    assert "keeps its data" in localpv("move", f"node/{here.name}").ok
+    with ThreadPoolExecutor() as pool:  # Both halves mostly wait for pods, so they run side by side.
+        moved = pool.submit(localpv, "move", "pvc/raw")
+        move_files_without_root(lab, chart, tenants, localpv, old, new)
+    assert "keeps its data" in moved.result().ok
     assert devices[1].read_bytes()[: 8 * MIB] == content
     assert cluster.volume(large.name).claim.name == "raw"
 
+
+def move_files_without_root(lab, chart, tenants, localpv, old, new):
+    here, there = lab.nodes
     strict = Cluster(lab.api, f"{chart.name}-strict")
     lab.kubectl("label", "namespace", strict.namespace, "pod-security.kubernetes.io/enforce=restricted")
     lab.kubectl("wait", "--for=create", "--timeout=120s", "-n", strict.namespace, "serviceaccount/default")
