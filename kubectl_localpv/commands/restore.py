@@ -118,7 +118,7 @@ def _choose(
     if everything:
         wanted = [name for name in candidates if not name.startswith(own_names.MOVE_PREFIX)]
         if not wanted:
-            return [], [f"no volume has the data of a deleted claim of the namespace {namespace.name}"]
+            session.terminal.say(f"No volume has the data of a deleted claim of the namespace {namespace.name}.")
     by_name = {volume.claim.name if volume.claim else volume.name: volume for volume in named}
     if len(by_name) < len({volume.name for volume in named}):
         raise UsageError("nothing was changed: two of these PVs had claims of the same name; choose one")
