@@ -8,6 +8,7 @@ import pytest
 
 from common.contract import names
 from common.kube.resources import CLAIMS, NAMESPACES, PODS, STATEFUL_SETS, VOLUMES
+from kubectl_localpv.classify.release import awaited_stamp
 from kubectl_localpv.model import own_names
 from lab.host import Host
 from lab.wait import until
@@ -36,6 +37,12 @@ def test_the_agent_keeps_a_released_volume_for_a_restore_and_wipes_it_when_asked
 
             return until(reached, f"both PVs to be {state}")
 
+        def release_heir():
+            until(lambda: cluster.claim_phase("heir") == "Bound", "the heir to bind")
+            until(lambda: not awaited_stamp(cluster.volume(a.name)), "the agent to see that")
+            cluster.release("heir")
+            until(lambda: cluster.volume(a.name).state == "retained", "the PV to be retained")
+
         for name, volume in zip("ab", all_are("available"), strict=True):
             cluster.bind(name, volume)
             (folder / name / "rows").write_text(name)
@@ -55,17 +62,13 @@ def test_the_agent_keeps_a_released_volume_for_a_restore_and_wipes_it_when_asked
         all_are("released")
         assert sandbox.run("release", a.name, "--keep-data", f"--claim={sandbox.name}/heir", "--yes").ok
         cluster.add_claim("heir", storage_class)
-        until(lambda: cluster.claim_phase("heir") == "Bound", "the heir to bind")
-        cluster.release("heir")
-        until(lambda: cluster.volume(a.name).state == "retained", "the PV to be retained")
+        release_heir()
         cluster.delete(VOLUMES, a.name)
         until(lambda: (volume := cluster.volume(a.name)) and volume.held and volume.released, "the PV to be held")
         assert "whose reclaim policy is Retain" in sandbox.run("restore", "heir").ok
         assert [(folder / name / "rows").read_text() for name in "ab"] == ["a", "b"]
 
-        until(lambda: list(sandbox.explain("pvc/heir")) == ["OK"], "the claim to be sound")
-        cluster.release("heir")
-        until(lambda: cluster.volume(a.name).state == "retained", "the PV to be retained")
+        release_heir()
         assert "pass --yes" in sandbox.run("release", b.name, "--wipe").error
         assert sandbox.run("release", a.name, b.name, "--wipe", "--yes").ok
         all_are("available")
