@@ -206,7 +206,7 @@ class Rebinding:
         pods = (Pod.decode(each) for each in documents if not _is_placeholder(each))
         users = [pod for pod in pods if (pod.node and name in pod.claims) or (replica and pod.name == replica.pod)]
         exposed = replica if replica and replica.pod not in placeholders else None
-        if exposed and _keeper(name) not in placeholders:
+        if (exposed or not replica) and _keeper(name) not in placeholders:
             document = self._pin(document, exposed, users)
         if not claim.deleting:
             version = int(document["metadata"]["resourceVersion"])
@@ -231,14 +231,14 @@ class Rebinding:
         patch_version(self.session.api, volume, changes)
         return f"{volume.name} does not have the reclaim policy Retain"
 
-    def _pin(self, document: Json, replica: Replica, users: list[Pod]) -> Json:
-        """Makes the claim outlast its pods."""
+    def _pin(self, document: Json, replica: Replica | None, users: list[Pod]) -> Json:
+        """Makes the claim outlast its pods, so that neither its StatefulSet nor a GitOps tool finds its name free."""
         meta = document["metadata"]
         if own_names.REBINDING in (finalizers := meta.get("finalizers", [])):
             return document
         if "deletionTimestamp" not in meta:
             return self._set_finalizers(document, [*finalizers, own_names.REBINDING])
-        if node := next((pod.node for pod in users if pod.node), ""):
+        if replica and (node := next((pod.node for pod in users if pod.node), "")):
             # A deleted claim takes no new finalizer, but it stays while a scheduled pod refers to it.
             keeper = placeholder(_keeper(meta["name"]), replica)
             keeper["spec"] |= {

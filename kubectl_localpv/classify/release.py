@@ -7,6 +7,9 @@ from common.contract.objects import Claim
 from common.contract.ownership import PROVISIONER
 from common.contract.volume import NOT_OFFERED, PersistentVolume
 from kubectl_localpv.classify import fit
+from kubectl_localpv.model import own_names
+
+RETAIN_PATCH = '{"spec":{"persistentVolumeReclaimPolicy":"Retain"}}'
 
 
 def against_release(volume: PersistentVolume, claim: Claim | None) -> str:
@@ -42,6 +45,10 @@ def against_hand_over(volume: PersistentVolume, recipient: Claim | None) -> str:
     return ""
 
 
+def is_of_a_move(volume: PersistentVolume) -> bool:
+    return volume.claim is not None and volume.claim.name.startswith(own_names.MOVE_PREFIX)
+
+
 def may_be_partly_wiped(volume: PersistentVolume) -> bool:
     """The agent removes the deadline from a PV before it begins to wipe it."""
     return volume.released and volume.policy == "Delete" and volume.published and not volume.wipe_at
@@ -59,8 +66,10 @@ def against_restore(volume: PersistentVolume, claim: Claim | None, begun: bool) 
         )
     if not volume.claim or volume.unclaimed or not (volume.claim_uid or begun):
         return f"{name} has no deleted claim to restore; see kubectl localpv explain pv/{name}"
+    hand_over = f"kubectl localpv release {name} --keep-data --claim NAMESPACE/NAME"
+    if is_of_a_move(volume):
+        return f"{name} last had a temporary claim of a move; to give it to a claim, run {hand_over}"
     if volume.claim.namespace == PROVISIONER and volume.held:
-        hand_over = f"kubectl localpv release {name} --keep-data --claim NAMESPACE/NAME"
         return f"it is not known whose data {name} has; to give it to a claim, run {hand_over}"
     if claim and claim.uid == volume.claim_uid and not claim.deleting and not begun:
         return f"{name} is bound to {claim}, which has not been deleted"

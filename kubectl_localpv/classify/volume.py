@@ -10,6 +10,7 @@ from common.contract.replacement import REPLACEMENT_STATUS, is_dead, is_out_of_o
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume, State
 from kubectl_localpv.classify import drive, duplicates, rejections
 from kubectl_localpv.classify.finding import DATA_AT_RISK, ClusterView, Finding, finding
+from kubectl_localpv.classify.release import RETAIN_PATCH, is_of_a_move
 from kubectl_localpv.model import own_names
 from kubectl_localpv.text import Kubectl, size
 
@@ -66,10 +67,7 @@ def about_to_be_released(volume: PersistentVolume, cluster: ClusterView) -> Find
         f"{claim} was deleted. Once no pod uses it, {volume.name} is wiped: at once, or after its class's wipeAfter."
     )
     if volume.deleting:
-        retain = '{"spec":{"persistentVolumeReclaimPolicy":"Retain"}}'
-        return finding(
-            DATA_AT_RISK, message, ("To keep the data", cluster.kubectl("patch", "pv", volume.name, "-p", retain))
-        )
+        return finding(DATA_AT_RISK, message, _retain(volume, cluster.kubectl))
     return finding(DATA_AT_RISK, message, _restore(volume, cluster.kubectl))
 
 
@@ -97,7 +95,13 @@ def is_readable(volume: PersistentVolume) -> bool:
     )
 
 
+def _retain(volume: PersistentVolume, kubectl: Kubectl) -> tuple[str, str]:
+    return "To keep the data", kubectl("patch", "pv", volume.name, "-p", RETAIN_PATCH)
+
+
 def _restore(volume: PersistentVolume, kubectl: Kubectl) -> tuple[str, str]:
+    if is_of_a_move(volume):
+        return _retain(volume, kubectl)
     return "To keep the data, and bring the claim back", kubectl("localpv", "restore", f"pv/{volume.name}")
 
 
@@ -197,6 +201,10 @@ def _state(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | N
     if own_names.RESTORE in volume.annotations and volume.policy == "Retain":
         again = ("To finish it", kubectl("localpv", "restore", f"pv/{name}"))
         return finding("Restoring", f"A restore of {claim} on {name} was begun. Its data is kept meanwhile.", again)
+    if claim and is_of_a_move(volume) and volume.state is State.RETAINED:
+        records = kubectl("get", "configmaps", "-n", claim.namespace, "-l", own_names.MOVE)
+        unfinished = ("To see whether that move is unfinished, and has to be run again", records)
+        return finding("Retained", f"{name} keeps the source or the copy of a move.", unfinished, wipe)
     restore = [_restore(volume, kubectl)] if claim and claim.namespace != PROVISIONER else []
     if volume.state is State.HELD:
         return finding("Held", f"{name} is held: {volume.held}", keep, *restore, wipe)

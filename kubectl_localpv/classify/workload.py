@@ -29,6 +29,11 @@ class Replica:
         return dict(self.stateful_set["spec"]["template"]["spec"])
 
     @property
+    def claim_names(self) -> list[str]:
+        """Of all the claims that the set makes for this pod."""
+        return [f"{each['metadata']['name']}-{self.pod}" for each in self.stateful_set["spec"]["volumeClaimTemplates"]]
+
+    @property
     def wanted(self) -> bool:
         return self.pod in pod_names(self.stateful_set)
 

@@ -9,7 +9,8 @@ from common.contract.ownership import PROVISIONER
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
 from common.kube.documents import Json
-from common.kube.errors import NotFound
+from common.kube.errors import Forbidden, NotFound
+from common.kube.resources import CONFIG_MAPS
 from common.runtime.errors import UsageError
 from kubectl_localpv.apply import hand_over_patch, patch_volume
 from kubectl_localpv.classify.release import (
@@ -17,6 +18,7 @@ from kubectl_localpv.classify.release import (
     against_release,
     against_wipe,
     awaited_stamp,
+    is_of_a_move,
     may_be_partly_wiped,
 )
 from kubectl_localpv.model import own_names
@@ -96,7 +98,20 @@ def _refuse(reasons: Sequence[str]) -> None:
 
 
 def _against_release(api: Api, volume: PersistentVolume) -> str:
-    return against_release(volume, read_claim(api, volume.claim) if volume.claim and not volume.unclaimed else None)
+    claim = read_claim(api, volume.claim) if volume.claim and not volume.unclaimed else None
+    return against_release(volume, claim) or _against_leaving_a_move(api, volume)
+
+
+def _against_leaving_a_move(api: Api, volume: PersistentVolume) -> str:
+    """The workload's claim may name this PV, and would bind the empty one that the agent publishes under its name."""
+    if not volume.claim or volume.unclaimed:
+        return ""
+    namespace, name = volume.claim.namespace, volume.claim.name
+    record = name.rpartition("-")[0] if is_of_a_move(volume) else own_names.move_record(name)
+    with suppress(Forbidden):
+        if volume.uid in (api.get(CONFIG_MAPS, record, namespace) or {}).get("data", {}).get("move.json", ""):
+            return f"{volume.name} is a part of the unfinished move {namespace}/{record}; run that again, or abort it"
+    return ""
 
 
 def _describe(session: Session, volume: PersistentVolume) -> None:

@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from common.contract import names
+from common.contract.conditions import Health
 from common.contract.objects import Claim
 from common.contract.pod import Pod
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict, Forbidden
-from common.kube.resources import CLAIMS, NAMESPACES, PODS, STATEFUL_SETS
+from common.kube.resources import CLAIMS, NAMESPACES, PODS, STATEFUL_SETS, VOLUMES
 from common.runtime.errors import UsageError
 from common.runtime.units import format_bytes
-from kubectl_localpv.classify.release import against_restore, may_be_partly_wiped
+from kubectl_localpv.classify.release import RETAIN_PATCH, against_restore, may_be_partly_wiped
 from kubectl_localpv.classify.workload import Replica, replica_of
 from kubectl_localpv.model import own_names
 from kubectl_localpv.model.subject import Kind, Subject
@@ -43,6 +44,15 @@ class _Namespace:
 
     def claim(self, name: str) -> Claim | None:
         return Claim.decode(self.claims[name]) if name in self.claims else None
+
+    def is_deleted(self, name: str) -> bool:
+        return not (claim := self.claim(name)) or claim.deleting
+
+    def used_with(self, name: str) -> set[str]:
+        """The other claims of the pods that use this one, or that a StatefulSet will make for it."""
+        replica = replica_of(name, self.sets)
+        others = {other for pod in self.pods if name in pod.claims for other in pod.claims}
+        return others.union(replica.claim_names if replica else ()) - {name}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -86,7 +96,7 @@ def restore(session: Session, subjects: Sequence[Subject], timeout: float) -> No
             problems.append(str(error))
     if restores:
         try:
-            _check_and_ask(session, namespace.name, restores)
+            _check_and_ask(session, namespace, restores)
         except (UsageError, ApiError) as error:
             kept = listing([each.volume.name for each in restores])
             reason = str(error).removeprefix("nothing was changed: ")
@@ -123,28 +133,43 @@ def _choose(
     if len(by_name) < len({volume.name for volume in named}):
         raise UsageError("nothing was changed: two of these PVs had claims of the same name; choose one")
 
-    # Stopping a pod lets all of its deleted claims go, so those are restored together.
-    deleted = {name for name in candidates if (claim := namespace.claim(name)) and claim.deleting}
     queue, problems = list(dict.fromkeys([*by_name, *wanted])), []
     for name in queue:
-        together = {other for pod in namespace.pods if name in pod.claims for other in pod.claims}
-        queue += sorted(together & deleted - set(queue))
-        if name in by_name:
-            continue
-        found, claim = candidates.get(name, []), namespace.claim(name)
-        begun = [each for each in found if _was_begun(each) or (claim and each.claim_uid == claim.uid)]
-        found = begun or [each for each in found if not may_be_partly_wiped(each)] or found
+        claim = namespace.claim(name)
+        found = [by_name[name]] if name in by_name else _likeliest(candidates.get(name, []), claim)
+        # A pod must not start with only some of its data, so its deleted claims are restored together.
+        together = {other for other in namespace.used_with(name) if other in candidates and namespace.is_deleted(other)}
+        together |= {other for other, volumes in candidates.items() if any(name in _begun_with(v) for v in volumes)}
+        queue += sorted(together - set(queue))
         if len(found) == 1:
             by_name[name] = found[0]
         elif found:
             choices = ", ".join(f"pv/{each.name}" for each in found)
-            problems.append(f"several volumes have had a claim {name}; restore one of {choices}")
+            deadlines = "".join(f". {each.name} is wiped at {each.wipe_at}" for each in found if each.wipe_at)
+            problems.append(f"several volumes have had a claim {name}; restore one of {choices}{deadlines}")
         elif claim and not claim.deleting:
             session.terminal.say(f"{claim} exists, and no earlier claim of that name has left a volume to restore")
         else:
             look = session.kubectl("localpv", "list", "-n", namespace.name)
             problems.append(f"no volume has the data of a claim {namespace.name}/{name}; see {look}")
     return list(by_name.values()), problems
+
+
+def _likeliest(found: list[PersistentVolume], claim: Claim | None) -> list[PersistentVolume]:
+    """Of the PVs that have had a claim of one name. A restore that was declined long ago must not hide newer data."""
+    if own := [each for each in found if claim and each.claim_uid == claim.uid]:
+        return own
+    whole = [each for each in found if not may_be_partly_wiped(each)]
+    if any(map(_was_begun, whole)):
+        return [each for each in whole if _was_begun(each) or each.policy == "Delete"]
+    return whole or found
+
+
+def _begun_with(volume: PersistentVolume) -> list[str]:
+    """The claims that an interrupted restore of this PV was bringing back with it. Their pod may be gone by now."""
+    with suppress(UsageError):
+        return list((_saved(volume) or {}).get("together", ()))
+    return []
 
 
 def _is_lost(volume: PersistentVolume, namespace: _Namespace) -> bool:
@@ -194,12 +219,18 @@ def _keep(session: Session, namespace: _Namespace, volume: PersistentVolume, tim
         own = namespace.claims[name] if claim and claim.uid == volume.claim_uid else None
         manifest = reusable(own) if own else _manifest_for(volume, name, replica)
         saved = {"version": VERSION, "uid": volume.claim_uid, "policy": volume.policy, "claim": manifest}
+        saved["together"] = sorted(namespace.used_with(name))
     rebinding = Rebinding(
         session=session, namespace=namespace.name, volumes={volume.name: volume.uid}, claims=[name], timeout=timeout
     )
     is_back = claim and claim.volume == volume.name and not claim.deleting and claim.phase != "Lost"
     if not (is_back and claim and claim.uid == volume.claim_uid):
         rebinding.set_policy(volume.name, "Retain", {own_names.RESTORE: json.dumps(saved), names.WIPE_NOW: None})
+    if volume.health.code in (Health.MISSING, Health.DIFFERENT):
+        raise UsageError(
+            f"{volume.name} is {volume.health}, so a pod would not find the data of {volume.claim} there; the PV is "
+            "kept, so run this again once its disk is back"
+        )
     in_the_way = None if is_back else claim
     return _Restore(
         volume=volume,
@@ -236,26 +267,38 @@ def _manifest_for(volume: PersistentVolume, name: str, replica: Replica | None) 
     return manifest
 
 
-def _check_and_ask(session: Session, namespace: str, restores: Sequence[_Restore]) -> None:
+def _check_and_ask(session: Session, namespace: _Namespace, restores: Sequence[_Restore]) -> None:
     api = session.api
-    _check_namespace(session, namespace)
-    disruptive = [each for each in restores if each.in_the_way]
+    _check_namespace(session, namespace.name)
+    _check_other_claims(session, namespace, restores)
     for each in restores:
         _describe(session, each)
         if not each.in_the_way:
             continue
-        if missing := list(denied(api, needs_to_replace(namespace, each.replica))):
+        if missing := list(denied(api, needs_to_replace(namespace.name, each.replica))):
             raise UsageError("; ".join(missing))
         objects = [(CLAIMS, each.manifest)]
         objects += [(PODS, placeholder(each.replica.pod, each.replica))] if each.replica else []
         for resource, manifest in objects:
             try:
-                api.create(resource, manifest, namespace, _DRY_RUN)
+                api.create(resource, manifest, namespace.name, _DRY_RUN)
             except (Conflict, Forbidden) as error:  # The objects that these take the place of still exist.
                 if isinstance(error, Forbidden) and "exceeded quota" not in str(error):
                     raise
-    if disruptive:
-        session.confirm(f"Replace {listing([str(each.claim) for each in disruptive])}?")
+    # The agent may have held a volume because its data is not that claim's.
+    if doubtful := [str(each.claim) for each in restores if each.in_the_way or each.volume.held]:
+        session.confirm(f"Restore {listing(doubtful)}?")
+
+
+def _check_other_claims(session: Session, namespace: _Namespace, restores: Sequence[_Restore]) -> None:
+    """A pod may be all that keeps a deleted claim that is not being restored, such as one of another provisioner."""
+    others = {name: pod for each in restores for pod in each.pods for name in pod.claims}
+    for name in sorted(others.keys() - {each.claim.name for each in restores}):
+        claim = namespace.claim(name)
+        document = session.api.get(VOLUMES, claim.volume) if claim and claim.deleting and claim.volume else None
+        if claim and document and PersistentVolume.decode(document).policy != "Retain":
+            retain = session.kubectl("patch", "pv", claim.volume, "-p", RETAIN_PATCH)
+            raise UsageError(f"{claim} was deleted too, and would go with the pod {others[name].name}; run {retain}")
 
 
 def _check_namespace(session: Session, name: str) -> None:
@@ -289,8 +332,9 @@ def _bring_back(session: Session, group: Sequence[_Restore]) -> None:
         for each in group:
             each.rebinding.replace_claim(each.manifest)
         for each in group:
+            each.rebinding.hand_over(each.volume.name, each.claim.name, held_for=each.volume.claim_uid)
+        for each in group:
             rebinding, name = each.rebinding, each.volume.name
-            rebinding.hand_over(name, each.claim.name, held_for=each.volume.claim_uid)
             rebinding.admit_replica(each.claim.name)
             rebinding.set_policy(name, each.policy, {own_names.RESTORE: None, own_names.DISPLACED: None})
             session.terminal.say(f"{each.claim} is bound to {name} again, whose reclaim policy is {each.policy}")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from common.contract.objects import Claim
 from common.contract.volume import ClaimRef
@@ -52,8 +53,10 @@ def move(session: Session, target: Subject, options: Options) -> None:
         _abort(session, target, begun, options)
         return
     for saved in begun:
-        if _resume(session, saved, options):
+        if _resume(session, saved, options) and (target.kind is Kind.CLAIM or options.dry_run):
             claims = [claim for claim in claims if claim != ClaimRef(saved.namespace, saved.name)]
+    if begun and target.kind is not Kind.CLAIM and not options.dry_run:
+        claims = _resolve(session, target, options.wish)[0]  # A move that was begun may also have brought one here.
     if not claims and not begun:
         session.terminal.say(f"No claim is on {target}.")
 
@@ -101,9 +104,10 @@ def _resolve(session: Session, target: Subject, wish: Wish) -> tuple[list[ClaimR
         volumes = [volume for volume in volumes if volume.name in drives[0].status.volumes]
     namespaces = sorted({volume.claim.namespace for volume in volumes if volume.claim and not volume.unclaimed})
     records = (each for name in namespaces for each in api.items(CONFIG_MAPS, name, {"labelSelector": own_names.MOVE}))
-    begun = [saved for saved in map(Move.decode, records) if saved.source.uid in {volume.uid for volume in volumes}]
     bound = (volume.claim for volume in volumes if volume.claim and volume.claim_uid and not volume.released)
     claims = [ClaimRef(each.namespace, each.name) for each in bound if not each.name.startswith(own_names.MOVE_PREFIX)]
+    uids = {volume.uid for volume in volumes}
+    begun = [m for m in map(Move.decode, records) if m.source.uid in uids or ClaimRef(m.namespace, m.name) in claims]
     return sorted(claims, key=str), begun, wish
 
 
@@ -112,8 +116,14 @@ def _abort(session: Session, target: Subject, begun: Sequence[Move], options: Op
         session.terminal.say(f"No move of {target} is under way.")
     for saved in begun:
         if not saved.phase.can_be_undone:
-            back = ("--to-node", saved.source.node, "--class", saved.source.storage_class)
-            command = session.kubectl("localpv", "move", f"pvc/{saved.name}", "-n", saved.namespace, *back)
+            again = partial(session.kubectl, "localpv", "move", f"pvc/{saved.name}", "-n", saved.namespace)
+            source, end = saved.source, saved.destination
+            command = again("--to-node", source.node, "--class", source.storage_class)
+            if (source.node, source.storage_class) == (
+                end.node,
+                end.storage_class,
+            ):  # Those flags would name this move.
+                command = f"{again('--keep-source')} && {again()}"
             raise UsageError(
                 f"it is too late to abort: a pod may have written to {saved.destination.volume}. To move the data "
                 f"back, which needs another free volume there, run: {command}"
@@ -137,20 +147,25 @@ def _resume(session: Session, saved: Move, options: Options) -> bool:
             "run this without --to-node, --class and --size to go on with that, or with --abort"
         )
     session.terminal.say(f"A move of {claim} to {end.node} was begun, and is in its phase {saved.phase}.")
+    _describe_copy(session, saved)  # Anyone who may edit the namespace's ConfigMaps can have written the record.
     if options.dry_run:
         return True
+    session.confirm(
+        f"Go on with moving {claim} from {saved.source.volume}, whose policy is then {saved.source.policy}?"
+    )
+    # A workload that never becomes Ready must not block the way back, so such a move can end with its source kept.
+    stop_waiting = saved.phase is not Phase.FINISHING and (
+        not same or (options.keep_source and not saved.phase.can_be_undone)
+    )
+    changed = replace(
+        saved,
+        keep_source=saved.keep_source or options.keep_source,
+        force=saved.force or options.force,
+        awaited=saved.awaited and not stop_waiting,
+    )
     mover = Mover(session, saved, options.timeout)
-    if saved.phase is not Phase.FINISHING:
-        # A workload that never becomes Ready must not block the way back, so such a move can end with its source kept.
-        stop_waiting = not same or (options.keep_source and saved.phase is Phase.STARTING)
-        changed = replace(
-            saved,
-            keep_source=saved.keep_source or options.keep_source,
-            force=saved.force or options.force,
-            awaited=saved.awaited and not stop_waiting,
-        )
-        if changed != saved:
-            mover.save(keep_source=changed.keep_source, force=changed.force, awaited=changed.awaited)
+    if changed != saved:
+        mover.save(keep_source=changed.keep_source, force=changed.force, awaited=changed.awaited)
     mover.run()
     return same and saved.phase is not Phase.UNDOING
 
@@ -318,7 +333,7 @@ def _describe(session: Session, case: Case, planned: Move) -> None:
     old = f"{source.volume} ({size(case.volume.capacity)}, {source.storage_class})"
     say(f"{case.claim} moves from {old} on {source.node}")
     say(f"  to {volume}, {end.storage_class}) on {end.node}.")
-    say(f"  The copy runs as user {planned.pod['securityContext']['runAsUser']}, in the image {planned.image}.")
+    _describe_copy(session, planned)
     if pods := [pod.name for pod in case.workload.pods]:
         when = "the last copy" if planned.first_copy else "the whole copy, because the volume is ReadWriteOncePod"
         say(f"  These pods are evicted for {when}: {', '.join(pods)}.")
@@ -328,3 +343,8 @@ def _describe(session: Session, case: Case, planned: Move) -> None:
         say("  The source is released and wiped once the workload is Ready on the destination.")
     for warning in plan.objections(case):
         session.terminal.warn(f"Warning: {warning}")
+
+
+def _describe_copy(session: Session, planned: Move) -> None:
+    user = planned.pod["securityContext"]["runAsUser"]
+    session.terminal.say(f"  The copy runs as user {user}, in the image {planned.image}.")

@@ -110,6 +110,8 @@ class Copying:
         if pod["metadata"]["annotations"][_RECEIVER] != uid or Pod.decode(pod).deleting:
             self._delete(pod)
             return "the copy was cut off, and is started again"
+        if "running" in _state(pod) and not (_ended(pod) or Pod.decode(pod).ready):
+            return f"the pod {pod['metadata']['name']} is not Ready; its node {self.move.source.node} may be down"
         return "" if _ended(pod) or "running" in _state(pod) else self._not_started(pod)
 
     def _not_started(self, document: Json) -> str:

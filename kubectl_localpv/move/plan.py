@@ -75,9 +75,7 @@ class Case:
         """Those of the pods that will have to run at the destination."""
         if self.pods or not (self.replica and self.replica.wanted):
             return [pod.spec for pod in self.pods]
-        templates = self.replica.stateful_set["spec"]["volumeClaimTemplates"]
-        claims = [f"{each['metadata']['name']}-{self.replica.pod}" for each in templates]
-        volumes = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in claims]
+        volumes = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in self.replica.claim_names]
         return [self.replica.pod_spec | {"volumes": [*self.replica.pod_spec.get("volumes", ()), *volumes]}]
 
     @cached_property

@@ -55,6 +55,7 @@ class Move:
     force: bool
     image: str
     pod: Json  # The copying pods take these fields of their spec from the workload.
+    retaining: bool = False  # The move has begun to set Retain on the source, whose own policy is in `source`.
     stopped: str = ""  # The stop of the workload began at this time.
     awaited: bool = False  # There was a workload then, so one is to become Ready on the destination.
     namespace: str

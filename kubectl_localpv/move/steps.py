@@ -28,7 +28,7 @@ from common.kube.errors import ApiError, NotFound, Unavailable
 from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, STATEFUL_SETS
 from common.runtime.errors import UsageError
 from kubectl_localpv.apply import evict
-from kubectl_localpv.classify.release import awaited_stamp
+from kubectl_localpv.classify.release import awaited_stamp, may_be_partly_wiped
 from kubectl_localpv.classify.workload import replica_of
 from kubectl_localpv.model import own_names
 from kubectl_localpv.move import manifests
@@ -162,6 +162,8 @@ class Mover:
         except UsageError as error:
             raise _Paused(f"{error}. The workload is on its source; run this again to go on, or with --abort") from None
         self._check_health()
+        if not move.retaining:  # An operator may have changed the policy since the plan was made.
+            self.save(retaining=True, source=replace(move.source, policy=rebinding.read(move.source.volume).policy))
         # The agent has to answer now, since later the workload would be down while the move waited for it.
         for end in move.source, move.destination:
             rebinding.set_policy(end.volume, "Retain")
@@ -189,6 +191,7 @@ class Mover:
         self._rebinding.set_policy(self.move.destination.volume, "Retain")
         self._copying.stop("receive")
         self._delete_claim(own_names.destination_claim(self.move.name))
+        self._check_health()  # The move may have been interrupted for a long time since its copy was verified.
         self.save(phase=Phase.SWITCHING)
 
     def _switch(self) -> None:
@@ -226,8 +229,11 @@ class Mover:
             # Data that was retained stays so, whatever its new class says.
             rebinding.set_policy(arrived.name, "Retain" if source.policy == "Retain" else destination.policy)
         left = rebinding.find(source.volume)
-        if left and not left.released and not move.keep_source and arrived and arrived.phase == "Bound":
-            rebinding.set_policy(source.volume, source.policy)
+        if arrived and arrived.health:
+            self._session.terminal.warn(f"Warning: {arrived.name} is {arrived.health}, so the source is kept")
+        if left and not left.released:
+            is_spare = arrived and arrived.phase == "Bound" and not arrived.health and not move.keep_source
+            rebinding.set_policy(source.volume, source.policy if is_spare else "Retain")
         left = rebinding.find(source.volume)
         self._delete_claim(own_names.source_claim(move.name))
         self._delete_record()
@@ -240,6 +246,9 @@ class Mover:
     def _undo(self) -> None:
         move, rebinding = self.move, self._rebinding
         source = move.source
+        is_orphaned = not move.stopped and not self._find_original_claim()
+        if is_orphaned:
+            self._keep_orphaned_data()
         self._copying.discard("first", "last", "receive")
         if move.stopped:
             rebinding.read(source.volume)  # Without its source, the move must not throw its copy away.
@@ -248,17 +257,28 @@ class Mover:
         if move.stopped:
             rebinding.hand_over(source.volume, move.name)
             rebinding.admit_replica(move.name)
-        if (volume := rebinding.find(source.volume)) and not volume.released:
+        if move.retaining and not is_orphaned and (volume := rebinding.find(source.volume)) and not volume.released:
             rebinding.set_policy(source.volume, source.policy)
-        self._discard_destination()
+        self._discard_destination(wipe=not is_orphaned or self._source_is_whole())
         self._copying.discard_key()
         self._delete_record()
         self._say(f"The move is undone, and {self._claim} is on {source.volume}.")
 
-    def _discard_destination(self) -> None:
+    def _keep_orphaned_data(self) -> None:
+        """Something else has deleted the workload's claim, and the move's own pod may be all that still keeps it."""
+        if self._source_is_whole():
+            self._rebinding.set_policy(self.move.source.volume, "Retain")
+            self._session.terminal.warn(f"Warning: {self._claim} was deleted, so {self.move.source.volume} is retained")
+        else:
+            self._keep_destination()
+
+    def _source_is_whole(self) -> bool:
+        return (volume := self._rebinding.find(self.move.source.volume)) is not None and not may_be_partly_wiped(volume)
+
+    def _discard_destination(self, wipe: bool) -> None:
         """What was copied is wiped at once, so that the volume is free for the next try."""
         volume = self._bound_destination() or self._rebinding.find(self.move.destination.volume)
-        if volume and volume.published and not volume.held:
+        if wipe and volume and volume.published and not volume.held:
             rebinding = replace(self._rebinding, volumes={volume.name: volume.uid})
             # A destination that was never found empty may have someone's data, so it keeps its own reclaim policy.
             policy = "Delete" if self.move.destination.uid else volume.policy
@@ -270,7 +290,7 @@ class Mover:
     def _keep_destination(self) -> None:
         if volume := self._bound_destination():
             replace(self._rebinding, volumes={volume.name: volume.uid}).set_policy(volume.name, "Retain")
-            self._session.terminal.warn(f"Warning: {volume.name} is left retained, with the data that it had")
+            self._session.terminal.warn(f"Warning: {volume.name} is left retained, with the data that it has")
 
     def _bound_destination(self) -> PersistentVolume | None:
         """The PV that the temporary claim has."""
@@ -279,9 +299,13 @@ class Mover:
         volume = read_local_volume(api, claim.volume) if claim and claim.phase == "Bound" else None
         return volume if claim and volume and volume.claim_uid == claim.uid else None
 
-    def _original_claim(self) -> Json:
+    def _find_original_claim(self) -> Json | None:
         document = read_claim_document(self._session.api, self._claim)
-        if not document or (claim := Claim.decode(document)).uid != self.move.claim_uid or claim.deleting:
+        claim = Claim.decode(document) if document else None
+        return document if claim and claim.uid == self.move.claim_uid and not claim.deleting else None
+
+    def _original_claim(self) -> Json:
+        if not (document := self._find_original_claim()):
             restore = self._session.kubectl("localpv", "restore", f"pv/{self.move.source.volume}")
             raise UsageError(f"something else has deleted the claim; to bring it back, run {restore}")
         return document

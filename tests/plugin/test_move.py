@@ -1,11 +1,16 @@
 """What `move` checks and plans before it changes anything. tests/e2e has the moves themselves."""
 
 import json
+import re
+
+import pytest
 
 from common.contract import names
 from common.contract.on_demand import Pools, pools_annotation, room_label
 from common.kube.resources import CLAIMS, CONFIG_MAPS, NODES, STATEFUL_SETS, VOLUMES, Resource
 from kubectl_localpv.model import own_names
+from kubectl_localpv.move.plan import carried_over
+from kubectl_localpv.move.record import End, Move, Phase
 from lab.cluster import rule
 from lab.wait import until
 from tests.plugin.sets import Web
@@ -86,3 +91,60 @@ def test_a_move_that_could_not_end_well_is_refused(sandbox):
     api.patch(CONFIG_MAPS, record["metadata"]["name"], {"data": {"version": "1"}}, sandbox.name)
     assert "is damaged" in refusal("--abort")
     assert (web.pod_uids, sandbox.cluster.volume(source).policy) == (pods, "Delete")
+
+
+def saved_move(sandbox, source, destination, phase, **fields):
+    """The record that an interrupted move of the claim `db` has left."""
+
+    def end(name):
+        volume = sandbox.cluster.volume(name)
+        node = volume.annotations[names.NODE_NAME]
+        return End(node=node, storage_class=sandbox.name, size=1, volume=name, uid=volume.uid, policy="Delete")
+
+    claim = sandbox.api.get(CLAIMS, "db", sandbox.name)
+    fields = {"request": 1, "first_copy": True, "keep_source": False, "force": False, "image": "agent"} | fields
+    fields |= {"claim": carried_over(claim), "claim_uid": claim["metadata"]["uid"], "namespace": sandbox.name}
+    pod = {"securityContext": {"runAsUser": 0}}
+    record = Move(phase=phase, source=end(source), destination=end(destination), pod=pod, **fields)
+    sandbox.api.create(CONFIG_MAPS, record.encode(), sandbox.name)
+
+
+def test_an_abort_keeps_a_retain_that_was_set_meanwhile_and_the_data_of_a_deleted_claim(sandbox):
+    node, cluster = sandbox.node("a"), sandbox.cluster
+    source = sandbox.bound(node, "db", persistentVolumeReclaimPolicy="Retain")
+    saved_move(sandbox, source, sandbox.volume(node), Phase.COPYING)
+    assert "pass --yes" in move(sandbox, "db").error
+    assert move(sandbox, "db", "--abort").ok
+    assert cluster.volume(source).policy == "Retain"
+
+    sandbox.api.patch(VOLUMES, source, {"spec": {"persistentVolumeReclaimPolicy": "Delete"}})
+    saved_move(sandbox, source, sandbox.volume(node), Phase.COPYING)
+    sandbox.api.patch(CLAIMS, "db", {"metadata": {"finalizers": ["example.com/as-the-copying-pod"]}}, sandbox.name)
+    cluster.release("db")
+    assert move(sandbox, "db", "--abort").status == 0
+    assert cluster.volume(source).policy == "Retain"
+
+
+@pytest.mark.parametrize(
+    ("flags", "health", "policy"),
+    [((), "", "Delete"), ((), "Replaced: blank", "Retain"), (("--keep-source",), "", "Retain")],
+)
+def test_the_source_is_given_up_only_for_a_sound_destination(sandbox, flags, health, policy):
+    node = sandbox.node("a")
+    source = sandbox.bound(node, own_names.source_claim("db"), persistentVolumeReclaimPolicy="Retain")
+    saved_move(sandbox, source, sandbox.bound(node, "db", notes={names.HEALTH: health}), Phase.FINISHING)
+    assert re.search("--keep-source .*&& kubectl", move(sandbox, "db", "--abort").error)
+    assert move(sandbox, "db", "--yes", *flags).status == 0
+    assert sandbox.cluster.volume(source).policy == policy
+
+
+def test_the_copy_of_an_unfinished_move_is_neither_released_nor_restored(sandbox):
+    node, temporary = sandbox.node("a"), own_names.destination_claim("db")
+    copy = sandbox.bound(node, temporary, persistentVolumeReclaimPolicy="Retain")
+    saved_move(sandbox, sandbox.bound(node, "db"), copy, Phase.VERIFIED)
+    sandbox.cluster.release(temporary)
+    until(lambda: sandbox.cluster.volume(copy).released, "the copy to be released")
+    for flag in "--wipe", "--keep-data":
+        assert "the unfinished move" in sandbox.run("release", copy, flag, "--yes").error
+    assert "a temporary claim of a move" in sandbox.run("restore", f"pv/{copy}").error
+    assert "copy of a move" in sandbox.explain(f"pv/{copy}")["Retained"]["message"]

@@ -65,7 +65,8 @@ def test_the_agent_keeps_a_released_volume_for_a_restore_and_wipes_it_when_asked
         release_heir()
         cluster.delete(VOLUMES, a.name)
         until(lambda: (volume := cluster.volume(a.name)) and volume.held and volume.released, "the PV to be held")
-        assert "whose reclaim policy is Retain" in sandbox.run("restore", "heir").ok
+        assert "pass --yes" in sandbox.run("restore", "heir").error
+        assert "whose reclaim policy is Retain" in sandbox.run("restore", "heir", "--yes").ok
         assert [(folder / name / "rows").read_text() for name in "ab"] == ["a", "b"]
 
         release_heir()
@@ -111,6 +112,24 @@ def test_what_cannot_be_restored_is_refused_and_what_can_wait_is_kept(sandbox):
     assert (cluster.volume(orphan).phase, cluster.volume(orphan).policy) == ("Bound", "Delete")
 
 
+def test_a_restore_loses_no_other_volume_and_binds_none_whose_disk_is_away(sandbox):
+    node, cluster = sandbox.node("a"), sandbox.cluster
+    away = sandbox.released(node, "Delete", IN_WINDOW | {names.HEALTH: "Missing: it is a plain folder"})
+    assert "once its disk is back" in sandbox.run("restore", "pvc/gone", "--yes").error
+    assert (cluster.volume(away).policy, list(sandbox.api.items(CLAIMS, sandbox.name))) == ("Retain", [])
+    newer = sandbox.released(node, "Delete", IN_WINDOW)
+    assert f"{newer} is wiped at {DEADLINE}" in sandbox.run("restore", "pvc/gone", "--yes").error
+
+    sandbox.bound(node, "db")
+    remote = sandbox.bound(node, "wal", local=None, csi={"driver": "disks.example.com", "volumeHandle": "wal"})
+    sandbox.pod("db", "db", "wal")
+    until(lambda: sandbox.api.get(PODS, "db", sandbox.name)["spec"].get("nodeName"), "the pod to be scheduled")
+    for name in "db", "wal":
+        cluster.release(name)
+    assert f"would go with the pod db; run kubectl patch pv {remote}" in sandbox.run("restore", "db", "--yes").error
+    assert "deletionTimestamp" not in sandbox.api.get(PODS, "db", sandbox.name)["metadata"]
+
+
 def test_a_newer_claim_of_a_statefulset_gives_way_only_when_asked_and_keeps_its_volume(sandbox):
     web, cluster = Web(sandbox, 1), sandbox.cluster
     newer = web.claims["data-web-0"]["spec"]["volumeName"]
@@ -144,7 +163,7 @@ def test_deleted_claims_under_a_running_pod_are_restored_although_the_plugin_is_
 
     with closing(Guillotine(sandbox.plane)) as guillotine:
         kubeconfig = sandbox.plane.write_kubeconfig(sandbox.folder / "cut", None, sandbox.name, guillotine.url)
-        command = ["kubectl-localpv", "restore", "--all", "--yes", f"--kubeconfig={kubeconfig}"]
+        command = ["kubectl-localpv", "restore", "pvc/data-web-0", "--yes", f"--kubeconfig={kubeconfig}"]
         while (result := guillotine.run(command))[0] == -signal.SIGKILL:
             assert len(guillotine.writes) < 60, guillotine.writes
             assert [sandbox.cluster.volume(name).claim for name in spares] == [None, None], guillotine.writes
