@@ -1,5 +1,6 @@
 """Keeps the scan of the host current, and with it the links of the drives that a deviceSelector takes or prepares."""
 
+import math
 import os
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +37,7 @@ class Discovery:
         self.scan = Scan()
         self.verdicts: Sequence[Verdict] = ()
         self.settles_in: float | None = None  # when a selected drive will have been left alone for long enough
+        self.next_due = math.inf  # as in Preparation
         self._scanner = scanner
         self._selector = selector
         self._view = view
@@ -67,6 +69,7 @@ class Discovery:
                 preparation.verdicts.get((each.storage_class, each.device), each) for each in self.verdicts
             ]
 
+        self.next_due = preparation.next_due if preparation else math.inf
         self._offers.update(preparation.offers if preparation else {}, config.classes)
         changed, link_problems = make_links(links)
         if changed:

@@ -184,6 +184,7 @@ class Loop:
                 self._rescan(changed)
             elif answered:
                 self._discovery.rescan(config, afresh=False)
+            self._next_scan = min(self._next_scan, self._discovery.next_due)
             scan = self._inventory.withhold(self._discovery.scan)
             if (problems := reconciler.reconcile(config, scan, now)) is not None:
                 self.problems = problems

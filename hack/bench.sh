@@ -8,6 +8,11 @@ source "$(dirname "$0")/env.sh"
 need openssl:openssl setpriv:util-linux mkfs.ext4:e2fsprogs fio:fio
 need_tools etcd kube-apiserver kube-controller-manager kube-scheduler
 [[ $* == *--only* && $* != *encrypted* && $* != *provision* ]] || need_guest
+if [[ $* != *--only* || $* == *move* ]]; then
+  need buildah:buildah mmdebstrap:mmdebstrap containerd:containerd runc:runc \
+    /usr/lib/cni/bridge:containernetworking-plugins ip:iproute2
+  need_tools kubelet kubectl helm
+fi
 
 # Measure what users install: compiled, and without the development packages, which structlog would import.
 installed=$PWD/.cache/bench

@@ -1,5 +1,6 @@
 """One pass over the node's groups. It saves each intent in the ledger, and leaves the slow work to threads."""
 
+import math
 import os
 import posixpath
 import string
@@ -44,6 +45,7 @@ class Preparation:
     pools: tuple[PoolSpace, ...] = ()
     offers: Mapping[str, Offer] = field(default_factory=dict)  # by class
     busy: bool = False  # volumes may be about to appear
+    next_due: float = math.inf  # the time at which a step that was put off can start
 
     def amend(self, scan: Scan) -> Scan:
         """For a scan that was made after the links were."""
@@ -138,7 +140,7 @@ class Preparer:
                 done.warn(name, f"it makes no volumes, since {problem}")
         for proposal in new_groups.proposals(node):
             self._follow_proposal(done, proposal)
-        self._steps.end_pass()
+        done.next_due = self._steps.end_pass()
         done.busy |= self._steps.any_first_try_is_running()
         return done
 

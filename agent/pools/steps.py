@@ -4,6 +4,7 @@ A step has a key, which is the same through all its tries. It runs in a lane, an
 group's name is the lane of all its LVM commands, because those take no lock.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
@@ -24,11 +25,14 @@ class Steps:
         self._wake = wake
         self._steps: dict[Hashable, Operation[Result]] = {}
         self._wanted: set[Hashable] = set()
+        self._next_due = math.inf
 
     def want(self, key: Hashable, longest_wait: float = LONGEST_WAIT) -> Operation[Result]:
         self._wanted.add(key)
         new: Operation[Result] = Operation(self._clock, after_refusal=LONGEST_WAIT, after_failure=longest_wait)
-        return self._steps.setdefault(key, new)
+        if not (step := self._steps.setdefault(key, new)).control and not step.is_due:
+            self._next_due = min(self._next_due, step.not_before)
+        return step
 
     def start(self, lane: Hashable, key: Hashable, work: Callable[[Tick], Result], heavy: bool = False) -> None:
         self.running[lane], control = key, Control(self._clock, on_progress=self._wake)
@@ -50,12 +54,17 @@ class Steps:
     def any_first_try_is_running(self) -> bool:
         return any(not self._steps[key].tries for key in self.running.values())
 
-    def end_pass(self) -> None:
-        """Steps that failed are remembered for a while, since a failed build is undone before it is wanted again."""
+    def end_pass(self) -> float:
+        """Returns when the first step that this pass put off is due.
+
+        Steps that failed are remembered for a while, since a failed build is undone before it is wanted again.
+        """
         wanted, self._wanted = {*self._wanted, *self.running.values()}, set()
+        next_due, self._next_due = self._next_due, math.inf
         recently = self._clock.monotonic() - LONGEST_BUILD_WAIT
         self._steps = {
             key: step
             for key, step in self._steps.items()
             if key in wanted or (step.error and step.not_before > recently)
         }
+        return next_due

@@ -1,6 +1,7 @@
 """The decisions about on-demand pools. Real LVM is in tests/drives/test_on_demand.py."""
 
 import itertools
+import math
 import uuid
 from dataclasses import replace
 
@@ -12,9 +13,11 @@ from agent.config.model import Config
 from agent.host import lvm
 from agent.ledger.history import History
 from agent.model.volume import GIB, MIB
+from agent.operations import Operations
 from agent.pools import allocation
 from agent.pools.facts import GroupFacts, NodeFacts, Result
 from agent.pools.record import ON_DEMAND_METADATA, Demand, Group, Layout, Member, Order, Slice, Stage
+from agent.pools.steps import Steps
 from agent.volumes.eligibility import awaits_its_pools_list, is_gone_from_its_pool
 from agent.volumes.facts import Snapshot
 from agent.volumes.record import Offered, Record
@@ -22,6 +25,7 @@ from common.contract import names
 from common.contract.objects import Claim, Node, StorageClass
 from common.contract.on_demand import offered_bytes, offered_size, provisioner_of
 from common.contract.volume import ClaimRef, PersistentVolume
+from common.runtime.clock import Clock
 
 NODE = Node(name="node-1", labels={})
 SETTINGS = {"hostDir": "/mnt/fast", "deviceSelector": {"types": ["disk"]}, "prepare": {"onDemand": True}}
@@ -178,3 +182,12 @@ def test_a_pool_is_read_back_from_its_tags(encrypt):
     assert report.as_group(NODE.name, group.host_dir) == replace(group, slices=(made,))
     with_a_stranger = replace(report, volumes=listed | {"by-hand": lvm.LogicalVolume("LVM-x")})
     assert (with_a_stranger.own_volumes(group), with_a_stranger.volumes_of(group)) == ((made,), None)
+
+
+def test_a_step_that_is_wanted_again_too_soon_says_when_it_is_due():
+    steps = Steps(clock := Clock(), Operations(clock, 1), lambda: None)
+    (step := steps.want("survey")).count(None)
+    assert steps.end_pass() == math.inf
+    step.not_before += 3600
+    steps.want("survey")
+    assert (steps.end_pass(), steps.end_pass()) == (step.not_before, math.inf)
