@@ -58,10 +58,9 @@ def filesystem_of(annotations: Mapping[str, str]) -> str:
 
 
 def recovered_too_late(volume: str, claim: ClaimRef) -> str:
-    retain = """'{"spec":{"persistentVolumeReclaimPolicy":"Retain"}}'"""
     return (
         f"{volume} is no longer dead, so its pods were left running. The claim {claim} is already deleted, and goes "
-        f"when they stop. To keep its data then, run now: kubectl patch pv {volume} -p {retain}"
+        f"when they stop. To keep its data, run now: kubectl localpv restore pv/{volume}"
     )
 
 

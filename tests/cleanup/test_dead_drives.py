@@ -202,7 +202,7 @@ def test_the_next_leader_finishes_at_once_but_spares_a_pod_whose_drive_has_recov
     start(scene, after="1h")
 
     scene.wait_gone(lost)
-    assert "Retain" in agents.wait_status(recovered, "no longer dead")
+    assert "localpv restore" in agents.wait_status(recovered, "no longer dead")
     assert has_pod(scene, recovered)
     scene.cluster.delete(PODS, recovered, scene.namespace)
     until(lambda: REPLACEMENT_STATUS not in scene.cluster.volume(recovered).annotations, "the status to go")

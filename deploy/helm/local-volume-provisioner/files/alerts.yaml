@@ -71,6 +71,7 @@ groups:
           summary: A drive is failing
           description: >-
             The drive {{ $labels.drive }} on {{ $labels.node }} may soon lose its data.
+            While it can be read, keep that with: kubectl localpv move drive/{{ $labels.drive }}
             See: kubectl localpv drives --node {{ $labels.node }} -o wide
 
       - alert: LocalVolumeDriveWorn
@@ -82,6 +83,7 @@ groups:
           summary: A drive nears the end of its rated endurance
           description: >-
             The drive {{ $labels.drive }} on {{ $labels.node }} still works, but is worn. Plan to replace it.
+            To take its claims off it, run: kubectl localpv move drive/{{ $labels.drive }}
             See: kubectl localpv drives --node {{ $labels.node }} -o wide
 
       - alert: LocalVolumeDriveHot
