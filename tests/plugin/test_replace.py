@@ -115,7 +115,7 @@ def test_running_it_again_finishes_after_each_step(sandbox, proxy):
 
     fails_at("pods")
     report(sandbox, volume, None)
-    assert "Retain" in attempt("--yes").error
+    assert "localpv restore pv/" in attempt("--yes").error
     report(sandbox, volume)
     assert "still there after" in attempt("--yes", "--timeout=0.1s").error  # No kubelet has stopped the pod yet.
 
