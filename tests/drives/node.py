@@ -21,7 +21,7 @@ PATIENCE = float(os.environ.get("DRIVES_PATIENCE", 600))  # The seconds after wh
 class GuestNode:
     def __init__(self, name, folder, plane, image, agent_disk):
         self.name = name
-        self.cluster = Cluster(plane.api)
+        self.cluster, self.kubeconfig = Cluster(plane.api), plane.kubeconfig
         self.proxy = WriteLimits(plane)
         self.machine = Machine(folder, image, agent_disk, self.proxy.server_port)
         self.agent = GuestAgent(self.machine, plane, name)

@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import re
 import signal
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, SECRETS
+from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, SECRETS, VOLUMES
 from kubectl_localpv.main import run
 from kubectl_localpv.model import own_names
 from kubectl_localpv.terminal import Terminal
@@ -179,6 +180,37 @@ def test_a_database_keeps_every_row_through_an_abort_a_killed_move_and_a_restore
     assert cluster.volume(new.name).state == "retained"
     page.step(3)
     assert [volume.name for volume in chart.available()] == [new.name]
+    chart.kubectl("delete", "statefulset/db")
+
+
+def test_a_node_is_emptied_one_replica_at_a_time(lab, cluster, chart, tenants, localpv):
+    here, there = lab.nodes
+    for left_by_another_test in lab.api.items(VOLUMES):
+        cluster.delete(VOLUMES, left_by_another_test["metadata"]["name"], force=True)
+    for name in "ab":
+        here.add_filesystem(f"{chart.folder}/{name}")
+    chart.install()
+    chart.available(2)
+    labels, pod = {"app": "db"}, tenants.pod_spec("echo $POD >>/volume/starts; trap exit TERM; sleep infinity & wait")
+    pod["containers"][0]["env"] = [{"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}]
+    spec = {
+        "replicas": 2,
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    }
+    spec["volumeClaimTemplates"] = [{"metadata": {"name": "data"}, "spec": tenants.claim_spec()}]
+    tenants.apply({"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "db"}, "spec": spec})
+    chart.kubectl("rollout", "status", "statefulset/db", f"--timeout={PATIENCE}s")
+    for name in "ab":
+        there.add_filesystem(f"{chart.folder}/{name}")
+    chart.available(2)
+
+    steps = re.findall("Stopping the workload|is Ready|Moved", localpv("move", f"node/{here.name}").ok)
+    assert steps[2:] == ["Stopping the workload", "is Ready", "Moved"] * 2  # Before these, each plan says "is Ready".
+    both_twice = ["db-0", "db-0", "db-1", "db-1"]
+    until(lambda: sorted(there.run("sh", "-c", f"cat {chart.folder}/*/starts").split()) == both_twice, "both starts")
+    chart.available(2)
+    assert not here.run("find", chart.folder, "-name", "starts")
     chart.kubectl("delete", "statefulset/db")
 
 
