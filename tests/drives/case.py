@@ -119,10 +119,12 @@ class Case:
         """)
 
     def read(self, path):
-        """What `write` left there. It gives nothing if the path leads nowhere."""
+        """What `write` left there. It gives nothing if the path leads nowhere, as it does while a link is changed."""
         return self.run(f"""
-            if [ -b {path} ]; then dd if={path} bs=4096 skip={MIDDLE // 4096} count=1 iflag=direct status=none
-            elif [ -e {path}/secret ]; then cat {path}/secret; fi
+            if [ -b {path} ]; then
+                told=$(dd if={path} bs=4096 skip={MIDDLE // 4096} count=1 iflag=direct status=none 2>&1 >&3) ||
+                    case $told in *"No such file or directory") ;; *) echo "$told" >&2; exit 1 ;; esac
+            elif [ -e {path}/secret ]; then cat {path}/secret; fi 3>&1
         """)[:512].rstrip("\0")
 
     def bind(self, pv):
