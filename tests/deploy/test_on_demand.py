@@ -60,6 +60,10 @@ class StandIn:
 
 @pytest.mark.oldest_kubernetes
 def test_a_pod_goes_to_a_node_with_room_for_all_its_claims(cluster, kubelet, workloads, unique):
+    def wait_told(uid, words):
+        """Kubernetes writes an Event with the same reason when its own edit of the claim meets a conflict."""
+        until(lambda: any(words in each["message"] for each in cluster.events(uid, names.NOT_PROVISIONED)), words)
+
     kubelet.configure(values(unique))
     small, twin = StandIn(workloads, "small", 100 * GIB), StandIn(workloads, "twin", 101 * GIB)
     twin.api.patch(NODES, twin.node, {"spec": {"unschedulable": True}})
@@ -84,7 +88,7 @@ def test_a_pod_goes_to_a_node_with_room_for_all_its_claims(cluster, kubelet, wor
     workloads.add_pod("stranded", "50Gi")
     (claim,) = small.hears_of(1)
     until(lambda: not small.has_its_label(), "the controller to ask for a sign of life")
-    assert "does not answer" in until(lambda: cluster.events(claim.uid, names.NOT_PROVISIONED))[-1]["message"]
+    wait_told(claim.uid, "does not answer")
     large.offer(60 * GIB)
     large.serve(*large.hears_of(1))
     until(lambda: workloads.runs_on("stranded") == large.node, "the pod to be scheduled")
@@ -101,8 +105,7 @@ def test_a_pod_goes_to_a_node_with_room_for_all_its_claims(cluster, kubelet, wor
         ("clone", {"dataSource": {"kind": "PersistentVolumeClaim", "name": "two-0"}}, "without dataSource"),
     ):
         workloads.add_pod(name, "1Gi", **fields)
-        uid = cluster.api.get(CLAIMS, f"{name}-0", unique)["metadata"]["uid"]
-        assert way_out in until(lambda uid=uid: cluster.events(uid, names.NOT_PROVISIONED))[0]["message"]
+        wait_told(cluster.api.get(CLAIMS, f"{name}-0", unique)["metadata"]["uid"], way_out)
         assert "labels" not in cluster.api.get(CLAIMS, f"{name}-0", unique)["metadata"]
 
 

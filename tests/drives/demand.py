@@ -56,7 +56,13 @@ def served(case, size, **options):
 
 
 def told(case, claim_uid, reason):
-    return case.wait(lambda: case.cluster.events(claim_uid, reason), f"a {reason} Event")[0]["message"]
+    """Kubernetes writes an Event with the same reason when its own edit of the claim meets a conflict."""
+
+    def ours():
+        events = case.cluster.events(claim_uid, reason)
+        return [each for each in events if each.get("source", {}).get("component") != "persistentvolume-controller"]
+
+    return case.wait(ours, f"a {reason} Event")[0]["message"]
 
 
 def ask_for_more(case, pv, size):
