@@ -6,7 +6,7 @@ from common.contract import names
 from common.contract.drive import DRIVES, DriveSpec, LocalDrive
 from common.contract.pod import Pod
 from common.contract.volume import ClaimRef, PersistentVolume
-from common.kube.api import Api
+from common.kube.api import DRY_RUN, Api
 from common.kube.documents import Json
 from common.kube.errors import Conflict, NotFound, Unavailable
 from common.kube.resources import PODS, VOLUMES
@@ -47,7 +47,7 @@ def evict(api: Api, namespace: str, pod: Pod, dry_run: bool = False) -> bool:
     """Returns False if a disruption budget does not let the pod go."""
     options: Json = {"preconditions": {"uid": pod.uid}} | ({"dryRun": ["All"]} if dry_run else {})
     body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}, "deleteOptions": options}
-    query = {"dryRun": "All"} if dry_run else {}
+    query = DRY_RUN if dry_run else {}
     try:
         # The client must not retry by itself, because after a wait the other replicas need another look.
         once = replace(api, attempts=1)

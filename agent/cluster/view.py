@@ -17,7 +17,7 @@ from agent.pools.record import Demand
 from common.contract import names
 from common.contract.objects import Claim, Node, StorageClass
 from common.contract.volume import ClaimRef, PersistentVolume
-from common.kube.api import Api
+from common.kube.api import DRY_RUN, Api
 from common.kube.cache import Change, WatchCache
 from common.kube.documents import Json
 from common.kube.errors import Conflict, Forbidden
@@ -27,7 +27,6 @@ log = structlog.get_logger()
 
 UNLABELLED = {"labelSelector": f"!{names.NODE}"}
 MOST_CHANGES = 4096  # a standby makes no passes. Dropping the oldest is no worse than a watch that missed them
-DRY_RUN = {"dryRun": "All"}
 
 
 class ClusterView:

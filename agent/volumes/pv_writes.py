@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from agent.cluster.retries import RetryKey
-from agent.cluster.view import DRY_RUN, ClusterView, live_claim
+from agent.cluster.view import ClusterView, live_claim
 from agent.host.mount_points import beneath_mount
 from agent.model.pvs import labelled_for
 from agent.model.volume import FILESYSTEM, Entry
@@ -23,7 +23,7 @@ from agent.volumes.writer import Altered, Write, differences
 from common.contract import names
 from common.contract.conditions import Condition
 from common.contract.volume import NOT_OFFERED, PersistentVolume
-from common.kube.api import Api
+from common.kube.api import DRY_RUN, Api
 from common.kube.documents import Json
 from common.kube.errors import Conflict, NotFound
 from common.kube.resources import VOLUMES

@@ -14,6 +14,7 @@ from common.runtime.pacing import RateLimit
 
 Query = Mapping[str, str]
 
+DRY_RUN = {"dryRun": "All"}  # the query of a write that the server only checks
 PAGE_SIZE = 250
 WATCH_SILENCE = 80.0  # longer than a watch is asked to last, so such a silence is a dead connection
 LONGEST_RETRY_AFTER = 10.0  # a longer wait is left to the caller's own back-off

@@ -15,6 +15,7 @@ from common.contract.conditions import Health
 from common.contract.objects import Claim
 from common.contract.pod import Pod
 from common.contract.volume import ClaimRef, PersistentVolume
+from common.kube.api import DRY_RUN
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict, Forbidden
 from common.kube.resources import CLAIMS, NAMESPACES, PODS, STATEFUL_SETS, VOLUMES
@@ -32,7 +33,6 @@ from kubectl_localpv.text import listing, size
 
 VERSION = 1
 _DEADLINE_PATIENCE = 3.0  # A running agent writes the deadline on a released PV well within this many seconds.
-_DRY_RUN = {"dryRun": "All"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -281,7 +281,7 @@ def _check_and_ask(session: Session, namespace: _Namespace, restores: Sequence[_
         objects += [(PODS, placeholder(each.replica.pod, each.replica))] if each.replica else []
         for resource, manifest in objects:
             try:
-                api.create(resource, manifest, namespace.name, _DRY_RUN)
+                api.create(resource, manifest, namespace.name, DRY_RUN)
             except (Conflict, Forbidden) as error:  # The objects that these take the place of still exist.
                 if isinstance(error, Forbidden) and "exceeded quota" not in str(error):
                     raise

@@ -7,7 +7,7 @@ from functools import partial
 
 from common.contract.objects import Claim
 from common.contract.volume import ClaimRef
-from common.kube.api import Api
+from common.kube.api import DRY_RUN, Api
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict, Forbidden, Unavailable
 from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, SECRETS, STATEFUL_SETS, Resource
@@ -30,7 +30,6 @@ from kubectl_localpv.session import Session
 from kubectl_localpv.text import listing, size
 
 _BUDGETS = Resource("policy", "v1", "poddisruptionbudgets", "PodDisruptionBudget")
-_DRY_RUN = {"dryRun": "All"}
 _REQUESTS = {"cpu": "10m", "memory": "32Mi"}
 _LIMITS = {"cpu": "1", "memory": "1Gi"}  # These are set only where a quota insists on limits.
 
@@ -285,13 +284,13 @@ def _admitted(api: Api, case: Case, draft: Move, run_as: int | None) -> Move:
     """The move with the first kind of pod that the namespace admits. Dry runs try everything that it will create."""
     namespace = case.claim.namespace
     for manifest in manifests.source_claim(draft), manifests.destination_claim(draft):
-        api.create(CLAIMS, manifest, namespace, _DRY_RUN)
-    api.create(SECRETS, manifests.secret(draft), namespace, _DRY_RUN)
+        api.create(CLAIMS, manifest, namespace, DRY_RUN)
+    api.create(SECRETS, manifests.secret(draft), namespace, DRY_RUN)
     replacements = [(CLAIMS, manifests.claim_on_destination(draft))]
     replacements += [(PODS, placeholder(case.replica.pod, case.replica))] if case.replica else []
     for resource, manifest in replacements:
         with suppress(Conflict):
-            api.create(resource, manifest, namespace, _DRY_RUN)
+            api.create(resource, manifest, namespace, DRY_RUN)
 
     refusal = ""
     spec = next(iter(case.pod_specs), case.replica.pod_spec if case.replica else {})
@@ -301,7 +300,7 @@ def _admitted(api: Api, case: Case, draft: Move, run_as: int | None) -> Move:
             trial = replace(draft, pod=inherited | {"securityContext": security, "resources": resources})
             try:
                 for pod in manifests.receiver(trial, True), manifests.sender(trial, True, "address", 0):
-                    api.create(PODS, pod, namespace, _DRY_RUN)
+                    api.create(PODS, pod, namespace, DRY_RUN)
             except Unavailable:
                 raise
             except ApiError as error:
