@@ -1,37 +1,27 @@
 """Finds the claims that are to move, checks and shows the plan for each, asks, and then takes them in turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from common.contract.objects import Claim
 from common.contract.volume import ClaimRef
-from common.kube.api import DRY_RUN, Api
-from common.kube.documents import Json
-from common.kube.errors import ApiError, Conflict, Forbidden, Unavailable
-from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, SECRETS, STATEFUL_SETS, Resource
+from common.kube.errors import Forbidden
+from common.kube.resources import CONFIG_MAPS, PODS, STATEFUL_SETS
 from common.runtime.errors import UsageError
-from kubectl_localpv.apply import evict
-from kubectl_localpv.classify import fit
 from kubectl_localpv.classify.drive_requests import reached_by
 from kubectl_localpv.model import own_names
 from kubectl_localpv.model.subject import Kind, Subject
-from kubectl_localpv.move import manifests, plan
+from kubectl_localpv.move import plan, preflight
 from kubectl_localpv.move.plan import Case, Wish
 from kubectl_localpv.move.record import End, Move, Phase
 from kubectl_localpv.move.steps import Mover
 from kubectl_localpv.observe.agents import read_live_agents
 from kubectl_localpv.observe.drives import read_drives, read_drives_if_possible
-from kubectl_localpv.observe.permissions import Need, denied
 from kubectl_localpv.observe.storage import read_claim_document, read_nodes, read_storage, read_volumes
-from kubectl_localpv.rebind import needs_to_replace, placeholder
 from kubectl_localpv.session import Session
 from kubectl_localpv.text import listing, size
-
-_BUDGETS = Resource("policy", "v1", "poddisruptionbudgets", "PodDisruptionBudget")
-_REQUESTS = {"cpu": "10m", "memory": "32Mi"}
-_LIMITS = {"cpu": "1", "memory": "1Gi"}  # These are set only where a quota insists on limits.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -189,8 +179,8 @@ def _plan(
     if (reasons := list(plan.objections(case))) and not options.force:
         raise UsageError(f"{'; '.join(reasons)}; or pass --force")
     destination = plan.destination(case, replace(wish, node=agreed.destination.node) if agreed else wish, promised)
-    _check_permissions(session.api, case)
-    _check_budgets(session, case)
+    preflight.check_permissions(session.api, case)
+    preflight.check_budgets(session, case)
     volume = case.volume
     draft = Move(
         claim=plan.carried_over(case.document),
@@ -208,11 +198,11 @@ def _plan(
         first_copy="ReadWriteOncePod" not in (*case.claim.access_modes, *volume.access_modes),
         keep_source=options.keep_source,
         force=options.force,
-        image=options.image or _agent_image(session.api, [case.node, destination.node]),
+        image=options.image or preflight.agent_image(session.api, [case.node, destination.node]),
         pod={},
         namespace=claim.namespace,
     )
-    planned = _admitted(session.api, case, draft, options.run_as)
+    planned = preflight.admitted(session.api, case, draft, options.run_as)
     if not agreed:
         _describe(session, case, planned)
     return planned
@@ -241,88 +231,6 @@ def _observe(session: Session, claim: ClaimRef) -> Case:
         drives=read_drives_if_possible(api),
         live_agents=live_agents,
     )
-
-
-def _check_permissions(api: Api, case: Case) -> None:
-    namespace = case.claim.namespace
-    needs = [Need("create update delete", CONFIG_MAPS, namespace), Need("get create delete", SECRETS, namespace)]
-    needs += [Need("get create delete", PODS, namespace), *needs_to_replace(namespace, case.replica)]
-    if missing := list(denied(api, dict.fromkeys(needs))):
-        raise UsageError("; ".join(missing))
-
-
-def _check_budgets(session: Session, case: Case) -> None:
-    api, namespace = session.api, case.claim.namespace
-    see = f"see {session.kubectl('get', 'pdb', '-n', namespace)}"
-    for pod in case.pods:
-        if not evict(api, namespace, pod, dry_run=True):
-            raise UsageError(f"a disruption budget does not let {pod.name} go; {see}")
-    ready = {pod.uid for pod in case.pods if pod.ready}
-    # Pods that share the claim have to stop together, which the trial of one eviction does not show.
-    for budget in api.items(_BUDGETS, namespace) if len(ready) > 1 else ():
-        labels = (each["metadata"].get("labels", {}) for each in case.pod_documents if each["metadata"]["uid"] in ready)
-        covered = sum("selector" in budget["spec"] and fit.selects(budget["spec"]["selector"], each) for each in labels)
-        if covered > budget.get("status", {}).get("disruptionsAllowed", 0):
-            raise UsageError(f"a disruption budget does not let the claim's {covered} pods stop together; {see}")
-
-
-def _agent_image(api: Api, nodes: Sequence[str]) -> str:
-    """The agent's image has the programs that the copy needs, and is on both nodes already."""
-    for node in nodes:
-        query = {"labelSelector": "app.kubernetes.io/component=agent", "fieldSelector": f"spec.nodeName={node}"}
-        with suppress(Forbidden):
-            for pod in api.items(PODS, query=query):
-                # Any tenant can put that label on a pod. One who may use a hostPath can read every volume anyway.
-                trusted = any("hostPath" in volume for volume in pod["spec"].get("volumes", ()))
-                for container in pod["spec"]["containers"] if trusted else ():
-                    if container["name"] == "provisioner":
-                        return str(container["image"])
-    raise UsageError(f"no agent's pod was found on {listing(sorted(set(nodes)))}; name the agent's image with --image")
-
-
-def _admitted(api: Api, case: Case, draft: Move, run_as: int | None) -> Move:
-    """The move with the first kind of pod that the namespace admits. Dry runs try everything that it will create."""
-    namespace = case.claim.namespace
-    for manifest in manifests.source_claim(draft), manifests.destination_claim(draft):
-        api.create(CLAIMS, manifest, namespace, DRY_RUN)
-    api.create(SECRETS, manifests.secret(draft), namespace, DRY_RUN)
-    replacements = [(CLAIMS, manifests.claim_on_destination(draft))]
-    replacements += [(PODS, placeholder(case.replica.pod, case.replica))] if case.replica else []
-    for resource, manifest in replacements:
-        with suppress(Conflict):
-            api.create(resource, manifest, namespace, DRY_RUN)
-
-    refusal = ""
-    spec = next(iter(case.pod_specs), case.replica.pod_spec if case.replica else {})
-    inherited = {key: spec.get(key, []) for key in ("tolerations", "imagePullSecrets")}
-    for security in _identities(spec, case.claim.name, run_as):
-        for resources in {"requests": _REQUESTS}, {"requests": _REQUESTS, "limits": _LIMITS}:
-            trial = replace(draft, pod=inherited | {"securityContext": security, "resources": resources})
-            try:
-                for pod in manifests.receiver(trial, True), manifests.sender(trial, True, "address", 0):
-                    api.create(PODS, pod, namespace, DRY_RUN)
-            except Unavailable:
-                raise
-            except ApiError as error:
-                refusal = str(error)
-            else:
-                return trial
-    raise UsageError(f"the namespace forbids the pods that copy: {refusal}; to have them run as a user, pass --run-as")
-
-
-def _identities(spec: Json, claim: str, run_as: int | None) -> Iterator[Json]:
-    """Security contexts to try: root, which can reproduce any file, and then the workload's own user."""
-    names = {v["name"] for v in spec.get("volumes", ()) if v.get("persistentVolumeClaim", {}).get("claimName") == claim}
-    containers = spec.get("containers", [{}])
-    users = (c for c in containers if any(mount["name"] in names for mount in c.get("volumeMounts", ())))
-    own = spec.get("securityContext", {}) | next(users, containers[0]).get("securityContext", {})
-    # With another SELinux label, the runtime would relabel the source under the running workload.
-    label = {key: own[key] for key in ("seLinuxOptions",) if key in own}
-    if not run_as:
-        yield label | {"runAsUser": 0, "runAsGroup": 0}
-    if user := run_as or own.get("runAsUser"):
-        groups = {key: own[key] for key in ("runAsGroup", "fsGroup", "supplementalGroups") if key in own}
-        yield label | groups | {"runAsUser": user, "runAsNonRoot": True}
 
 
 def _describe(session: Session, case: Case, planned: Move) -> None:
