@@ -50,7 +50,7 @@ class Discovery:
         """Scans the folders, selects drives and updates their links.
 
         This comes before planning, so that no plan uses a stale link. With `afresh` false, it only takes in the late
-        answers to the last scan.
+        answers to the last scan, and the volumes that a pool has made since.
         """
         if self._preparer:
             self._preparer.record_results()
@@ -73,7 +73,7 @@ class Discovery:
         self._offers.update(preparation.offers if preparation else {}, config.classes)
         changed, link_problems = make_links(links)
         if changed:
-            scan = self._observe_folders(config, pvs, afresh=True)
+            scan = self._observe_folders(config, pvs, afresh=any(entry.host_path in changed for entry in scan.entries))
         if preparation:
             scan = preparation.amend(scan)
         self.scan = replace(
@@ -109,9 +109,9 @@ class Discovery:
         return {path: link for path, link in selection.links.items() if path in self._ledger.history.links}
 
 
-def make_links(links: Mapping[str, Link]) -> tuple[bool, list[str]]:
-    """Whether anything changed, and what went wrong. Only a symbolic link is ever removed."""
-    changed, problems = False, []
+def make_links(links: Mapping[str, Link]) -> tuple[set[str], list[str]]:
+    """The host paths of those that changed, and what went wrong. Only a symbolic link is ever removed."""
+    changed, problems = set(), []
     for host_path, link in links.items():
         try:
             if link.via:
@@ -123,7 +123,7 @@ def make_links(links: Mapping[str, Link]) -> tuple[bool, list[str]]:
             needs = "a deviceSelector needs to write its folder" + (" and /dev" if link.via else "")
             problems.append(f"cannot link {host_path}: {error.strerror}; {needs}")
             continue
-        changed = True
+        changed.add(host_path)
         if (link.target or current).startswith(f"{MAPPER}/{MAPPING_PREFIX}"):
             log.info("linked a slice" if link.target else "removed the link to a slice", link=host_path)
         elif not link.target:

@@ -125,12 +125,13 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
 
         workshop = Workshop(state_dir, node_name, api, other_pvs, RecoveryKey(api, namespace))
         observer = Observer(clock, signals.host_changed, state_dir, node_name)
-        steps = Steps(clock, operations, signals.host_changed)
+        steps = Steps(clock, operations, signals.host_changed, signals.read_answered)
         allocator = Allocator(ledger, LogicalVolumes(state_dir, node_name, other_pvs), steps, clock)
         return Preparer(ledger, workshop, observer, steps, allocator, signals.host_changed)
 
     offers = Offers(api, view, events)
-    discovery = Discovery(scanner, Selector(clock, signals.host_changed), view, ledger, offers, new_preparer)
+    selector = Selector(clock, signals.host_changed, sysfs=scanner.readings)
+    discovery = Discovery(scanner, selector, view, ledger, offers, new_preparer)
     reconciler = build_reconciler(
         api=api,
         ledger=ledger,
@@ -154,6 +155,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         health_period=options.health_check_period,
         wake=signals.wake,
         rescan=signals.host_changed,
+        sysfs=scanner.readings,
     )
     daemon.registry.register(Gauges(config, reconciler, discovery))
     daemon.registry.register(DriveGauges(inventory))

@@ -53,7 +53,7 @@ def clear_new_slice(state_dir: Path, group: Group, volume: Slice, rate: int, tic
 
 def is_as_its_wipe_left_it(volume: Slice, record: Record) -> bool:
     """Whether the volume needs no second wipe: nothing has it open, and the kernel has counted no write since."""
-    mapping = mappings.read_mappings().get(volume.name)
+    mapping = mappings.find(volume.name)
     if not (mapping and mapping.uuid == volume.uuid and record.sample and record.is_wiped_for_good):
         return False
     counted = write_count(mapping.number)

@@ -46,7 +46,7 @@ def the_logical_volume(volume: Slice, mode: int) -> AbstractContextManager[tuple
 
 
 def is_closed(volume: Slice) -> bool:
-    return volume.name not in mappings.read_mappings()
+    return mappings.find(volume.name) is None
 
 
 def replace_key(state_dir: Path, volume: Slice) -> None:
@@ -72,7 +72,7 @@ def destroy_key(state_dir: Path, volume: Slice) -> None:
 
 
 def _close(volume: Slice) -> None:
-    if mapping := mappings.read_mappings().get(volume.name):
+    if mapping := mappings.find(volume.name):
         if mapping.uuid != volume.uuid:
             raise Refused(f"{mapping.node} is not the volume that the agent made; see lsblk on the node")
         mappings.remove(mapping)

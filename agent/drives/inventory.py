@@ -29,6 +29,7 @@ from agent.drives.selector import Verdict
 from agent.drives.usage import described, name_drives, renamed, stand_ins
 from agent.host.devices import DriveReader
 from agent.host.scan import Scan
+from agent.host.sysfs import Sysfs
 from agent.ledger.file import Ledger
 from agent.operations import Operations
 from agent.pools.record import PoolSpace
@@ -70,6 +71,7 @@ class Inventory:
         health_period: float,
         wake: Callable[[], None],
         rescan: Callable[[], None],
+        sysfs: Callable[[], Sysfs] = Sysfs,
     ) -> None:
         """`installation` is this one's name on the LocalDrives, unless the ledger has one from before."""
         self.objects = LocalDrives(api, view.node_name, reporter, self._on_request)
@@ -83,7 +85,7 @@ class Inventory:
         self._reporter = reporter
         self._wake = wake
         self._rescan = rescan
-        self._reader = DriveReader(api.clock, wake)
+        self._reader = DriveReader(api.clock, wake, sysfs)
         self._erases = Erases(other_pvs, operations, wake)
         self._elsewhere = PvsOfRetiringDrives(other_pvs, api.clock, wake)
         self._requests = 0  # grows with each change to a spec

@@ -14,7 +14,7 @@ from agent.host.sysfs import BlockDevice, Sysfs
 from agent.ledger.history import History
 from agent.model.marks import KnownVolumes, agree, marks_of_drive, resemble
 from agent.model.volume import BLOCK, Entry, Link, Marks, Volume, capacity
-from agent.pools.record import MAPPING_PREFIX, Group, stem_for
+from agent.pools.record import Group, stem_for
 from agent.volumes.record import Clean, Record
 from common.contract import names
 from common.contract.volume import PersistentVolume
@@ -152,14 +152,12 @@ class Selector:
         ):
             return Selection()
         host = self._host = self._host if self._host and not (afresh or self._host.slow) else self.read_devices()
-        host.devices = [
-            replace(device, identity=taken.known.identify(device.identity, device.marks, host.duplicated))
-            for device in host.devices
-        ]
+        host.devices = [_as_known(device, taken.known, host) for device in host.devices]
+        candidates = [device for device in host.devices if not device.is_slice]
         selection = Selection(
             links=existing_links(host, classes, taken.links, taken.identities), slow=host.slow, host=host
         )
-        states = {device.name: activity(device) for device in host.devices}
+        states = {device.name: activity(device) for device in candidates}
         for name in [name for name, look in self._looks.copy().items() if states.get(name) != look.activity]:
             del self._looks[name]
         self._quiet_since = {key: at for key, at in self._quiet_since.items() if states.get(key.name) == at.activity}
@@ -169,7 +167,7 @@ class Selector:
                 pool = selection.pools.setdefault((name, number), Found()) if settings.prepare else None
                 rulings = {
                     host.sysfs.node(device): self._judge(name, settings, pool, device, selection, taken, inspection)
-                    for device in host.devices
+                    for device in candidates
                 } | {node: Ruling("error", problem) for node, problem in host.unreadable.items()}
                 if pool:
                     left_out = (NO_MATCH, MAX_COUNT, ALREADY_A_VOLUME)
@@ -267,6 +265,11 @@ class Selector:
         return found
 
 
+def _as_known(device: BlockDevice, known: KnownVolumes, host: HostDevices) -> BlockDevice:
+    identity = known.identify(device.identity, device.marks, host.duplicated)
+    return device if identity == device.identity else replace(device, identity=identity)
+
+
 def _free_name(device: BlockDevice, settings: ClassSettings, selection: Selection) -> str:
     assert selection.host
     name = selection.host.link_name(device)
@@ -287,14 +290,17 @@ def _spoken_for(device: BlockDevice, host: HostDevices, selection: Selection, ta
     used += [each.marks for each in selection.kept] + [each.marks for group in taken.groups for each in group.members]
     if any(agree(marks, device.marks) for marks in used):  # it is the same drive, or cannot be told from it
         return True
-    places = [(each.number, each.below) for each in host.devices if any(agree(marks, each.marks) for marks in used)]
+    used_marks = {mark for marks in used for mark in marks}
+    near = (each for each in host.devices if not used_marks.isdisjoint(each.marks))
+    places = [
+        (each.number, each.below)
+        for each in near
+        if each.identity in identities or any(agree(marks, each.marks) for marks in used)
+    ]
     places += [(volume.device, volume.below) for volume in taken.volumes if volume.device]
     # The drives under a slice are spoken for by its group, which has to be found on them if the ledger lacks it.
+    slices = {each.number for each in host.devices if each.is_slice}
     return any(
-        device.number == number or number in device.below or (device.number in below and not _is_a_slice(number, host))
+        device.number == number or number in device.below or (device.number in below and number not in slices)
         for number, below in places
     )
-
-
-def _is_a_slice(number: int, host: HostDevices) -> bool:
-    return any(each.mapper_name.startswith(MAPPING_PREFIX) for each in host.devices if each.number == number)

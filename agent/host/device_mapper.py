@@ -35,6 +35,16 @@ def has_target(name: str) -> bool:
     return True
 
 
+def number_of(name: str) -> int:
+    """The device number of the mapping with that name, or 0 if there is none."""
+    try:
+        return int(_HEADER.unpack_from(call(_STATUS, 0, name=name))[10])
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return 0
+
+
 def open_count(device: int) -> int:
     """How many processes, mounts and other devices have it open."""
     return int(_HEADER.unpack_from(call(_STATUS, device))[6])

@@ -16,7 +16,6 @@ from common.runtime.tasks import Late, Tasks
 _ALIAS_FOLDERS = ("by-id", "by-path", "by-partuuid", "by-partlabel")
 _BY_WWID = ("wwn-", "nvme-eui.", "nvme-uuid.", "scsi-3", "dm-uuid-")
 _CHANGEABLE = ("lvm-pv-uuid-", "md-name-", "dm-name-")  # a tenant or an operator chooses these
-_PREPARED = "localpv--"  # how the device mapper spells the start of the agent's own volume groups
 REREAD_AFTER = 300.0
 
 
@@ -180,4 +179,4 @@ def _has_its_members_to_itself(device: BlockDevice) -> bool:
     """A firmware RAID or an operator's volume group may have other volumes on the same drives."""
     if device.type == "md":
         return not attribute(device.folder, "md/metadata_version").startswith("external")
-    return attribute(device.folder, "dm/uuid").startswith("CRYPT-") or device.mapper_name.startswith(_PREPARED)
+    return device.is_slice or attribute(device.folder, "dm/uuid").startswith("CRYPT-")

@@ -3,6 +3,7 @@
 import os
 import stat
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -30,23 +31,32 @@ class Mapping:
         return f"{MAPPER}/{self.name}"
 
 
-def read_mappings() -> dict[str, Mapping]:
-    """By name. Unlike `Sysfs`, this also describes one whose drive was pulled."""
-    found = {}
-    for folder in (f"{_BLOCK}/{name}" for name in os.listdir(_BLOCK) if name.startswith("dm-")):
-        with suppress(OSError, ValueError):  # it is just going away
-            if (name := attribute(folder, "dm/name")).startswith(MAPPING_PREFIX):
-                lower = (
-                    attribute(f"{folder}/slaves/{each}", "dev") or "0:0" for each in os.listdir(f"{folder}/slaves")
-                )
-                found[name] = Mapping(
-                    name=name,
-                    uuid=attribute(folder, "dm/uuid"),
-                    number=device_number(attribute(folder, "dev")),
-                    size=int(attribute(folder, "size")) * SECTOR,
-                    lower=frozenset(map(device_number, lower)),
-                )
-    return found
+def read_mappings(known: Iterable[Mapping] = ()) -> dict[str, Mapping]:
+    """By name. Those in `known` are not read again, unless LVM was still making them."""
+    by_folder = {f"dm-{os.minor(each.number)}": each for each in known if each.size}
+    folders = (name for name in os.listdir(_BLOCK) if name.startswith("dm-"))
+    return {found.name: found for name in folders if (found := by_folder.get(name) or _read(name))}
+
+
+def find(name: str) -> Mapping | None:
+    number = device_mapper.number_of(name)
+    return found if number and (found := _read(f"dm-{os.minor(number)}")) and found.name == name else None
+
+
+def _read(kernel_name: str) -> Mapping | None:
+    """Unlike `Sysfs`, this also describes one whose drive was pulled."""
+    folder = f"{_BLOCK}/{kernel_name}"
+    with suppress(OSError, ValueError):  # it is just going away
+        if (name := attribute(folder, "dm/name")).startswith(MAPPING_PREFIX):
+            lower = (attribute(f"{folder}/slaves/{each}", "dev") or "0:0" for each in os.listdir(f"{folder}/slaves"))
+            return Mapping(
+                name=name,
+                uuid=attribute(folder, "dm/uuid"),
+                number=device_number(attribute(folder, "dev")),
+                size=int(attribute(folder, "size")) * SECTOR,
+                lower=frozenset(map(device_number, lower)),
+            )
+    return None
 
 
 def node_number(name: str) -> int:

@@ -18,7 +18,7 @@ from agent.host.mount_events import MountEvents
 from agent.host.mounts import Mount, MountTable
 from agent.host.samples import Samples, WholeReads, boot_id
 from agent.host.spot_checks import SpotChecks
-from agent.host.sysfs import Sysfs
+from agent.host.sysfs import Readings, Sysfs
 from agent.model.volume import BLOCK, FILESYSTEM, Entry, Marks, NotAVolume, Sample, Skip, SkipReason, Volume
 from agent.model.wipe import FSCLEAN, BuiltIn
 from agent.pools.record import PoolSpace
@@ -67,6 +67,7 @@ class _CannotBeRead(OSError):
 class Scanner:
     def __init__(self, clock: Clock, health_period: float, on_late_result: Callable[[], None]) -> None:
         self.mount_events = MountEvents(clock)
+        self.readings = Readings()
         self.samples = Samples()
         self.whole_reads = WholeReads(clock, on_late_result)
         self._clock = clock
@@ -82,6 +83,7 @@ class Scanner:
         self._table_read_at = 0.0
         self._last_listing: dict[str, _Listing] = {}
         self._last_volume: dict[str, Volume] = {}
+        self._sound: dict[tuple[str, int, str], Entry] = {}  # the last scan's entries that answered and had no fault
         self._spot_checks = SpotChecks(clock, health_period, on_late_result)
         self._boot_id = boot_id()
         self._last_read: dict[str, float] = {}  # by identity: when a small read last worked
@@ -97,13 +99,15 @@ class Scanner:
         """Entries that a name pattern leaves out are looked at only if their host path is in `published`.
         Those in `bound` are also looked at for data, and those in `unwritten` for any change to their contents.
 
-        Unless `afresh`, it takes in the late answers to the last scan, and does not ask those disks again.
+        Unless `afresh`, it only takes in the late answers to the last scan, and the entries that are new since.
         """
         folders = sources(classes)
         if afresh:
             self._listings.expire()
             self._volumes.expire()
             self.mount_events.begin()
+            self.readings.forget()
+            self._sound = {}
         self.mount_events.note(settings.folder for _, _, settings in folders)
         listings = self._listings.run({c.folder: partial(_list, c.folder) for _, _, c in folders})
         entries: list[Entry] = []
@@ -127,15 +131,20 @@ class Scanner:
                 problems.append(f'class "{name}": {problem}; {remedy}')
                 continue
             self._last_listing[settings.folder] = listing
-            entries += [_entry(name, source, settings, entry, around_folders) for entry in listing.names]
+            entries += [
+                self._sound.get((name, source, entry)) or _entry(name, source, settings, entry, around_folders)
+                for entry in listing.names
+            ]
 
         wanted = {
-            e.path for e in entries if not e.skip or (e.skip.reason is SkipReason.PATTERN and e.host_path in published)
+            e.path
+            for e in entries
+            if not e.volume and (not e.skip or (e.skip.reason is SkipReason.PATTERN and e.host_path in published))
         }
         self.mount_events.note(wanted)
         self._table, self._table_read_at = None, self._clock.monotonic()  # so that two are never in memory at once
         table = self._table = mounts.read()
-        fresh = Sysfs()
+        fresh = self.readings()
         if self.mount_events.moved:
             self._under_mounts = Sysfs()
         sysfs = {path: self._under_mounts for path, volume in self._last_volume.items() if volume.kind == FILESYSTEM}
@@ -147,10 +156,13 @@ class Scanner:
             }
         )
         entries = [
-            self._finish(e, classes[e.storage_class], probed[e.path]) if e.path in probed else e for e in entries
+            self._finish(e, classes[e.storage_class], probed[e.path]) if e.path in probed and not e.volume else e
+            for e in entries
         ]
-        entries = self._spot_checks.annotate(entries, published, bound, table)
+        entries = self._spot_checks.annotate(entries, published, bound, table, afresh)
         self._last_volume = {entry.path: entry.volume for entry in entries if entry.volume}
+        sound = (entry for entry in entries if entry.volume and not (entry.pending or entry.fault or entry.skip))
+        self._sound = {(entry.storage_class, entry.source, entry.name): entry for entry in sound}
         self.samples.keep_only({volume.marks for path, volume in self._last_volume.items() if path in sampled})
         present = {volume.identity for volume in self._last_volume.values()}
         self._last_read = {key: at for key, at in self._last_read.copy().items() if key in present}

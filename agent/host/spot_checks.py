@@ -9,7 +9,7 @@ from agent.host.mount_points import has_files, has_files_beneath
 from agent.host.mounts import MountTable
 from agent.model.volume import FILESYSTEM, Entry, NotAVolume, SkipReason
 from common.runtime.clock import Clock
-from common.runtime.tasks import OUTLASTS_A_PASS, Tasks
+from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 _Key = tuple[str, str, str]  # what is asked, the entry's path, and its volume's identity
 
@@ -29,10 +29,12 @@ class SpotChecks:
         self._period = period
         self._tasks: Tasks[_Key, bool] = Tasks(clock, on_late_result, (OSError, NotAVolume), good_for=OUTLASTS_A_PASS)
         self._answers: dict[_Key, _Answer] = {}
+        self._late: set[_Key] = set()
 
     def annotate(
-        self, entries: list[Entry], published: Collection[str], bound: Collection[str], table: MountTable
+        self, entries: list[Entry], published: Collection[str], bound: Collection[str], table: MountTable, afresh: bool
     ) -> list[Entry]:
+        """Unless `afresh`, it only takes in late answers, and asks what is new."""
         questions: dict[_Key, Callable[[], bool]] = {}
         for entry in entries:
             volume = entry.volume if not (entry.pending or entry.fault) else None
@@ -45,8 +47,10 @@ class SpotChecks:
 
         now = self._clock.monotonic()
         answers = {key: answer for key, answer in self._answers.items() if key in questions}
-        due = {key: ask for key, ask in questions.items() if key not in answers or answers[key].ask_again <= now}
-        for key, yes in self._tasks.run(due).items():
+        stale = {key for key, answer in answers.items() if answer.ask_again <= now} if afresh else self._late
+        results = self._tasks.run({key: ask for key, ask in questions.items() if key not in answers or key in stale})
+        self._late = {key for key, result in results.items() if isinstance(result, Late)}
+        for key, yes in results.items():
             if isinstance(yes, bool):
                 first_asked = answers[key].first_asked if key in answers else now
                 unmounted = not key[2]  # a pod may be writing there right now
@@ -56,11 +60,10 @@ class SpotChecks:
 
         def annotated(entry: Entry) -> Entry:
             stranded, blank = (answers.get(_key(question, entry)) for question in ("stranded", "blank"))
-            if not (stranded and stranded.yes) and not blank:
+            stranded_files, looks_blank = bool(stranded and stranded.yes), blank.yes if blank else None
+            if (stranded_files, looks_blank) == (entry.stranded_files, entry.looks_blank):
                 return entry
-            return replace(
-                entry, stranded_files=bool(stranded and stranded.yes), looks_blank=blank.yes if blank else None
-            )
+            return replace(entry, stranded_files=stranded_files, looks_blank=looks_blank)
 
         return [annotated(entry) for entry in entries]
 

@@ -15,6 +15,7 @@ from agent.host.device_mapper import linear_start
 from agent.host.mounts import Mount, device_number
 from agent.model.marks import START, as_mark, by_kind, escaped, tidy
 from agent.model.volume import WEAK, Marks
+from agent.pools.record import MAPPING_PREFIX
 
 SECTOR = 512  # sysfs counts in these whatever the device's own size
 SATA = "ATA"  # the vendor that Linux gives every SATA drive
@@ -74,13 +75,38 @@ class BlockDevice:
     read_only: bool
     queue: str  # the sysfs folder of the whole device's limits
 
+    @property
+    def is_slice(self) -> bool:
+        """Whether it has the name of a volume in one of the agent's own pools."""
+        return self.mapper_name.startswith(MAPPING_PREFIX)
+
+
+_Slices = dict[tuple[str, int], BlockDevice]  # by its folder in sysfs and the inode of that, which is never reused
+
+
+class Readings:
+    """Makes readings that share their descriptions of slices until `forget`, since a pool can have a thousand.
+
+    Whatever destroys data makes a reading of its own.
+    """
+
+    def __init__(self) -> None:
+        self._slices: _Slices = {}
+
+    def __call__(self) -> "Sysfs":
+        return Sysfs(slices=self._slices)
+
+    def forget(self) -> None:
+        self._slices = {}
+
 
 class Sysfs:
     """A reading of the devices, each made once. Make a new one to read them again."""
 
-    def __init__(self, root: str = "/sys", dev: str = "/dev") -> None:
+    def __init__(self, root: str = "/sys", dev: str = "/dev", slices: _Slices | None = None) -> None:
         self.root = root
         self.dev = dev
+        self._slices = slices
         self._read: dict[str, BlockDevice] = {}  # by its folder, and by each link to that
 
     def names(self) -> list[str]:
@@ -106,7 +132,10 @@ class Sysfs:
 
     def slaves(self, folder: str) -> list[BlockDevice]:
         """The devices that an array or a mapping is made from."""
-        names = os.listdir(f"{folder}/slaves") if os.path.isdir(f"{folder}/slaves") else ()
+        try:
+            names = os.listdir(f"{folder}/slaves")
+        except FileNotFoundError:
+            return []
         return [self.by_name(name) for name in sorted(names)]
 
     def lost_its_drive(self, mount: Mount, filesystem: str) -> bool:
@@ -136,8 +165,17 @@ class Sysfs:
     def _at(self, link: str) -> BlockDevice:
         if link not in self._read:
             folder = os.path.normpath(f"{os.path.dirname(link)}/{os.readlink(link)}")
-            self._read[link] = self._read[folder] = self._read.get(folder) or self._describe(folder)
+            self._read[link] = self._read[folder] = self._read.get(folder) or self._shared_or_described(folder)
         return self._read[link]
+
+    def _shared_or_described(self, folder: str) -> BlockDevice:
+        if self._slices is None or "/dm-" not in folder:
+            return self._describe(folder)
+        key = folder, os.stat(folder).st_ino
+        device = self._slices.get(key) or self._describe(folder)
+        if device.is_slice and device.size:  # One that LVM is still making has no size yet.
+            self._slices[key] = device
+        return device
 
     def _describe(self, folder: str) -> BlockDevice:
         name = os.path.basename(folder)
@@ -190,7 +228,7 @@ class Sysfs:
         found, uuid = _names(folder, family, drive), attribute(folder, "dm/uuid")
         marks = by_kind(map(as_mark, reversed(found)))
         identity = as_mark(found[0]) if found[0].startswith(WEAK) else found[0]
-        if family == "dm" and (lower := self.slaves(folder)):
+        if uuid.startswith(("mpath-", "part")) and (lower := self.slaves(folder)):
             number, of_drive = device_number(required(folder, "dev")), by_kind(lower[0].marks)
             if uuid.startswith("mpath-"):  # it is the drive that its paths lead to, and is in no one slot
                 marks |= {kind: mark for kind, mark in of_drive.items() if kind != WEAK}
@@ -266,7 +304,7 @@ def _names(folder: str, family: str, drive: Drive) -> list[str]:
     found = [
         f"{scheme}:{escaped(tidy(value))}"
         for scheme, name in (("dm", "dm/uuid"), ("md", "md/uuid"), ("wwid", "wwid"), ("wwid", "device/wwid"))
-        if (value := attribute(folder, name)).strip("0-:")
+        if (family != "dm" or scheme == "dm") and (value := attribute(folder, name)).strip("0-:")
     ]
     if drive.serial:
         namespace = attribute(folder, "nsid")

@@ -9,9 +9,11 @@ from functools import partial
 from pathlib import Path
 
 import structlog
-from inotify_simple import INotify, flags
+from inotify_simple import Event, INotify, flags
 
 from agent.host.mounts import MOUNTINFO
+from agent.host.sysfs import attribute
+from agent.pools.record import MAPPER, MAPPING_PREFIX
 from common.runtime.clock import Clock
 from common.runtime.tasks import Tasks
 
@@ -30,7 +32,7 @@ class Wakeups:
         self._on_host_change = on_host_change
         self._on_config = on_config
         self._poll = select.poll()
-        self._watches: set[int] = set()
+        self._watches: dict[int, str] = {}  # each with the folder that it is for
         self._lookups: Tasks[str, int] = Tasks(
             Clock(), on_host_change
         )  # the way to a folder may lead over a disk that hangs
@@ -58,10 +60,10 @@ class Wakeups:
         if self._folders is None:
             return
         found = self._lookups.run({folder: partial(_watch_nearest, self._folders, Path(folder)) for folder in folders})
-        watches = {watch for watch in found.values() if isinstance(watch, int)}
+        watches = {watch: folder for folder, watch in found.items() if isinstance(watch, int)}
         if not all(isinstance(watch, int) for watch in found.values()):
-            watches |= self._watches  # one of them may be the slow folder's
-        for unwanted in self._watches - watches:
+            watches = self._watches | watches  # one of them may be the slow folder's
+        for unwanted in self._watches.keys() - watches:
             with suppress(OSError):
                 self._folders.rm_watch(unwanted)
         self._watches = watches
@@ -73,13 +75,20 @@ class Wakeups:
                     self._config.read(read_delay=_SETTLE_MS)
                     self._on_config()
                 elif self._kernel and descriptor == self._kernel.fileno():
-                    if _is_about_a_block_device(self._kernel):
+                    if _calls_for_a_scan(self._kernel):
                         self._on_host_change()
                 elif self._folders and descriptor == self._folders.fileno():
-                    self._folders.read(timeout=0)
-                    self._on_host_change()
+                    if not all(map(self._is_new_link_to_a_slice, self._folders.read(timeout=0))):
+                        self._on_host_change()
                 else:
                     self.on_mount_event()
+
+    def _is_new_link_to_a_slice(self, event: Event) -> bool:
+        """The pass that made such a link has scanned it already."""
+        with suppress(OSError):
+            if event.mask == flags.CREATE and (folder := self._watches.get(event.wd)):
+                return os.readlink(f"{folder}/{event.name}").startswith(f"{MAPPER}/{MAPPING_PREFIX}")
+        return False
 
 
 def _watch_nearest(inotify: INotify, folder: Path) -> int:
@@ -91,8 +100,22 @@ def _watch_nearest(inotify: INotify, folder: Path) -> int:
         return _watch_nearest(inotify, folder.parent)
 
 
-def _is_about_a_block_device(kernel: socket.socket) -> bool:
+def _calls_for_a_scan(kernel: socket.socket) -> bool:
+    """Any event of a block device does, but for those that making a slice raises. That step tells of its own end."""
     try:
-        return b"\0SUBSYSTEM=block\0" in kernel.recv(1 << 14)
+        event = kernel.recv(1 << 14)
+        if b"\0SUBSYSTEM=block\0" not in event:
+            return False
+        action, _, path = os.fsdecode(event.partition(b"\0")[0]).partition("@")
+        if "/dm-" in path and action in ("add", "change"):  # A new mapping is of no use until its first "change".
+            return action == "change" and not _is_a_slice(f"/sys{path}")
+        if action == "change" and b"\0SYNTH_UUID=0\0" in event:  # udev raises this when LVM closes a drive.
+            with os.scandir(f"/sys{path}/holders") as holders:
+                return not any(_is_a_slice(holder.path) for holder in holders)
     except OSError:
-        return True  # the buffer overflowed, and events were lost
+        pass  # The device has gone, or the buffer overflowed and events were lost.
+    return True
+
+
+def _is_a_slice(folder: str) -> bool:
+    return attribute(folder, "dm/name").startswith(MAPPING_PREFIX)

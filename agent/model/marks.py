@@ -8,6 +8,7 @@ volume was first recorded. The volume keeps that name for as long as its marks a
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from urllib.parse import quote
 
 from agent.model.volume import WEAK, Marks
@@ -31,6 +32,7 @@ def tidy(text: str) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
+@lru_cache(maxsize=4096)  # each pass asks several times for each volume
 def as_mark(identity: str) -> str:
     """Turns an identity into a mark, by dropping the parts that can change while the device stays the same.
 
@@ -52,6 +54,8 @@ def agree(recorded: Marks, found: Marks, same_slot: bool = False) -> bool:
     """
     if set(recorded).isdisjoint(found):  # most pairs end here, and a node with many drives compares thousands
         return False
+    if recorded == found and len(found) == 1:
+        return True
     one, other = by_kind(recorded), by_kind(found)
     kinds = one.keys() & other.keys()
     if one.keys() | other.keys() != {WEAK} and not (same_slot and _WWID not in kinds and len(kinds) > 1):

@@ -122,7 +122,7 @@ class Allocator:
             if step.error:
                 problems.append(f"the volume group {group.name} {task.value}: {step.error}")
             if group.name not in self._steps.running and step.is_due and (task is Task.SURVEY or self._ledger.save()):
-                self._steps.start(group.name, key, partial(_without_progress, work))
+                self._steps.start(group.name, key, partial(_without_progress, work), only_adds=task is Task.MAKE)
         for volume in group.spent if facts.surveyed else ():
             if (group.name, volume.number) not in self._cleared and (error := self._clear(node, facts, volume)):
                 problems.append(f"the volume group {group.name} {Task.CLEAR.value}: {error}")

@@ -77,9 +77,11 @@ def _may_stay(node: NodeFacts, identity: str, pv: PersistentVolume) -> bool:
 
 
 def _may_link(node: NodeFacts, place: _Place, path: str) -> bool:
+    if path == place.path:
+        return True
     source, (folder, name) = source_of(node.config, place.facts.group), posixpath.split(path)
     in_its_class = source is not None and folder == source[2].host_dir and source[2].includes(name)
-    return path == place.path or (in_its_class and path not in node.others_paths)
+    return in_its_class and path not in node.others_paths
 
 
 def _spare_paths(node: NodeFacts, place: _Place) -> Iterator[str]:

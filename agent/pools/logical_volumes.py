@@ -60,13 +60,16 @@ class LogicalVolumes:
             extents = str(group.rows_for(volume.size) * len(drives))
             _create(group, drives, volume.number, extents, lvm.order_tag(volume.order), "--activate=y")
         lvm.flush(drives.values())
-        found = mappings.read_mappings()
-        made = tuple(replace(volume, logical_uuid=_uuid_of(volume, found)) for volume in volumes)
-        for volume in made:
-            mappings.mend_node(volume.logical_name, found[volume.logical_name])
-            if volume.encrypted:
-                keys.replace_key(self.state_dir, volume)
-        return Result(group, volumes=made)
+        return Result(group, volumes=tuple(map(self._finish, volumes)))
+
+    def _finish(self, volume: Slice) -> Slice:
+        if not (mapping := mappings.find(volume.logical_name)):
+            raise WipeError(f"LVM did not activate {volume.logical_name}; see the kernel's log on the node")
+        mappings.mend_node(volume.logical_name, mapping)
+        made = replace(volume, logical_uuid=mapping.uuid)
+        if made.encrypted:
+            keys.replace_key(self.state_dir, made)
+        return made
 
     def grow(self, group: Group, drives: Drives, volume: Slice) -> Result:
         """It can start again from wherever a crash left it."""
@@ -80,8 +83,7 @@ class LogicalVolumes:
             lvm.lvm("lvchange", nodes, "--refresh", name)
             if volume.encrypted and not keys.is_closed(volume):
                 luks.resize(self.state_dir, volume)
-            found = mappings.read_mappings()
-            if (top := found.get(volume.name)) and top.size < volume.size:
+            if (top := mappings.find(volume.name)) and top.size < volume.size:
                 raise WipeError(f"{MAPPER}/{volume.name} has kept its size; see the kernel's log on the node")
         return Result(group)
 
@@ -99,9 +101,8 @@ class LogicalVolumes:
         return Result(group, volumes=(volume,))
 
     def remove(self, group: Group, drives: Drives, volumes: Sequence[Slice]) -> Result:
-        found = mappings.read_mappings()
         for volume in volumes:
-            if (mapping := found.get(volume.logical_name)) and mapping.uuid == volume.logical_uuid:
+            if (mapping := mappings.find(volume.logical_name)) and mapping.uuid == volume.logical_uuid:
                 mappings.remove(mapping)
         names = (f"{group.name}/slice{volume.number}" for volume in volumes)
         lvm.lvm("lvremove", drives.values(), "--yes", *names)
@@ -147,9 +148,3 @@ def _report(group: Group, drives: Drives) -> lvm.Report:
     if (report := lvm.report(drives.values())).name != group.name:
         raise WipeError("LVM does not find it on its drives; see the kernel's log on the node")
     return report
-
-
-def _uuid_of(volume: Slice, found: dict[str, mappings.Mapping]) -> str:
-    if not (mapping := found.get(volume.logical_name)):
-        raise WipeError(f"LVM did not activate {volume.logical_name}; see the kernel's log on the node")
-    return mapping.uuid

@@ -63,6 +63,8 @@ class Observer:
         self._contents: _Remembered[lvm.Contents] = _Remembered(clock, wake)
         self._reports: _Remembered[lvm.Report] = _Remembered(clock, wake)
         self._writes = 0
+        self._host: HostDevices | None = None
+        self._mappings: dict[str, mappings.Mapping] = {}
         self._supported: set[bool] = set()
 
     def drives_were_written(self) -> None:
@@ -101,10 +103,12 @@ class Observer:
         )
         read = {name: answers[key] for name, key in keys.items()}
         unrecorded, reading = self._unrecorded(config, selection, read, {member.label for member in members})
-        found, slow = mappings.read_mappings(), host.slow or _SLOW in read.values()
+        # While the selector has had no reason to read the devices again, mappings have only been added.
+        found = mappings.read_mappings(self._mappings.values() if host is self._host else ())
+        self._host, self._mappings, slow = host, found, host.slow or _SLOW in read.values()
         slices = {volume.identity for group in history.groups.values() for volume in group.slices}
         self.key_checks = {identity: check for identity, check in self.key_checks.items() if identity in slices}
-        linked = {entry.host_path: _slice_at(entry.path) for entry in entries if os.path.lexists(entry.path)}
+        linked = {entry.host_path: name for entry in entries if (name := _slice_at(entry.path)) is not None}
         return NodeFacts(
             config=config,
             history=history,
@@ -176,12 +180,12 @@ class Observer:
         }
 
 
-def _slice_at(path: str) -> str:
-    """The name of the agent's mapping that the link at that path names, or nothing."""
+def _slice_at(path: str) -> str | None:
+    """The name of the agent's mapping that the link at that path names. Empty for anything else, None for nothing."""
     try:
         target = os.readlink(path)
     except OSError:
-        return ""
+        return "" if os.path.lexists(path) else None
     return target.removeprefix(f"{MAPPER}/") if target.startswith(f"{MAPPER}/{MAPPING_PREFIX}") else ""
 
 

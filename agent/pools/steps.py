@@ -18,11 +18,15 @@ LONGEST_BUILD_WAIT = 600.0  # a step that zeroes may get through most of a drive
 
 
 class Steps:
-    def __init__(self, clock: Clock, operations: Operations, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, clock: Clock, operations: Operations, wake: Callable[[], None], on_new_volumes: Callable[[], None]
+    ) -> None:
+        """`wake` has all of the node scanned again, and `on_new_volumes` only what is new on it."""
         self.operations = operations
         self.running: dict[Hashable, Hashable] = {}  # the key of each lane's step
         self._clock = clock
         self._wake = wake
+        self._on_new_volumes = on_new_volumes
         self._steps: dict[Hashable, Operation[Result]] = {}
         self._wanted: set[Hashable] = set()
         self._next_due = math.inf
@@ -34,9 +38,17 @@ class Steps:
             self._next_due = min(self._next_due, step.not_before)
         return step
 
-    def start(self, lane: Hashable, key: Hashable, work: Callable[[Tick], Result], heavy: bool = False) -> None:
+    def start(
+        self,
+        lane: Hashable,
+        key: Hashable,
+        work: Callable[[Tick], Result],
+        heavy: bool = False,
+        only_adds: bool = False,
+    ) -> None:
         self.running[lane], control = key, Control(self._clock, on_progress=self._wake)
-        self.operations.start(self._steps[key], control, partial(work, control.tick), self._wake, heavy)
+        wake = self._on_new_volumes if only_adds else self._wake
+        self.operations.start(self._steps[key], control, partial(work, control.tick), wake, heavy)
 
     def control(self, lane: Hashable) -> Control | None:
         return self._steps[self.running[lane]].control if lane in self.running else None

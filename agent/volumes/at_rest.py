@@ -5,7 +5,7 @@ on offer can be at rest, and only the outcome "do nothing" is ever remembered: n
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from agent.volumes.growth import may_expand
 from agent.volumes.health import health
 from agent.volumes.plan import plan
 from agent.volumes.record import PvRecord, Record
+from common.contract import names
 from common.contract.conditions import Condition
 from common.contract.volume import PersistentVolume
 
@@ -29,12 +30,20 @@ def _all_fields_but(kind: type, *left_out: str) -> Callable[[object], Any]:
 
 
 # The fields left out change with other volumes or at every pass. Whatever they say about a volume at rest is also in
-# its VolumeFacts, which are compared.
+# its VolumeFacts, which are compared. Pools and drives are asked only about a volume that is missing or was replaced.
+_EACH_PASS = ("samples", "nonce", "uptime", "now")
 _of_snapshot = _all_fields_but(
-    Snapshot, "entries", "pvs", "pv_changes", "claims", "history", "samples", "nonce", "uptime", "now"
+    Snapshot, "node", "entries", "pvs", "pv_changes", "claims", "history", "being_created", *_EACH_PASS
 )
-_of_history = _all_fields_but(History, "volumes", "pvs", "pv_names")
+_of_history = _all_fields_but(History, "volumes", "pvs", "pv_names", "groups", "drives")
 _of_volume = _all_fields_but(VolumeFacts, "snapshot")
+
+
+def _of_node(snapshot: Snapshot) -> object:
+    """Without what the Node says of its pools' free space, which changes with each claim."""
+    node, copied = snapshot.node, snapshot.config.node_labels
+    labels = {key: value for key, value in node.labels.items() if key in copied or not key.startswith(names.ROOM)}
+    return replace(node, labels=labels, version=0, pools={})
 
 
 class _Resting(NamedTuple):
@@ -51,7 +60,7 @@ class AtRest:
         self._resting: dict[str, _Resting] = {}  # by the PV's UID
 
     def begin_pass(self, snapshot: Snapshot) -> None:
-        if (node := (_of_snapshot(snapshot), _of_history(snapshot.history))) != self._node:
+        if (node := (_of_node(snapshot), _of_snapshot(snapshot), _of_history(snapshot.history))) != self._node:
             self._node, self._resting = node, {}
 
     def has_followed(self, history: History, pv: PersistentVolume) -> bool:

@@ -28,6 +28,7 @@ GOOD_AFTER_DECIDING = 5.0
 SEARCH_GOOD_FOR = 5.0
 SHARED_GRACE = 60.0  # how long a shared volume is left to the node that last had it, once that has no PV for it
 _SEARCH = "search"
+_READS = tuple(fact.value for fact in (Fact.BLANK, Fact.ALL_ZERO, Fact.SAMPLE, Fact.SIGNATURE))
 
 
 class _Kept(NamedTuple):
@@ -264,12 +265,12 @@ def _is_unfinished(read: object) -> bool:
 
 def _finished_facts(fetched: Fetched) -> Fetched:
     """Without the reads that are still under way, so that the next pass asks for them again."""
-    reads = (Fact.BLANK, Fact.ALL_ZERO, Fact.SAMPLE, Fact.SIGNATURE)
-    return replace(fetched, **{fact.value: None for fact in reads if _is_unfinished(getattr(fetched, fact.value))})
+    unfinished = {name: None for name in _READS if _is_unfinished(getattr(fetched, name))}
+    return replace(fetched, **unfinished) if unfinished else fetched
 
 
 def _still_waits(step: Step) -> bool:
     """Whether to keep the step's facts. Waiting on another node's PV counts too, or every pass would list PVs."""
     fetched = step.facts.fetched
     on_peer = step.action == SkipEntry(SkipReason.SHARED) and fetched.peers is not None and bool(fetched.peers.pvs)
-    return on_peer or isinstance(step.action, Fetch) or fetched != _finished_facts(fetched)
+    return on_peer or isinstance(step.action, Fetch) or fetched is not _finished_facts(fetched)

@@ -68,12 +68,13 @@ def pair(snapshot: Snapshot) -> list[VolumeFacts]:
     missing = {identity: record for identity, record in records.items() if record.has_data and identity not in present}
 
     shares_drive = _shares_drive(missing)
+    folders = {name: {each.host_dir for each in settings.sources} for name, settings in snapshot.config.classes.items()}
 
     def facts(path: str, entry: Entry | None, pv: PersistentVolume | None) -> VolumeFacts:
         identity = entry.volume.identity if entry and entry.volume else None
-        settings = snapshot.config.classes.get(pv.storage_class) if pv else None
+        its_folders = folders.get(pv.storage_class) if pv else None
         claim = snapshot.claims.get(pv.claim_uid) if pv else None
-        shared_with = shares_drive(entry.volume) if entry and entry.volume else {}
+        shared_with = shares_drive(entry.volume) if missing and entry and entry.volume else {}
         siblings = (other for each in (identity, *shared_with) if each for other in pvs_of[each] if other is not pv)
         return VolumeFacts(
             snapshot=snapshot,
@@ -84,7 +85,7 @@ def pair(snapshot: Snapshot) -> list[VolumeFacts]:
             record=records.get(identity) if identity else None,
             own_record=records.get(snapshot.identity_of(pv)) if pv else None,
             pv_record=snapshot.history.pvs.get(pv.uid) if pv else None,
-            misplaced=settings is not None and all(posixpath.dirname(path) != s.host_dir for s in settings.sources),
+            misplaced=its_folders is not None and posixpath.dirname(path) not in its_folders,
             shares_drive_with=shared_with,
             siblings=tuple(siblings),
             last_sample=snapshot.samples.get(entry.volume.marks) if entry and entry.volume else None,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from common.contract import names
 
@@ -18,7 +19,12 @@ def publishing_nodes(annotations: Mapping[str, str]) -> tuple[str, ...]:
 
     There are two when the annotation ends in a UID, because that could also be the end of the Node's name.
     """
-    if not (match := _PROVISIONED_BY.fullmatch(annotations.get(names.PROVISIONED_BY, ""))):
+    return _nodes_in(annotations.get(names.PROVISIONED_BY, ""))
+
+
+@lru_cache(maxsize=8)  # an agent asks about each of its PVs in each pass, and they all say the same
+def _nodes_in(annotation: str) -> tuple[str, ...]:
+    if not (match := _PROVISIONED_BY.fullmatch(annotation)):
         return ()
     name, uid = match.groups()
     return (name, name + uid) if uid else (name,)

@@ -291,7 +291,7 @@ class PoolAgent(Agent):
     def __init__(self, world):
         super().__init__(world)
         workshop = self.workshop_kind(world.state_dir, NODE, self.api, self.other_pvs, None)
-        steps = Steps(world.clock, self.operations, ignore)
+        steps = Steps(world.clock, self.operations, ignore, ignore)
         self.allocator = Allocator(self.ledger, self.logical_volumes(workshop), steps, world.clock)
         self.preparer = Preparer(self.ledger, workshop, ModelObserver(world), steps, self.allocator, ignore)
 

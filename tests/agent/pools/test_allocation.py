@@ -185,7 +185,7 @@ def test_a_pool_is_read_back_from_its_tags(encrypt):
 
 
 def test_a_step_that_is_wanted_again_too_soon_says_when_it_is_due():
-    steps = Steps(clock := Clock(), Operations(clock, 1), lambda: None)
+    steps = Steps(clock := Clock(), Operations(clock, 1), lambda: None, lambda: None)
     (step := steps.want("survey")).count(None)
     assert steps.end_pass() == math.inf
     step.not_before += 3600

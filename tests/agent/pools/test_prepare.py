@@ -378,7 +378,10 @@ def test_the_pvs_decide_where_each_slice_is_linked():
 def test_the_result_for_a_group_that_was_superseded_meanwhile_is_dropped(tmp_path):
     ledger, ended = Ledger(tmp_path, Clock()), threading.Event()
     workshop = Workshop(tmp_path, "node", SimpleNamespace(clock=Clock()), None, None)
-    steps, observer = Steps(Clock(), Operations(Clock(), 1), ended.set), Observer(Clock(), ended.set, tmp_path, "node")
+    steps, observer = (
+        Steps(Clock(), Operations(Clock(), 1), ended.set, ended.set),
+        Observer(Clock(), ended.set, tmp_path, "node"),
+    )
     preparer = Preparer(ledger, workshop, observer, steps, Allocator(ledger, None, steps, Clock()), ended.set)
     steps.want("recover")
     steps.start(GROUP.name, "recover", lambda _: Result(None))
