@@ -168,10 +168,20 @@ class ClusterView:
             with self.pvs.lock:
                 self._unwatched.pop(name, None)
             return None
-        pv = self.absorb(document)
+        pv = PersistentVolume.decode(document)
+        if not self._may_hide_a_retain(pv):
+            self.absorb(document)
         if only_lost_its_label := [change for change in deletions if change.pv.uid == pv.uid]:
             self.forget(only_lost_its_label)
         return pv
+
+    def _may_hide_a_retain(self, pv: PersistentVolume) -> bool:
+        """An old manifest may have undone a Retain that only the watch can still tell of, so no read overtakes that."""
+        known, node = self.pvs.get(pv.name), self.node
+        if not (known and node and known.uid == pv.uid and labelled_for(node, pv)):
+            return False
+        has_another_stamp = known.annotations.get(names.LAST_CLAIM) != pv.annotations.get(names.LAST_CLAIM)
+        return has_another_stamp and bool(pv.claim_uid) and pv.policy == "Delete"
 
     def search(self) -> None:
         """Pages through the PVs that no agent has labelled, since one of this node's can have any name."""

@@ -33,7 +33,7 @@ def _all_fields_but(kind: type, *left_out: str) -> Callable[[object], Any]:
 # its VolumeFacts, which are compared. Pools and drives are asked only about a volume that is missing or was replaced.
 _EACH_PASS = ("samples", "nonce", "uptime", "now")
 _of_snapshot = _all_fields_but(
-    Snapshot, "node", "entries", "pvs", "pv_changes", "claims", "history", "being_created", *_EACH_PASS
+    Snapshot, "node", "entries", "pvs", "pv_changes", "claims", "history", "being_created", "unshared", *_EACH_PASS
 )
 _of_history = _all_fields_but(History, "volumes", "pvs", "pv_names", "groups", "drives")
 _of_volume = _all_fields_but(VolumeFacts, "snapshot")

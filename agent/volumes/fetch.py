@@ -73,6 +73,9 @@ class Fetcher:
             if kept.fetched.peers is None or kept.fetched != Fetched(peers=kept.fetched.peers)
         }
 
+    def unshared(self) -> frozenset[str]:
+        return frozenset(identity for identity, pvs in self._found_elsewhere.copy().items() if not pvs)
+
     def plan_all(self, volumes: Sequence[VolumeFacts], plan: Callable[[VolumeFacts], Step]) -> list[Step]:
         """A step for each volume. Its action is `Fetch` only if that fact is slow to come, or failed."""
         now = self._clock.monotonic()

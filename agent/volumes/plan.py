@@ -250,7 +250,7 @@ def _taken_by_another_claim(facts: VolumeFacts, pv: PersistentVolume, claim: Cla
     """Holds a PV that is set aside for one PVC if another PV has a claim on its volume, here or on another node."""
     if facts.bound_sibling:
         return s.OtherVolumeAtPath(Reason.IN_USE_UNDER_OTHER_PV, facts.placeholder(claim), take_over=True)
-    if pv.health.code in (Health.MISSING, Health.DIFFERENT) and not eligibility.key_problem(facts):
+    if facts.volume and facts.volume.identity not in facts.snapshot.unshared and not eligibility.key_problem(facts):
         if facts.fetched.other_pvs is None:
             return s.Needs(Fact.OTHER_PVS)
         if facts.fetched.other_pvs:
@@ -516,6 +516,9 @@ def _publish(
 def _take_the_volume_at_the_path(facts: VolumeFacts, is_original: bool = False) -> _Decision:
     assert facts.pv and facts.pv_record and facts.volume
     pv_record = replace(facts.pv_record, identity=facts.volume.identity)
+    if facts.pv_record.identity not in ("", facts.volume.identity):
+        # An edit that was made while the PV still named the other volume must not give this one away.
+        pv_record = tokens.accepted(pv_record, facts.pv, facts.snapshot.nonce)
     pv_record = replace(pv_record, replaced="", original="") if is_original else pv_record
     return _Decision(Keep(), transitions.follow(facts.record, facts.pv, bool(pv_record.held)), pv_record)
 

@@ -252,10 +252,14 @@ class Oracle:
             if drive and self.world.drive_objects.out_of_service(drive):
                 if any(pv.path == path and not (pv.ref or pv.deleting) for pv in volumes):
                     raise Broken(f"stall: {drive} is out of service, and still on offer")
-            elif drive and not any(
-                paths.get(pv.path) is drive or (pv.deleting and pv.disk == drive.name) for pv in volumes
-            ):
+            elif drive and not any(paths.get(pv.path) is drive or self._holds_up(pv, drive) for pv in volumes):
                 raise Broken(f"stall: {drive} at {path} has no PV")
+
+    def _holds_up(self, pv, drive):
+        """A deleted PV that says what it waits for. A pool is built anew only once all of its slices' PVs have gone."""
+        own = self.world.drive_of(pv)
+        same_pool = own and drive.lies_on and own.lies_on == drive.lies_on and self.world.is_outdated(drive)
+        return pv.deleting and (own is drive or same_pool)
 
     def nothing_unfit_is_offered(self):
         """This holds while admission interferes too."""

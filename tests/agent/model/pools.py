@@ -12,6 +12,7 @@ from agent.model.volume import GIB
 from agent.model.wipe import Refused, WipeError
 from agent.pools.allocator import Allocator
 from agent.pools.facts import Device, GroupFacts, MemberFacts, NodeFacts, Pool, Presence, Result, SliceState
+from agent.pools.new_groups import layout_of
 from agent.pools.preparer import Preparer
 from agent.pools.record import Group, Stage
 from agent.pools.steps import Steps
@@ -139,6 +140,10 @@ class PoolWorld(World):
         super().reinstall()
 
     # What is checked
+
+    def is_outdated(self, volume):
+        (drive,) = (each for each in self.pool_drives if each.name == volume.lies_on)
+        return drive.group.layout != layout_of(self.config.classes[CLASS].prepare)
 
     def progress(self):
         return super().progress(), self.agent.ledger.history.groups

@@ -273,7 +273,11 @@ class World:
             if not any(self.passes_for_an_edit(pv) or self.is_out_of_sight(pv) for pv in pvs.values())
         )
         if backup := self.pick("restore", usable):
+            living = {claim.uid for claim in self.cluster.claims.values()}
             self.cluster.restore(self.backups[backup - 1], bump_revision=self.random.random() < 0.5)
+            living |= {pv.claim_uid for pv in self.cluster.volumes.values()}
+            for claim in self.cluster.claims.values():  # its pod had ended, and cannot start again without a PV
+                claim.stopped |= claim.uid not in living
             self.oracle.went_back(self.cluster.volumes.values())
             for pv in list(self.cluster.volumes.values()):
                 self.note(f"  restored {pv}")
