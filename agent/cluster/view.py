@@ -169,19 +169,21 @@ class ClusterView:
                 self._unwatched.pop(name, None)
             return None
         pv = PersistentVolume.decode(document)
-        if not self._may_hide_a_retain(pv):
+        if not self._may_hide_a_change(pv):
             self.absorb(document)
         if only_lost_its_label := [change for change in deletions if change.pv.uid == pv.uid]:
             self.forget(only_lost_its_label)
         return pv
 
-    def _may_hide_a_retain(self, pv: PersistentVolume) -> bool:
-        """An old manifest may have undone a Retain that only the watch can still tell of, so no read overtakes that."""
+    def _may_hide_a_change(self, pv: PersistentVolume) -> bool:
+        """An old manifest may have undone a binding or a Retain, of which only the watch can still tell.
+
+        The cache drops the events that a read has overtaken, so such a PV is left to the watch.
+        """
         known, node = self.pvs.get(pv.name), self.node
         if not (known and node and known.uid == pv.uid and labelled_for(node, pv)):
             return False
-        has_another_stamp = known.annotations.get(names.LAST_CLAIM) != pv.annotations.get(names.LAST_CLAIM)
-        return has_another_stamp and bool(pv.claim_uid) and pv.policy == "Delete"
+        return known.annotations.get(names.LAST_CLAIM) != pv.annotations.get(names.LAST_CLAIM)
 
     def search(self) -> None:
         """Pages through the PVs that no agent has labelled, since one of this node's can have any name."""

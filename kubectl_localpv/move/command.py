@@ -202,6 +202,7 @@ def _plan(
         pod={},
         namespace=claim.namespace,
     )
+    preflight.check_quotas(session, case, draft)
     planned = preflight.admitted(session.api, case, draft, options.run_as)
     if not agreed:
         _describe(session, case, planned)
@@ -254,4 +255,5 @@ def _describe(session: Session, case: Case, planned: Move) -> None:
 
 def _describe_copy(session: Session, planned: Move) -> None:
     user = planned.pod["securityContext"]["runAsUser"]
-    session.terminal.say(f"  The copy runs as user {user}, in the image {planned.image}.")
+    powers = "".join(f" with the capability {name}" for name in planned.pod.get("capabilities", ()))
+    session.terminal.say(f"  The copy runs as user {user}{powers}, in the image {planned.image}.")

@@ -2,13 +2,15 @@
 
 `receive` runs at the destination for the whole move. It is stunnel, which starts `answer` for each connection.
 `send` runs at the source, once for each copy, and has rsync reach the receiver through `connect`. Only a peer that has
-the move's key can connect. Every connection begins with one line of JSON that says what the receiver is to do.
+the move's key can connect. A connection carries either one request, as a line of JSON, or rsync's own protocol for the
+arguments that the last request gave.
 """
 
 import hashlib
 import json
 import os
 import re
+import socket
 import stat
 import subprocess
 import sys
@@ -16,7 +18,9 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 PORT = 8730
 VOLUME = "/volume"  # This is a folder for a filesystem, and a device for a raw volume.
@@ -24,7 +28,8 @@ SECRET = "/move"
 NOT_EMPTY, UNREACHABLE = 3, 4  # These are exit statuses. Any other failure exits with 1.
 
 _SELF = [sys.executable, f"{SECRET}/copier.py"]
-_CLIENT_SETTINGS = "/tmp/client.conf"
+_CLIENT_SETTINGS, _RSYNC_ARGUMENTS, _FLUSH_ERRORS = "/tmp/client.conf", "/tmp/rsync.json", "/tmp/flush.errors"
+_FLUSH_EVERY = 0.5
 # With only a pre-shared-key cipher on offer, each side has to prove that it has the key.
 _TLS = f"""
 PSKsecrets = {SECRET}/key
@@ -72,29 +77,46 @@ def _contents() -> str:
 
 
 def answer() -> None:
-    line = b""
-    while not line.endswith(b"\n"):  # What follows the line is for rsync, so none of it may be read ahead.
-        line += os.read(0, 1) or sys.exit(1)
-    request, *arguments = json.loads(line)
-    if request == "rsync":
-        os.execvp("rsync", ["rsync", *arguments])
+    with socket.socket(fileno=os.dup(0)) as connection:
+        first_byte = connection.recv(1, socket.MSG_PEEK)
+    if not first_byte:
+        return
+    if first_byte != b"[":
+        _serve_rsync()
+    request, *arguments = json.loads(sys.stdin.buffer.readline())
     try:
+        if request == "rsync":
+            Path(_RSYNC_ARGUMENTS).write_text(json.dumps(arguments))
         if request == "flush":
-            subprocess.run(["sync", *([] if _is_device() else ["-f"]), VOLUME], check=True, capture_output=True)
+            _flush()
         reply = {"result": _digest(int(arguments[0])) if request == "digest" else str(_capacity())}
     except (OSError, Failure) as error:
         reply = {"error": str(error)}
-    except subprocess.CalledProcessError as error:
-        reply = {"error": error.stderr.decode(errors="replace")}
     print(json.dumps(reply), flush=True)
+
+
+def _serve_rsync() -> NoReturn:
+    """The drive writes while more data arrives, which leaves little for the flush at the end."""
+    with subprocess.Popen(["rsync", *json.loads(Path(_RSYNC_ARGUMENTS).read_text())]) as rsync:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                sys.exit(rsync.wait(_FLUSH_EVERY))
+            with suppress(Failure):  # The sender hears of it when it asks for the last flush.
+                _flush()
+
+
+def _flush() -> None:
+    """The kernel reports a failed write only once, so that is noted for every later flush."""
+    with open(_FLUSH_ERRORS, "a+", errors="replace") as errors:
+        status = subprocess.run(["sync", *([] if _is_device() else ["-f"]), VOLUME], stderr=errors).returncode
+        errors.seek(0)
+        if (told := errors.read()) or status:
+            raise Failure(told or f"sync exited with {status}")
 
 
 def connect(command: Sequence[str]) -> None:
     """Stands in for ssh, so that rsync runs its other half in the receiver."""
-    reader, writer = os.pipe()
-    os.write(writer, json.dumps(list(command)).encode() + b"\n")
-    subprocess.Popen(["cat"], stdout=writer)
-    os.dup2(reader, 0)
+    _ask(*command)
     os.execvp("stunnel4", ["stunnel4", _CLIENT_SETTINGS])
 
 

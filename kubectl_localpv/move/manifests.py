@@ -12,6 +12,8 @@ from kubectl_localpv.move.record import End, Move
 # Root needs these to give files any owner, mode and attribute. The Pod Security level "baseline" allows them all.
 _TO_WRITE = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP"]
 _TO_READ = ["DAC_OVERRIDE"]
+# Only a process with this can see or set an extended attribute in the namespace "trusted".
+TRUSTED_ATTRIBUTES = "SYS_ADMIN"
 
 
 def claim_on_source(move: Move) -> Json:
@@ -79,7 +81,7 @@ def sender(move: Move, last: bool, address: str, patience: float) -> Json:
 
 def _pod(move: Move, role: str, claim: str, arguments: list[str], writes: bool) -> Json:
     security = {"seccompProfile": {"type": "RuntimeDefault"}, **move.pod["securityContext"]}
-    added = [] if security["runAsUser"] else _TO_WRITE if writes else _TO_READ
+    added = [] if security["runAsUser"] else [*(_TO_WRITE if writes else _TO_READ), *move.pod.get("capabilities", ())]
     volume: Json = {"name": "volume", "persistentVolumeClaim": {"claimName": claim}}
     container: Json = {
         "name": "copy",

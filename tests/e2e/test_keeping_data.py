@@ -7,7 +7,7 @@ import re
 import signal
 import ssl
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -16,9 +16,10 @@ from common.kube.resources import CLAIMS, CONFIG_MAPS, PODS, SECRETS, VOLUMES
 from kubectl_localpv.main import run
 from kubectl_localpv.model import own_names
 from kubectl_localpv.terminal import Terminal
+from lab import commands
 from lab.cluster import Cluster, rule
 from lab.disks import MIB
-from lab.node_plane import GATEWAY
+from lab.node_plane import BRIDGE, GATEWAY
 from lab.wait import until
 from tests.e2e.database import Database
 from tests.e2e.installation import PATIENCE
@@ -268,3 +269,50 @@ def move_files_without_root(lab, chart, tenants, localpv, old, new):
     assert "The copy runs as user 1000" in localpv(*move, namespace=strict.namespace).ok
     assert digest in lab.kubectl("exec", "deployment/files", "-n", strict.namespace, "--", "sha256sum", "/volume/.mine")
     lab.kubectl("delete", "namespace", strict.namespace, "--wait=false")
+
+
+@pytest.mark.thorough
+def test_a_blocked_network_and_a_read_error_leave_the_claim_on_its_source(lab, cluster, chart, localpv):
+    here, there = lab.nodes
+    device = here.add_filesystem(f"{chart.folder}/old")
+    chart.install()
+    (old,) = chart.available()
+    cluster.bind("data", old)
+    there.add_filesystem(f"{chart.folder}/new")
+    (new,) = chart.available()
+    here.run("sh", "-ec", 'cd "$0"; echo sound >sound; echo damaged >damaged', old.path)
+    here.run("python3", "-c", f"import os; os.setxattr('{old.path}/sound', 'trusted.note', b'kept')")
+
+    def refusal():
+        error = localpv("move", "data", f"--to-node={there.name}").error
+        assert (cluster.volume(old.name).claim.name, cluster.volume(old.name).policy) == ("data", "Delete")
+        assert leftovers(cluster) == []
+        chart.available()
+        return error
+
+    def isolate_pods(state):
+        """As a NetworkPolicy does: pods reach their node, but not each other."""
+        for port in json.loads(commands.run("ip", "-json", "link", "show", "master", BRIDGE)):
+            with suppress(commands.CommandFailed):
+                commands.run("ip", "link", "set", port["ifname"], "type", "bridge_slave", "isolated", state)
+
+    with ThreadPoolExecutor() as pool:
+        refused = pool.submit(refusal)
+        until(lambda: isolate_pods("on") or refused.done(), "the move to fail", PATIENCE, pause=0.02)
+    isolate_pods("off")
+    assert "if the namespace has a NetworkPolicy, allow ingress and egress on TCP port 8730" in refused.result()
+
+    def edit_filesystem(request):
+        here.run("umount", old.path)
+        commands.run("debugfs", "-w", "-R", request, device)
+        here.run("mount", device, old.path)
+        until(lambda: not cluster.volume(old.name).health, "the agent to find the disk again", PATIENCE)
+
+    edit_filesystem("clri damaged")
+    assert re.search("the first copy failed: .*damaged", refusal())
+
+    edit_filesystem("unlink damaged")
+    assert "with the capability SYS_ADMIN" in localpv("move", "data", f"--to-node={there.name}").ok
+    assert (
+        there.run("python3", "-c", f"import os; print(os.getxattr('{new.path}/sound', 'trusted.note'))") == "b'kept'\n"
+    )

@@ -148,3 +148,20 @@ def test_the_copy_of_an_unfinished_move_is_neither_released_nor_restored(sandbox
         assert "the unfinished move" in sandbox.run("release", copy, flag, "--yes").error
     assert "a temporary claim of a move" in sandbox.run("restore", f"pv/{copy}").error
     assert "copy of a move" in sandbox.explain(f"pv/{copy}")["Retained"]["message"]
+
+
+def test_a_quota_with_room_for_only_one_temporary_claim_is_found_before_anything_changes(sandbox):
+    node, quotas = sandbox.node("a"), Resource("", "v1", "resourcequotas", "ResourceQuota")
+    sandbox.bound(node, "db")
+    sandbox.volume(node)
+    key, hard = f"{sandbox.name}.storageclass.storage.k8s.io/requests.storage", "1536Mi"
+    sandbox.api.create(quotas, {"metadata": {"name": "disk"}, "spec": {"hard": {key: hard}}}, sandbox.name)
+
+    def set_used(used):
+        body = {"status": {"hard": {key: hard}, "used": {key: used}}}
+        sandbox.api.request("patch", quotas, "disk", sandbox.name, subresource="status", body=body)
+
+    set_used("512Mi")
+    assert f"the ResourceQuota disk is too small; raise its {key} by " in move(sandbox, "db", "--yes").error
+    set_used("0")
+    assert "moves from" in move(sandbox, "db", "--dry-run").ok

@@ -1,7 +1,6 @@
 """The README's way from raw drives to a running pod, with the project's own images under a real kubelet and udev."""
 
 import re
-from contextlib import ExitStack, closing
 
 import pytest
 import yaml
@@ -11,40 +10,19 @@ from common.contract.on_demand import Pools
 from common.contract.volume import PersistentVolume
 from common.kube.resources import CLAIMS, NODES, PODS, VOLUMES
 from lab import images
-from lab.guest.drives import Nvme
-from lab.guest.image import agent_disk, container_runtime, system_image
-from lab.guest.kubelet import NODE, join
-from lab.guest.machine import Machine
-from lab.guest.medium import Medium
-from lab.kubelets import KubeletLab
+from lab.guest.kubelet import NODE
 from lab.wait import until
 from tests.e2e.installation import CHART
+from tests.raw_to_pod import shipped
+from tests.raw_to_pod.shipped import PATIENCE
 
 pytestmark = pytest.mark.thorough
-
-PATIENCE = 900  # The seconds after which a wait has failed.
-GIB = 1 << 30
 
 
 @pytest.fixture
 def guest(tmp_path):
-    """A cluster, and its one Node, which has two blank NVMe drives."""
-    disks = system_image(), agent_disk(tmp_path)
-    container_runtime()  # The cluster cuts this process off from the network.
-    with ExitStack() as stack:
-        store = stack.enter_context(closing(images.ImageStore(tmp_path / "images")))
-        store.add_base()
-        store.build("Dockerfile.agent", images.AGENT)
-        store.build("Dockerfile.cleanup", images.CLEANUP)
-        lab = stack.enter_context(closing(KubeletLab(tmp_path / "lab", ())))
-        lab.start()
-        machine = stack.enter_context(closing(Machine(tmp_path, *disks, api_port=443, memory="4G")))
-        for slot in 6, 7:
-            machine.plug(Nvme(Medium(3 * GIB), slot, f"raw{slot}"))
-        join(machine, lab.plane, [store.archive(name) for name in (images.BASE, images.AGENT, images.CLEANUP)])
-        yield lab, machine
-        print(lab.kubectl("get", "nodes,pods,pv,localdrives,events", "--all-namespaces"))
-        print(machine.run("tail -n 30 /run/node/kubelet.log /var/log/pods/*/*/*.log || true"))
+    with shipped.guest(tmp_path) as running:
+        yield running
 
 
 def test_from_raw_drives_to_a_pod_and_to_the_next(guest):
@@ -53,8 +31,7 @@ def test_from_raw_drives_to_a_pod_and_to_the_next(guest):
     (settings,) = values["classes"]
     settings["deviceSelector"]["models"] = ["QEMU NVMe"]
     settings["prepare"] |= {"stripe": True, "minDrives": 2, "encrypt": True}
-    values["cleanup"] = {"image": images.CLEANUP, "replicas": 1, "extraArgs": [f"--agent-timeout={PATIENCE}s"]}
-    values |= {"image": images.AGENT, "startupProbe": {"failureThreshold": PATIENCE // 2}}
+    values |= shipped.VALUES
     first_pod = (images.CHECKOUT / "deploy/first-pod.yaml").read_text().replace("busybox", images.BASE)
 
     def is_all_free():
