@@ -90,6 +90,7 @@ class Loop:
         wakeups: Wakeups,
         signals: Signals,
         leading: Callable[[], bool],
+        on_turn: Callable[[], None],
         discovery_period: float,
         config_period: float,
     ) -> None:
@@ -103,6 +104,7 @@ class Loop:
         self._wakeups = wakeups
         self._signals = signals
         self._leading = leading
+        self._on_turn = on_turn
         self._discovery_period = discovery_period
         self._config_period = config_period
         self._clock = reconciler.api.clock
@@ -130,6 +132,7 @@ class Loop:
                     self._pass(now)
                     self._pace_passes()
                 next_look = min(self._next_pass, self._next_config, self._inventory.follow() or math.inf)
+                self._on_turn()
                 signals.busy_since = None
                 if not signals.stopping:
                     signals.any.wait(max(0, next_look - self._clock.monotonic()))

@@ -15,12 +15,12 @@ from agent.cluster.view import ClusterView
 from agent.config.load import LiveConfig
 from agent.discovery import Discovery
 from agent.drives.inventory import Inventory
-from agent.drives.selector import Selector
+from agent.drives.selector import Selector, idle_rules
 from agent.host.scan import Scanner
 from agent.host.wakeups import Wakeups
 from agent.ledger.file import Ledger
 from agent.ledger.state_folder import DEFAULT_STATE_DIR, StateFolder
-from agent.loop import Loop, Signals
+from agent.loop import STARTING, Loop, Signals
 from agent.metrics import DriveGauges, Gauges
 from agent.operations import Operations
 from agent.volumes.counters import PREFIX
@@ -29,6 +29,7 @@ from agent.volumes.reconcile import build_reconciler
 from agent.volumes.scheduler_hint import SchedulerHints
 from agent.volumes.wipes import Wipes
 from common.contract import names
+from common.contract.self_report import SelfReport
 from common.contract.volume import PersistentVolume
 from common.daemon import Daemon, run_program
 from common.kube.api import Api
@@ -85,13 +86,25 @@ def _run() -> int:
 
 def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state_dir: Path, clock: Clock) -> Daemon:
     daemon = Daemon(PROGRAM, PREFIX, options, clock)
-    signals = Signals(clock)
+    signals, version = Signals(clock), flags.version()
     lease = daemon.lease and replace(daemon.lease, name=lease_name(daemon.lease, node_name))
 
     def lease_metadata() -> Mapping[str, object] | None:
         if (node := view.node) is None:
             return None
-        return {"labels": {names.NODE: names.label_value(node_name)}, "ownerReferences": [node.owner_reference]}
+        report = SelfReport(
+            version=version,
+            problems=tuple(problems_as_leader()),
+            classes=tuple(sorted(config.current.classes)),
+            config_error=config.error,
+            notices=(*config.warnings, *reconciler.reporter.noticed),
+            idle_rules={} if STARTING in loop.problems else idle_rules(config.current.classes, discovery.verdicts),
+        )
+        labels = {names.NODE: names.label_value(node_name)}
+        return {"labels": labels, "annotations": report.annotations(), "ownerReferences": [node.owner_reference]}
+
+    def problems_as_leader() -> list[str]:
+        return view.problems() + loop.problems + jobs.problems()
 
     elector = Elector(daemon.api, lease, signals.wake, lease_metadata)
     api = daemon.api.guarded(lambda: elector.leading and not signals.stopping)
@@ -171,6 +184,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         wakeups=wakeups,
         signals=signals,
         leading=lambda: elector.leading,
+        on_turn=elector.renew_if_outdated,
         discovery_period=options.discovery_period,
         config_period=options.config_sync_period,
     )
@@ -186,7 +200,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     def problems() -> list[str]:
         if not state_folder.taken:
             return state_folder.problems
-        return view.problems() + (loop.problems + jobs.problems() if elector.leading else elector.problems())
+        return problems_as_leader() if elector.leading else view.problems() + elector.problems()
 
     daemon.export_leadership(lambda: elector.leading)
     daemon.ready_checks.append(problems)

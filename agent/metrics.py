@@ -39,6 +39,7 @@ class Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._volumes()
         yield from self._filesystems()
+        yield from self._claims()
         yield from self._wipe_gauges()
         for figure, purpose in _POOL_FIGURES.items():
             sizes = {(pool.storage_class, pool.name): getattr(pool, figure) for pool in self._discovery.scan.pools}
@@ -84,6 +85,16 @@ class Gauges(Collector):
         for figure in ("used_bytes", "free_bytes", "used_inodes", "free_inodes"):
             values = {key: getattr(usage, figure) for key, usage in usages.items()}
             yield gauge(f"filesystem_{figure}", "Of a mounted volume, at the last rescan", ("pv", "class"), values)
+
+    def _claims(self) -> Iterator[Metric]:
+        """The kubelet measures how full a volume is, but labels that with the claim alone."""
+        pvs = (step.facts.pv for step in self._reconciler.steps if step.facts.pv and step.facts.ours)
+        bound = {
+            (pv.name, pv.storage_class, pv.claim.namespace, pv.claim.name): 1
+            for pv in pvs
+            if pv.claim and pv.phase == "Bound"
+        }
+        yield gauge("volume_claim", "1 for each bound PV", ("pv", "class", "claim_namespace", "claim"), bound)
 
     def _wipe_gauges(self) -> Iterator[Metric]:
         wipes, ended = self._reconciler.wipes.all(), self._reconciler.counters.wipes_in_agent

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 import structlog
@@ -21,11 +21,14 @@ from cleanup_controller.on_demand.wiring import OnDemand
 from cleanup_controller.options import PROGRAM, parse
 from cleanup_controller.reconciler import Reconciler
 from cleanup_controller.workers import Workers
+from common.contract import names
+from common.contract.self_report import SelfReport
 from common.daemon import Daemon, run_program
 from common.kube.api import Api
 from common.kube.election import Elector
 from common.kube.events import Recorder
 from common.kube.workqueue import WorkQueue
+from common.runtime import flags
 from common.runtime.clock import Clock
 
 log = structlog.get_logger()
@@ -48,7 +51,13 @@ def build(options: argparse.Namespace, clock: Clock) -> Daemon:
         for look_at_everything in on_election:
             look_at_everything()
 
-    elector = Elector(daemon.api, daemon.lease, on_change=leadership_changed)
+    def lease_metadata() -> Mapping[str, object]:
+        problems = (line for check in daemon.ready_checks if check != elector.problems for line in check())
+        report = SelfReport(version=version, problems=tuple(problems))
+        return {"labels": {names.CONTROLLER: ""}, "annotations": report.annotations()}
+
+    version = flags.version()
+    elector = Elector(daemon.api, daemon.lease, leadership_changed, lease_metadata)
     api = daemon.api.guarded(lambda: elector.leading)
     figures, recorder = metrics.Metrics(daemon.registry), Recorder(api, PROGRAM)
     daemon.export_leadership(lambda: elector.leading)

@@ -1,4 +1,4 @@
-# A whole configuration for a Prometheus that runs in the cluster without the operator. To add to your own, take the job.
+# A whole configuration for a Prometheus that runs in the cluster without the operator. To add to your own, take the jobs.
 rule_files:
   - helm/local-volume-provisioner/files/alerts.yaml
 scrape_configs:
@@ -28,3 +28,17 @@ scrape_configs:
         target_label: pod
       - source_labels: [__meta_kubernetes_pod_node_name]
         target_label: node
+  # How full each mounted volume is. Leave this job out if you scrape the kubelets already. It needs "list" and "watch" on
+  # nodes, and "get" on nodes/metrics. If your kubelets sign their own certificates, set tls_config to trust those.
+  - job_name: local-volumes-kubelet
+    scheme: https
+    authorization:
+      credentials_file: /var/run/secrets/kubernetes.io/serviceaccount/token
+    tls_config:
+      ca_file: /var/run/secrets/kubernetes.io/serviceaccount/ca.crt
+    kubernetes_sd_configs:
+      - role: node
+    metric_relabel_configs:
+      - action: keep
+        source_labels: [__name__]
+        regex: kubelet_volume_stats_.+

@@ -9,7 +9,7 @@ source "$(dirname "$0")/env.sh"
 need buildah:buildah mmdebstrap:mmdebstrap \
   containerd:containerd runc:runc /usr/lib/cni/bridge:containernetworking-plugins ip:iproute2 \
   mkfs.ext4:e2fsprogs openssl:openssl setpriv:util-linux
-need_tools etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl helm
+need_tools etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl helm prometheus
 
 # The first test's time includes the builds.
 exec pytest -o testpaths=tests/e2e --timeout=1200 "$@"

@@ -156,8 +156,20 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, purpose: str) -> argparse.ArgumentParser:
         return _command(commands.add_parser(name, help=purpose, description=purpose))
 
+    status = add("status", "show the whole installation, and all that needs a person; exit with 1 if anything does")
+    status.add_argument(
+        "--ignore", type=_commas, action="extend", default=[], metavar="CAUSE,...", help="leave out these"
+    )
+    report = add("report", "write what a bug report needs into one file, with no key, token or tenant's data")
+    report.add_argument(
+        "-f", "--filename", default="", metavar="FILE", help="- for standard output; otherwise a new name"
+    )
+    report.add_argument(
+        "--node", dest="nodes", type=_commas, action="extend", default=[], metavar="NAME,...", help="take their logs"
+    )
+
     listing = add("list", "show each volume with its node, class, size, state, claim and health")
-    capacity = add("capacity", "show free and used space by class and node")
+    capacity = add("capacity", "show free and allocated space by class and node")
     drives = add("drives", "show each drive with its node, size, state and health, or why it is not used")
     for parser in listing, capacity, drives:
         for flag, into in ("--node", "nodes"), ("--class", "classes"):
@@ -176,7 +188,7 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = add("explain", "say why a volume, claim, pod, StatefulSet, node or drive is stuck, and how to free it")
     explain.add_argument("subject", nargs="+", metavar="[KIND/]NAME", help=f"the kinds are {', '.join(Kind)}")
-    for parser in listing, capacity, drives, explain:
+    for parser in status, listing, capacity, drives, explain:
         parser.add_argument("-o", "--output", choices=("wide", "json", "yaml"), default="", help="the output's form")
 
     release = add("release", "free held, retained or released volumes")

@@ -1,6 +1,7 @@
 """The entry point: connects to the cluster and runs one command."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -22,7 +23,9 @@ from kubectl_localpv.commands.explain import explain
 from kubectl_localpv.commands.list_drives import show_drives
 from kubectl_localpv.commands.list_volumes import show_volumes
 from kubectl_localpv.commands.replace import replace_claim
+from kubectl_localpv.commands.report import write_report
 from kubectl_localpv.commands.restore import restore
+from kubectl_localpv.commands.status import show_status
 from kubectl_localpv.model.subject import Kind
 from kubectl_localpv.move import command as move
 from kubectl_localpv.move.plan import Wish
@@ -72,6 +75,15 @@ def _ask_of_drives(options: argparse.Namespace, terminal: Terminal) -> None:
             drive_requests.forget(session, chosen)
 
 
+def _release(options: argparse.Namespace, terminal: Terminal) -> None:
+    if not options.wipe:
+        release.hand_over(_connect(options, terminal), options.volumes, options.claim)
+    elif options.claim:
+        raise UsageError("--claim needs --keep-data: a wipe replaces the PV, so no reservation would last")
+    else:
+        release.wipe(_connect(options, terminal), options.volumes)
+
+
 def _restore(options: argparse.Namespace, terminal: Terminal) -> None:
     if options.all == bool(options.subjects):
         raise UsageError("give either pvc/NAME or pv/NAME, or --all with -n; see kubectl localpv restore --help")
@@ -96,9 +108,10 @@ def _move(options: argparse.Namespace, terminal: Terminal) -> None:
     move.move(_connect(options, terminal), target, request)
 
 
-def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
-    options = parse(arguments)
+def _dispatch(options: argparse.Namespace, terminal: Terminal) -> None:
     match options.command:
+        case "report":
+            write_report(_connect(options, terminal), options.filename, options.nodes)
         case "list":
             namespace = "" if options.all_namespaces else options.namespace
             wanted = Filter(
@@ -116,12 +129,8 @@ def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
         case "explain":
             asked = subjects(options.subject)
             explain(_connect(options, terminal), asked, options.output)
-        case "release" if options.wipe:
-            if options.claim:
-                raise UsageError("--claim needs --keep-data: a wipe replaces the PV, so no reservation would last")
-            release.wipe(_connect(options, terminal), options.volumes)
         case "release":
-            release.hand_over(_connect(options, terminal), options.volumes, options.claim)
+            _release(options, terminal)
         case "restore":
             _restore(options, terminal)
         case "move":
@@ -145,7 +154,10 @@ def _dispatch(arguments: Sequence[str], terminal: Terminal) -> None:
 def run(arguments: Sequence[str], terminal: Terminal) -> int:
     """Returns the exit status."""
     try:
-        _dispatch(arguments, terminal)
+        options = parse(arguments)
+        if options.command == "status":
+            return 0 if show_status(_connect(options, terminal), options.output, options.ignore) else 1
+        _dispatch(options, terminal)
     except (UsageError, ApiError) as error:
         terminal.warn(f"error: {error}")
         return 1
@@ -156,6 +168,7 @@ def run(arguments: Sequence[str], terminal: Terminal) -> int:
 
 
 def main() -> int:
+    gc.set_threshold(100_000)  # The collector would otherwise take a third of the time that a long list is decoded in.
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -39,9 +39,10 @@ def test_the_demo_runs_stays_up_when_asked_and_cleans_up(tmp_path):
             output += line
         try:
             api = Api(Transport("test", Clock(), re.search(r"KUBECONFIG=(\S+)", output)[1]), Clock())
-            assert len(list(api.items(VOLUMES))) == 2
+            assert len(list(api.items(VOLUMES))) == 3
         finally:
             demo.send_signal(signal.SIGINT)
     assert demo.returncode == 0
-    assert all(told in output for told in ("local-pv-eb137fb0 Available", "wiped: zeroed", "claim stranded deleted"))
+    for told in "local-pv-eb137fb0 Available", "wiped: zeroed", "the data is there", "claim stranded deleted":
+        assert told in output
     assert list(tmp_path.iterdir()) == []

@@ -1,10 +1,13 @@
 """Gives every device a verdict, and says which links should exist. It changes nothing itself."""
 
+import json
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, Self
+
+from pydantic.alias_generators import to_camel
 
 from agent.config.model import ClassSettings, Config, sources
 from agent.drives.inspection import HELD, NOT_BLANK, Inspection, Look, Ruling, activity, mismatch
@@ -23,6 +26,9 @@ from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 SELECTED, WAITING, ALREADY_A_VOLUME = "selected", "waiting", "already-a-volume"
 NO_MATCH, MAX_COUNT = "no-match", "max-count"
+CORDONED, SETTLING = "cordoned", "settling"
+_IN_USE_OR_ABOUT_TO_BE = (SELECTED, WAITING, MAX_COUNT, CORDONED, SETTLING)
+_MOST_TOLD = 6
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +37,7 @@ class Verdict:
     device: str  # its node
     code: str
     detail: str
+    model: str = ""  # only if it is a drive, or of a type that the rule names
 
 
 @dataclass(slots=True, kw_only=True)
@@ -172,8 +179,13 @@ class Selector:
                 if pool:
                     left_out = (NO_MATCH, MAX_COUNT, ALREADY_A_VOLUME)
                     pool.passed_over = {node for node, ruling in rulings.items() if ruling.code in left_out}
+                kinds = ("disk", *settings.device_selector.types)
+                models = {
+                    host.sysfs.node(d): d.full_model or "unknown" for d in candidates if d.type in kinds and d.size
+                }
                 selection.verdicts += [
-                    Verdict(storage_class=name, device=node, **ruling._asdict()) for node, ruling in rulings.items()
+                    Verdict(storage_class=name, device=node, model=models.get(node, ""), **ruling._asdict())
+                    for node, ruling in rulings.items()
                 ]
         return selection
 
@@ -195,7 +207,7 @@ class Selector:
         if problem := mismatch(rule, device, host):
             return Ruling(NO_MATCH, problem)
         if any(agree(marks, marks_of_drive(device.marks)) for marks in taken.out_of_service):
-            return Ruling("cordoned", "its drive is out of service; see kubectl localpv drives")
+            return Ruling(CORDONED, "its drive is out of service; see kubectl localpv drives")
         if _spoken_for(device, host, selection, taken):
             return Ruling(ALREADY_A_VOLUME, "it is a volume, overlaps one, or has been used as one")
         count = len(own) + len(pool.blank if pool else ()) + _attached_members(settings, host, taken)
@@ -241,7 +253,7 @@ class Selector:
         selection.settles_in = min(wait, selection.settles_in or wait)
         if pool:
             pool.settling = True
-        return Ruling("settling", f"it is taken once it has been left alone for {time:g} s")
+        return Ruling(SETTLING, f"it is taken once it has been left alone for {time:g} s")
 
     def _refusal(
         self, device: BlockDevice, key: _Candidate, pool: Found | None, selection: Selection, inspection: Inspection
@@ -263,6 +275,24 @@ class Selector:
         if pool and found.code in (NOT_BLANK, HELD):
             pool.in_use.append(device)
         return found
+
+
+def idle_rules(classes: Mapping[str, ClassSettings], verdicts: Sequence[Verdict]) -> dict[str, str]:
+    """For each class whose rules select none of the node's drives: those rules, and why each drive is left out."""
+    rules: dict[str, list[str]] = {}
+    for name, _, settings in sources(classes):
+        if rule := settings.device_selector:
+            given = rule.model_dump(mode="json", exclude_unset=True, exclude={"settle_time"})
+            rules.setdefault(name, []).append(json.dumps({to_camel(key): value for key, value in given.items()}))
+    found = {}
+    for name in rules.keys() - {each.storage_class for each in verdicts if each.code in _IN_USE_OR_ABOUT_TO_BE}:
+        drives = [each for each in verdicts if each.storage_class == name and each.model]
+        told = (
+            f'{each.device} (model "{each.model}") is left out because {each.detail}' for each in drives[:_MOST_TOLD]
+        )
+        why = "; ".join(told) or "the node has no drive of that type"
+        found[name] = f"its deviceSelector {' or '.join(rules[name])} selects no drive: {why}"
+    return found
 
 
 def _as_known(device: BlockDevice, known: KnownVolumes, host: HostDevices) -> BlockDevice:

@@ -19,6 +19,7 @@ from common.contract import affinity
 from common.contract.drive import DriveHealth
 from common.contract.objects import Claim
 from common.contract.on_demand import provisioner_of, why_not_served
+from common.contract.self_report import no_storage_class
 from common.contract.volume import ClaimRef
 from common.runtime.units import format_bytes
 
@@ -59,7 +60,7 @@ def problem_of_class(node: NodeFacts, demand: Demand, name: str) -> str:
     if name in node.config.paused:
         return "the class has a mistake in the new config; see the Node's ConfigRejected Event"
     if (storage_class := demand.classes.get(name)) is None:
-        return f'there is no StorageClass "{name}"; create it'
+        return no_storage_class(name)
     if storage_class.provisioner != (wanted := provisioner_of(name)):
         return f"the StorageClass has the provisioner {storage_class.provisioner}; create it again with {wanted}"
     return demand.problem

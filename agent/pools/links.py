@@ -73,7 +73,11 @@ def _named_by_pvs(node: NodeFacts, places: dict[str, _Place]) -> Iterator[tuple[
 def _may_stay(node: NodeFacts, identity: str, pv: PersistentVolume) -> bool:
     """Whether the slice has nothing on it but what that PV's claim put there. Only a new one has no record."""
     record = node.history.volumes.get(identity)
-    return not node.history.identity_of(pv) or record is None or record.pv_uid == pv.uid or pv.claim in record.claims
+    named = node.history.identity_of(pv)
+    if not named or record is None or record.pv_uid == pv.uid:
+        return True
+    # A claim is also recorded if its PV, which is for another volume, merely had this one at its path for a moment.
+    return pv.claim in (record.claims if named == identity else record.claims[:1])
 
 
 def _may_link(node: NodeFacts, place: _Place, path: str) -> bool:

@@ -30,7 +30,7 @@ class Reporter:
         self._events = events
         self._node = node
         self._explained: set[tuple[str, str, Skip]] = set()
-        self._noticed: set[str] = set()
+        self.noticed: set[str] = set()  # the notices of the last pass
 
     def node_warning(self, reason: str, message: str) -> None:
         if node := self._node():
@@ -42,9 +42,9 @@ class Reporter:
 
     def notices(self, lines: Collection[str]) -> None:
         """Emits a Node Event for each line that was not there at the previous call."""
-        for line in set(lines) - self._noticed:
+        for line in set(lines) - self.noticed:
             self.node_warning("ProvisionerNotice", line)
-        self._noticed = set(lines)
+        self.noticed = set(lines)
 
     def lasting_conditions(self, steps: Sequence[Step]) -> None:
         """Called after every pass. The recorder drops the repeats."""

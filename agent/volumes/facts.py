@@ -39,9 +39,8 @@ class Snapshot:
     pv_changes: Sequence[PvChange] = ()  # since the last pass, in order
     lost_ledger: str = ""  # the name under which an unreadable ledger was set aside
     abandoned: frozenset[str] = frozenset()  # UIDs of released PVs that no installation has begun to wipe for a while
-    unshared: frozenset[str] = (
-        frozenset()
-    )  # identities: a search found no other PV for them, and they have stayed since
+    # The identities for which a search found no other PV, and whose disks have stayed since.
+    unshared: frozenset[str] = frozenset()
     failed_wipes: frozenset[str] = frozenset()  # identities
     being_created: frozenset[str] = frozenset()  # host paths whose PV was sent to the server, with no answer yet
     rejected: frozenset[str] = frozenset()  # names of PVs whose last write the server refused or altered

@@ -22,7 +22,7 @@ _SENTENCES = {
     Reason.IN_USE_UNDER_OTHER_PV: "{path} is the disk of {bound.name}, which {bound.claim} still uses",
     Reason.PV_DELETED_WITH_DATA: "its PV was deleted while {path} had {data}",
     Reason.MOVED_WITH_DATA: "{path} was {record.path}, and has {data}",
-    Reason.HANDED_ON_BUT_RETIRING: "{path} was on offer with its data, and its drive is being retired",
+    Reason.WITHHELD_WITH_DATA: "{path} has data but no claim, and its drive is out of service or is to be rebuilt",
     Reason.KEY_MISSING: "{path} is encrypted, and {key_problem}",
     Reason.DISK_OF_OTHER_PV: "{path} is the disk of {other_pv}, and is not wiped while that PV exists",
     Reason.SHARES_DRIVE_WITH_DATA: "{path} is on the same drive as {sharer.path}, whose data nobody gave up",

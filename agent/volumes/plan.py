@@ -81,7 +81,7 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
         return s.Ineligible(skip)
     if facts.offered_sibling:
         return s.Ineligible(SkipReason.MOVED)
-    if (skip := eligibility.withheld(facts)) and not _may_need_wipe_or_hold(facts, entry):
+    if (skip := eligibility.withheld(facts)) and not _may_need_wipe_or_hold(facts, entry, skip):
         return s.OutOfService(skip)
     if (peers := _peers(facts)) is None:
         return s.Needs(Fact.PEERS)
@@ -106,10 +106,12 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
     return _by_contents(facts, fetched.free_name) if fetched.free_name else s.Unsettled()
 
 
-def _may_need_wipe_or_hold(facts: VolumeFacts, entry: Entry) -> bool:
+def _may_need_wipe_or_hold(facts: VolumeFacts, entry: Entry, skip: SkipReason) -> bool:
     """Whether a withheld volume has to be planned further, although it will not be offered."""
     if (record := facts.record) is None:
         return eligibility.is_unwanted(facts)  # its pool takes it back only once a record says that it holds nothing
+    if entry.prepared and record.origin is Origin.UNKNOWN and skip is not SkipReason.UNCLAIMED:
+        return True  # its pool is not removed while a slice has data that nobody has decided about
     has_kept_data = record.holds is not Contents.NOTHING
     return not isinstance(record.state, Clean) or (has_kept_data and entry.withheld is Withheld.RETIRING)
 
@@ -164,11 +166,8 @@ def _with_data(facts: VolumeFacts, name: str) -> s.Situation:
             return reason
         return _held_without_pv(facts, name, reason) if reason else s.Offerable(name)
     if isinstance(record.state, Clean) and not facts.settings.shared:
-        return (
-            _held_without_pv(facts, name, Reason.HANDED_ON_BUT_RETIRING)
-            if eligibility.withheld(facts)
-            else s.Offerable(name)
-        )
+        is_withheld = eligibility.withheld(facts)
+        return _held_without_pv(facts, name, Reason.WITHHELD_WITH_DATA) if is_withheld else s.Offerable(name)
     return _held_without_pv(
         facts, name, Reason.PV_DELETED_WITH_DATA if record.path in ("", facts.path) else Reason.MOVED_WITH_DATA
     )

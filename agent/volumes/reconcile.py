@@ -37,6 +37,7 @@ from agent.volumes.undo_window import seconds_left
 from agent.volumes.wipes import Wipes
 from agent.volumes.writer import Write, Writer
 from common.contract.ownership import PROVISIONER
+from common.contract.self_report import no_storage_class
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.errors import ApiError, Conflict
@@ -205,7 +206,7 @@ class Reconciler:
         """Returns the readiness problems, emits the Node's Events, and removes the start-up taint once all is ready."""
         problems = [*scan.problems, *self.retries.problems(), *filter(None, [self.ledger.problem])]
         missing_classes = snapshot.config.classes.keys() - snapshot.classes
-        problems += [f'there is no StorageClass "{name}"; create it' for name in missing_classes]
+        problems += map(no_storage_class, missing_classes)
         unnamed = SkipEntry(SkipReason.NO_HOSTNAME)
         no_hostname = (step for step in steps if step.action == unnamed)
         problems += {messages.skip(SkipReason.NO_HOSTNAME, step.facts).detail for step in no_hostname}

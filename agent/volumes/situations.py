@@ -17,7 +17,7 @@ class Reason(Enum):
     IN_USE_UNDER_OTHER_PV = auto()
     PV_DELETED_WITH_DATA = auto()
     MOVED_WITH_DATA = auto()
-    HANDED_ON_BUT_RETIRING = auto()
+    WITHHELD_WITH_DATA = auto()
     KEY_MISSING = auto()
     DISK_OF_OTHER_PV = auto()
     SHARES_DRIVE_WITH_DATA = auto()

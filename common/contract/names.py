@@ -47,6 +47,10 @@ ROOM = PREFIX + "room."  # a label: the largest volume that the node can make
 POOLS = PREFIX + "pools."  # an annotation: the sizes of its pools, and the claims that it refuses
 TOGETHER = PREFIX + "together"  # an annotation on a claim: the UIDs of its pod's new claims, served all or none
 
+# On Leases.
+REPORT = PREFIX + "report"  # an annotation: what its holder says of itself; see self_report.py
+CONTROLLER = PREFIX + "controller"  # a label, with no value, on the controller's Lease
+
 # The annotation on a LocalDrive that names the one installation that writes it.
 INSTALLATION = PREFIX + "installation"
 

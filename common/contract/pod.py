@@ -1,6 +1,7 @@
 """A pod as a frozen record, with only the fields that the plugin and the cleanup controller read."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from common.kube.documents import Json
@@ -17,6 +18,7 @@ class Pod:
     revision: str = ""
     controller: str = ""  # This is its kind and name, as in "StatefulSet db".
     stateful_set: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
     problem: str = ""  # Its status gives this reason why it does not run.
 
     @classmethod
@@ -38,6 +40,7 @@ class Pod:
             controller=next((f"{o['kind']} {o['name']}" for o in owners if o.get("controller")), ""),
             revision=meta.get("labels", {}).get("controller-revision-hash", ""),
             stateful_set=next((o["name"] for o in owners if o["kind"] == "StatefulSet"), ""),
+            labels=meta.get("labels", {}),
             problem=next(filter(None, problems), ""),
         )
 

@@ -16,6 +16,7 @@ Query = Mapping[str, str]
 
 DRY_RUN = {"dryRun": "All"}  # the query of a write that the server only checks
 PAGE_SIZE = 250
+IN_ONE_PAGE = {"limit": "0"}  # the query of a list that is to be quick, at the cost of memory
 WATCH_SILENCE = 80.0  # longer than a watch is asked to last, so such a silence is a dead connection
 LONGEST_RETRY_AFTER = 10.0  # a longer wait is left to the caller's own back-off
 _METADATA = "application/json;as={};g=meta.k8s.io;v=v1,application/json"

@@ -38,8 +38,8 @@ class LeaseSettings:
 class Elector:
     """With no settings, election is off, and the process leads from `run` until `resign`.
 
-    `metadata` gives labels and owners for the Lease, or None while no Lease should be made. Processes that hold a
-    lock of the same `lock_name` exclude each other by that, so one takes over from another without waiting.
+    `metadata` gives labels, annotations and owners for the Lease, or None while no Lease should be made. Processes
+    that hold a lock of the same `lock_name` exclude each other by that, so one takes over from another without waiting.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class Elector:
         self._deadline = -math.inf
         self._announced = False
         self._held: Json | None = None  # the Lease as we last wrote it
+        self._last_metadata: Mapping[str, object] = {}
         self._other_holder: Json = {}  # the last record seen of another holder
         self._other_holder_seen = 0.0
         self._stopped = threading.Event()
@@ -99,6 +100,14 @@ class Elector:
         """Tries at once, because what `metadata` returns has changed."""
         self._wake.set()
 
+    def renew_if_outdated(self) -> None:
+        """Renews early if the metadata has changed, but at most once in STANDBY_POLL."""
+        if not (self._settings and self._held and (metadata := self._metadata())):
+            return
+        renewed_at = self._deadline - self._settings.renew_deadline
+        if metadata != self._last_metadata and self._clock.monotonic() - renewed_at > STANDBY_POLL:
+            self.poke()
+
     def _campaign(self, settings: LeaseSettings) -> None:
         failures = 0
         while not self._stopped.is_set():
@@ -135,7 +144,7 @@ class Elector:
                 self._held = self._api.request("update", LEASES, settings.name, settings.namespace, body=body)
             except NotFound as error:
                 raise Conflict(str(error)) from None
-        self._other_holder = {}
+        self._other_holder, self._last_metadata = {}, metadata
         self._extend(sent + settings.renew_deadline)
 
     def _is_free(self, lease: Json | None, settings: LeaseSettings) -> bool:

@@ -1,6 +1,7 @@
 """Go's durations and Kubernetes's quantities."""
 
 import math
+from functools import lru_cache
 
 import durationpy
 from kubernetes.utils.quantity import parse_quantity
@@ -19,6 +20,7 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+@lru_cache(maxsize=1024)  # The sizes of many PVs are the same, and parsing one is a third of decoding a PV.
 def parse_bytes(text: str | int) -> int:
     """Bytes in a quantity such as 100Gi."""
     try:

@@ -32,8 +32,8 @@ def main() -> None:
     parser.add_argument(
         "--only",
         help="some of: publish,volumes,nodes,device,files,idle,cluster,busy,recycle,shred,overwrite,encrypted,"
-        "provision,scheduler,claims,move; or start or controller, which are the quick and the large end of cluster; "
-        "or none",
+        "provision,scheduler,claims,move,status; or start or controller, which are the quick and the large end of "
+        "cluster; or none",
     )
     parser.add_argument("--scale", type=count, nargs="+", default=[1], help="multiply each size by each of these")
     parser.add_argument("--runs", type=count, default=1, help="repeat each scenario, and report the medians")
@@ -58,6 +58,7 @@ def main() -> None:
         "overwrite": drives.overwrite_and_read,
         "encrypted": encrypted.recycle_encrypted,
         "move": partial(move.move_volume, installed=options.installed),
+        "status": partial(cost.status, installed=options.installed),
     }
     chosen = options.only.split(",") if options.only else list(scenarios)
     scenarios |= {

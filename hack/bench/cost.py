@@ -1,5 +1,7 @@
 """What the programs cost, and whether that depends on the cluster's size."""
 
+import itertools
+import json
 import statistics
 import subprocess
 import time
@@ -112,6 +114,28 @@ def large_cluster(
                 yield from _agents(on, pairs, f"{volumes:,} PVs of other nodes", python)
             if volumes:
                 yield from _controllers(on, pairs, f"{nodes:,} Nodes, {volumes:,} bound pairs", python)
+
+
+def status(pairs: Sequence[Pair], scale: int, installed: str) -> Iterator[Figure]:
+    """Each Node has a live agent's Lease, and a LocalDrive."""
+    nodes = 5000 * scale
+    with arena() as on:
+        on.plane.manager.kill()
+        objects = population.nodes_with_bound_pairs(range(nodes), CLASS), population.agents(range(nodes), CLASS)
+        population.store(on.plane, itertools.chain(*objects))
+        wait_quiet(on.plane.apiserver)
+
+        def run(_number: int) -> float:
+            began = time.monotonic()
+            command = [f"{installed}/kubectl-localpv", "status", "-ojson", f"--kubeconfig={on.kubeconfig}"]
+            found = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+            if found["problems"] or found["classes"][0]["volumes"] != nodes * population.VOLUMES_PER_NODE:
+                raise RuntimeError(f"status is wrong: {json.dumps(found)[:500]}")
+            return time.monotonic() - began
+
+        row = f"kubectl localpv status, {nodes:,} Nodes, {nodes * population.VOLUMES_PER_NODE:,} bound pairs"
+        yield Figure(row, "s", "floor", median_of(lambda _: _bare_lists(on), 3))
+        yield Figure(row, "s", pairs[0].name, median_of(run, 3))
 
 
 def _agents(on: Arena, pairs: Sequence[Pair], among: str, python: str) -> Iterator[Figure]:

@@ -6,9 +6,13 @@ import itertools
 import json
 import uuid
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 
 from common.contract import names
+from common.contract.drive import DRIVES, DriveState
+from common.contract.self_report import SelfReport
 from common.kube.documents import Json
+from common.kube.resources import LEASES
 from lab.control_plane import ControlPlane
 
 VOLUMES_PER_NODE = 10
@@ -16,6 +20,8 @@ _FOLDERS = {
     "Node": "minions",
     "PersistentVolume": "persistentvolumes",
     "PersistentVolumeClaim": "persistentvolumeclaims",
+    "Lease": "leases",
+    DRIVES.kind: f"{DRIVES.group}/{DRIVES.plural}",
 }
 _BOUND = {"pv.kubernetes.io/bind-completed": "yes", "pv.kubernetes.io/bound-by-controller": "yes"}
 
@@ -87,6 +93,22 @@ def nodes_with_bound_pairs(numbers: range, storage_class: str, each: int = VOLUM
             metadata = {"namespace": "default", "annotations": _BOUND, "finalizers": ["kubernetes.io/pvc-protection"]}
             status = {"phase": "Bound", "capacity": pv["spec"]["capacity"], "accessModes": same["accessModes"]}
             yield _object("PersistentVolumeClaim", claim, metadata, spec, status)
+
+
+def agents(numbers: range, storage_class: str) -> Iterator[Json]:
+    """What the agents of those nodes keep beside their PVs. The Leases last for a day."""
+    report = SelfReport(version="0.0.0", classes=(storage_class,)).annotations()
+    renewed = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+    for name in (f"other-{number}" for number in numbers):
+        labels = {"labels": {names.NODE: name}}
+        held = {"holderIdentity": name, "leaseDurationSeconds": 86_400, "renewTime": renewed}
+        lease = _object("Lease", f"agent-{name}", labels | {"namespace": "default", "annotations": report}, held, {})
+        yield lease | {"apiVersion": f"{LEASES.group}/{LEASES.version}"}
+        status = {"node": name, "device": "/dev/nvme1n1", "model": "Example NVMe", "state": DriveState.SERVING}
+        status |= {"serial": _uid(name)}
+        volumes = {"volumes": [f"pv-{name}-{number}" for number in range(VOLUMES_PER_NODE)]}
+        drive = _object(DRIVES.kind, f"{name}-drive", labels | {"generation": 1}, {}, status | volumes)
+        yield drive | {"apiVersion": f"{DRIVES.group}/{DRIVES.version}"}
 
 
 def store(plane: ControlPlane, objects: Iterable[Json]) -> None:

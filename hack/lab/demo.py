@@ -1,4 +1,4 @@
-"""Walks a disk through its life, and a Node through its removal, on a real control plane."""
+"""Shows a disk's life, an undone deletion and a Node's removal, on a real control plane."""
 
 import argparse
 import os
@@ -16,6 +16,7 @@ from common.contract.volume import PersistentVolume
 from common.kube.resources import NODES
 from common.runtime.units import format_bytes
 from lab.binaries import find
+from lab.commands import run
 from lab.host import Host
 from lab.process import Program
 from lab.stage import Stage, stage
@@ -36,7 +37,7 @@ class Demo:
     def __init__(self, on: Stage) -> None:
         self.stage = on
         self.cluster = on.cluster
-        for storage_class in ("fast-disks", "raw-disks"):
+        for storage_class in ("fast-disks", "raw-disks", "kept-disks"):
             self.cluster.add_class(storage_class)
         self.hosts = [self._start_node(name) for name in ("node-1", "node-2")]
         flags = [f"--kubeconfig={on.plane.kubeconfig}", "--storageclass-names=fast-disks"]
@@ -53,6 +54,7 @@ class Demo:
         classes = {
             "fast-disks": {"hostDir": host.discovery_folder("fast")},
             "raw-disks": {"hostDir": host.discovery_folder("raw"), "volumeMode": "Block"},
+            "kept-disks": {"hostDir": host.discovery_folder("kept"), "wipeAfter": "24h"},
         }
         host.configure({"storageClassMap": classes})
         host.start_agent()
@@ -62,8 +64,8 @@ class Demo:
         fresh = [pv for pv in self.cluster.volumes(host.node) if not pv.claim and (not after or pv.uid != after.uid)]
         return next((pv for pv in fresh if pv.path == str(path) and pv.phase == "Available"), None)
 
-    def add_disk(self, host: Host, name: str, device: bool = False) -> tuple[Path, PersistentVolume]:
-        disks, path = self.stage.disks, host.discovery_folder("raw" if device else "fast") / name
+    def add_disk(self, host: Host, name: str, folder: str = "fast") -> tuple[Path, PersistentVolume]:
+        disks, path, device = self.stage.disks, host.discovery_folder(folder) / name, folder == "raw"
         source = disks.device() if device else disks.filesystem() if self.stage.has_devices else None
         began = time.monotonic()
         if source is None:
@@ -87,7 +89,7 @@ class Demo:
 
     def cycle(self, name: str, device: bool) -> None:
         host = self.hosts[0]
-        path, pv = self.add_disk(host, name, device)
+        path, pv = self.add_disk(host, name, "raw" if device else "fast")
         self.claim(f"{name}-data", pv)
         (path if device else path / "table.db").write_bytes(SECRET)
         began = time.monotonic()
@@ -96,6 +98,27 @@ class Demo:
         if any(path.read_bytes()) if device else set(os.listdir(path)) - {"lost+found"}:
             sys.exit("the fresh volume is not empty")
         print(f"  {'look at the disk':<43}  {'all zeroes' if device else 'no files'}")
+
+    def undo(self) -> None:
+        path, pv = self.add_disk(self.hosts[0], "ssd1", "kept")
+        self.claim("orders", pv)
+        (path / "table.db").write_bytes(SECRET)
+        began = time.monotonic()
+        self.cluster.release("orders")
+
+        def deadline() -> str | None:
+            now = self.cluster.volume(pv.name)
+            return now.annotations.get(names.WIPE_AT) if now else None
+
+        timed("write data, delete the claim", deadline, lambda when: f"{pv.name} is kept until {when}", began)
+        began = time.monotonic()
+        where = [f"--kubeconfig={self.stage.plane.kubeconfig}", f"--namespace={self.cluster.namespace}"]
+        run(Path(sys.executable).with_name("kubectl-localpv"), "restore", "pvc/orders", "--yes", *where)
+        action = "kubectl localpv restore pvc/orders"
+        timed(action, lambda: self.cluster.claim_phase("orders") == "Bound", lambda _: f"{pv.name} Bound", began)
+        if (path / "table.db").read_bytes() != SECRET:
+            sys.exit("the data is not whole")
+        print(f"  {'look at the disk':<43}  the data is there")
 
     def remove_node(self) -> None:
         host = self.hosts[1]
@@ -113,7 +136,7 @@ class Demo:
         print(
             "\nIt is still running. In another terminal:\n"
             f"  export KUBECONFIG={shlex.quote(str(self.stage.plane.kubeconfig))} PATH=$PATH:{shlex.quote(folders)}\n"
-            "  kubectl get pv\n  kubectl localpv list\n"
+            "  kubectl get pv\n  kubectl localpv status\n"
             f"The logs are under {self.stage.folder}. Ctrl-C stops and removes everything.",
             flush=True,
         )
@@ -142,6 +165,8 @@ def main() -> None:
         print("\nA raw device" + ("" if on.has_devices else ": left out, because it needs root"))
         if on.has_devices:
             demo.cycle("nvme0", device=True)
+        print("\nA claim that is deleted by mistake, in a class with wipeAfter: 24h")
+        demo.undo()
         print("\nA Node that goes away")
         demo.remove_node()
         print(f"\nDone in {time.monotonic() - began:.0f} s.")

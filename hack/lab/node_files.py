@@ -40,6 +40,7 @@ def _kubelet_settings(address: str) -> Json:
         # The disk is the whole machine's, and no image can be pulled again.
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"nodefs.available": "0%"},
+        "volumeStatsAggPeriod": "5s",
         "syncFrequency": "3s",  # by default, a ConfigMap edit takes over a minute to reach a pod
     }
 

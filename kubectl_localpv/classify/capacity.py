@@ -1,6 +1,6 @@
 """Adds up the sizes of volumes, and of the pools that volumes are made from on demand."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from common.contract import names
@@ -9,6 +9,8 @@ from common.contract.replacement import volume_group_of
 from common.contract.volume import State
 from kubectl_localpv.classify.inventory import Filter, Row
 from kubectl_localpv.model.storage import NodeIndex
+
+ALL_NODES = "<all>"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,3 +71,22 @@ def add_up(rows: Sequence[Row], pools: Mapping[str, Pools]) -> Totals:
         largest_free=max([pooled.largest, *(row.volume.capacity for row in free)]),
         pools=pooled if pools else None,
     )
+
+
+def by_class_and_node(
+    rows: Sequence[Row], pools: Mapping[str, Mapping[str, Pools]]
+) -> Iterator[tuple[str, str, Totals]]:
+    """For each class, the totals of each node and then those of all nodes. A pool counts even with no volume."""
+    grouped: dict[str, dict[str, list[Row]]] = {name: {node: [] for node in nodes} for name, nodes in pools.items()}
+    for row in rows:
+        grouped.setdefault(row.volume.storage_class, {}).setdefault(row.node, []).append(row)
+    for name, by_node in sorted(grouped.items()):
+        of_class = pools.get(name, {})
+        for node, on_node in sorted(by_node.items()):
+            yield name, node, add_up(on_node, {node: of_class[node]} if node in of_class else {})
+        yield name, ALL_NODES, add_up([row for on_node in by_node.values() for row in on_node], of_class)
+
+
+def by_class(rows: Sequence[Row], pools: Mapping[str, Mapping[str, Pools]]) -> Iterator[tuple[str, Totals]]:
+    for name in sorted({*pools, *(row.volume.storage_class for row in rows)}):
+        yield name, add_up([row for row in rows if row.volume.storage_class == name], pools.get(name, {}))

@@ -7,10 +7,10 @@ from difflib import SequenceMatcher
 from common.contract.objects import Claim, Node
 from common.contract.pod import Pod
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
+from kubectl_localpv.classify import agent, fit, on_demand, remedies
 from kubectl_localpv.classify import drive as drives
-from kubectl_localpv.classify import fit, on_demand, remedies
 from kubectl_localpv.classify import volume as volumes
-from kubectl_localpv.classify.finding import ClusterView, Finding, finding
+from kubectl_localpv.classify.finding import NODE_CLOSED, ClusterView, Finding, finding
 from kubectl_localpv.model import own_names
 from kubectl_localpv.model.storage import Storage
 from kubectl_localpv.text import listing
@@ -33,6 +33,14 @@ class Case:
     def pod_claims(self) -> list[Claim]:
         known = self.storage.claims
         return [known[name] for name in self.pod.claims if name in known] if self.pod else [self.claim]
+
+    def objection(self, node: Node) -> str:
+        """Why the pod may not run there."""
+        if not (pod := self.pod):
+            return ""
+        others = (other for other in self.storage.pods if other.uid != pod.uid)
+        reasons = fit.objection(node, pod.spec), fit.anti_affinity(node, pod, others, self.storage.nodes)
+        return " and ".join(filter(None, reasons))
 
 
 def diagnose(case: Case) -> list[Finding]:
@@ -105,8 +113,8 @@ def _with_volume(case: Case) -> list[Finding]:
     if volume.path and claim.phase == "Bound" and claim.size > volume.capacity:
         found = [entry for entry in found if entry.cause != "AgentWaiting"]  # The next finding quotes the agent too.
         found.append(on_demand.growth(claim, volume, case.cluster.kubectl))
-    if not found and case.pod and not case.pod.node and (nodes := fit.pinned_nodes([claim], case.storage)):
-        found = _closed_nodes(case, case.pod, nodes)
+    if case.pod and not case.pod.node and (nodes := fit.pinned_nodes([claim], case.storage)):
+        found = [*_closed_nodes(case, case.pod, nodes), *found]
     if not found and claim.phase != "Bound":
         return [_should_bind(case, volume)]
     return found
@@ -150,7 +158,7 @@ def _no_class(case: Case) -> Finding:
 
 def _usable_nodes(case: Case) -> list[Node]:
     nodes = fit.pinned_nodes(case.pod_claims, case.storage)
-    return [node for node in nodes if not (case.pod and fit.objection(node, case.pod.spec))]
+    return [node for node in nodes if not case.objection(node)]
 
 
 def _pending(case: Case) -> list[Finding]:
@@ -165,8 +173,23 @@ def _pending(case: Case) -> list[Finding]:
     if not nodes:
         return _pinned_nowhere(case)
     if pod and (closed := _closed_nodes(case, pod, nodes)):
-        return closed
-    nodes = _usable_nodes(case)
+        return [*closed, *(entry for entry in _on_nodes(case, nodes) if entry.cause != "NotScheduled")]
+    usable = _usable_nodes(case)
+    found = _on_nodes(case, usable)
+    if pod and len(usable) < len(nodes) and found[0].cause != "NotScheduled":
+        found = [*_closed_nodes(case, pod, _with_a_volume(case, nodes)), *found]
+    return found
+
+
+def _with_a_volume(case: Case, nodes: Sequence[Node]) -> list[Node]:
+    """Those that have a free volume for the claim, or room to make one."""
+    near = _volumes_by_node(case, nodes)
+    return [node for node in nodes if _plan([case.claim], node, near[node.name], case.storage)]
+
+
+def _on_nodes(case: Case, nodes: Sequence[Node]) -> list[Finding]:
+    """How the claim stands if its pod may run on these nodes."""
+    claim, pod, storage = case.claim, case.pod, case.storage
     near = _volumes_by_node(case, nodes)
     unbound = [other for other in case.pod_claims if not other.volume and not storage.provisioner(other.storage_class)]
     plans = {node.name: _plan(unbound, node, near[node.name], storage) for node in nodes}
@@ -217,14 +240,21 @@ def _pinned_nowhere(case: Case) -> list[Finding]:
 
 def _closed_nodes(case: Case, pod: Pod, nodes: Sequence[Node]) -> list[Finding]:
     """A finding if the pod may run on none of them."""
-    objections = {node.name: fit.objection(node, pod.spec) for node in nodes}
-    if not all(objections.values()):
+    objections = {node.name: case.objection(node) for node in nodes}
+    if not nodes or not all(objections.values()):
         return []
-    reasons = listing([f"{name} {objection}" for name, objection in objections.items()])
-    remedy = ("Compare the pod with that Node", case.cluster.kubectl("describe", "node", nodes[0].name))
+    ways = [("Compare the pod with that Node", case.cluster.kubectl("describe", "node", nodes[0].name))]
     if cordoned := next((node for node in nodes if node.cordoned), None):
-        remedy = ("To open it again", case.cluster.kubectl("uncordon", cordoned.name))
-    return [finding("NodeClosed", f"The pod {pod.name} has no Node to run on: {reasons}.", remedy)]
+        ways = [("To open it again", case.cluster.kubectl("uncordon", cordoned.name))]
+    message = f"The pod {pod.name} has no Node to run on"
+    if case.claim.phase == "Bound" and len(nodes) == 1:
+        message = f"The volume of {case.claim} pins the pod {pod.name} to {nodes[0].name}"
+        move = case.kubectl("localpv", "move", f"pvc/{case.claim.name}")
+        ways.append(("Or move the volume, with its data, to a node where the pod may run", move))
+    elif len(nodes) < len(fit.pinned_nodes(case.pod_claims, case.storage)):
+        message = f"The pod {pod.name} may not run where a volume for {case.claim} is free"
+    reasons = listing([f"{name} {objection}" for name, objection in objections.items()])
+    return [finding(NODE_CLOSED, f"{message}: {reasons}.", *ways)]
 
 
 def _should_bind(case: Case, volume: PersistentVolume) -> Finding:
@@ -261,12 +291,13 @@ def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Persis
         message = f"No volume of the class {claim.storage_class} is left on {where}. {taken}"
         show = case.cluster.kubectl("localpv", "list", "--class", claim.storage_class)
         remedy = ("Mount or link another disk in the class's folder there, or delete a claim that this lists", show)
-        found.insert(0, finding("NoneFree", message, remedy))
+        idle = [] if candidates else agent.idle_rule(claim.storage_class, (node.name for node in nodes), case.cluster)
+        found = [*(idle or [finding("NoneFree", message, remedy)]), *found]
     found += _withdrawn(case, {node.name for node in nodes})
     found += volumes.refused_creates((node.name for node in nodes), case.cluster)
     # In a large cluster most nodes have no agent on purpose.
     if len(nodes) <= _MOST_SHOWN:
-        found += filter(None, (volumes.missing_agent(node.name, case.cluster) for node in nodes))
+        found += filter(None, (agent.missing(node.name, case.cluster) for node in nodes))
     return list(dict.fromkeys(found))
 
 

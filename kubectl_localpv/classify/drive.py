@@ -1,12 +1,13 @@
 """What keeps a drive's volumes from being offered. Nothing here has effects."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from common.contract.drive import DriveHealth, DriveState, Erasure, LocalDrive, readable_size
 from kubectl_localpv.classify.finding import Finding, finding
 from kubectl_localpv.text import Kubectl, listing
 
 _OUT_OF_SERVICE = (DriveState.CORDONED, DriveState.RETIRING, DriveState.ERASING, DriveState.RETIRED)
+_IN_USE = (DriveState.SERVING, DriveState.CORDONED, DriveState.RETIRING)
 
 
 def describe(drive: LocalDrive) -> str:
@@ -28,15 +29,19 @@ def offers_nothing(drive: LocalDrive) -> bool:
     return status.served and unfit
 
 
-def out_of_service(drives: Iterable[LocalDrive], kubectl: Kubectl) -> list[Finding]:
+def under_a_volume(drives: Iterable[LocalDrive], kubectl: Kubectl) -> Iterator[Finding]:
     """The findings that a PV's own health report does not give."""
-    return [_out_of_service(drive, kubectl) for drive in drives if drive.status.state in _OUT_OF_SERVICE]
+    for drive in drives:
+        if drive.status.state in _OUT_OF_SERVICE:
+            yield _out_of_service(drive, kubectl)
+        if drive.status.health.code in (DriveHealth.WORN, DriveHealth.HOT) and drive.status.state in _IN_USE:
+            yield _wearing(drive, kubectl)
 
 
 def diagnose(drive: LocalDrive, kubectl: Kubectl) -> list[Finding]:
     """There are no findings for a sound drive that serves its volumes."""
     status, target = drive.status, f"drive/{drive.name}"
-    found = out_of_service([drive], kubectl)
+    found = list(under_a_volume([drive], kubectl))
     if status.state == DriveState.MISSING:
         remedy = ("Attach it again. Or, if it is gone for good", kubectl("localpv", "forget", target))
         if status.volumes:
@@ -58,8 +63,19 @@ def _out_of_service(drive: LocalDrive, kubectl: Kubectl) -> Finding:
     message = f"The drive {describe(drive)} is {status.state.lower()}, so its volumes are not offered"
     detail = status.reason or (describe_erasure(status.erasure) if status.erasure else "")
     remedies = [("To put it back in service", kubectl("localpv", "uncordon", target))]
+    if status.claims:
+        remedies.append(("Or, to move its claims off it with their data", kubectl("localpv", "move", target)))
     if status.state == DriveState.RETIRED:
         remedies.append(("Or, once it has left the node", kubectl("localpv", "forget", target)))
     elif status.state != DriveState.CORDONED:
         remedies.append(("Or, to wait until it is retired", kubectl("localpv", "retire", target, "--wait")))
     return finding(f"Drive{status.state}", f"{message}: {detail}" if detail else f"{message}.", *remedies)
+
+
+def _wearing(drive: LocalDrive, kubectl: Kubectl) -> Finding:
+    health = drive.status.health
+    remedy = ("Plan to replace it. To move its claims off it", kubectl("localpv", "move", f"drive/{drive.name}"))
+    if health.code == DriveHealth.HOT:
+        remedy = ("Check the node's cooling. To look again", kubectl("localpv", "explain", f"drive/{drive.name}"))
+    message = f"The drive {describe(drive)} still works, but is {health.code.lower()}: {health.message}"
+    return finding(f"Drive{health.code}", message, remedy)

@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from common.contract import affinity
 from common.contract.objects import Claim, Node
 from common.contract.on_demand import Pools, offered_bytes, room_label, why_not_served
+from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
-from kubectl_localpv.model.storage import Storage
+from kubectl_localpv.model.storage import NodeIndex, Storage
 from kubectl_localpv.text import size
 
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def mismatches(claim: Claim, volume: PersistentVolume) -> dict[str, str]:
@@ -94,20 +96,41 @@ def pinned_nodes(claims: Collection[Claim], storage: Storage) -> list[Node]:
 
 
 def objection(node: Node, pod_spec: Json) -> str:
-    """Why the pod may not be scheduled there. Resources and other pods are not considered."""
-    tolerations = pod_spec.get("tolerations", ())
-    if node.cordoned and not any(_tolerates(toleration, _CORDON) for toleration in tolerations):
-        return "is cordoned"
-    for taint in node.taints:
-        if taint["effect"] != "PreferNoSchedule" and not any(_tolerates(entry, taint) for entry in tolerations):
-            return f"has the taint {taint['key']}"
-    required = (
-        pod_spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
-    )
+    """Every reason why the pod may not be scheduled there. Resources and other pods are not considered."""
+    reasons = [
+        "is cordoned" if taint["key"] == _CORDON["key"] else f"has the taint {taint['key']}"
+        for taint in (*[_CORDON] * node.cordoned, *node.taints)
+        if taint["effect"] != "PreferNoSchedule"
+        if not any(_tolerates(toleration, taint) for toleration in pod_spec.get("tolerations", ()))
+    ]
+    required = pod_spec.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED)
     selected = selects({"matchLabels": pod_spec.get("nodeSelector", {})}, node.labels)
     if not selected or (required and not affinity.matches(required["nodeSelectorTerms"], node.name, node.labels)):
-        return "does not match the pod's node selector or affinity"
+        reasons.append("does not match the pod's node selector or affinity")
+    return " and ".join(dict.fromkeys(reasons))
+
+
+def anti_affinity(node: Node, pod: Pod, others: Iterable[Pod], nodes: NodeIndex) -> str:
+    """Why a required anti-affinity, of this pod or of one of the `others` in its namespace, rules the node out."""
+    for other in others:
+        if other.finished or not (host := nodes.by_name.get(other.node)):
+            continue
+        if _repels(pod, other, node, host):
+            return f"is ruled out by the pod's anti-affinity to {other.name}"
+        if _repels(other, pod, node, host):
+            return f"is ruled out by the anti-affinity of the pod {other.name}"
     return ""
+
+
+def _repels(pod: Pod, other: Pod, node: Node, other_node: Node) -> bool:
+    """A term that chooses its namespaces is left to the scheduler."""
+    return any(
+        term["topologyKey"] in node.labels
+        and node.labels[term["topologyKey"]] == other_node.labels.get(term["topologyKey"])
+        and selects(term["labelSelector"], other.labels)
+        for term in pod.spec.get("affinity", {}).get("podAntiAffinity", {}).get(_REQUIRED, ())
+        if "labelSelector" in term and not (term.get("namespaces") or term.get("namespaceSelector"))
+    )
 
 
 def _tolerates(toleration: Json, taint: Json) -> bool:

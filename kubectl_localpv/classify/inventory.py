@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from common.contract import names
 from common.contract.conditions import Condition
@@ -10,12 +10,14 @@ from common.contract.ownership import PROVISIONER
 from common.contract.replacement import REPLACEMENT_STATUS, filesystem_of
 from common.contract.volume import PersistentVolume, State
 from kubectl_localpv.classify import duplicates
-from kubectl_localpv.classify.volume import is_adopted
+from kubectl_localpv.classify.volume import describe_fullness, is_adopted
+from kubectl_localpv.model.fullness import Fullness
 from kubectl_localpv.model.storage import NodeIndex
 
 _NODE_GONE = Condition("NodeGone", "no Node can reach it")
 _NODE_RELABELLED = Condition("NodeRelabelled", "its Node's labels no longer match its affinity")
 _NOT_ADOPTED = Condition("NotAdopted", "upstream's agent published it, and none of ours has adopted it")
+_NO_AGENT = Condition("NoAgent", "its node has no live agent, so the last report on it is old")
 _NOT_MANAGED = Condition("NotManaged", "no agent published it, so none checks or wipes it")
 
 
@@ -28,6 +30,7 @@ class Row:
     health: Condition  # This is empty if an agent checks the volume and nothing is wrong with it.
     sound: bool  # Nothing is known to be wrong with it.
     share: int  # This many bytes of its disk count as its own.
+    fullness: Fullness | None = None
 
     @property
     def claim_deleted(self) -> bool:
@@ -65,6 +68,19 @@ def select(volumes: Iterable[PersistentVolume], nodes: NodeIndex, wanted: Filter
     twice, shares = duplicates.find(local, nodes), _shares(local, nodes)
     rows = (_row(volume, nodes, twice.get(volume.name, []), shares[volume.name]) for volume in local)
     return sorted(filter(wanted.admits, rows), key=lambda row: (row.node, row.volume.storage_class, row.volume.path))
+
+
+def reporting_nodes(rows: Iterable[Row], nodes: NodeIndex) -> set[str]:
+    """The Nodes whose agents report on these volumes."""
+    return {row.node for row in rows if row.node in nodes.by_name and is_adopted(row.volume)}
+
+
+def with_latest(row: Row, fullness: Fullness | None, agent_is_missing: bool) -> Row:
+    """An agent's report that nothing is wrong does not cover a full volume, and is old once the agent has gone."""
+    health = row.health
+    if fullness and fullness.nearly_full:
+        health = health or Condition("NearlyFull", f"it {describe_fullness(fullness)}")
+    return replace(row, fullness=fullness, health=health or (_NO_AGENT if agent_is_missing else health))
 
 
 def _row(volume: PersistentVolume, nodes: NodeIndex, others: Sequence[PersistentVolume], share: int) -> Row:

@@ -1,5 +1,6 @@
 """What is wrong with one node's agent, volumes and drives."""
 
+from kubectl_localpv.classify import agent
 from kubectl_localpv.classify import drive as drives
 from kubectl_localpv.classify import volume as volumes
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
@@ -7,8 +8,10 @@ from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 
 def diagnose(node: str, cluster: ClusterView) -> list[Finding]:
     own = [volume for volume in cluster.volumes.values() if volume.path and cluster.nodes.node_of(volume) == node]
-    agent = volumes.missing_agent(node, cluster) if node in cluster.nodes.by_name else None
-    found = [agent] if agent else []
+    found = list(filter(None, [agent.missing(node, cluster)] if node in cluster.nodes.by_name else ()))
+    for _, report in cluster.reports_of([node]):
+        found += agent.reported(node, report, cluster.kubectl)
+        found += [entry for name in report.idle_rules if not own for entry in agent.idle_rule(name, [node], cluster)]
     found += volumes.refused_creates([node], cluster)
     found += [entry for volume in own for entry in volumes.diagnose(volume, cluster)]
     on_node = [drive for drive in cluster.drives if drive.status.node == node]

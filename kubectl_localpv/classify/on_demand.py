@@ -9,14 +9,13 @@ from common.contract.on_demand import Pools, why_not_served
 from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
 from common.runtime.units import format_bytes
-from kubectl_localpv.classify import fit
+from kubectl_localpv.classify import agent, fit
 from kubectl_localpv.classify import volume as volumes
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 from kubectl_localpv.model.storage import Storage
 from kubectl_localpv.text import Kubectl, listing, size
 
 _MOST_SHOWN = 3
-_CONTROLLER_PODS = "app.kubernetes.io/name=local-static-provisioner-cleanup"
 
 
 def before_scheduling(claim: Claim, pod: Pod | None, storage: Storage, cluster: ClusterView) -> list[Finding]:
@@ -59,7 +58,7 @@ def _on_selected_node(claim: Claim, storage: Storage, cluster: ClusterView, desc
             ("The agent hears of a claim from the controller. To see whether that runs", _controller(cluster.kubectl)),
         )
     ]
-    return found + list(filter(None, [volumes.missing_agent(name, cluster)]))
+    return found + list(filter(None, [agent.missing(name, cluster)]))
 
 
 def with_room(claim: Claim, pod: Pod | None, node: str, storage: Storage, kubectl: Kubectl) -> Finding:
@@ -92,15 +91,20 @@ def without_room(claim: Claim, nodes: Sequence[Node], storage: Storage, cluster:
         message += f" This becomes free once it has been zeroed: {listing(zeroing)}."
     show = cluster.kubectl("localpv", "capacity", "--class", name)
     found = [finding("NoRoom", message, ("Ask for less, add a drive, or delete a claim. To see the pools", show))]
+    found = agent.idle_rule(name, offers, cluster) or found
     for node in [node for node, each in pools.items() if each.problem][:_MOST_SHOWN]:
-        drives = ("See its drives", cluster.kubectl("localpv", "drives", "--node", node))
-        found.append(finding("PoolProblem", f"The pool of {name} on {node}: {pools[node].problem}", drives))
+        found.append(pool_problem(name, node, pools[node], cluster.kubectl))
     unused = [v for v in storage.of_class(name) if v.released and storage.nodes.node_of(v) in offers]
     for volume in sorted(unused, key=lambda volume: -volume.capacity)[:_MOST_SHOWN]:
         found += [volumes.space_kept(volume, cluster.kubectl)] if volume.wipe_at else volumes.diagnose(volume, cluster)
     if len(pools) <= _MOST_SHOWN:
-        found += filter(None, (volumes.missing_agent(node, cluster) for node in pools))
+        found += filter(None, (agent.missing(node, cluster) for node in pools))
     return list(dict.fromkeys(found))
+
+
+def pool_problem(storage_class: str, node: str, pools: Pools, kubectl: Kubectl) -> Finding:
+    drives = ("See its drives", kubectl("localpv", "drives", "--node", node))
+    return finding("PoolProblem", f"The pool of {storage_class} on {node}: {pools.problem}", drives)
 
 
 def growth(claim: Claim, volume: PersistentVolume, kubectl: Kubectl) -> Finding:
@@ -118,4 +122,4 @@ def growth(claim: Claim, volume: PersistentVolume, kubectl: Kubectl) -> Finding:
 
 
 def _controller(kubectl: Kubectl) -> str:
-    return kubectl("get", "pods", "-A", "-l", _CONTROLLER_PODS)
+    return kubectl("get", "pods", "-A", "-l", agent.CONTROLLER_PODS)

@@ -1,5 +1,6 @@
 """What keeps a PV from moving on. Nothing here has effects."""
 
+import json
 from collections.abc import Iterable
 
 from common.contract import names
@@ -8,13 +9,13 @@ from common.contract.conditions import CleanupStatus, Condition, Health, Status
 from common.contract.ownership import PROVISIONER
 from common.contract.replacement import REPLACEMENT_STATUS, is_dead, is_out_of_order
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume, State
-from kubectl_localpv.classify import drive, duplicates, rejections
+from common.runtime.units import format_bytes
+from kubectl_localpv.classify import agent, drive, duplicates, rejections
 from kubectl_localpv.classify.finding import DATA_AT_RISK, ClusterView, Finding, finding
 from kubectl_localpv.classify.release import RETAIN_PATCH, is_of_a_move
 from kubectl_localpv.model import own_names
+from kubectl_localpv.model.fullness import Fullness
 from kubectl_localpv.text import Kubectl, size
-
-AGENT_PODS = "app.kubernetes.io/name=local-static-provisioner"
 
 _REPAIRS: dict[str, str] = {
     Health.MISSING: "Mount or link the disk there again",
@@ -43,12 +44,14 @@ def diagnose(volume: PersistentVolume, cluster: ClusterView) -> list[Finding]:
         message = f"No agent of this project has adopted {volume.name}, so nothing checks its disk."
         look = (
             "Its class must be in the config of the agent on that Node. To find the agent",
-            _agent_pods(node, kubectl),
+            agent.pods_on(node, kubectl),
         )
         found.append(finding("NotAdopted", message, look))
-    if volume.published and (not volume.claim_uid or volume.released or volume.health):
-        found.append(missing_agent(node, cluster))
-    found += drive.out_of_service(cluster.drives_under.get(volume.name, ()), kubectl)
+    if volume.published:
+        found.append(agent.missing(node, cluster))
+    if (fullness := cluster.fullness_of(volume)) and fullness.nearly_full:
+        found.append(_nearly_full(volume, fullness, kubectl))
+    found += drive.under_a_volume(cluster.drives_under.get(volume.name, ()), kubectl)
     return [entry for entry in found if entry]
 
 
@@ -110,26 +113,27 @@ def refused_creates(nodes: Iterable[str], cluster: ClusterView) -> list[Finding]
     return [rejections.diagnose(rejection, cluster.kubectl) for rejection in current]
 
 
-def missing_agent(node: str, cluster: ClusterView) -> Finding | None:
-    if cluster.live_agents is None or (live := cluster.live_agents.get(names.label_value(node))):
-        return None
-    sign = "it has no Lease, so none has started there or election is off" if live is None else "its Lease has lapsed"
-    message = f"Node {node} has no live agent ({sign}). Its disks are neither published nor wiped."
-    if node not in cluster.nodes.by_name:
-        message = f"Node {node}, whose agent looked after this shared disk, is gone. Nothing will wipe the disk."
-        look = cluster.kubectl("get", "node", node, "--ignore-not-found")
-        return finding("NoAgent", message, ("Bring the Node back. To see whether it is", look))
-    purpose = "Find its pod; if there is none, the DaemonSet does not select or tolerate that Node"
-    return finding("NoAgent", message, (purpose, _agent_pods(node, cluster.kubectl)))
-
-
-def _agent_pods(node: str, kubectl: Kubectl) -> str:
-    return kubectl("get", "pods", "-A", "-l", AGENT_PODS, "--field-selector", f"spec.nodeName={node}")
-
-
 def delete_claim(claim: ClaimRef, kubectl: Kubectl) -> str:
     """kubectl must not wait, because the claim stays for as long as its pod does, and may be made again at once."""
     return kubectl("delete", "pvc", claim.name, "-n", claim.namespace, "--wait=false")
+
+
+def describe_fullness(fullness: Fullness) -> str:
+    if fullness.lacks_inodes:
+        return f"has used {fullness.percent}% of its inodes, and has room for {fullness.free_inodes:,} more files"
+    return f"is {fullness.percent}% full, and has {size(fullness.free_bytes)} free"
+
+
+def _nearly_full(volume: PersistentVolume, fullness: Fullness, kubectl: Kubectl) -> Finding:
+    assert volume.claim
+    name, larger = volume.claim.name, format_bytes(2 * volume.capacity)
+    if names.POOL in volume.annotations:
+        patch = json.dumps({"spec": {"resources": {"requests": {"storage": larger}}}}, separators=(",", ":"))
+        remedy = "Delete files, or grow it", kubectl("patch", "pvc", name, "-n", volume.claim.namespace, "-p", patch)
+    else:
+        move = kubectl("localpv", "move", f"pvc/{name}", "-n", volume.claim.namespace, "--size", larger)
+        remedy = "Delete files, or move it to a larger volume", move
+    return finding("NearlyFull", f"{volume.name}, the volume of {volume.claim}, {describe_fullness(fullness)}.", remedy)
 
 
 def _node_gone(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding:

@@ -8,6 +8,7 @@ from common.contract.stateful_set import pod_names
 from common.contract.volume import ClaimRef
 from common.kube.documents import Json
 from kubectl_localpv.classify import claim as claims
+from kubectl_localpv.classify import fit
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 from kubectl_localpv.model.storage import Storage
 
@@ -67,6 +68,10 @@ def diagnose_pod(pod: Pod, namespace: str, storage: Storage, cluster: ClusterVie
         return list(dict.fromkeys(causes))
     if not found and not pod.node:
         message = f"Storage is not what holds up the pod {pod.name}. {pod.problem}".strip()
+        nodes = fit.pinned_nodes([storage.claims[name] for name in pod.claims], storage)
+        if len(nodes) == 1 < len(storage.nodes.by_name):
+            pinned = f"Its volumes pin the pod {pod.name} to {nodes[0].name}"
+            message = f"{pinned}, and the scheduler has not put it there. {pod.problem}".strip()
         describe = cluster.kubectl("describe", "pod", pod.name, "-n", namespace)
         return [finding("NotScheduled", message, ("See what does", describe))]
     return found[:1]

@@ -1,18 +1,14 @@
-"""`capacity`: free and used space by class and node."""
-
-from collections.abc import Iterator, Mapping, Sequence
+"""`capacity`: free and allocated space by class and node."""
 
 from common.contract.on_demand import Pools
 from common.kube.documents import Json
-from kubectl_localpv.classify.capacity import Totals, add_up, find_pools
-from kubectl_localpv.classify.inventory import Filter, Row, select
-from kubectl_localpv.commands.list_drives import mention_withdrawn
+from kubectl_localpv.classify.capacity import ALL_NODES, Totals, by_class_and_node, find_pools
+from kubectl_localpv.classify.inventory import Filter, reporting_nodes, select
+from kubectl_localpv.commands.list_drives import mention_old_reports, mention_withdrawn
 from kubectl_localpv.observe.storage import read_nodes, read_volumes
 from kubectl_localpv.session import Session
 from kubectl_localpv.terminal import DOCUMENT_FORMS
 from kubectl_localpv.text import size
-
-_ALL_NODES = "<all>"
 
 
 def show_capacity(session: Session, wanted: Filter, form: str, with_header: bool) -> None:
@@ -20,14 +16,19 @@ def show_capacity(session: Session, wanted: Filter, form: str, with_header: bool
     nodes = read_nodes(session.api, labels_only=True)
     rows = select(read_volumes(session.api), nodes, wanted)
     pools = find_pools(nodes, rows, wanted)
-    groups = list(_groups(rows, pools))
+    groups = list(by_class_and_node(rows, pools))
+    old = mention_old_reports(session, reporting_nodes(rows, nodes).union(*pools.values()))
     if form in DOCUMENT_FORMS:
-        items = [{"storageClass": name, "node": node} | _item(t) for name, node, t in groups if node != _ALL_NODES]
-        classes = [{"storageClass": name} | _item(t) for name, node, t in groups if node == _ALL_NODES]
+        items = [
+            {"storageClass": name, "node": node, "reportIsOld": node in old} | totals_item(t)
+            for name, node, t in groups
+            if node != ALL_NODES
+        ]
+        classes = [{"storageClass": name} | totals_item(t) for name, node, t in groups if node == ALL_NODES]
         terminal.document({"items": items, "classes": classes}, form)
         return
     wide, bars = form == "wide" or bool(pools), terminal.output.isatty()
-    header = ["CLASS", "NODE", "VOLUMES", "FREE-VOLUMES", "TOTAL", "USED", "FREE", "UNAVAILABLE"]
+    header = ["CLASS", "NODE", "VOLUMES", "FREE-VOLUMES", "TOTAL", "ALLOCATED", "FREE", "UNAVAILABLE"]
     header += ["LARGEST-FREE"] * wide + ["ZEROING"] * bool(pools) + ["TAKEN"] * bars
     lines = []
     for name, node, totals in groups:
@@ -37,24 +38,12 @@ def show_capacity(session: Session, wanted: Filter, form: str, with_header: bool
         lines.append([name, node, str(totals.volumes), str(totals.free_volumes), *map(size, sizes), *bar])
     terminal.table("local volumes", header, lines, with_header)
     for name, node, totals in groups:
-        if totals.pools and totals.pools.problem and node != _ALL_NODES:
+        if totals.pools and totals.pools.problem and node != ALL_NODES:
             terminal.warn(f"Warning: the pool of {name} on {node}: {totals.pools.problem}")
     mention_withdrawn(session, wanted.nodes, wanted.classes)
 
 
-def _groups(rows: Sequence[Row], pools: Mapping[str, Mapping[str, Pools]]) -> Iterator[tuple[str, str, Totals]]:
-    """For each class, the totals of each node and then those of all nodes. A pool counts even with no volume."""
-    grouped: dict[str, dict[str, list[Row]]] = {name: {node: [] for node in nodes} for name, nodes in pools.items()}
-    for row in rows:
-        grouped.setdefault(row.volume.storage_class, {}).setdefault(row.node, []).append(row)
-    for name, by_node in sorted(grouped.items()):
-        of_class = pools.get(name, {})
-        for node, on_node in sorted(by_node.items()):
-            yield name, node, add_up(on_node, {node: of_class[node]} if node in of_class else {})
-        yield name, _ALL_NODES, add_up([row for on_node in by_node.values() for row in on_node], of_class)
-
-
-def _item(totals: Totals) -> Json:
+def totals_item(totals: Totals) -> Json:
     return {
         "volumes": totals.volumes,
         "freeVolumes": totals.free_volumes,

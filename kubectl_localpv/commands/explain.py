@@ -3,14 +3,12 @@
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
-from common.contract.drive import LocalDrive
 from common.contract.volume import ClaimRef
-from common.kube.documents import Json
 from common.kube.errors import Forbidden
 from common.runtime.errors import UsageError
-from kubectl_localpv.classify import claim, drive, duplicates, node, volume, workload
+from kubectl_localpv.classify import agent, claim, drive, duplicates, node, volume, workload
 from kubectl_localpv.classify.drive_requests import reached_by
-from kubectl_localpv.classify.finding import DATA_AT_RISK, ClusterView, Finding
+from kubectl_localpv.classify.finding import ClusterView, Finding, in_order
 from kubectl_localpv.model.subject import Kind, Subject
 from kubectl_localpv.observe.drives import read_drives
 from kubectl_localpv.observe.snapshot import Snapshot
@@ -74,6 +72,7 @@ class _Explainer:
             case Kind.DRIVE:
                 (asked,) = reached_by(subject, seen.drives)
                 found = drive.diagnose(asked, self._session.kubectl)
+                found += filter(None, [agent.missing(asked.status.node, self._cluster)])
                 fine = f"Nothing is wrong with the drive {drive.describe(asked)}."
             case Kind.VOLUME if name not in seen.volumes:
                 idle = filter(drive.offers_nothing, reached_by(subject, seen.drives))
@@ -101,7 +100,16 @@ class _Explainer:
             case _:
                 found = node.diagnose(name, self._cluster)
                 fine = f"Nothing is wrong with the local volumes of Node {name}."
-        return sorted(found, key=lambda entry: entry.cause != DATA_AT_RISK) or [Finding("OK", fine)]
+        return in_order(found) or [Finding("OK", f"{fine} {self._fullness(subject)}".strip())]
+
+    def _fullness(self, subject: Subject) -> str:
+        """A sentence for a subject with which nothing is wrong."""
+        seen = self._seen
+        if seen.unmeasured:
+            return f"But {seen.unmeasured}."
+        name = pvc.volume if subject.kind is Kind.CLAIM and (pvc := seen.claims.get(subject.name)) else subject.name
+        pv = seen.volumes.get(name) if subject.kind in (Kind.CLAIM, Kind.VOLUME) else None
+        return f"It {volume.describe_fullness(fullness)}." if pv and (fullness := seen.fullness_of(pv)) else ""
 
     def _names(self, kind: Kind) -> Collection[str]:
         seen = self._seen
@@ -127,17 +135,13 @@ class _Explainer:
     @cached_property
     def _cluster(self) -> ClusterView:
         seen = self._seen
-        drives_under: dict[str, list[LocalDrive]] = {}
-        for each in seen.drives:
-            for name in each.status.volumes:
-                drives_under.setdefault(name, []).append(each)
         return ClusterView(
             drives=seen.drives,
-            drives_under=drives_under,
             nodes=seen.nodes,
             volumes=seen.volumes,
             duplicates=duplicates.find(seen.volumes.values(), seen.nodes),
-            live_agents=seen.live_agents,
+            agents=seen.agents,
+            fullness_of=seen.fullness_of,
             rejections=seen.rejections,
             agent_writes=seen.agent_writes,
             claim_of=seen.claim_of,
@@ -147,20 +151,15 @@ class _Explainer:
 
 def _show(terminal: Terminal, answers: dict[Subject, list[Finding]], form: str, several: bool) -> None:
     if form in DOCUMENT_FORMS:
-        items = [{"subject": str(subject), "findings": list(map(_item, found))} for subject, found in answers.items()]
+        items = [
+            {"subject": str(subject), "findings": [each.encode() for each in found]}
+            for subject, found in answers.items()
+        ]
         terminal.document({"items": items} if several else items[0], form)
         return
     lines = []
     for subject, found in answers.items():
         lines += [f"# {subject}"] if several else []
-        for entry in found:
-            lines.append(f"{entry.cause}: {entry.message}")
-            for remedy in entry.remedies:
-                lines += [f"  {remedy.purpose}:", f"    {remedy.command}"]
-            lines.append("")
+        lines += [line for entry in found for line in (*entry.lines(), "")]
     for line in lines[:-1]:
         terminal.say(line)
-
-
-def _item(entry: Finding) -> Json:
-    return {"cause": entry.cause, "message": entry.message, "remedies": [r._asdict() for r in entry.remedies]}

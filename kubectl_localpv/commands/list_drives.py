@@ -1,10 +1,13 @@
 """`drives`: one line for each drive that an agent can see or misses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
+from common.contract import names
 from common.contract.drive import DriveHealth, LocalDrive, readable_size
 from common.kube.documents import Json
 from kubectl_localpv.classify.drive import describe_erasure, offers_nothing
+from kubectl_localpv.model.holder import live_by_node
+from kubectl_localpv.observe.agents import read_agents_if_allowed
 from kubectl_localpv.observe.drives import read_drives, read_drives_if_possible
 from kubectl_localpv.session import Session
 from kubectl_localpv.terminal import DOCUMENT_FORMS
@@ -17,12 +20,28 @@ _WIDE_COLUMNS = [*_COLUMNS, "CLASSES", "CLAIMS", "MODEL", "SERIAL"]
 def show_drives(session: Session, nodes: Collection[str], classes: Collection[str], form: str, header: bool) -> None:
     with session.needing_drives():
         drives = [drive for drive in read_drives(session.api, nodes) if _is_of(classes, drive)]
+    old = mention_old_reports(session, (drive.status.node for drive in drives))
     if form in DOCUMENT_FORMS:
-        session.terminal.document({"items": list(map(_item, drives))}, form)
+        items = [_item(drive) | {"reportIsOld": drive.status.node in old} for drive in drives]
+        session.terminal.document({"items": items}, form)
         return
     wide = form == "wide"
     rows = [_cells(drive, wide) for drive in drives]
     session.terminal.table("drives", [*(_WIDE_COLUMNS if wide else _COLUMNS), "REASON"], rows, header)
+
+
+def mention_old_reports(session: Session, nodes: Iterable[str]) -> set[str]:
+    """Warns of those of the nodes that have no live agent, and returns them."""
+    wanted = set(nodes)
+    if not wanted or (agents := read_agents_if_allowed(session.api, session.terminal.warn)) is None:
+        return set()
+    live = live_by_node(agents)
+    if old := {node for node in wanted if not live.get(names.label_value(node))}:
+        look = session.kubectl("localpv", "status")
+        session.terminal.warn(
+            f"Warning: no agent is live on {listing(sorted(old), 3)}, so the reports from there are old; see {look}"
+        )
+    return old
 
 
 def mention_withdrawn(session: Session, nodes: Collection[str], classes: Collection[str]) -> None:

@@ -2,8 +2,10 @@
 
 from common.contract import names
 from common.kube.documents import Json
-from kubectl_localpv.classify.inventory import Filter, Row, select
-from kubectl_localpv.commands.list_drives import mention_withdrawn
+from kubectl_localpv.classify.inventory import Filter, Row, reporting_nodes, select, with_latest
+from kubectl_localpv.commands.list_drives import mention_old_reports, mention_withdrawn
+from kubectl_localpv.model.fullness import Fullness
+from kubectl_localpv.observe.fullness import read_fullness
 from kubectl_localpv.observe.storage import read_nodes, read_volumes
 from kubectl_localpv.session import Session
 from kubectl_localpv.terminal import DOCUMENT_FORMS
@@ -16,14 +18,20 @@ _WIDE_COLUMNS = [*_COLUMNS, "MODE", "POLICY", "PATH", "MODEL", "SERIAL", "DETAIL
 def show_volumes(session: Session, wanted: Filter, form: str, with_header: bool) -> None:
     nodes = read_nodes(session.api, labels_only=True)
     rows = select(read_volumes(session.api), nodes, wanted)
+    old = mention_old_reports(session, reporting_nodes(rows, nodes))
+    measured = read_fullness(session.api, (row.volume for row in rows), nodes)
+    rows = [with_latest(row, measured.volumes.get(row.volume.name), row.node in old) for row in rows]
+    if measured.gap:
+        session.terminal.warn(f"Warning: {measured.gap}")
     if form in DOCUMENT_FORMS:
-        session.terminal.document({"items": [_item(row) for row in rows]}, form)
+        session.terminal.document({"items": [_item(row) | {"reportIsOld": row.node in old} for row in rows]}, form)
     else:
         header = _WIDE_COLUMNS if form == "wide" else _COLUMNS
         lines = [_cells(row)[: len(header)] for row in rows]
-        if any(row.volume.wipe_at for row in rows):
-            header = [*header, "WIPE-AT"]
-            lines = [[*line, row.volume.wipe_at] for line, row in zip(lines, rows, strict=True)]
+        percents = [f"{row.fullness.percent}%" if row.fullness else "" for row in rows]
+        for title, cells in ("FULL", percents), ("WIPE-AT", [row.volume.wipe_at for row in rows]):
+            if any(cells):
+                header, lines = [*header, title], [[*line, cell] for line, cell in zip(lines, cells, strict=True)]
         session.terminal.table("local volumes", header, lines, with_header)
         if not (wanted.states or wanted.claim_namespace):
             mention_withdrawn(session, wanted.nodes, wanted.classes)
@@ -48,6 +56,17 @@ def _item(row: Row) -> Json:
         "wipeLevel": row.wipe_level,
         "wipeAt": volume.wipe_at,
         "detail": row.detail,
+        "fullness": row.fullness and _fullness_item(row.fullness),
+    }
+
+
+def _fullness_item(fullness: Fullness) -> Json:
+    return {
+        "percent": fullness.percent,
+        "usedBytes": fullness.used_bytes,
+        "freeBytes": fullness.free_bytes,
+        "usedInodes": fullness.used_inodes,
+        "freeInodes": fullness.free_inodes,
     }
 
 

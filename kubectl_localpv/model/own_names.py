@@ -10,6 +10,8 @@ REBINDING = (
 WAKE = names.PREFIX + "wake"  # An annotation that is set and removed again, to make a controller look at an object.
 MOVE = names.PREFIX + "move"  # A label on everything that a move creates.
 
+PART_OF = "app.kubernetes.io/part-of=local-volume-provisioner"  # The chart puts this label on all that it makes.
+
 MOVE_PREFIX = "localpv-move-"
 
 

@@ -1,11 +1,12 @@
 """A snapshot of the cluster's volumes, Nodes and classes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from common.contract import affinity, names
 from common.contract.objects import Claim, Node, StorageClass
 from common.contract.on_demand import pools_annotation, room_label
+from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
 
 
@@ -48,6 +49,7 @@ class Storage:
     classes: Mapping[str, StorageClass]
     claims: Mapping[str, Claim]  # These are the claims of one namespace, by name.
     advertised: frozenset[str] | None = None  # The scheduler knows of room in these classes. None means unknown.
+    pods: Sequence[Pod] = ()  # These are the pods of that namespace, if they were read.
 
     @property
     def default_class(self) -> str:

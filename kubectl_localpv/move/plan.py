@@ -62,9 +62,13 @@ class Case:
         return replica_of(self.claim.name, self.sets)
 
     @cached_property
+    def namespace_pods(self) -> list[Pod]:
+        return list(map(Pod.decode, self.pod_documents))
+
+    @cached_property
     def workload(self) -> Workload:
         deleted = [name for name, claim in self.storage.claims.items() if claim.deleting]
-        return Workload.of(self.claim.name, list(map(Pod.decode, self.pod_documents)), self.sets, deleted)
+        return Workload.of(self.claim.name, self.namespace_pods, self.sets, deleted)
 
     @cached_property
     def pods(self) -> list[Pod]:
@@ -164,9 +168,7 @@ def destination(case: Case, wish: Wish, promised: Sequence[End] = ()) -> End:
         elif place:
             places.append(place)
     if places:
-        peers = {
-            pod.node for pod in map(Pod.decode, case.pod_documents) if set(pod.claims) & set(case.workload.other_claims)
-        }
+        peers = {pod.node for pod in case.namespace_pods if set(pod.claims) & set(case.workload.other_claims)}
         return min(places, key=lambda end: (end.node != case.node, end.node in peers, end.node))
     if reasons:
         raise UsageError(f"{claim} has nowhere to go: {listing(reasons, 3)}")
@@ -229,8 +231,10 @@ def _against_node(node: Node, case: Case, wish: Wish) -> str:
     for document in case.pod_documents:
         if document["metadata"]["uid"] in {pod.uid for pod in case.pods} and _has_node_name(document):
             return "cannot have a pod that sets nodeName (scale the workload to zero first)"
-    for spec in case.pod_specs or [{}]:
-        if reason := fit.objection(node, spec) or _anti_affinity(node, spec, case):
+    own = {pod.uid for pod in case.workload.pods}
+    others = [pod for pod in case.namespace_pods if pod.uid not in own]
+    for pod in case.pods or [Pod(name="", spec=spec) for spec in case.pod_specs or [{}]]:
+        if reason := fit.objection(node, pod.spec) or fit.anti_affinity(node, pod, others, case.storage.nodes):
             return reason
     return ""
 
@@ -239,18 +243,3 @@ def _has_node_name(pod: Json) -> bool:
     """Whether the pod was created with its node. The scheduler's binding leaves no entry for that field."""
     entries = pod["metadata"].get("managedFields", ())
     return any("f:nodeName" in entry.get("fieldsV1", {}).get("f:spec", {}) for entry in entries)
-
-
-def _anti_affinity(node: Node, spec: Json, case: Case) -> str:
-    rules = spec.get("affinity", {}).get("podAntiAffinity", {})
-    own = {pod.uid for pod in case.workload.pods}
-    for term in rules.get("requiredDuringSchedulingIgnoredDuringExecution", ()):
-        if "labelSelector" not in term or (domain := node.labels.get(term["topologyKey"])) is None:
-            continue
-        for document in case.pod_documents:
-            pod = Pod.decode(document)
-            host = case.storage.nodes.by_name.get(pod.node)
-            near = host and host.labels.get(term["topologyKey"]) == domain and pod.uid not in own and not pod.finished
-            if near and fit.selects(term["labelSelector"], document["metadata"].get("labels", {})):
-                return f"is ruled out by the pod's anti-affinity to {pod.name}"
-    return ""

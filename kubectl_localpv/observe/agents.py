@@ -1,22 +1,42 @@
-"""Tells from their Leases which agents are running."""
+"""Tells from their Leases which agents and controllers are running, and what they report."""
 
+from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from common.contract import names
-from common.kube.api import Api
+from common.contract.self_report import SelfReport
+from common.kube.api import IN_ONE_PAGE, Api
+from common.kube.errors import Forbidden
 from common.kube.resources import LEASES
+from kubectl_localpv.model.holder import Holder, live_by_node
 
 
-def read_live_agents(api: Api) -> dict[str, bool]:
-    """Whether an agent holds a fresh Lease, by the Lease's node label.
+def read_holders(api: Api, label: str) -> list[Holder]:
+    """Of the Leases with that label.
 
     This compares two machines' clocks, so it is shown to people and never decides a change.
     """
-    live: dict[str, bool] = {}
-    for lease in api.items(LEASES, query={"labelSelector": names.NODE}):
-        node, spec = lease["metadata"]["labels"][names.NODE], lease.get("spec", {})
-        live.setdefault(node, False)
+    found = []
+    for lease in api.items(LEASES, query=IN_ONE_PAGE | {"labelSelector": label}):
+        meta, spec, live = lease["metadata"], lease.get("spec", {}), False
         if spec.get("holderIdentity") and spec.get("renewTime"):
             end = datetime.fromisoformat(spec["renewTime"]) + timedelta(seconds=spec.get("leaseDurationSeconds", 0))
-            live[node] |= api.clock.now() < end
-    return live
+            live = api.clock.now() < end
+        report = SelfReport.of(meta.get("annotations", {}))
+        found.append(
+            Holder(namespace=meta["namespace"], node=meta["labels"].get(names.NODE, ""), live=live, report=report)
+        )
+    return found
+
+
+def read_live_agents(api: Api) -> dict[str, bool]:
+    """Whether an agent holds a fresh Lease, by the Lease's node label."""
+    return live_by_node(read_holders(api, names.NODE))
+
+
+def read_agents_if_allowed(api: Api, warn: Callable[[str], None]) -> list[Holder] | None:
+    try:
+        return read_holders(api, names.NODE)
+    except Forbidden:
+        warn("Warning: whether agents are live was not checked; that needs list on leases everywhere")
+        return None

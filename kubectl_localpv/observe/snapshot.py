@@ -13,10 +13,13 @@ from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import Forbidden
 from common.kube.resources import CLAIMS, PODS, STATEFUL_SETS, VOLUMES
+from kubectl_localpv.model.fullness import Fullness
+from kubectl_localpv.model.holder import Holder
 from kubectl_localpv.model.rejection import Rejection
 from kubectl_localpv.model.storage import NodeIndex, Storage
-from kubectl_localpv.observe.agents import read_live_agents
+from kubectl_localpv.observe.agents import read_agents_if_allowed
 from kubectl_localpv.observe.drives import read_drives_if_possible
+from kubectl_localpv.observe.fullness import Measured, read_fullness
 from kubectl_localpv.observe.rejections import last_agent_write, read_rejections
 from kubectl_localpv.observe.storage import read_advertised, read_claim, read_classes, read_nodes
 
@@ -27,6 +30,7 @@ class Snapshot:
         self._namespace = namespace
         self._with_taints = with_taints  # Whole Nodes are many times the size of their labels.
         self._warn = warn
+        self._measured: dict[str, Measured] = {}
         self.agent_writes: dict[str, datetime | None] = {}  # Reading `volumes` fills this in.
 
     @cached_property
@@ -65,6 +69,7 @@ class Snapshot:
             volumes=self.volumes,
             nodes=self.nodes,
             advertised=read_advertised(self._api),
+            pods=list(self.pods.values()),
         )
 
     def claim_of(self, volume: PersistentVolume) -> Claim | None:
@@ -77,12 +82,23 @@ class Snapshot:
         return None
 
     @cached_property
-    def live_agents(self) -> dict[str, bool] | None:
-        try:
-            return read_live_agents(self._api)
-        except Forbidden:
-            self._warn("Warning: whether agents are live was not checked; that needs list on leases everywhere")
-            return None
+    def agents(self) -> list[Holder] | None:
+        return read_agents_if_allowed(self._api, self._warn)
+
+    def measured_on(self, node: str) -> Measured:
+        if node not in self._measured:
+            own = (volume for volume in self.volumes.values() if volume.path and self.nodes.node_of(volume) == node)
+            self._measured[node] = read_fullness(self._api, own, self.nodes)
+        return self._measured[node]
+
+    def fullness_of(self, volume: PersistentVolume) -> Fullness | None:
+        is_in_use = volume.phase == "Bound" and volume.mode == "Filesystem"
+        return self.measured_on(self.nodes.node_of(volume)).volumes.get(volume.name) if is_in_use else None
+
+    @property
+    def unmeasured(self) -> str:
+        """Why some of the volumes that were asked about could not be measured."""
+        return next((each.gap for each in self._measured.values() if each.gap), "")
 
     @cached_property
     def rejections(self) -> list[Rejection]:

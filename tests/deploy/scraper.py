@@ -13,12 +13,16 @@ from tests.deploy.chart import ROOT
 
 
 class Prometheus(Process):
-    def __init__(self, folder, kubeconfig, namespace):
+    def __init__(self, folder, kubeconfig, namespace, kubelet_token=None):
+        """It scrapes the kubelets only if it is given a token for them."""
         config = yaml.safe_load((ROOT / "deploy/prometheus.yaml").read_text())
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config["rule_files"] = [str(ROOT / "deploy" / name) for name in config["rule_files"]]
-        [job] = config["scrape_configs"]
+        job, kubelets = config["scrape_configs"]
         job["kubernetes_sd_configs"][0] |= {"kubeconfig_file": str(kubeconfig), "namespaces": {"names": [namespace]}}
+        kubelets["kubernetes_sd_configs"][0]["kubeconfig_file"] = str(kubeconfig)
+        kubelets |= {"authorization": {"credentials": kubelet_token}, "tls_config": {"insecure_skip_verify": True}}
+        config["scrape_configs"] = [job, kubelets] if kubelet_token else [job]
         (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
         self.address = f"127.0.0.1:{free_port()}"
         flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/tsdb"]

@@ -31,6 +31,22 @@ def unhealthy(pv, problem, values=ON):
     return series(AGENT + "volume_unhealthy", values, pv=pv, problem=problem, class_="fast")
 
 
+def claimed(name, **labels):
+    return series(
+        AGENT + "volume_claim", ON, pv=f"pv-{name}", class_="fast", claim_namespace="db", claim=name, **labels
+    )
+
+
+def by_agent(name, unit, used, free):
+    figures = {f"filesystem_used_{unit}": used, f"filesystem_free_{unit}": free}
+    return [series(AGENT + key, f"{value}x60", pv=f"pv-{name}", class_="fast") for key, value in figures.items()]
+
+
+def by_kubelet(name, namespace="db", **figures):
+    labels = f'{{namespace="{namespace}",persistentvolumeclaim="{name}"}}'
+    return [{"series": f"kubelet_volume_stats_{key}{labels}", "values": f"{n}x60"} for key, n in figures.items()]
+
+
 def cleanup_target(values, **labels):
     return series("up", values, app_kubernetes_io_component="cleanup", **labels)
 
@@ -80,6 +96,30 @@ CASES = [
         5,
         DISKS,
         [ON_FAST | {"pv": "c", "problem": "ReadOnly"}, ON_FAST | {"pv": "d", "problem": "Unknown"}],
+    ),
+    (
+        "LocalVolumeNearlyFull",
+        5,
+        [
+            *map(claimed, ("mount", "mount-inodes", "slice", "slice-inodes", "roomy", "no-inodes")),
+            claimed("slice", job="scraped-twice"),
+            *by_agent("mount", "bytes", 90, 10),
+            *by_agent("mount-inodes", "inodes", 100, 0),
+            *by_agent("retained", "bytes", 99, 1),
+            *by_agent("roomy", "bytes", 89, 11),
+            *by_agent("no-inodes", "inodes", 0, 0),
+            *by_kubelet("mount", used_bytes=90, available_bytes=10),
+            *by_kubelet("slice", used_bytes=98, available_bytes=2),
+            *by_kubelet("slice-inodes", used_bytes=1, available_bytes=99, inodes_used=95, inodes_free=5),
+            *by_kubelet("roomy", used_bytes=89, available_bytes=11),
+            *by_kubelet("roomy", namespace="other", used_bytes=99, available_bytes=1),
+            *by_kubelet("no-inodes", inodes_used=0, inodes_free=0),
+            *by_kubelet("of-another-driver", used_bytes=99, available_bytes=1),
+        ],
+        [
+            ON_FAST | {"pv": f"pv-{name}", "claim_namespace": "db", "claim": name}
+            for name in ("mount", "mount-inodes", "slice", "slice-inodes")
+        ],
     ),
     ("LocalVolumeDriveMissing", 15, DRIVES, [{"node": "n1", "drive": "missing"}]),
     ("LocalVolumeDriveFailing", 5, DRIVES, [{"node": "n1", "drive": "failing"}]),

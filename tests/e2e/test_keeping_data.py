@@ -286,7 +286,7 @@ def test_a_blocked_network_and_a_read_error_leave_the_claim_on_its_source(lab, c
     def refusal():
         error = localpv("move", "data", f"--to-node={there.name}").error
         assert (cluster.volume(old.name).claim.name, cluster.volume(old.name).policy) == ("data", "Delete")
-        assert leftovers(cluster) == []
+        until(lambda: not leftovers(cluster), "the move's own objects to go")
         chart.available()
         return error
 

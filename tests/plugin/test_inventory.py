@@ -82,7 +82,7 @@ def test_capacity_counts_as_free_only_what_a_claim_could_have_and_draws_bars_onl
     a, b, _ = inventory
     piped = sandbox.shell(f"kubectl localpv capacity --class {sandbox.name}").ok
     assert [line.split()[1:] for line in piped.splitlines()] == [
-        ["NODE", "VOLUMES", "FREE-VOLUMES", "TOTAL", "USED", "FREE", "UNAVAILABLE"],
+        ["NODE", "VOLUMES", "FREE-VOLUMES", "TOTAL", "ALLOCATED", "FREE", "UNAVAILABLE"],
         [a, "2", "1", "2.9Gi", "2Gi", "975Mi", "0"],
         [b, "2", "0", "12Gi", "0", "0", "12Gi"],
         [f"{sandbox.name}-gone", "1", "0", "16Gi", "0", "0", "16Gi"],
@@ -160,7 +160,7 @@ def test_help_and_version_need_no_cluster_and_a_closed_pipe_is_quiet(sandbox):
     sandbox.volume(sandbox.node("a"))
     assert sandbox.shell("KUBECONFIG=/none kubectl localpv --version").ok == f"kubectl-localpv {flags.version()}\n"
     assert "approve-cleanup" in sandbox.shell("KUBECONFIG=/none kubectl localpv --help").ok
-    assert sandbox.shell("kubectl localpv list | true").err == ""
+    assert sandbox.shell(f"kubectl localpv list --class {sandbox.name} | true").err == ""
 
 
 def test_a_failing_server_is_one_line_and_a_failure(sandbox, proxy):

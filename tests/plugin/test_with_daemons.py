@@ -121,7 +121,7 @@ def test_explain_quotes_what_admission_refuses_the_agent_until_that_has_passed(s
         finding = until(lambda: not sandbox.cluster.volume(disk.name) and sandbox.explain(node).get("WriteRejected"))
         assert "no new PVs" in finding["message"]
     disk.wait("available")
-    assert list(sandbox.explain(node)) == ["OK"]
+    until(lambda: list(sandbox.explain(node)) == ["OK"], "the agent to report that it is ready again", pause=0.1)
 
 
 def test_approve_cleanup_lifts_the_brake_for_one_node(sandbox, tmp_path):

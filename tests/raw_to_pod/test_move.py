@@ -63,13 +63,16 @@ def test_a_workload_keeps_every_row_on_its_way_through_a_pool(tmp_path):
 
             return until(listed, f"the drive of {volume.name}", PATIENCE, 2)
 
+        def room():
+            capacity = yaml.safe_load(lab.kubectl("localpv", "capacity", "--class=pool", "-oyaml"))
+            return any(each["freeBytes"] for each in capacity["items"])
+
         def move(*arguments):
             commands.run("kubectl-localpv", "move", *arguments, "--yes", env=lab.env, timeout=2 * PATIENCE)
             return whole()
 
         assert whole().storage_class == "mounts"
-        until(lambda: "Serving" in lab.kubectl("localpv", "drives"), "the pools", PATIENCE, 2)
-        until(lambda: any("room" in key for key in lab.kubectl("get", "nodes", "--show-labels").split(",")), "room")
+        until(room, "room in the pools", PATIENCE, 2)
         encrypted = move("pvc/volume-db-0", "--class=pool")
         assert machine.run(f"readlink {encrypted.path}").endswith("-crypt\n")
 

@@ -280,11 +280,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [persistentvolumes]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
   matchConditions:
     - expression: request.userInfo.username == 'system:serviceaccount:local-volumes:local-volumes'
         || request.userInfo.username.matches('^system:serviceaccount:[^:]+:.*local-volumes')
@@ -364,11 +368,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: ["local-volume-provisioner.internal"]
         apiVersions: ['*']
         resources: [localdrives, localdrives/status]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
   matchConditions:
     - expression: request.userInfo.username == 'system:serviceaccount:local-volumes:local-volumes'
         || request.userInfo.username.matches('^system:serviceaccount:[^:]+:.*local-volumes')
@@ -422,11 +430,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [events]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
   matchConditions:
     - expression: request.userInfo.username == 'system:serviceaccount:local-volumes:local-volumes'
         || request.userInfo.username.matches('^system:serviceaccount:[^:]+:.*local-volumes')
@@ -460,11 +472,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: ["coordination.k8s.io"]
         apiVersions: [v1]
         resources: [leases]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
   matchConditions:
     - expression: request.userInfo.username == 'system:serviceaccount:local-volumes:local-volumes'
         || request.userInfo.username.matches('^system:serviceaccount:[^:]+:.*local-volumes')
@@ -507,11 +523,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [nodes]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
   matchConditions:
     - expression: request.userInfo.username == 'system:serviceaccount:local-volumes:local-volumes'
         || request.userInfo.username.matches('^system:serviceaccount:[^:]+:.*local-volumes')
@@ -588,11 +608,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: ["batch"]
         apiVersions: [v1]
         resources: [jobs]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
   matchConditions:
     - expression: request.userInfo.username == 'system:serviceaccount:local-volumes:local-volumes'
         || request.userInfo.username.matches('^system:serviceaccount:[^:]+:.*local-volumes')
@@ -688,11 +712,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [secrets]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
   matchConditions:
     - expression: request.userInfo.username == 'system:serviceaccount:local-volumes:local-volumes'
         || request.userInfo.username.matches('^system:serviceaccount:[^:]+:.*local-volumes')

@@ -225,7 +225,8 @@ class Oracle:
             uid for (at, uid), disks in self.disks.items() if drive in disks and self.policy.get((at, uid)) == "Delete"
         }
         others = [data for data in drive.data if data.owner not in {claim_uid, *(due - living)} and data.noticeable]
-        if others and drive not in self.disks[path, claim_uid] and self.world.verify_identity:
+        is_its_disk = drive in self.disks[path, claim_uid] or (drive, claim_uid) in self.replacements
+        if others and not is_its_disk and self.world.verify_identity:
             raise Broken(f"loss: {drive} is not the disk that {claim_uid} released at {path}")
         if drive.data and any(claim.uid == claim_uid and claim.path == path for claim in self.cluster.claims.values()):
             raise Broken(f"loss: {drive} is wiped while {claim_uid} exists")

@@ -78,6 +78,12 @@ def test_nothing_leaks_is_lost_or_stalls(run_model, first_seed):
     assert tally["volumes at rest"] > 1000
 
 
+@pytest.mark.parametrize("seed", [1000542, 1000600, 1000653, 1001775, 2002306, 3000183, 3000758, 3001618, 3002598])
+def test_a_rare_history_that_once_broke_a_promise(run_model, seed):
+    run = run_model(seed, 1)
+    assert run.returncode == 0, run.stderr
+
+
 @pytest.mark.parametrize(
     ("move", "broken"),
     [("restore", "leak: .* is on offer with"), ("old_manifest", "loss: .* while the live claim .* has data on it")],

@@ -375,6 +375,15 @@ def test_the_pvs_decide_where_each_slice_is_linked():
     assert links_with([pv(CLAIM, identity="dm:absent")], used_elsewhere) == ["fast-1-0", "fast-2-0"]
 
 
+def test_a_restored_pv_of_another_volume_does_not_keep_a_later_tenants_slice_at_its_path():
+    tenant, restored = ClaimRef("db", "data-1", "later"), pv(CLAIM, identity="dm:absent")
+    taken = {SECOND.slices[0].identity: Record(state=Offered())}
+    its_own = taken | {FIRST: Record(state=Used(claim=CLAIM), claims=(CLAIM,))}
+    assert links_with([restored], its_own)[0] == "fast-0-0"
+    anothers = taken | {FIRST: Record(state=Used(claim=tenant), claims=(tenant, CLAIM))}
+    assert "fast-0-0" not in links_with([restored], anothers)
+
+
 def test_the_result_for_a_group_that_was_superseded_meanwhile_is_dropped(tmp_path):
     ledger, ended = Ledger(tmp_path, Clock()), threading.Event()
     workshop = Workshop(tmp_path, "node", SimpleNamespace(clock=Clock()), None, None)

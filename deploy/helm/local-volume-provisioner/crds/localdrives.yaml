@@ -2,6 +2,10 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: localdrives.local-volume-provisioner.internal
+  # Deleting the CRD would delete every LocalDrive, of every release. These keep a GitOps controller from doing that.
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: local-volume-provisioner.internal
   scope: Cluster

@@ -51,6 +51,30 @@ groups:
             {{ $labels.pv }} on {{ $labels.node }} is reported as {{ $labels.problem }}.
             See: kubectl localpv explain pv/{{ $labels.pv }}
 
+      # The agent measures the mounts that it publishes. Only the kubelet measures a filesystem that it made on a device.
+      - alert: LocalVolumeNearlyFull
+        expr: |-
+          max by (node, class, pv, claim_namespace, claim) (
+            local_volume_provisioner_volume_claim > 0 and on (pv) (
+              local_volume_provisioner_filesystem_used_bytes > 0
+                >= 9 * local_volume_provisioner_filesystem_free_bytes
+              or local_volume_provisioner_filesystem_used_inodes > 0
+                >= 9 * local_volume_provisioner_filesystem_free_inodes
+            )
+            or local_volume_provisioner_volume_claim > 0 and on (claim_namespace, claim) label_join(label_join(
+              kubelet_volume_stats_used_bytes > 0 >= 9 * kubelet_volume_stats_available_bytes
+              or kubelet_volume_stats_inodes_used > 0 >= 9 * kubelet_volume_stats_inodes_free,
+            "claim_namespace", "", "namespace"), "claim", "", "persistentvolumeclaim")
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A local volume is nearly full
+          description: >-
+            The claim {{ $labels.claim_namespace }}/{{ $labels.claim }} has used 90% or more of its space or its inodes.
+            See: kubectl localpv explain pvc/{{ $labels.claim }} -n {{ $labels.claim_namespace }}
+
       - alert: LocalVolumeDriveMissing
         expr: max by (node, drive) (local_volume_provisioner_drive_state{state="Missing"}) > 0
         for: 15m

@@ -24,6 +24,12 @@
 {{ if .Capabilities.APIVersions.Has "apps/v1/DaemonSet" }}true{{ end }}
 {{- end }}
 
+{{/* Takes (list ROOT KIND). Without a cluster to ask, a kind of the Prometheus operator is taken to exist. */}}
+{{- define "lvp.hasMonitoring" -}}
+{{- $root := first . }}
+{{- if or ($root.Capabilities.APIVersions.Has (print "monitoring.coreos.com/v1/" (last .))) (not (include "lvp.seesCluster" $root)) }}true{{ end }}
+{{- end }}
+
 {{- define "lvp.lacksPolicies" -}}
 {{- if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" }}
 {{- else if or (include "lvp.seesCluster" .) (semverCompare "<1.30.0-0" .Capabilities.KubeVersion.Version) }}true{{ end }}
@@ -155,12 +161,17 @@ spec:
   {{- with $rules.paramKind }}
   paramKind: {{ toJson . }}
   {{- end }}
+  {{- /* The server's defaults are written out, or a GitOps controller would keep trying to remove them. */}}
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [{{ quote .group }}]
         apiVersions: [{{ .version | default "v1" }}]
         resources: [{{ .resource }}]
         operations: [{{ .operations | default "CREATE, UPDATE, DELETE" }}]
+        scope: "*"
   matchConditions: {{- prepend ($rules.matchConditions | default list) $agent | toYaml | nindent 4 }}
   variables: {{- prepend ($rules.variables | default list) $node | toYaml | nindent 4 }}
   validations: {{- toYaml $validations | nindent 4 }}

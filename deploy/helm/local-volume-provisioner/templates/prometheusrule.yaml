@@ -20,7 +20,7 @@
 {{- fail (printf "prometheusRule.disabledAlerts: there is no alert %q; choose from %s" . (join ", " $known)) }}
 {{- end }}
 {{- end }}
-{{- if .Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PrometheusRule" -}}
+{{- if include "lvp.hasMonitoring" (list . "PrometheusRule") -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:

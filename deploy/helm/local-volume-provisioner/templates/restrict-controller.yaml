@@ -11,11 +11,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [nodes, persistentvolumeclaims]
         operations: [UPDATE]
+        scope: "*"
   matchConditions:
     - name: controller
       expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "lvp.cleanup.account" . }}'

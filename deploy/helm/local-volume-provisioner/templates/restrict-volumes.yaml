@@ -104,6 +104,8 @@ paramKind: {apiVersion: v1, kind: Node}
 binding:
   paramRef: {selector: {}, parameterNotFoundAction: Allow}
   matchResources:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
     objectSelector:
       matchExpressions: [{key: local-volume-provisioner/node, operator: Exists}]
 matchConditions:

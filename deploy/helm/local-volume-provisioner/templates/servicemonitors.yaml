@@ -16,7 +16,7 @@ spec:
     - name: metrics
       port: 8080
       targetPort: metrics
-{{- if $.Capabilities.APIVersions.Has "monitoring.coreos.com/v1/ServiceMonitor" }}
+{{- if include "lvp.hasMonitoring" (list $ "ServiceMonitor") }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

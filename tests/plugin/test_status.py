@@ -1,0 +1,168 @@
+"""`status` and `report` against real agents, and what the other commands say when they cannot know."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from common.contract import names
+from common.contract.drive import DRIVES
+from common.kube.resources import CLAIMS, NODES, PODS, STORAGE_CLASSES, VOLUMES
+from kubectl_localpv.commands.report import LEFT_OUT
+from lab.cluster import rule
+from lab.wait import until
+from tests.agent.rig import MIB, Rig
+
+
+@pytest.fixture
+def rig(sandbox, plane, cluster, disks, tmp_path):
+    cluster.install_drives_crd()
+    node = sandbox.node("a", agent=False)
+    cluster.add_class(node, volumeBindingMode="WaitForFirstConsumer")
+    with closing((rig := Rig(plane, cluster, disks, tmp_path / "host", node)).host):
+        yield rig
+
+
+def problems(sandbox, *flags):
+    """By cause, those that name this test's objects. The control plane has those of other tests too."""
+    result = sandbox.run("status", "-ojson", *flags)
+    status = json.loads(result.out)
+    assert result.status == bool(status["problems"]) == (not status["ok"]), result.err
+    return {each["cause"]: each for each in status["problems"] if sandbox.name in json.dumps(each)}
+
+
+def wait_for(sandbox, cause):
+    return until(lambda: problems(sandbox).get(cause), cause, pause=0.2)
+
+
+def test_it_follows_a_rejected_config_a_missing_class_and_a_dead_agent(sandbox, rig):
+    mount = rig.disks.mount(rig.disks.filesystem(), rig.folder / "ssd0")
+    rig.configure()
+    agent = rig.start()
+    sandbox.cluster.bind("data", rig.offered(mount))
+    until(lambda: not problems(sandbox), "nothing to be wrong", pause=0.2)
+    assert "live at version" in sandbox.run("status").out
+
+    rig.host.configure({"storageClassMap": "{"})
+    assert wait_for(sandbox, "ConfigRejected")["subject"] == f"node/{rig.node}"
+    assert "ConfigRejected" not in problems(sandbox, "--ignore=ConfigRejected")
+    rig.configure()
+    sandbox.cluster.delete(STORAGE_CLASSES, rig.storage_class)
+    assert sandbox.shell(wait_for(sandbox, "NoStorageClass")["remedies"][-1]["command"]).ok
+    sandbox.cluster.add_class(rig.storage_class)
+    until(lambda: not problems(sandbox), "both to be mended", pause=0.2)
+
+    def listed(command):
+        result = sandbox.run(command, "--node", rig.node, "-ojson")
+        return {item["reportIsOld"] for item in json.loads(result.ok)["items"]}, "old" in result.err
+
+    commands = "list", "capacity", "drives"
+    assert list(map(listed, commands)) == [({False}, False)] * 3
+    agent.stop()
+    assert list(problems(sandbox)) == ["NoAgent"]
+    assert list(map(listed, commands)) == [({True}, True)] * 3
+    assert "NoAgent" in sandbox.run("list", "--node", rig.node).ok
+    assert list(sandbox.explain("pvc/data")) == ["NoAgent"]
+
+
+def test_a_rule_that_selects_no_drive_is_named_with_the_drives(sandbox, rig):
+    device = rig.disks.device(12 * MIB)
+    rule = {"types": ["loop"], "paths": [str(device)], "settleTime": "0s"}
+    rig.configure(deviceSelector=rule | {"models": ["Samsung PM9A3"]})
+    rig.start()
+    sandbox.claim("db", "1Mi", storageClassName=rig.storage_class)
+    sandbox.pod("app", "db")
+    finding = wait_for(sandbox, "NoDriveSelected")
+    assert '"models": ["Samsung PM9A3"]' in finding["message"] and '(model "unknown")' in finding["message"]
+    assert sandbox.explain("pod/app")["NoDriveSelected"]["message"] == finding["message"]
+
+    rig.configure(deviceSelector=rule)
+    until(lambda: "NoDriveSelected" not in problems(sandbox), "the rule to select the drive", pause=0.2)
+
+
+def test_a_held_volume_needs_a_person_and_a_retained_one_does_not(sandbox):
+    node = sandbox.node("a")
+    sandbox.released(node)
+    assert problems(sandbox) == {}
+    held = sandbox.held(node)
+    assert {cause: each["subject"] for cause, each in problems(sandbox).items()} == {"Held": f"pv/{held}"}
+    assert f"release {held} --wipe" in sandbox.run("status", "-owide").out
+
+
+def test_a_missing_crd_comes_with_the_command_that_installs_it(sandbox, cluster, request):
+    def finding():
+        found = json.loads(sandbox.run("status", "-ojson").out)["problems"]
+        return next((each for each in found if each["cause"] == "NoCRD"), None)
+
+    cluster.remove_drives_crd()
+    assert sandbox.shell(f"cd {request.config.rootpath}; {finding()['remedies'][0]['command']}").ok
+    until(lambda: not finding(), "the CRD to be served")
+
+
+def test_what_it_may_not_read_is_not_called_sound(sandbox, plane, tmp_path):
+    sandbox.bound(sandbox.node("a"), "data")
+    rules = [rule("", "persistentvolumes nodes", "get list"), rule("storage.k8s.io", "*", "get list")]
+    token = sandbox.cluster.account("viewer", rules)
+    result = sandbox.run("status", kubeconfig=plane.write_kubeconfig(tmp_path / "viewer", {"token": token}))
+    for gap in "whether the agents are live", "the drives", "whether node restriction is on", "how full the volumes":
+        assert f"Not checked: {gap}" in result.out
+    assert "Nothing needs a person" not in result.out
+
+
+def test_a_drained_node_comes_before_its_retiring_drive(sandbox, rig):
+    mount = rig.disks.mount(rig.disks.filesystem(), rig.folder / "ssd0")
+    rig.configure()
+    rig.start()
+    sandbox.cluster.bind("data", rig.offered(mount))
+    until(lambda: any(drive.status.volumes for drive in sandbox.cluster.drives(rig.node)), "the drive")
+    assert sandbox.run("retire", f"node/{rig.node}", "--yes").ok
+    sandbox.api.patch(NODES, rig.node, {"spec": {"unschedulable": True}})
+    sandbox.pod("app", "data")
+    findings = until(lambda: "DriveRetiring" in (found := sandbox.explain("pod/app")) and found, "the retirement")
+    assert list(findings) == ["NodeClosed", "DriveRetiring"]
+    assert f"{rig.node} is cordoned" in findings["NodeClosed"]["message"]
+    assert sandbox.shell(findings["NodeClosed"]["remedies"][0]["command"]).ok
+    until(lambda: sandbox.api.get(PODS, "app", sandbox.name)["spec"].get("nodeName"), "the pod to be scheduled")
+
+
+@pytest.mark.parametrize("repelling", ["app", "rival"])
+def test_a_pod_that_anti_affinity_keeps_from_its_volume_is_told_the_node(sandbox, repelling):
+    node, _ = sandbox.node("a"), sandbox.node("b")
+    sandbox.bound(node, "data")
+    volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    for name, spec in ("rival", {"nodeName": node}), ("app", {"volumes": volumes}):
+        term = {"topologyKey": names.HOSTNAME, "labelSelector": {"matchLabels": {"app": "db"}}}
+        affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+        spec |= {"containers": [{"name": "c", "image": "app"}], "affinity": affinity if name == repelling else {}}
+        sandbox.api.create(PODS, {"metadata": {"name": name, "labels": {"app": "db"}}, "spec": spec}, sandbox.name)
+    ((cause, finding),) = sandbox.explain("pod/app").items()
+    assert cause == "NodeClosed"
+    assert all(words in finding["message"] for words in (f"pins the pod app to {node}", "anti-affinity", "rival"))
+    assert "move pvc/data" in finding["remedies"][-1]["command"]
+
+
+def test_a_report_has_no_token_and_nothing_of_a_tenants(sandbox, rig, tmp_path):
+    secret = "hunter2"
+    mount = rig.disks.mount(rig.disks.filesystem(), rig.folder / "ssd0")
+    rig.configure(filesystemCleanerCommand=["sh", "-c", 'ls -r "$LOCAL_PV_FILESYSTEM" >&2; exit 3'])
+    rig.start()
+    pv = sandbox.cluster.bind("data", rig.offered(mount))
+    (mount / secret).write_text(secret)
+    for resource, name, namespace in (VOLUMES, pv.name, ""), (CLAIMS, "data", sandbox.name):
+        sandbox.api.patch(resource, name, {"metadata": {"annotations": {"example.com/password": secret}}}, namespace)
+    sandbox.cluster.release("data")
+    until(lambda: secret in sandbox.run("explain", f"pv/{pv.name}").ok, "the cleaner's words", pause=0.1)
+    until(lambda: any(secret in event["message"] for event in sandbox.cluster.events(pv.uid)), "the Event")
+    (drive,) = sandbox.cluster.drives(rig.node)
+    token = sandbox.api.get(DRIVES, drive.name)["status"]["token"]
+
+    file = tmp_path / "report.json"
+    assert sandbox.run("report", "-f", file).ok
+    text = file.read_text()
+    report = json.loads(text)
+    assert pv.name in {each["name"] for each in report["volumes"]}
+    assert drive.name in {each["name"] for each in report["drives"]}
+    assert any(pv.name in line and LEFT_OUT in line for line in report["events"])
+    assert secret not in text and token not in text
+    assert "name another file" in sandbox.run("report", "-f", file).error
+    assert file.read_text() == text
