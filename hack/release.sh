@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Publishes both images on one version, and packages the chart. See --help and docs/releasing.md.
+# Publishes both images and the chart, on one version. See --help and docs/releasing.md.
 # It needs no Python package, so unlike the other scripts it installs nothing.
 set -euo pipefail
 cd "$(dirname "$0")"

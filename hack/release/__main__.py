@@ -1,19 +1,32 @@
 """The steps of a release, in order."""
 
+import hashlib
 import os
 import sys
 from pathlib import Path
 
 from release import build, skopeo
 from release.checkout import read_checkout
-from release.plan import DOCKERFILES, Plan, Release, Repository, choose_release, make_plan, mismatch
+from release.plan import (
+    CHART_REPOSITORY,
+    DOCKERFILES,
+    REPOSITORIES,
+    Plan,
+    Release,
+    Repository,
+    choose_release,
+    make_plan,
+    mismatch,
+)
 from release.settings import Settings, read_settings
-from release.tools import Refusal, ToolFailed, require
+from release.tools import ROOT, Refusal, ToolFailed, require, show
 
 
 def ask_registry(settings: Settings, release: Release) -> Plan:
-    inspected = release.version if settings.resume else ""
-    found = {name: skopeo.read_repository(f"{settings.registry}/{name}", inspected) for name in DOCKERFILES}
+    found = {
+        name: skopeo.read_repository(f"{settings.registry}/{name}", release.tag(name) if settings.resume else "")
+        for name in REPOSITORIES
+    }
     return make_plan(settings, release, found)
 
 
@@ -21,9 +34,9 @@ def describe(settings: Settings, release: Release, plan: Plan) -> str:
     source = f"take from dist/{release.version}" if settings.skip_build else f"build with {settings.build_tool}"
     lines = [f"Release {release.version} of {release.revision}, for {' '.join(release.architectures)}:"]
     lines += [f"package the chart into dist/{release.version}"]
-    lines += [f"{source}: {name}" for name in plan.push]
-    for name in DOCKERFILES:
-        lines += [f"{'push and check' if name in plan.push else 'keep'} {settings.registry}/{name}:{release.version}"]
+    lines += [f"{source}: {name}" for name in plan.images]
+    for name in REPOSITORIES:
+        lines += [f"{'push and check' if name in plan.push else 'keep'} {settings.registry}/{name}:{release.tag(name)}"]
     lines += [f"leave latest, because {plan.latest_stays}" if plan.latest_stays else "move latest of both images"]
     return "\n  ".join(lines)
 
@@ -37,9 +50,9 @@ def confirm() -> None:
 def make_files(settings: Settings, release: Release, plan: Plan) -> Path:
     """Gives the packaged chart."""
     chart = build.package_chart(release, settings.registry)
-    if plan.push and not settings.skip_build:
+    if plan.images and not settings.skip_build:
         build.require_builder(settings)
-        for name in plan.push:
+        for name in plan.images:
             try:
                 build.build_image(name, release, settings)
             except ToolFailed as error:
@@ -49,7 +62,7 @@ def make_files(settings: Settings, release: Release, plan: Plan) -> Path:
 
 def check_files(settings: Settings, release: Release, plan: Plan) -> None:
     advice = "run without SKIP_BUILD" if settings.skip_build else "check that the base image has those architectures"
-    for name in plan.push:
+    for name in plan.images:
         try:
             problem = mismatch(skopeo.read_image(build.built_image(name, release)), release)
         except ToolFailed:
@@ -58,12 +71,22 @@ def check_files(settings: Settings, release: Release, plan: Plan) -> None:
             raise Refusal(f"dist/{release.version}/{name} {problem}; nothing was pushed; {advice}")
 
 
-def push(settings: Settings, release: Release, plan: Plan) -> None:
+def push_chart(settings: Settings, release: Release, chart: Path) -> None:
+    name = f"{settings.registry}/{CHART_REPOSITORY}:{release.tag(CHART_REPOSITORY)}"
+    show("helm", "push", chart, f"oci://{settings.registry}/{Path(CHART_REPOSITORY).parent}")
+    expected = f"sha256:{hashlib.sha256((ROOT / chart).read_bytes()).hexdigest()}"
+    if (served := skopeo.read_chart(f"docker://{name}").digest) != expected:
+        raise Refusal(f"{name} is served as {served}, but {expected} was pushed")
+
+
+def push(settings: Settings, release: Release, plan: Plan, chart: Path) -> None:
     repositories = {name: f"{settings.registry}/{name}" for name in DOCKERFILES}
     try:
-        for name in plan.push:
+        for name in plan.images:
             image = skopeo.publish(build.built_image(name, release), f"{repositories[name]}:{release.version}")
             print(f"Published {repositories[name]}:{release.version}@{image.digest}", flush=True)
+        if CHART_REPOSITORY in plan.push:
+            push_chart(settings, release, chart)
         if not plan.latest_stays:
             for repository in repositories.values():
                 skopeo.publish(f"docker://{repository}:{release.version}", f"{repository}:latest")
@@ -75,11 +98,11 @@ def main(settings: Settings) -> None:
     checkout = read_checkout()
     release = choose_release(settings, checkout)
     if settings.dry_run:
-        print(describe(settings, release, make_plan(settings, release, dict.fromkeys(DOCKERFILES, Repository()))))
+        print(describe(settings, release, make_plan(settings, release, dict.fromkeys(REPOSITORIES, Repository()))))
         print("The registry was not asked. It may have this version already, or a higher one that keeps latest.")
         return
     require("skopeo", "reads and writes the registry")
-    require("helm", "packages the chart")
+    require("helm", "packages and pushes the chart")
     plan = ask_registry(settings, release)
     print(describe(settings, release, plan), flush=True)
     if not settings.confirm:
@@ -90,9 +113,9 @@ def main(settings: Settings) -> None:
         raise Refusal("the work tree changed during the build; nothing was pushed; run this again")
     plan = ask_registry(settings, release)
     check_files(settings, release, plan)
-    push(settings, release, plan)
+    push(settings, release, plan, chart)
     latest = f"stays, because {plan.latest_stays}" if plan.latest_stays else "has moved to it"
-    print(f"Released {release.version}; latest {latest}. The chart is {chart}")
+    print(f"Released {release.version}; latest {latest}. The chart is oci://{settings.registry}/{CHART_REPOSITORY}")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
 """Makes a release's files in dist/VERSION: an OCI folder for each image, and the chart."""
 
 import json
-import re
 import shutil
 import tempfile
 import uuid
 from pathlib import Path
 
 from release.checkout import CHART
-from release.plan import DOCKERFILES, Release, stable_order
+from release.plan import CHART_REPOSITORY, DOCKERFILES, Release
 from release.settings import Settings
+from release.skopeo import REVISION
 from release.tools import ROOT, Refusal, ToolFailed, output, require, show
 
 
@@ -59,9 +59,7 @@ def build_image(name: str, release: Release, settings: Settings) -> None:
 
 def package_chart(release: Release, registry: str) -> Path:
     """A copy whose default images are this release's."""
-    version = release.version.removeprefix("v")
-    if not stable_order(release.version):
-        version = f"0.0.0-unstable-{re.sub('[._]', '-', release.version)}"
+    version = release.tag(CHART_REPOSITORY)
     edits = {
         '\nregistry: ""\n': f"\nregistry: {json.dumps(registry)}\n",
         ":v{{ .Chart.AppVersion }}": f":{release.version}",
@@ -74,5 +72,7 @@ def package_chart(release: Release, registry: str) -> Path:
                 raise Refusal(f"the chart's values.yaml no longer has {old.strip()!r}; update hack/release/build.py")
             values = values.replace(old, new)
         (copy / "values.yaml").write_text(values)
+        with (copy / "Chart.yaml").open("a") as file:  # helm push copies these to the manifest
+            file.write(f"annotations: {json.dumps({REVISION: release.revision})}\n")
         output("helm", "package", copy, f"--version={version}", f"--destination={_folder(release)}")
     return _folder(release) / f"{CHART.name}-{version}.tgz"

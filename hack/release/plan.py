@@ -9,6 +9,8 @@ from release.settings import Settings
 from release.tools import Refusal
 
 DOCKERFILES = {"local-volume-provisioner": "Dockerfile.agent", "local-volume-node-cleanup": "Dockerfile.cleanup"}
+CHART_REPOSITORY = "charts/local-volume-provisioner"
+REPOSITORIES = (*DOCKERFILES, CHART_REPOSITORY)  # The chart comes last, so that it never names a missing image.
 _NUMBER = "(0|[1-9][0-9]*)"
 
 
@@ -17,6 +19,20 @@ class Release:
     version: str
     revision: str
     architectures: tuple[str, ...]
+
+    def tag(self, repository: str) -> str:
+        """A chart's version has to be a semantic one, with no "v"."""
+        if repository != CHART_REPOSITORY:
+            return self.version
+        return self.version[1:] if stable_order(self.version) else f"0.0.0-unstable-{re.sub('[._]', '-', self.version)}"
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A published chart."""
+
+    digest: str  # of its archive
+    revision: str
 
 
 @dataclass(frozen=True)
@@ -30,13 +46,18 @@ class Image:
 @dataclass(frozen=True)
 class Repository:
     tags: frozenset[str] = frozenset()
-    image: Image | None = None  # what the release's version names there, if it was looked at
+    content: Image | Chart | None = None  # what the release's version names there, if it was looked at
 
 
 @dataclass(frozen=True)
 class Plan:
-    push: tuple[str, ...]  # the other images are published already
+    push: tuple[str, ...]  # the other repositories have this release already
     latest_stays: str  # why, or nothing if it moves
+
+    @property
+    def images(self) -> list[str]:
+        """Those that are to be pushed."""
+        return [name for name in self.push if name in DOCKERFILES]
 
 
 def stable_order(tag: str) -> tuple[int, ...]:
@@ -79,8 +100,12 @@ def _leading_number(version: str) -> str:
     return match[1] if match else ""
 
 
-def mismatch(image: Image, release: Release) -> str:
-    """How the image differs from what this release would build, or nothing."""
+def mismatch(image: Image | Chart, release: Release) -> str:
+    """How it differs from what this release would build, or nothing."""
+    if isinstance(image, Chart):
+        return (
+            "" if image.revision == release.revision else f"was built from {image.revision!r}, not {release.revision}"
+        )
     if image.builds.keys() != set(release.architectures):
         return f"is for {' '.join(sorted(image.builds)) or 'no architecture'}, not {' '.join(release.architectures)}"
     for version, revision in image.builds.values():
@@ -102,16 +127,16 @@ def make_plan(settings: Settings, release: Release, repositories: Mapping[str, R
 
 
 def _needs_push(name: str, found: Repository, settings: Settings, release: Release) -> bool:
-    if release.version not in found.tags:
+    if release.tag(name) not in found.tags:
         return True
     problem = "exists already; raise the version, finish a half-published release with --resume"
-    if settings.resume and found.image:
-        difference = mismatch(found.image, release)
+    if settings.resume and found.content:
+        difference = mismatch(found.content, release)
         if release.revision.endswith("-dirty"):
             difference = "cannot be compared with uncommitted changes"
         if not difference:
             return False
         problem = f"{difference}; resume from the commit and LINUX_ARCH that built it"
     if stable_order(release.version) and not settings.allow_override:
-        raise Refusal(f"{settings.registry}/{name}:{release.version} {problem}, or set ALLOW_OVERRIDE=1")
+        raise Refusal(f"{settings.registry}/{name}:{release.tag(name)} {problem}, or set ALLOW_OVERRIDE=1")
     return True

@@ -46,7 +46,7 @@ class Settings:
 def read_settings(arguments: Sequence[str], env: Mapping[str, str]) -> Settings:
     parser = argparse.ArgumentParser(
         prog="release.sh",
-        description="Publishes both images on one version, and packages the chart into dist/.",
+        description="Publishes both images and the chart, on one version.",
         epilog=_VARIABLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

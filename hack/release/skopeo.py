@@ -1,12 +1,13 @@
-"""Reads and copies images, in registries (docker://NAME:TAG) and in folders (oci:PATH)."""
+"""Reads charts, and reads and copies images, in registries (docker://NAME:TAG) and in folders (oci:PATH)."""
 
 import hashlib
 import json
 import re
 
-from release.plan import Image, Repository
+from release.plan import CHART_REPOSITORY, Chart, Image, Repository
 from release.tools import Refusal, ToolFailed, output, show
 
+REVISION = "org.opencontainers.image.revision"
 _ASK = ("skopeo", "--command-timeout=2m")
 # The wording depends on the registry and on skopeo's version. A 404 from the ping before it means "no registry".
 _NO_REPOSITORY = re.compile(
@@ -29,10 +30,17 @@ def read_image(reference: str) -> Image:
     return Image(f"sha256:{hashlib.sha256(manifest).hexdigest()}", builds)
 
 
+def read_chart(reference: str) -> Chart:
+    manifest = json.loads(output(*_ASK, "inspect", "--raw", reference))
+    digest = next((layer["digest"] for layer in manifest.get("layers", ())), "")
+    return Chart(digest, manifest.get("annotations", {}).get(REVISION, ""))
+
+
 def read_repository(name: str, tag_to_inspect: str = "") -> Repository:
+    read = read_chart if name.endswith(f"/{CHART_REPOSITORY}") else read_image
     try:
         tags = frozenset(json.loads(output(*_ASK, "list-tags", f"docker://{name}"))["Tags"] or ())
-        return Repository(tags, read_image(f"docker://{name}:{tag_to_inspect}") if tag_to_inspect in tags else None)
+        return Repository(tags, read(f"docker://{name}:{tag_to_inspect}") if tag_to_inspect in tags else None)
     except ToolFailed as error:
         if _NO_REPOSITORY.search(str(error)):
             return Repository()

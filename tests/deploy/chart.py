@@ -16,7 +16,6 @@ ALERTS = CHART / "files/alerts.yaml"
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
 DAEMON_SETS = Resource("apps", "v1", "daemonsets", "DaemonSet")
 DEPLOYMENTS = Resource("apps", "v1", "deployments", "Deployment")
-WITH_CRDS = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("ServiceMonitor", "PrometheusRule")]
 CLEANUP = {"enabled": True, "storageClassNames": ["fast-disks"]}
 TAINT = {"key": "sig-storage-local-static-provisioner/agent-not-ready", "effect": "NoSchedule"}
 

@@ -10,7 +10,7 @@ import yaml
 
 from agent.config.load import load
 from cleanup_controller.observe.machines import KINDS
-from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, WITH_CRDS, Refused, render, run, template
+from tests.deploy.chart import ALERTS, CHART, CLEANUP, EXAMPLES, ROOT, RULES, Refused, render, run, template
 
 FAST = {"name": "fast", "hostDir": "/mnt/fast"}
 RESTRICTED = {"nodeRestriction": {"enabled": True}}
@@ -287,7 +287,7 @@ def test_two_releases_share_nothing():
     values = {"cleanup": CLEANUP, "serviceMonitor": {"enabled": True}, "prometheusRule": {"enabled": True}} | RESTRICTED
 
     def owned(release):
-        objects = render(values, *WITH_CRDS, release=release)
+        objects = render(values, release=release)
         leases = {objects.container(kind)["args"][0] for kind in ("DaemonSet", "Deployment")}
         assert len(leases) == 2 and all(flag.startswith("--leader-elect-resource-name=") for flag in leases)
         state = host_paths(objects)["/var/lib/local-volume-provisioner"]
@@ -398,7 +398,7 @@ def test_monitoring_objects():
         "prometheusRule": {"enabled": True, "disabledAlerts": ["LocalVolumeHeld"]},
         "grafanaDashboard": {"enabled": True},
     }
-    objects = render(values, *WITH_CRDS)
+    objects = render(values)
     pods = [objects.pod(kind)["metadata"]["labels"] for kind in ("DaemonSet", "Deployment")]
     for pod, service, monitor in zip(pods, objects.of("Service"), objects.of("ServiceMonitor"), strict=True):
         assert [other for other in pods if service["spec"]["selector"].items() <= other.items()] == [pod]

@@ -304,6 +304,7 @@ def test_a_blocked_network_and_a_read_error_leave_the_claim_on_its_source(lab, c
 
     def edit_filesystem(request):
         here.run("umount", old.path)
+        until(lambda: cluster.volume(old.name).health, "the agent to miss the disk", PATIENCE)
         commands.run("debugfs", "-w", "-R", request, device)
         here.run("mount", device, old.path)
         until(lambda: not cluster.volume(old.name).health, "the agent to find the disk again", PATIENCE)

@@ -28,7 +28,7 @@ head -c $(( (free - blocks / 60) * size )) /dev/zero >/volume/table; sync -f /vo
 def manifests(lab, chart):
     for node in lab.nodes:
         node.run("mkdir", "-p", chart.folder)
-    cleaner = ["/scripts/dd_zero.sh", "a-drives-password"]
+    cleaner = ["/opt/our-cleaner", "a-drives-password"]
     classes = [{"name": chart.name, "hostDir": chart.folder, "storageClass": True, "fsType": "ext4"}]
     classes.append({"name": f"{chart.name}-own", "hostDir": f"{chart.folder}-own", "storageClass": True})
     classes[1]["filesystemCleanerCommand"] = cleaner
@@ -70,6 +70,7 @@ def test_a_rendered_install_stays_as_rendered_and_tells_of_a_full_volume(
         stack.callback((prometheus := Prometheus(tmp_path, lab.plane.kubeconfig, chart.name, token)).kill)
         assert "98% full" in until(lambda: problems().get("NearlyFull"), "the volume to fill", PATIENCE, 1)["message"]
         assert localpv("status").returncode == 1
+        print(localpv("status").stdout, localpv("list").stdout)
         assert {"98%", "NearlyFull"} <= set(localpv("list").stdout.split())
         assert "98% full" in localpv("explain", "pod/db").stdout
         (alert,) = until(lambda: prometheus.query('ALERTS{alertname="LocalVolumeNearlyFull"}'), "the alert", PATIENCE)

@@ -10,6 +10,7 @@ from lab.binaries import find
 from lab.commands import run
 from lab.registry import Registry
 from lab.wait import until
+from release.plan import CHART_REPOSITORY
 from tests.release.clone import AGENT, CHART, CLEANUP
 
 pytestmark = pytest.mark.slow
@@ -18,13 +19,16 @@ ONE = {"LINUX_ARCH": "amd64"}
 
 
 def chart_images(clone, version):
-    (package,) = (clone.folder / "dist" / version).glob("*.tgz")
+    """As a user gets them from the chart in the registry."""
+    chart = f"oci://{clone.prefix}/{CHART_REPOSITORY}"
+    run(find("helm"), "pull", chart, f"--version={version}", f"--destination={clone.shims}", env=clone.env)
+    (package,) = clone.shims.glob(f"*-{version}.tgz")
     rendered = run(find("helm"), "template", package, "--set=cleanup.enabled=true,cleanup.storageClassNames={a}")
     workloads = [item for item in yaml.safe_load_all(rendered) if item and item["kind"] in ("DaemonSet", "Deployment")]
     return {item["spec"]["template"]["spec"]["containers"][0]["image"] for item in workloads}
 
 
-def test_a_tag_publishes_both_images_for_both_architectures_and_packages_the_chart(clone):
+def test_a_tag_publishes_both_images_for_both_architectures_and_the_chart(clone):
     clone.release()
 
     for image in (AGENT, CLEANUP):
@@ -35,7 +39,7 @@ def test_a_tag_publishes_both_images_for_both_architectures_and_packages_the_cha
         for found in labels.values():
             assert (found["title"], found["version"]) == (image, "v1.2.0")
             assert found["revision"] == clone.git("rev-parse", "HEAD")
-    assert chart_images(clone, "v1.2.0") == {f"{clone.prefix}/{image}:v1.2.0" for image in (AGENT, CLEANUP)}
+    assert chart_images(clone, "1.2.0") == {f"{clone.prefix}/{image}:v1.2.0" for image in (AGENT, CLEANUP)}
     assert clone.git("status", "--porcelain") == ""
 
 
@@ -48,7 +52,8 @@ def test_latest_follows_the_highest_stable_version(clone):
 
     assert clone.tags(AGENT) == clone.tags(CLEANUP) == {"v1.10.0", "v1.9.1", "canary", "latest"}
     assert clone.latest() == ["v1.10.0", "v1.10.0"]
-    assert chart_images(clone, "canary") == {f"{clone.prefix}/{image}:canary" for image in (AGENT, CLEANUP)}
+    canaries = {f"{clone.prefix}/{image}:canary" for image in (AGENT, CLEANUP)}
+    assert chart_images(clone, "0.0.0-unstable-canary") == canaries
 
 
 @pytest.mark.parametrize("survivor", [AGENT, CLEANUP])
@@ -69,6 +74,29 @@ def test_a_stable_tag_of_either_image_is_replaced_only_on_request(clone, registr
     assert clone.labels(survivor, "v1.2.0")["amd64"]["revision"] == clone.git("rev-parse", "HEAD")
 
 
+def test_a_published_chart_is_kept_when_resuming_and_replaced_only_on_request(clone, registry):
+    clone.release(**ONE)
+    published = clone.manifest(CHART_REPOSITORY, "1.2.0")
+    assert f"keep {clone.prefix}/{CHART_REPOSITORY}:1.2.0" in clone.release("--resume", **ONE)
+    for image in AGENT, CLEANUP:
+        shutil.rmtree(registry.repositories / "team" / image)
+    clone.commit("v1.2.0")
+
+    assert f"{CHART_REPOSITORY}:1.2.0 exists already" in clone.refusal(**ONE)
+    assert f"{CHART_REPOSITORY}:1.2.0 was built from" in clone.refusal("--resume", **ONE)
+    assert clone.manifest(CHART_REPOSITORY, "1.2.0") == published
+    clone.release(ALLOW_OVERRIDE="1", **ONE)
+    assert clone.git("rev-parse", "HEAD") in clone.manifest(CHART_REPOSITORY, "1.2.0")["annotations"].values()
+
+
+def test_a_chart_that_is_not_the_one_pushed_stops_the_release(clone):
+    clone.release(**ONE)
+    clone.commit("v1.2.0")
+    (clone.shims / "helm").write_text(f'#!/bin/sh\n[ "$1" = push ] || exec {find("helm")} "$@"\n')
+    (clone.shims / "helm").chmod(0o755)
+    assert f"{CHART_REPOSITORY}:1.2.0 is served as" in clone.refusal(ALLOW_OVERRIDE="1", **ONE)
+
+
 def test_nothing_is_pushed_when_the_second_build_fails(clone):
     clone.edit("Dockerfile.cleanup", "^COPY .*", "COPY absent /")
     clone.commit("v1.2.0")
@@ -87,6 +115,7 @@ def test_a_half_published_release_is_finished(clone, registry, machine):
     obstacle.touch()
     assert "--resume" in clone.refusal(**ONE)
     assert (clone.tags(AGENT), clone.tags(CLEANUP)) == ({"v1.2.0"}, set())
+    assert clone.tags(CHART_REPOSITORY) == set()
     first = clone.manifest(AGENT, "v1.2.0")
     obstacle.unlink()
 
@@ -98,7 +127,7 @@ def test_a_half_published_release_is_finished(clone, registry, machine):
         clone.release("--resume", **ONE)
         assert not (clone.folder / "dist/v1.2.0" / AGENT).exists()
     assert clone.manifest(AGENT, "v1.2.0") == first
-    assert clone.latest() == ["v1.2.0", "v1.2.0"]
+    assert (clone.latest(), clone.tags(CHART_REPOSITORY)) == (["v1.2.0", "v1.2.0"], {"1.2.0"})
 
 
 def test_a_list_that_is_not_the_one_pushed_stops_the_release(clone):

@@ -127,7 +127,7 @@ cleanup:
     create: true
     name: ""
 
-# Monitoring. The ServiceMonitor and the PrometheusRule are left out where the cluster lacks their CRDs.
+# Monitoring. The ServiceMonitor and the PrometheusRule are left out where Helm sees that the cluster lacks their CRDs.
 
 scrapeAnnotations: true
 serviceMonitor:

@@ -158,7 +158,10 @@ class PoolWorld(World):
     def all_are_served(self):
         super().all_are_served()
         for drive in self.attached().values():
-            if not drive.slices or not all(each in self.paths.values() for each in drive.slices):
+            # A change to onDemand that was cut short and then reverted leaves a placeholder in the unused space.
+            placeholders = {volume.identity for volume in drive.volumes.values() if volume.is_placeholder}
+            slices = [each for each in drive.slices if each.name not in placeholders]
+            if not slices or not all(each in self.paths.values() for each in slices):
                 raise Broken(f"stall: {drive} is not served, although an operator freed everything")
 
 

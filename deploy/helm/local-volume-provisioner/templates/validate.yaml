@@ -117,7 +117,10 @@
 {{- end }}
 {{- end }}
 
-{{- /* helm template prints no notes, but it does print this. */}}
+{{- /* helm template prints no notes, but it does print these. */}}
+{{- if not (include "lvp.seesCluster" .) }}
+# helm template includes the LocalDrive CRD only with --include-crds.
+{{- end }}
 {{- with include "lvp.whyUnrestricted" . }}
 # WARNING: node restriction is off, because {{ . }}
 {{- end }}
