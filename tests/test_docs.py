@@ -8,7 +8,6 @@ import json
 import re
 import subprocess
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import yaml
@@ -17,11 +16,11 @@ from agent import main as agent
 from agent.config.load import load
 from agent.config.model import ClassSettings, Config, DeviceSelector, Prepare
 from agent.ledger.file import Ledger
-from agent.volumes.situations import Situation
 from cleanup_controller import options as cleanup
 from common.contract import names
-from common.kube.resources import CLAIMS, PODS
+from common.kube.resources import CLAIMS, JOBS, PODS
 from common.runtime.clock import Clock
+from tests.deploy.chart import render
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *sorted((ROOT / "docs").rglob("*.md")))}
@@ -84,7 +83,7 @@ def test_the_shell_examples_parse():
 
 
 def test_the_documented_ledger_opens_whole(tmp_path):
-    (text,) = examples("json", page("safety.md"))
+    text = (ROOT / "tests/agent/ledger/format-3.json").read_text()
     (tmp_path / "ledger.json").write_text(text)
     ledger = Ledger(tmp_path, Clock())
     ledger.load()
@@ -92,9 +91,21 @@ def test_the_documented_ledger_opens_whole(tmp_path):
     assert json.loads((tmp_path / "ledger.json").read_text()) == json.loads(text)
 
 
-def test_the_decision_table_has_a_row_for_each_situation():
-    table = page("safety.md").partition("| Situation |")[2].partition("\n\n")[0]
-    assert first_cells(table) == {situation.__name__ for situation in get_args(Situation)}
+def test_each_example_of_values_renders_a_config_that_loads_with_no_warning():
+    documents = [document for text in examples("yaml") for document in yaml.safe_load_all(text)]
+    all_values = [document for document in documents if document.keys() & {"classes", "cleanup"}]
+    assert len(all_values) >= 5
+    for values in all_values:
+        config = render(values).one("ConfigMap")["data"]
+        assert not load({key: value.encode() for key, value in config.items()}).warnings
+
+
+def test_the_server_accepts_the_ci_job(cluster):
+    _, job = map(yaml.safe_load, examples("yaml", page("tasks/ci-scratch-space.md")))
+    assert (
+        cluster.api.create(JOBS, job, cluster.namespace, {"dryRun": "All", "fieldValidation": "Strict"})["kind"]
+        == "Job"
+    )
 
 
 @pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)

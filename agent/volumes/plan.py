@@ -1,8 +1,8 @@
 """Decides what happens to one volume. Nothing here has effects.
 
 `classify` names the volume's situation. In each of its functions the first test that applies wins, so what could leak
-or lose data is ruled out before anything is offered or wiped. `_decide` is the table of docs/safety.md: it gives the
-action for that situation, and the records to save before the action is taken.
+or lose data is ruled out before anything is offered or wiped. `_decide` gives the action for that situation,
+and the records to save before the action is taken.
 """
 
 import posixpath

@@ -1,4 +1,4 @@
-"""Every situation that a volume can be in. Each is a row of the table in docs/safety.md, under the same name."""
+"""Every situation that a volume can be in. `plan.py` finds which one applies, and gives its action."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -102,6 +102,8 @@ class PublishedByOthers:
 
 @dataclass(frozen=True)
 class Blank:
+    """It has no data, so it is published."""
+
     pv_name: str
 
 
@@ -285,6 +287,8 @@ class DeadlinePassed:
 
 @dataclass(frozen=True)
 class ReleasedWithDelete:
+    """The volume at its path is the one that was released, so it is wiped."""
+
     claim: ClaimRef
 
 

@@ -1,12 +1,11 @@
-"""The labels, annotations and object names that only the plugin uses. docs/plugin.md lists them."""
+"""The labels, annotations and object names that only the plugin uses."""
 
 from common.contract import names
 
 RESTORE = names.PREFIX + "restore"  # An annotation on a PV: what a restore that is under way has to put back.
 DISPLACED = names.PREFIX + "displaced"  # An annotation on a PV: the UID of its claim, which gave way to a restored one.
-REBINDING = (
-    names.PREFIX + "rebinding"
-)  # A finalizer on a claim that is being replaced, and a label on placeholder pods.
+# A finalizer on a claim that is being replaced, and a label on placeholder pods.
+REBINDING = names.PREFIX + "rebinding"
 WAKE = names.PREFIX + "wake"  # An annotation that is set and removed again, to make a controller look at an object.
 MOVE = names.PREFIX + "move"  # A label on everything that a move creates.
 

@@ -1,4 +1,4 @@
-"""The ConfigMap that holds a move while it is under way. Its format is public: see docs/plugin.md."""
+"""The ConfigMap that holds a move while it is under way. Its format is public: see docs/internals.md."""
 
 import json
 from dataclasses import asdict, dataclass, replace

@@ -1,4 +1,4 @@
-"""The ConfigMap that holds a change while it is under way. Its format is public: see docs/plugin.md."""
+"""The ConfigMap that holds a change while it is under way. Its format is public: see docs/internals.md."""
 
 import json
 from dataclasses import dataclass, field
