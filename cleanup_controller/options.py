@@ -30,7 +30,12 @@ def parser() -> flags.Flags:
     known.add("max-missing-fraction", _fraction, "0.5", "pause when a larger share of nodes is missing; 1 never pauses")
     known.add("dry-run", flags.boolean, "false", "report what would be deleted, and delete nothing")
     known.add("delete-stuck-pods", flags.boolean, "false", "delete unscheduled pods that refer to a deleted claim")
-    known.add("agent-timeout", flags.period, "30s", "how long a claim waits before its agent is taken for silent")
+    known.add(
+        "agent-timeout",
+        flags.period,
+        "30s",
+        "how long a claim waits before the controller checks that its agent is live",
+    )
     known.add("crd-check-interval", flags.period, "30s", "how often to look for the NodeClaim and Machine CRDs")
     known.add("stale-pv-discovery-interval", flags.period, "10s", "how often a stale PV is looked at without a change")
     known.add("resync", flags.duration, "10m", "how often every cached PV is looked at; 0s for never")

@@ -216,9 +216,11 @@ def _parser() -> argparse.ArgumentParser:
     approve = add("approve-cleanup", "let the paused cleanup controller delete the claims of Nodes that are gone")
     approve.add_argument("nodes", nargs="+", type=_name, metavar="NODE")
 
-    replace = add("replace", "give up a claim whose drive is dead, so that its pod starts afresh on a sound volume")
+    replace = add("replace", "give up a claim whose drive is dead, so that its pod starts again on an empty volume")
     replace.add_argument("claim", type=_claim_name, metavar="pvc/NAME")
-    replace.add_argument("--force", action="store_true", help="even if the volume is sound or another replica is down")
+    replace.add_argument(
+        "--force", action="store_true", help="even if the volume is healthy or another replica is down"
+    )
 
     cordon = add("cordon", "stop offering the volumes of drives; those that are bound stay")
     uncordon = add("uncordon", "put cordoned or retired drives back in service")

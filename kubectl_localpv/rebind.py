@@ -254,7 +254,7 @@ class Rebinding:
         for pod in pods:
             if not pod.deleting and not evict(self.session.api, self.namespace, pod):
                 delete = self.session.kubectl("delete", "pod", pod.name, "-n", self.namespace)
-                return f"a disruption budget does not let {pod.name} go; to stop it all the same, run: {delete}"
+                return f"a disruption budget does not let {pod.name} go; to stop it anyway, run: {delete}"
         return f"the pod {pods[0].name} has not stopped"
 
     def _replica(self, claim_name: str) -> Replica | None:

@@ -106,7 +106,7 @@ class ClusterView:
         classes = {storage_class.name: storage_class for storage_class in self.classes.values()}
         if (claims := self.claims) is None:
             return Demand(node=node, classes=classes)
-        problem = f"the agent cannot hear of claims: {claims.error}" if isinstance(claims.error, Forbidden) else ""
+        problem = f"the agent cannot watch claims: {claims.error}" if isinstance(claims.error, Forbidden) else ""
         return Demand(node=node, classes=classes, claims=claims.values(), problem=problem)
 
     @property

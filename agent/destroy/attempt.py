@@ -85,7 +85,7 @@ class WipeAttempt:
         if pv is None or not self.request.allowed_by(pv):
             self.control.stop("its PV was rebound, retained or replaced")
         elif change.new is None and pv.finalizers and not pv.deleting:
-            self.control.stop("its PV lost the agent's label, so a change to it would go unheard")
+            self.control.stop("its PV lost the agent's label, so the agent would not notice a change to it")
 
     @contextmanager
     def _locked(self) -> Iterator[int]:

@@ -23,16 +23,16 @@ def before_wipe(api: Api, request: WipeRequest) -> None:
     no_claim_is_left(api, (*request.earlier_claims, request.claim), request.pv_name)
     for peer in pvs_of_shared_volume(api, request.identity) if request.shared else ():
         if peer.uid != request.pv_uid:
-            raise Refused(f"{peer.name} stands for the same shared disk; delete that PV")
+            raise Refused(f"{peer.name} is a PV for the same shared disk; delete that PV")
     document = api.get(VOLUMES, request.pv_name)
     pv = PersistentVolume.decode(document) if document else None
     if request.pv_deleted:
         if pv and (pv.uid == request.pv_uid or posixpath.normpath(pv.path) == request.host_path):
-            raise Refused(f"{request.pv_name} was not deleted after all")
+            raise Refused(f"{request.pv_name} still exists, although it was seen deleted")
     elif not (pv and request.allowed_by(pv) and posixpath.normpath(pv.path) == request.host_path):
         raise Refused(f"{request.pv_name} is no longer released with policy Delete")
     elif names.NODE not in pv.labels:
-        raise Refused(f"{request.pv_name} has lost the agent's label, so a change to it would go unheard")
+        raise Refused(f"{request.pv_name} has lost the agent's label, so the agent would not notice a change to it")
 
 
 def before_destroying(

@@ -73,8 +73,8 @@ def mismatch(rule: DeviceSelector, device: BlockDevice, host: HostDevices) -> st
         (rule.rotational in (None, drive.rotational), f"it is {'' if drive.rotational else 'not '}rotational"),
         (has(rule.vendors, vendor), f'its vendor is "{vendor}"'),
         (has(rule.models, device.full_model), f'its model is "{device.full_model}"'),
-        (not rule.paths or at(rule.paths), "it is at none of the paths"),
-        (not at(rule.exclude_paths), "it is at one of the excludePaths"),
+        (not rule.paths or at(rule.paths), "it matches none of the deviceSelector's paths"),
+        (not at(rule.exclude_paths), "it matches one of the deviceSelector's excludePaths"),
     )
     return next((problem for met, problem in parts if not met), "")
 

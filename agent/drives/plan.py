@@ -236,11 +236,11 @@ def _own_parts(facts: DriveFacts) -> set[int]:
 def _why_not_erased(facts: DriveFacts) -> str:
     record = facts.usage.record
     if record.spec.erase != record.token:
-        return "the request is from before it last went into service; ask again with kubectl localpv retire --erase"
+        return "the request was made before the drive last went into service; run kubectl localpv retire --erase again"
     if not record.volumes:
         return "the agent has never served it"
     if not _own_parts(facts) and not record.erasing_whole:
-        return "no device or partition of it held only the agent's volumes, so it may have other data; erase it by hand"
+        return "the agent served only a part of it, so it may have other data; erase it by hand"
     if record.boot_id not in ("", facts.boot_id):
         return "it has no serial, and another drive may have taken its slot since the last boot; erase it by hand"
     return ""
@@ -269,7 +269,11 @@ def _health(facts: DriveFacts) -> Condition:
     failing = next((fault for fault in faults if fault and fault.code == Health.FAILING), None)
     if failing and not facts.erase:  # a drive fails its reads while it formats itself
         return Condition(DriveHealth.FAILING, failing.message)
-    unread = "it gives no health log" if facts.usage.steps or facts.usage.pools else "only a drive in use is asked"
+    unread = (
+        "it gives no health log"
+        if facts.usage.steps or facts.usage.pools
+        else "the health log is read only for a drive that has volumes"
+    )
     return facts.usage.record.health or Condition(DriveHealth.UNKNOWN, unread)
 
 

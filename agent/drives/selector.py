@@ -223,7 +223,9 @@ class Selector:
         self._look_again_once_settled(key, rule.settle_time)
         if refusal := self._refusal(device, key, pool, selection, inspection):  # last, since it reads the drive
             if refusal.code == NOT_BLANK and settings.wipes_unknown_data and why_noise_stays:
-                return Ruling(NOT_BLANK, f"it has data, which unknownData: Wipe spares, since {why_noise_stays}")
+                return Ruling(
+                    NOT_BLANK, f"it has data, and is left alone despite unknownData: Wipe, since {why_noise_stays}"
+                )
             return refusal
         if full:
             return at_most

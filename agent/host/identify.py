@@ -100,7 +100,7 @@ def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Vol
     device = device_under(mount, sysfs)
     filesystem = _filesystem_identity(descriptor, mount, space.f_fsid)
     if sysfs.lost_its_drive(mount, filesystem):
-        raise NotAVolume(SkipReason.NO_MEDIUM, "the drive under this mount is gone", "attach it, and mount it anew")
+        raise NotAVolume(SkipReason.NO_MEDIUM, "the drive under this mount is gone", "attach it, and mount it again")
     usage = Usage(
         used_bytes=(space.f_blocks - space.f_bfree) * space.f_frsize,
         free_bytes=space.f_bavail * space.f_frsize,

@@ -270,7 +270,7 @@ class Scanner:
         if isinstance(result, PermissionError):
             return replace(entry, skip=Skip(SkipReason.NO_ACCESS, f"{_cause(result)}", "devices need a privileged pod"))
         code = Health.FAILING if isinstance(result, OSError) and result.errno not in OWN_ERRORS else Health.UNKNOWN
-        fault = Condition(code, f"a check of it gave: {_cause(result)}")
+        fault = Condition(code, f"checking it failed: {_cause(result)}")
         return replace(entry, volume=last, fault=fault, unreadable=isinstance(result, _CannotBeRead))
 
 
@@ -339,7 +339,7 @@ def _about_cleaners(settings: ClassSettings, volumes: Collection[Volume]) -> Ite
     if settings.wipe_rate and FILESYSTEM in kinds:
         yield f"wipeRate does not slow the wipes of the mounts in {settings.host_dir}; link the devices instead"
     if settings.wipe_rate and for_devices and not BuiltIn.parse(for_devices):
-        yield "wipeRate does not slow your own blockCleanerCommand; have that limit itself, or use a built-in cleaner"
+        yield "wipeRate does not slow your own blockCleanerCommand; limit it in that command, or use a built-in cleaner"
     if for_devices and BuiltIn.parse(for_devices) == BuiltIn(FSCLEAN):
         yield f"{FSCLEAN} cannot clean a device, so those wipes would fail; move it to filesystemCleanerCommand"
     if for_mounts and (cleaner := BuiltIn.parse(for_mounts)) and cleaner.name != FSCLEAN:

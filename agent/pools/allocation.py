@@ -83,7 +83,7 @@ def problem_of_pool(node: NodeFacts, demand: Demand, facts: GroupFacts) -> str:
     if group.has_unknown_bytes:
         return "a logical volume was made or removed by hand, so its free space is zeroed first"
     if plan.is_due_to_go(node, facts):
-        return "it is about to be built anew"
+        return "it is about to be rebuilt"
     return problem_of_class(node, demand, source[0])
 
 

@@ -92,7 +92,7 @@ def _slice(node: NodeFacts, standing: Standing, volume: Slice, bare: Entry, scan
     if scanned and (
         scanned.host_path in node.others_paths or (scanned.skip and scanned.skip.reason is SkipReason.PATTERN)
     ):
-        problem = "something other than the agent's link has its name"
+        problem = "another file has the name that its link needs"
         return replace(bare, skip=scanned.skip or Skip(SkipReason.PREPARING, problem, "remove that"))
     if standing.closing:
         return replace(bare, pending=True)

@@ -103,7 +103,7 @@ class Preparer:
                 self._ledger.forget_group(before)
                 self._ledger.forget_volumes({volume.identity for volume in before.logical_volumes})
             elif result.group.stage is not before.stage:
-                log.info("a volume group has moved on", group=name, stage=result.group.stage.value)
+                log.info("a volume group has reached its next stage", group=name, stage=result.group.stage.value)
                 self._ledger.put_group(result.group)
 
     def prepare(

@@ -73,7 +73,7 @@ class Workshop:
         if not reports or not all(lvm.READY_TAG in found.tags for found in reports):
             return self._remove(group, drives)
         if len(reports) < len(group.members):
-            raise Refused("it may have been finished, and lacks a drive; attach that")
+            raise Refused("it may be a finished pool with data, and one of its drives is missing; attach that drive")
         if (found := reports[0].volumes_of(group)) is None:
             raise Refused(f"{group.name} has a volume that the agent did not make; remove that with lvremove")
         slices = () if group.layout.on_demand else found  # an on-demand pool's first survey takes in its volumes

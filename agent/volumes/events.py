@@ -63,7 +63,7 @@ class Reporter:
             if (pv := step.facts.pv) and step.facts.ours:
                 self._lasting_conditions(step, pv)
             elif pv and pv.published and pv.released and pv.policy == "Delete" and step.facts.volume:
-                told = "it is another installation's; if that does not begin to wipe it soon, this one does"
+                told = "another release published it; this one wipes it unless that one starts to soon"
                 self._events.warning(about(pv), "VolumeWaiting", told)
 
     def published(self, step: Step, pv: PersistentVolume) -> None:

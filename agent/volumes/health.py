@@ -43,7 +43,7 @@ def why_recoverable(step: Step, problem: Condition) -> str:
     assert pv
     match problem.code:
         case Health.FAILING if not (facts.entry and facts.entry.unreadable):
-            return "its drive has failed no read"
+            return "its drive can still be read"
         case Health.MISSING:
             return _why_it_may_come_back(facts, pv)
         case Health.REPLACED:

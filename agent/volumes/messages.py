@@ -21,7 +21,7 @@ _SENTENCES = {
     Reason.CLAIM_OUTLIVED_PV: "its PV was deleted while the claim {last_claim} still existed",
     Reason.IN_USE_UNDER_OTHER_PV: "{path} is the disk of {bound.name}, which {bound.claim} still uses",
     Reason.PV_DELETED_WITH_DATA: "its PV was deleted while {path} had {data}",
-    Reason.MOVED_WITH_DATA: "{path} was {record.path}, and has {data}",
+    Reason.MOVED_WITH_DATA: "the disk at {path} used to be at {record.path}, and has {data}",
     Reason.WITHHELD_WITH_DATA: "{path} has data but no claim, and its drive is out of service or is to be rebuilt",
     Reason.KEY_MISSING: "{path} is encrypted, and {key_problem}",
     Reason.DISK_OF_OTHER_PV: "{path} is the disk of {other_pv}, and is not wiped while that PV exists",
@@ -31,8 +31,8 @@ _SENTENCES = {
     Reason.UNKNOWN_DATA_SHARED: "{unknown_data}, and its class is shared between nodes",
     Reason.UNKNOWN_DATA_PREPARED: "{unknown_data}, though it was blank when the agent built it",
     Reason.UNKNOWN_DATA_LEDGER_LOST: "{unknown_data}, and its ledger was unreadable (set aside as {lost_ledger})",
-    Reason.UNKNOWN_DATA_PATH_REUSED: "{unknown_data}, and that path was a volume before",
-    Reason.UNKNOWN_DATA_RETAINED: "{unknown_data}, and its PV shows that an operator may have kept that",
+    Reason.UNKNOWN_DATA_PATH_REUSED: "{unknown_data}, and a PV has had that path before",
+    Reason.UNKNOWN_DATA_RETAINED: "{unknown_data}, and its PV suggests that an operator kept it on purpose",
     Reason.UNKNOWN_DATA_CLASS_WIPES: "{unknown_data}, and its class has unknownData: Wipe",
     Reason.PV_FROM_THE_PAST: "this PV seems to come from a backup or an old manifest, and {path} may have newer {data}",
     Reason.CLAIM_DISPLACED: "its claimRef was changed to {pv.claim} while the claim {last_claim} still had {path}",
@@ -54,7 +54,7 @@ _SENTENCES = {
     Reason.CONFIG_CHANGED: "its {outdated} no longer matches the config, so it is replaced",
     Reason.PEER_PUBLISHED_FIRST: "another node published this shared disk as {peer}",
     Reason.OFFERED_BY_OTHER_INSTALLATION: "another installation offers the disk at {path}; give each its own disks",
-    Reason.BACK_WITH_ITS_CLAIM: "the disk that it held is back under the PV of its claim",
+    Reason.BACK_WITH_ITS_CLAIM: "its disk is back at the path of its claim's own PV",
     Reason.EMPTIED: "{path} was emptied, so it is offered again",
     Reason.WIPED: "it is wiped",
     Reason.BACK_TO_ITS_POOL: "{path} holds nothing, so its space goes back to its pool",
@@ -73,7 +73,7 @@ _SENTENCES = {
         "{retaining.name} retains data of {retaining.claim} on the same disk; "
         "to give that up, run kubectl delete pv {retaining.name}"
     ),
-    Reason.WAITS_FOR_PEER: "{peer} stands for the same shared disk; once that is unused, run kubectl delete pv {peer}",
+    Reason.WAITS_FOR_PEER: "{peer} is a PV for the same shared disk; once that is unused, run kubectl delete pv {peer}",
     Reason.WAITS_FOR_OTHER_PV: (
         "{path} is the disk of {other_pv}; to give that up, delete its claim and run kubectl delete pv {other.name}"
     ),
@@ -82,8 +82,8 @@ _SENTENCES = {
         "have its owner remove it, or run kubectl edit pv {pv.name}"
     ),
     Reason.WAITS_FOR_LABEL: (
-        f"the API server does not keep the label {names.NODE} on this PV, and a wipe needs it to hear of changes; "
-        "exempt the PV from the admission webhook or policy, which kubectl describe pv {pv.name} quotes"
+        f"the API server does not keep the label {names.NODE} on this PV, so the agent would miss a change during "
+        "the wipe; exempt the PV from the admission webhook or policy, which kubectl describe pv {pv.name} quotes"
     ),
 }
 
@@ -92,7 +92,7 @@ _SKIPS = {
     SkipReason.CORDONED: ("its drive is out of service", "see kubectl localpv drives"),
     SkipReason.CONFIG_REJECTED: ("its class has a mistake in the new config", "see the Node's ConfigRejected Event"),
     SkipReason.NOT_ENCRYPTED: ("its class has encrypt: true, and it is not encrypted", ""),
-    SkipReason.REBUILDING: ("its class's prepare has changed, and its drives are about to be built anew", ""),
+    SkipReason.REBUILDING: ("its class's prepare has changed, and its drives are about to be rebuilt", ""),
     SkipReason.UNCLAIMED: ("no claim waits for it, so its space goes back to its pool", ""),
     SkipReason.NO_HOSTNAME: (f"the Node has no {names.HOSTNAME} label to pin a PV to", "add it"),
 }

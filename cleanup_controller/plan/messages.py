@@ -81,7 +81,8 @@ def _why_kept(situation: Situation, facts: Facts) -> str:
             return f"{gone}, but {_opt_out(facts)}; remove it to have this cleaned up"
         case Situation.PAUSED:
             approve = f"kubectl annotate pv {volume.name} {names.CLEANUP}={APPROVED}"
-            return f"{gone}, and too many went at once; if its data is lost for good, run: {approve}"
+            paused = "cleanup is paused because too many Nodes went at once"
+            return f"{gone}, and {paused}; if its data is lost for good, run: {approve}"
         case Situation.RETAINED | Situation.ALREADY_RETAINED:
             return f"{gone}, but the reclaim policy is {volume.policy}; to remove it, run: {delete}"
         case Situation.MACHINE_EXISTS:

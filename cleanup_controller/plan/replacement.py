@@ -60,11 +60,11 @@ def status(situation: Situation, facts: ReplacementFacts) -> Condition:
         Situation.OPTED_OUT: f"the PV or its claim has the annotation {names.CLEANUP}; remove it, or run: {by_hand}",
         Situation.MANY_DEAD: f"many drives died at once; look for a common cause. If this one is dead, run: {by_hand}",
         Situation.NODES_BRAKED: f"cleanup is paused, because too many Nodes went at once; to go on, run: {by_hand}",
-        Situation.NODE_NOT_READY: f"Node {facts.node} is not Ready; the delay starts anew once it is",
-        Situation.NO_AGENT: f"no agent renews a Lease for Node {facts.node}; the delay starts anew once one does",
+        Situation.NODE_NOT_READY: f"Node {facts.node} is not Ready; the delay starts again when it is Ready",
+        Situation.NO_AGENT: f"no agent renews a Lease for Node {facts.node}; the delay starts again when one does",
         Situation.DELAY_RUNNING: f"the claim will be replaced at {facts.deadline} unless its drive recovers",
-        Situation.REPLICA_DOWN: f"other replicas are not ready ({down}); not to wait for them, run: {by_hand} --force",
-        Situation.BARE_POD: f"a pod that nothing would make again uses the claim; to delete both, run: {by_hand}",
+        Situation.REPLICA_DOWN: f"other replicas are not ready ({down}); to go ahead anyway, run: {by_hand} --force",
+        Situation.BARE_POD: f"a pod with no controller uses the claim; to delete both, run: {by_hand}",
         Situation.UNCONFIRMED: f"the claim will be replaced once the agent on {facts.node} has renewed its Lease",
     }
     codes = {Situation.OPTED_OUT: ReplacementStatus.OPTED_OUT, Situation.MANY_DEAD: ReplacementStatus.PAUSED}

@@ -76,7 +76,7 @@ class Elector:
         """A standby has none, or a surge rollout would never finish."""
         if self.leading or (self._other_holder and not self.error):
             return []
-        return [str(self.error or "the election has not been held yet")]
+        return [str(self.error or "it has not tried to take its Lease yet")]
 
     def run(self, lock_name: str = "") -> None:
         """Campaigns and renews until `resign`, then gives the Lease up."""

@@ -234,7 +234,7 @@ def _pinned_nowhere(case: Case) -> list[Finding]:
     places = (
         listing([f"{v.claim} on {case.storage.nodes.node_of(v)}" for v in taken if v.terms]) or "there are no Nodes"
     )
-    show = ("Delete the claim whose data can go, after a look at", case.kubectl("localpv", "list"))
+    show = ("Delete the claim whose data you do not need. To see them", case.kubectl("localpv", "list"))
     return [finding("NoCommonNode", f"No Node reaches all the volumes that are needed together: {places}.", show)]
 
 
@@ -261,7 +261,7 @@ def _should_bind(case: Case, volume: PersistentVolume) -> Finding:
     fits = f"{volume.name} fits {case.claim}"
     if case.pod:
         message = f"{fits}, so storage is not what holds up the pod {case.pod.name}. {case.pod.problem}".strip()
-        return finding("NotScheduled", message, ("See what does", case.kubectl("describe", "pod", case.pod.name)))
+        return finding("NotScheduled", message, ("To see what does", case.kubectl("describe", "pod", case.pod.name)))
     entry = case.storage.classes.get(case.claim.storage_class)
     if entry and entry.waits_for_pod and not case.claim.volume and not volume.claim:
         start = ("Start a pod that mounts it", case.kubectl("apply", "-f", "POD.yaml"))
@@ -290,7 +290,10 @@ def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Persis
         taken = f"The pod's other claims need the {len(free)} free." if free else f"{len(candidates)} there, none free."
         message = f"No volume of the class {claim.storage_class} is left on {where}. {taken}"
         show = case.cluster.kubectl("localpv", "list", "--class", claim.storage_class)
-        remedy = ("Mount or link another disk in the class's folder there, or delete a claim that this lists", show)
+        remedy = (
+            "Mount or link another disk in the class's folder there, or delete a claim. To list them",
+            show,
+        )
         idle = [] if candidates else agent.idle_rule(claim.storage_class, (node.name for node in nodes), case.cluster)
         found = [*(idle or [finding("NoneFree", message, remedy)]), *found]
     found += _withdrawn(case, {node.name for node in nodes})

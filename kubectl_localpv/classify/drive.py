@@ -46,7 +46,7 @@ def diagnose(drive: LocalDrive, kubectl: Kubectl) -> list[Finding]:
         remedy = ("Attach it again. Or, if it is gone for good", kubectl("localpv", "forget", target))
         if status.volumes:
             look = kubectl("localpv", "explain", *(f"pv/{name}" for name in status.volumes))
-            remedy = ("Attach it again. Or, if it is gone for good, give up its volumes as this says", look)
+            remedy = ("Attach it again. If it is gone for good, this says how to give up its volumes", look)
         found.append(finding("DriveMissing", f"The drive {describe(drive)} has gone.", remedy))
     if status.health.code == DriveHealth.FAILING and not drive.spec.retire:
         message = f"The drive {describe(drive)} is failing, so its volumes are not offered: {status.health.message}"
@@ -54,7 +54,7 @@ def diagnose(drive: LocalDrive, kubectl: Kubectl) -> list[Finding]:
     if not found and status.reason:
         look = kubectl("localpv", "drives", "--node", status.node, "-o", "wide")
         message = f"The drive {describe(drive)} has no PV: {status.reason}"
-        found.append(finding("DriveUnused", message, ("Remove that cause if you want it used. To look again", look)))
+        found.append(finding("DriveUnused", message, ("Remove that cause if you want it used. To check again", look)))
     return found
 
 
@@ -76,6 +76,6 @@ def _wearing(drive: LocalDrive, kubectl: Kubectl) -> Finding:
     health = drive.status.health
     remedy = ("Plan to replace it. To move its claims off it", kubectl("localpv", "move", f"drive/{drive.name}"))
     if health.code == DriveHealth.HOT:
-        remedy = ("Check the node's cooling. To look again", kubectl("localpv", "explain", f"drive/{drive.name}"))
+        remedy = ("Check the node's cooling. To check again", kubectl("localpv", "explain", f"drive/{drive.name}"))
     message = f"The drive {describe(drive)} still works, but is {health.code.lower()}: {health.message}"
     return finding(f"Drive{health.code}", message, remedy)

@@ -55,7 +55,7 @@ def _on_selected_node(claim: Claim, storage: Storage, cluster: ClusterView, desc
             "Provisioning",
             f"{message} It reports: {pools.problem}" if pools and pools.problem else message,
             ("It takes a moment. To see what the agent reports", describe),
-            ("The agent hears of a claim from the controller. To see whether that runs", _controller(cluster.kubectl)),
+            ("The controller passes each claim to its agent. To see whether that runs", _controller(cluster.kubectl)),
         )
     ]
     return found + list(filter(None, [agent.missing(name, cluster)]))
@@ -73,7 +73,7 @@ def with_room(claim: Claim, pod: Pod | None, node: str, storage: Storage, kubect
         return finding("NoPod", f"{room}, but its volume is made only once a pod uses it.", start)
     message = f"{room}, so storage is not what holds up the pod {pod.name}. {pod.problem}".strip()
     describe = kubectl("describe", "pod", pod.name, "-n", claim.namespace)
-    return finding("NotScheduled", message, ("See what does", describe))
+    return finding("NotScheduled", message, ("To see what does", describe))
 
 
 def without_room(claim: Claim, nodes: Sequence[Node], storage: Storage, cluster: ClusterView) -> list[Finding]:

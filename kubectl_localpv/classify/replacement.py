@@ -62,7 +62,7 @@ def warnings(case: Case, storage: Storage) -> Iterator[str]:
         yield f"nothing will make these pods again, because they have no controller: {listing(bare)}"
     others = [storage.claims[name] for name in workload.other_claims if name in storage.claims]
     if dead := [c.name for c in others if c.volume in storage.volumes and is_dead(storage.volumes[c.volume])]:
-        yield f"other replicas have dead volumes too, so there may be no sound copy: {listing(dead)}"
+        yield f"other replicas have dead volumes too, so there may be no good copy of the data: {listing(dead)}"
     if workload.made_again_by and is_dead(case.volume) and not _has_spare(case, storage):
         name = claim.storage_class
         lack = f"no pool of the class {name} has room for a new volume" if storage.is_on_demand(name) else ""

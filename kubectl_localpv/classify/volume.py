@@ -162,7 +162,7 @@ def _node_gone(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding
             (f"{give_up}, wait or run", by_hand),
         )
         return finding("CleanupWaiting", status.message, *remedies)
-    return finding("NodeGone", status.message or f"{gone} No cleanup controller has taken it up.", (give_up, by_hand))
+    return finding("NodeGone", status.message or f"{gone} No cleanup controller is handling it.", (give_up, by_hand))
 
 
 def _unreachable(volume: PersistentVolume, node: str, cluster: ClusterView) -> Finding:
@@ -243,7 +243,7 @@ def _other_status(volume: PersistentVolume, kubectl: Kubectl) -> Finding | None:
 
 def _retry(volume: PersistentVolume, kubectl: Kubectl) -> tuple[str, str]:
     again = kubectl("localpv", "explain", f"pv/{volume.name}")
-    return "Remove that cause; the agent goes on by itself. To look again", again
+    return "Remove that cause; the agent goes on by itself. To check again", again
 
 
 def _not_offered(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
@@ -256,7 +256,7 @@ def _not_offered(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
         retry = _retry(volume, kubectl)
         return finding("NotOffered", f"The agent does not offer {volume.name}: {reason}", retry)
     return finding(
-        "Publishing", f"The agent is publishing {volume.name}.", ("It takes a moment. To look again", follow)
+        "Publishing", f"The agent is publishing {volume.name}.", ("It takes a moment. To check again", follow)
     )
 
 

@@ -61,7 +61,10 @@ def diagnose_pod(pod: Pod, namespace: str, storage: Storage, cluster: ClusterVie
             found += claims.diagnose(claims.Case(claim, pod, storage, cluster))
         else:
             found += claims.left_behind(ClaimRef(namespace, name), cluster)
-            show = ("Create it, or correct the name; these exist", cluster.kubectl("get", "pvc", "-n", namespace))
+            show = (
+                "Create it, or correct the name. To list the claims",
+                cluster.kubectl("get", "pvc", "-n", namespace),
+            )
             found.append(finding("NoClaim", f"The pod {pod.name} uses the claim {name}, which does not exist.", show))
     # These findings clear one claim of blame, which would mislead beside a finding about another.
     if causes := [entry for entry in found if entry.cause not in ("OtherClaim", "NotScheduled")]:
@@ -73,7 +76,7 @@ def diagnose_pod(pod: Pod, namespace: str, storage: Storage, cluster: ClusterVie
             pinned = f"Its volumes pin the pod {pod.name} to {nodes[0].name}"
             message = f"{pinned}, and the scheduler has not put it there. {pod.problem}".strip()
         describe = cluster.kubectl("describe", "pod", pod.name, "-n", namespace)
-        return [finding("NotScheduled", message, ("See what does", describe))]
+        return [finding("NotScheduled", message, ("To see what does", describe))]
     return found[:1]
 
 

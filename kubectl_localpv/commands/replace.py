@@ -1,4 +1,4 @@
-"""`replace`: gives up a claim whose drive is dead, so that its pod starts afresh on a sound volume."""
+"""`replace`: gives up a claim whose drive is dead, so that its pod starts again on an empty volume."""
 
 from contextlib import suppress
 

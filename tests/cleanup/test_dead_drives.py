@@ -63,7 +63,7 @@ def test_only_a_claim_that_meets_every_condition_is_replaced(scene, agents):
         dead(scene, "on-no-lease", "no-lease"): "no agent renews",
         dead(scene, "pv-opts-out", annotations={names.CLEANUP: "never"}): "OptedOut: ",
         dead(scene, "claim-opts-out"): "OptedOut: ",
-        dead(scene, "bare-pod"): "nothing would make again",
+        dead(scene, "bare-pod"): "with no controller",
     }
     scene.annotate(CLAIMS, scene("claim-opts-out"), "nevr")
     add_pod(scene, scene("bare-pod"), controlled=False)

@@ -181,7 +181,7 @@ def test_an_old_manifest_never_erases_a_drive_that_went_back_into_service(rig):
     assert not rig.drive(device, "Serving").status.erasure
 
     rig.api.patch(DRIVES, saved.name, {"spec": saved.spec.encode()})
-    assert not rig.drive(device, "Retired", "before it last went into service").status.erasure
+    assert not rig.drive(device, "Retired", "before the drive last went into service").status.erasure
     rig.ask(device)
     rig.offered(path)
 

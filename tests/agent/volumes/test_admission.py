@@ -281,7 +281,7 @@ def test_an_unlabelled_pv_is_not_wiped_and_says_why(rig, cluster, webhook):
     webhook.mutate(lambda pv: pv["metadata"]["labels"].pop(names.NODE, None))
     rig.api.patch(VOLUMES, used.name, {"metadata": {"labels": {names.NODE: None}}})
     rig.release(used)
-    until(lambda: "a wipe needs it" in cluster.volume(used.name).status.message)
+    until(lambda: "would miss a change" in cluster.volume(used.name).status.message)
     assert has_canary(path)
     webhook.release()
     rig.offered(path, after=used)

@@ -114,6 +114,6 @@ def test_a_new_installation_with_another_class_name_wipes_what_an_old_claim_rele
     rig.start("--discovery-period=300ms")
     rig.unchanged(used)
     rig.release(used)
-    assert "another installation's" in rig.event(used.uid, "VolumeWaiting")
+    assert "another release published it" in rig.event(used.uid, "VolumeWaiting")
     assert rig.offered(path, after=used).storage_class == rig.storage_class
     assert is_empty(path)

@@ -281,7 +281,7 @@ def test_two_nodes_that_see_one_shared_disk_publish_it_once(make_rig, cluster, u
     twin = other.upstream_pv(f"{unique}-twin", "/elsewhere", uid="", storage_class="other")
     owner.api.patch(VOLUMES, twin.name, {"metadata": {"labels": {names.SHARED_DISK: pv.labels[names.SHARED_DISK]}}})
     owner.release(used)
-    owner.says(owner.folder / "a", "stands for the same shared disk")
+    owner.says(owner.folder / "a", "is a PV for the same shared disk")
     assert has_canary(device)
     owner.delete(twin)
     owner.offered(owner.folder / "a", after=used)
