@@ -58,16 +58,15 @@ class Discovery:
         scan = self._observe_folders(config, pvs, afresh)
         taken = Taken.of(self._ledger.history, scan.entries, pvs, config, self._ledger.lost)
         selection = self._selector.select(config.classes, taken, afresh)
-        self.verdicts, self.settles_in = selection.verdicts, selection.settles_in
+        verdicts, self.settles_in = selection.verdicts, selection.settles_in
         links, preparation = self._record_links(config, selection), None
         if selection.pools or self._ledger.history.groups:
             self._preparer = self._preparer or self._new_preparer()
             preparation = self._preparer.prepare(config, pvs, scan.entries, selection, self._view.demand())
             self._offers.tell_claims(preparation.allocation.refused.values(), preparation.allocation.unserved)
             links |= preparation.links
-            self.verdicts = [
-                preparation.verdicts.get((each.storage_class, each.device), each) for each in self.verdicts
-            ]
+            verdicts = [preparation.verdicts.get((each.storage_class, each.device), each) for each in verdicts]
+        self.verdicts = verdicts  # in one step, because other threads read them
 
         self.next_due = preparation.next_due if preparation else math.inf
         self._offers.update(preparation.offers if preparation else {}, config.classes)

@@ -17,6 +17,7 @@ from weakref import WeakSet
 import structlog
 
 from agent.model.wipe import Refused, Stopped, WipeError
+from common.contract.conditions import WIPE_IS_QUEUED
 from common.kube.errors import ApiError
 from common.runtime.clock import Clock
 from common.runtime.pacing import backoff
@@ -133,7 +134,7 @@ class Operations:
 
     @property
     def queue_message(self) -> str:
-        return f"{self.limit} other wipes are running, counting erases and new pools; see --max-concurrent-wipes"
+        return f"{self.limit} {WIPE_IS_QUEUED}, counting erases and new pools; see --max-concurrent-wipes"
 
     def begin_pass(self) -> None:
         self._wait_until = self._clock.monotonic() + MOST_WAITING

@@ -65,7 +65,7 @@ def nothing_is_mounted_inside(request: WipeRequest, descriptor: int, table: moun
         raise Refused(f"{request.host_path} has just been unmounted; mount it again")
     if children := table.children(own):
         inside = request.host_path + children[0].point.removeprefix(own.point)
-        raise InUse(f"{inside} is another mount inside the volume; unmount it on the node")
+        raise InUse(f'"{inside}" is another mount inside the volume; unmount it on the node')
 
 
 def path_still_leads_to_it(request: WipeRequest) -> None:

@@ -76,8 +76,10 @@ def _may_stay(node: NodeFacts, identity: str, pv: PersistentVolume) -> bool:
     named = node.history.identity_of(pv)
     if not named or record is None or record.pv_uid == pv.uid:
         return True
+    if named == identity:
+        return pv.claim in record.claims
     # A claim is also recorded if its PV, which is for another volume, merely had this one at its path for a moment.
-    return pv.claim in (record.claims if named == identity else record.claims[:1])
+    return record.claims == (pv.claim,) and record.claim == pv.claim
 
 
 def _may_link(node: NodeFacts, place: _Place, path: str) -> bool:

@@ -212,7 +212,7 @@ class Reconciler:
         problems += {messages.skip(SkipReason.NO_HOSTNAME, step.facts).detail for step in no_hostname}
         notices = list(scan.notices)
         if lost := snapshot.lost_ledger:
-            notices.append(f"the ledger was unreadable, so disks with unknown data are held; see {lost}")
+            notices.append(f"the ledger was unreadable, so disks with unknown data are held until you delete {lost}")
         if is_tainted(snapshot) and not problems and not scan.more_to_come and all_published(steps):
             notices += (missing := missing_volumes(snapshot, steps, scan.pools))
             if not missing:

@@ -7,7 +7,7 @@ from cleanup_controller.plan.classify import Situation
 from cleanup_controller.plan.decide import Plan
 from common.contract import names
 from common.contract.cleanup import APPROVED, NEVER, opts_out
-from common.contract.conditions import CleanupStatus, Condition
+from common.contract.conditions import CLEANUP_DELAY_RUNS, CleanupStatus, Condition
 
 _LONGEST_ERROR = 1000
 
@@ -88,7 +88,7 @@ def _why_kept(situation: Situation, facts: Facts) -> str:
         case Situation.MACHINE_EXISTS:
             return f"{gone}, but {facts.machine} still names it; cleanup goes on once that is deleted"
         case Situation.DELAY_RUNNING:
-            return f"{gone}; cleanup starts at {_deadline(facts)} unless it returns"
+            return f"{gone}; {CLEANUP_DELAY_RUNS} {_deadline(facts)} unless it returns"
         case Situation.MACHINES_UNREADABLE:
             return f"{gone}, but its machine may not be: {facts.machines_unreadable}"
         case Situation.CLAIM_TERMINATING:

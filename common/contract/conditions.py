@@ -1,8 +1,12 @@
-"""The annotations that hold "<Code>: <message>". Programs compare the code, and only people read the message."""
+"""The annotations that hold "<Code>: <message>". Programs compare the code, and people read the message."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
+
+# A message with one of these is about a wait that ends by itself, and needs no person.
+WIPE_IS_QUEUED = "other wipes are running"
+CLEANUP_DELAY_RUNS = "cleanup starts at"
 
 
 class Status(StrEnum):

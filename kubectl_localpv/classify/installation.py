@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from common.contract.conditions import CLEANUP_DELAY_RUNS, WIPE_IS_QUEUED
 from common.contract.drive import DriveState
 from common.contract.volume import PersistentVolume, State
 from kubectl_localpv.classify import agent, drive, duplicates, on_demand, volume, workload
@@ -15,7 +16,7 @@ from kubectl_localpv.text import Kubectl, listing
 
 # These end by themselves, or are what an operator asked for. A missing agent is told once for its node.
 _NEED_NOBODY = {
-    *("Publishing", "Reading", "Wiping", "Retained", "Reserved", "CleanupWaiting", "CleanupOptedOut", "NoAgent"),
+    *("Publishing", "Reading", "Wiping", "Retained", "Reserved", "CleanupOptedOut", "NoAgent"),
     *("DriveUnused", "DriveCordoned", "DriveErasing", "DriveRetired"),
 }
 
@@ -96,7 +97,8 @@ def _of_the_controller(seen: Installation, kubectl: Kubectl) -> Iterator[Problem
     classes = {name for each in seen.agents or () if each.live and each.report for name in each.report.classes}
     is_needed = bool(seen.deployments) or any(map(seen.storage.is_on_demand, classes))
     pods = kubectl("get", "pods", "-A", "-l", agent.CONTROLLER_PODS)
-    if is_needed and seen.controllers is not None and not live:
+    has_no_election = not seen.controllers and any(each.ready for each in seen.deployments or ())
+    if is_needed and seen.controllers is not None and not (live or has_no_election):
         message = "No controller is live, so no volume is made on demand, and no claim of a lost Node is freed."
         yield Problem("", finding("NoController", message, ("Find its pods", pods)))
     for problem in (line for each in live if each.report for line in each.report.problems):
@@ -119,7 +121,8 @@ def _of_the_agents(seen: Installation, rows: Sequence[Row], cluster: ClusterView
     reports = list(cluster.reports_of(nodes))
     for node, report in reports:
         yield from (Problem(f"node/{node}", each) for each in agent.reported(node, report, cluster.kubectl))
-    for name in sorted({name for _, report in reports for name in report.idle_rules}):
+    with_volumes = {row.volume.storage_class for row in rows}  # from a class's other folders
+    for name in sorted({name for _, report in reports for name in report.idle_rules} - with_volumes):
         yield from (Problem(f"storageclass/{name}", each) for each in agent.idle_rule(name, nodes, cluster))
     yield from (Problem("", each) for each in volume.refused_creates(nodes, cluster))
 
@@ -133,7 +136,9 @@ def _of_drives_and_pools(seen: Installation, cluster: ClusterView) -> Iterator[P
     for each in seen.drives:
         if each.status.served or each.status.state != DriveState.UNUSED:
             found = drive.diagnose(each, cluster.kubectl)
-            yield from (Problem(f"drive/{each.name}", entry) for entry in found if entry.cause not in _NEED_NOBODY)
+            is_not_erased = bool(each.spec.erase) and not each.status.erasure
+            usual = _NEED_NOBODY - {"DriveRetired"} if is_not_erased else _NEED_NOBODY
+            yield from (Problem(f"drive/{each.name}", entry) for entry in found if entry.cause not in usual)
 
 
 def _of_volumes(seen: Installation, rows: Sequence[Row], cluster: ClusterView) -> Iterator[Problem]:
@@ -152,6 +157,8 @@ def _of_volumes(seen: Installation, rows: Sequence[Row], cluster: ClusterView) -
 
 def _needs_a_person(entry: Finding, pv: PersistentVolume) -> bool:
     """A drive is told of once, and not with each of its volumes. A wipe after wipeAfter is the usual course."""
+    if entry.cause in ("WipeWaiting", "CleanupWaiting"):
+        return not any(words in entry.message for words in (WIPE_IS_QUEUED, CLEANUP_DELAY_RUNS))
     return not (
         entry.cause in _NEED_NOBODY or entry.cause.startswith("Drive") or (entry.cause == DATA_AT_RISK and pv.wipe_at)
     )
@@ -160,6 +167,8 @@ def _needs_a_person(entry: Finding, pv: PersistentVolume) -> bool:
 def _of_workloads(seen: Installation, cluster: ClusterView) -> Iterator[Problem]:
     for each in seen.waiting_pods:
         deciding, *_ = in_order(workload.diagnose_pod(each.pod, each.namespace, each.storage, cluster))
+        if deciding.cause == "NotScheduled" and not any(each.storage.claims[name].volume for name in each.pod.claims):
+            continue  # It has a volume wherever it goes, so it waits for something else.
         more = cluster.kubectl("localpv", "explain", f"pod/{each.pod.name}", "-n", each.namespace)
         message = f"The pod {each.namespace}/{each.pod.name} cannot start. {deciding.message}"
         yield Problem(

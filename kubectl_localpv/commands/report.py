@@ -15,6 +15,7 @@ import yaml
 
 from common.contract import names
 from common.contract.drive import LocalDrive
+from common.contract.objects import StorageClass
 from common.contract.ownership import PROVISIONER
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
@@ -31,6 +32,10 @@ from kubectl_localpv.session import Session
 
 MOST_PODS, LOG_LINES, MOST_EVENTS = 10, 2000, 2000
 LEFT_OUT = "<left out>"
+CONFIG_KEYS = """storageClassMap nodeLabelsForPV labelsForPV setPVOwnerRef useNodeNameOnly useJobForCleaning
+    jobTolerations removeNodeNotReadyTaint provisionerNotReadyNodeTaintKey minResyncPeriod useAlphaAPI"""
+PLAIN_SETTINGS = """hostDir mountDir namePattern labels deviceSelector volumeMode accessMode fsType selector wipeAfter
+    wipeTimeout wipeRate unknownData verifyDiskIdentity minVolumes topFolder prepare"""
 # These quote an operator's edit or a claim's manifest.
 _PRIVATE_ANNOTATIONS = (names.LAST_CLAIM, own_names.RESTORE)
 # A failed wipe can name a tenant's file, or quote a cleaner that printed one.
@@ -65,7 +70,9 @@ def write_report(session: Session, filename: str, nodes: Sequence[str]) -> None:
         "kubernetes": if_possible(lambda: api.discover("/version").get("gitVersion")),
         "status": status,
         "workloads": [_workload(each) | {"config": if_possible(partial(_config, api, each))} for each in workloads],
-        "storageClasses": list(map(asdict, seen.storage.classes.values())),
+        "storageClasses": [
+            _storage_class(each) for name, each in seen.storage.classes.items() if name in seen.local_classes
+        ],
         "volumes": [_volume(each, seen) for each in seen.storage.volumes.values() if each.path],
         "drives": list(map(_drive, seen.drives)),
         "events": if_possible(lambda: _events(api)),
@@ -101,21 +108,38 @@ def _config(api: Api, workload: Workload) -> Json | None:
     mounted = next((each["configMap"] for each in volumes if each["name"] == "provisioner-config"), None)
     if not (found := mounted and api.get(CONFIG_MAPS, mounted["name"], workload.namespace)):
         return None
-    config: Json = dict.fromkeys(found.get("data", ()), "not valid YAML")
-    for key in config:
+    config: Json = dict.fromkeys(found.get("data", ()), LEFT_OUT)
+    for key in filter(partial(_is_one_of, CONFIG_KEYS), config):
         with suppress(yaml.YAMLError, RecursionError):
-            config[key] = _without_cleaners_arguments(yaml.load(found["data"][key], yaml.BaseLoader))
+            config[key] = yaml.load(found["data"][key], yaml.BaseLoader)
+        if key.lower() == "storageclassmap":
+            classes = config[key]
+            config[key] = (
+                {name: _settings(each) for name, each in classes.items()} if type(classes) is dict else LEFT_OUT
+            )
     return config
 
 
-def _without_cleaners_arguments(value: object, key: str = "") -> object:
-    """A cleaner of the operator's own may be given a drive's password."""
-    if "cleaner" in key.lower() and not isinstance(value, dict):
-        command = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-        return command if re.fullmatch(r"/scripts/\w+\.sh( \d{1,2})?", command) else LEFT_OUT
-    if isinstance(value, dict):
-        return {name: _without_cleaners_arguments(each, name) for name, each in value.items()}
-    return value
+def _is_one_of(known: str, key: str) -> bool:
+    return key.lower() in known.lower().split()
+
+
+def _settings(settings: object) -> object:
+    """A cleaner of the operator's own may be given a drive's password, also under a misspelt key."""
+    if isinstance(settings, list):
+        return list(map(_settings, settings))
+    if not isinstance(settings, dict):
+        return LEFT_OUT
+    found: Json = {}
+    for key, value in settings.items():
+        is_built_in = re.fullmatch(r"/scripts/\w+\.sh( \d{1,2})?", " ".join(map(str, value)))
+        found[key] = value if is_built_in or _is_one_of(PLAIN_SETTINGS, key) else _settings(value)
+    return found
+
+
+def _storage_class(storage_class: StorageClass) -> Json:
+    """A mount option's value may be a password."""
+    return asdict(storage_class) | {"mount_options": [each.partition("=")[0] for each in storage_class.mount_options]}
 
 
 def _volume(volume: PersistentVolume, seen: Installation) -> Json:
@@ -156,8 +180,8 @@ def _pods(api: Api, nodes: Sequence[str], troubled: Sequence[str]) -> Iterator[J
     pods = (pod for pod in api.items(PODS, query={"labelSelector": own_names.PART_OF}) if _container(pod))
     chosen = (pod for pod in pods if not nodes or _container(pod) == "cleanup" or pod["spec"].get("nodeName") in nodes)
     for pod in sorted(chosen, key=rank)[: max(MOST_PODS, len(nodes) + 2)]:
-        node = api.get(NODES, pod["spec"]["nodeName"]) if pod["spec"].get("nodeName") else None
-        about = node["status"].get("nodeInfo", {}) if node else {}
+        nodes_named = api.items(NODES, query={"fieldSelector": f"metadata.name={pod['spec'].get('nodeName', '')}"})
+        about: Json = next((node["status"].get("nodeInfo", {}) for node in nodes_named), {})
         restarts = sum(each["restartCount"] for each in pod["status"].get("containerStatuses", ()))
         yield {
             "name": f"{pod['metadata']['namespace']}/{pod['metadata']['name']}",

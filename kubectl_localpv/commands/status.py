@@ -35,7 +35,7 @@ def summarize(seen: Installation, kubectl: Kubectl, ignored: Collection[str] = (
     found = [problem for problem in problems(seen, rows, kubectl) if problem.finding.cause not in ignored]
     pools = find_pools(nodes, rows, Filter())
     status = {
-        "ok": not found,
+        "ok": None if seen.gaps and not found else not found,
         "agents": _programs(seen.daemon_sets, seen.agents),
         "controllers": _programs(seen.deployments, seen.controllers),
         "classes": [{"storageClass": name} | totals_item(totals) for name, totals in by_class(rows, pools)],

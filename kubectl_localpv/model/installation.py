@@ -1,6 +1,6 @@
 """The whole installation at one moment, as `status` sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -53,6 +53,7 @@ class Installation:
     """None stands for what could not be read, and `gaps` then has a sentence that says why."""
 
     storage: Storage
+    local_classes: Collection[str]  # the names of those that an agent serves, or has published a PV of
     daemon_sets: Sequence[Workload] | None
     deployments: Sequence[Workload] | None
     agents: Sequence[Holder] | None

@@ -10,6 +10,8 @@ from common.kube.errors import Forbidden
 from common.kube.resources import LEASES
 from kubectl_localpv.model.holder import Holder, live_by_node
 
+CLOCKS_MAY_DIFFER_BY = 60  # seconds. An agent's Lease has more than this to spare by itself.
+
 
 def read_holders(api: Api, label: str) -> list[Holder]:
     """Of the Leases with that label.
@@ -20,7 +22,8 @@ def read_holders(api: Api, label: str) -> list[Holder]:
     for lease in api.items(LEASES, query=IN_ONE_PAGE | {"labelSelector": label}):
         meta, spec, live = lease["metadata"], lease.get("spec", {}), False
         if spec.get("holderIdentity") and spec.get("renewTime"):
-            end = datetime.fromisoformat(spec["renewTime"]) + timedelta(seconds=spec.get("leaseDurationSeconds", 0))
+            seconds = spec.get("leaseDurationSeconds", 0) + (CLOCKS_MAY_DIFFER_BY if label == names.CONTROLLER else 0)
+            end = datetime.fromisoformat(spec["renewTime"]) + timedelta(seconds=seconds)
             live = api.clock.now() < end
         report = SelfReport.of(meta.get("annotations", {}))
         found.append(

@@ -35,6 +35,7 @@ from kubectl_localpv.observe.agents import read_holders
 from kubectl_localpv.observe.fullness import read_fullness
 from kubectl_localpv.observe.rejections import last_agent_write, read_rejections
 from kubectl_localpv.observe.storage import read_advertised, read_classes
+from kubectl_localpv.text import listing
 
 T = TypeVar("T")
 
@@ -91,12 +92,17 @@ def read_installation(api: Api) -> Installation:
         holders = allowed("whether the agents are live, and what they report", agents)
         local = {volume.storage_class for volume in by_name.values() if volume.published}
         local |= {name for each in holders or () if each.report for name in each.report.classes}
+        if silent := [each.node for each in holders or () if each.live and not each.report]:
+            gaps.append(
+                f"the config and the rules on {listing(silent, 3)}: the agents there are too old to report them"
+            )
         waiting = start(_read_waiting_pods, api, storage, local, gaps.append)
         found_sets = allowed("the agents' DaemonSets", daemon_sets)
         checked = start(lambda: [replace(each, denied=list(_denied(api, each))) for each in found_sets or ()])
         found_drives = allowed("the drives", drives)
         return Installation(
             storage=storage,
+            local_classes=local,
             daemon_sets=allowed("the agents' permissions", checked) or found_sets,
             deployments=allowed("the controller's Deployment", deployments),
             agents=holders,
@@ -172,7 +178,8 @@ def _read_waiting_pods(
     namespaces: dict[str, list[Pod]] = {}
     for document in api.items(PODS, query=IN_ONE_PAGE | {"fieldSelector": "spec.nodeName=,status.phase=Pending"}):
         meta, pod = document["metadata"], Pod.decode(document)
-        if pod.claims and datetime.fromisoformat(meta["creationTimestamp"]) < longest_ago:
+        is_gated = bool(pod.spec.get("schedulingGates"))
+        if pod.claims and not is_gated and datetime.fromisoformat(meta["creationTimestamp"]) < longest_ago:
             namespaces.setdefault(meta["namespace"], []).append(pod)
     if not namespaces:
         return []

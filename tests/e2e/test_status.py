@@ -70,7 +70,6 @@ def test_a_rendered_install_stays_as_rendered_and_tells_of_a_full_volume(
         stack.callback((prometheus := Prometheus(tmp_path, lab.plane.kubeconfig, chart.name, token)).kill)
         assert "98% full" in until(lambda: problems().get("NearlyFull"), "the volume to fill", PATIENCE, 1)["message"]
         assert localpv("status").returncode == 1
-        print(localpv("status").stdout, localpv("list").stdout)
         assert {"98%", "NearlyFull"} <= set(localpv("list").stdout.split())
         assert "98% full" in localpv("explain", "pod/db").stdout
         (alert,) = until(lambda: prometheus.query('ALERTS{alertname="LocalVolumeNearlyFull"}'), "the alert", PATIENCE)
@@ -83,7 +82,7 @@ def test_a_rendered_install_stays_as_rendered_and_tells_of_a_full_volume(
     assert lab.kubectl("diff", *apply, stdin=manifests) == ""
     report = localpv("report", "-f", "-").stdout
     assert "a-drives-password" not in report and "filesystemCleanerCommand" in report
-    assert [bool(pod["log"]) for pod in json.loads(report)["pods"] if chart.name in pod["name"]] == [True, True]
+    assert [bool(pod["log"]) for pod in json.loads(report)["pods"] if chart.name in pod["name"]] == [True] * 3
 
     lab.kubectl("delete", "validatingadmissionpolicybinding", f"{chart.name}-persistentvolumes")
     lab.kubectl("delete", "clusterrolebinding", f"--selector=app.kubernetes.io/instance={chart.name}")

@@ -5,13 +5,16 @@ from contextlib import closing
 
 import pytest
 
+from agent.config.model import ClassSettings, Config
 from common.contract import names
+from common.contract.conditions import WIPE_IS_QUEUED
 from common.contract.drive import DRIVES
-from common.kube.resources import CLAIMS, NODES, PODS, STORAGE_CLASSES, VOLUMES
-from kubectl_localpv.commands.report import LEFT_OUT
+from common.kube.resources import CLAIMS, CONFIG_MAPS, DAEMON_SETS, NODES, PODS, STORAGE_CLASSES, VOLUMES
+from kubectl_localpv.commands.report import CONFIG_KEYS, LEFT_OUT, PLAIN_SETTINGS
 from lab.cluster import rule
 from lab.wait import until
 from tests.agent.rig import MIB, Rig
+from tests.deploy.chart import render
 
 
 @pytest.fixture
@@ -27,7 +30,8 @@ def problems(sandbox, *flags):
     """By cause, those that name this test's objects. The control plane has those of other tests too."""
     result = sandbox.run("status", "-ojson", *flags)
     status = json.loads(result.out)
-    assert result.status == bool(status["problems"]) == (not status["ok"]), result.err
+    assert result.status == bool(status["problems"]), result.err
+    assert status["ok"] is (False if status["problems"] else None if status["notChecked"] else True)
     return {each["cause"]: each for each in status["problems"] if sandbox.name in json.dumps(each)}
 
 
@@ -141,7 +145,7 @@ def test_a_pod_that_anti_affinity_keeps_from_its_volume_is_told_the_node(sandbox
     assert "move pvc/data" in finding["remedies"][-1]["command"]
 
 
-def test_a_report_has_no_token_and_nothing_of_a_tenants(sandbox, rig, tmp_path):
+def test_a_report_has_no_token_and_nothing_of_a_tenants(sandbox, rig, tmp_path, request):
     secret = "hunter2"
     mount = rig.disks.mount(rig.disks.filesystem(), rig.folder / "ssd0")
     rig.configure(filesystemCleanerCommand=["sh", "-c", 'ls -r "$LOCAL_PV_FILESYSTEM" >&2; exit 3'])
@@ -150,6 +154,15 @@ def test_a_report_has_no_token_and_nothing_of_a_tenants(sandbox, rig, tmp_path):
     (mount / secret).write_text(secret)
     for resource, name, namespace in (VOLUMES, pv.name, ""), (CLAIMS, "data", sandbox.name):
         sandbox.api.patch(resource, name, {"metadata": {"annotations": {"example.com/password": secret}}}, namespace)
+    sandbox.cluster.add_class(f"{sandbox.name}-smb", mountOptions=[f"password={secret}"])
+    classes = {"a": {"hostDir": "/mnt/a", "blockCleanCommand": ["wipe", secret], "moreFolders": [{"x": secret}]}}
+    data = {"storageClassMap": json.dumps(classes), "my-cleaner.sh": f"wipe {secret}"}
+    sandbox.api.create(CONFIG_MAPS, {"metadata": {"name": "config"}, "data": data}, sandbox.name)
+    daemon_set = render({"fullnameOverride": sandbox.name}, namespace=sandbox.name).one("DaemonSet")
+    for volume in daemon_set["spec"]["template"]["spec"]["volumes"]:
+        volume.get("configMap", {})["name"] = "config"
+    sandbox.api.create(DAEMON_SETS, daemon_set, sandbox.name)
+    request.addfinalizer(lambda: sandbox.cluster.delete(DAEMON_SETS, sandbox.name, sandbox.name))
     sandbox.cluster.release("data")
     until(lambda: secret in sandbox.run("explain", f"pv/{pv.name}").ok, "the cleaner's words", pause=0.1)
     until(lambda: any(secret in event["message"] for event in sandbox.cluster.events(pv.uid)), "the Event")
@@ -163,6 +176,21 @@ def test_a_report_has_no_token_and_nothing_of_a_tenants(sandbox, rig, tmp_path):
     assert pv.name in {each["name"] for each in report["volumes"]}
     assert drive.name in {each["name"] for each in report["drives"]}
     assert any(pv.name in line and LEFT_OUT in line for line in report["events"])
+    assert report["workloads"][0]["config"]["storageClassMap"]["a"]["hostDir"] == "/mnt/a"
     assert secret not in text and token not in text
     assert "name another file" in sandbox.run("report", "-f", file).error
     assert file.read_text() == text
+
+
+def test_a_report_knows_every_key_of_the_config():
+    assert set(CONFIG_KEYS.split()) == set(Config.keys().values())
+    others = set(ClassSettings.keys().values()) - set(PLAIN_SETTINGS.split())
+    assert others == {"blockCleanerCommand", "filesystemCleanerCommand", "moreFolders"}
+
+
+def test_a_wait_that_ends_by_itself_needs_no_person(sandbox):
+    queued = f"Waiting: 8 {WIPE_IS_QUEUED}"
+    volume = sandbox.released(sandbox.node("a"), "Delete", notes={names.STATUS: queued})
+    assert problems(sandbox) == {}
+    sandbox.api.patch(VOLUMES, volume, {"metadata": {"annotations": {names.STATUS: "Waiting: it is still mounted"}}})
+    assert list(problems(sandbox)) == ["WipeWaiting"]

@@ -380,8 +380,9 @@ def test_a_restored_pv_of_another_volume_does_not_keep_a_later_tenants_slice_at_
     taken = {SECOND.slices[0].identity: Record(state=Offered())}
     its_own = taken | {FIRST: Record(state=Used(claim=CLAIM), claims=(CLAIM,))}
     assert links_with([restored], its_own)[0] == "fast-0-0"
-    anothers = taken | {FIRST: Record(state=Used(claim=tenant), claims=(tenant, CLAIM))}
-    assert "fast-0-0" not in links_with([restored], anothers)
+    for claims in (tenant, CLAIM), (CLAIM, tenant), (CLAIM,):
+        anothers = taken | {FIRST: Record(state=Used(claim=tenant), claims=claims)}
+        assert "fast-0-0" not in links_with([restored], anothers)
 
 
 def test_the_result_for_a_group_that_was_superseded_meanwhile_is_dropped(tmp_path):

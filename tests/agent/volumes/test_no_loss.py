@@ -138,7 +138,7 @@ def test_a_mount_inside_the_volume_is_never_entered(rig, tmp_path):
     inside = rig.disks.bind(tmp_path / "precious", path / "deep" / "inside")
     write_canary(inside)
     rig.release(used)
-    rig.says(path, f"{inside} is another mount")
+    rig.says(path, f'"{inside}" is another mount')
     rig.disks.unmount(inside)
     rig.offered(path, after=used)
     assert is_empty(path)
