@@ -166,7 +166,7 @@ def test_a_report_has_no_token_and_nothing_of_a_tenants(sandbox, rig, tmp_path, 
     sandbox.cluster.release("data")
     until(lambda: secret in sandbox.run("explain", f"pv/{pv.name}").ok, "the cleaner's words", pause=0.1)
     until(lambda: any(secret in event["message"] for event in sandbox.cluster.events(pv.uid)), "the Event")
-    (drive,) = sandbox.cluster.drives(rig.node)
+    (drive,) = (each for each in sandbox.cluster.drives(rig.node) if each.status.served)
     token = sandbox.api.get(DRIVES, drive.name)["status"]["token"]
 
     file = tmp_path / "report.json"
