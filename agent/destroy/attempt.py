@@ -136,6 +136,7 @@ class WipeAttempt:
         request = self.request
         settings = SweepSettings(
             rate=request.rate,
+            state_dir=self._state_dir,
             checkpoints=None if request.shared else CheckpointFile(self._state_dir, request.identity),
             wipe=f"{request.release} {cleaner}",
             clock=self._api.clock,

@@ -182,7 +182,9 @@ class DeviceWiper:
         last_step = last_page(self._size)[0] // step * step
         before = [place for place in places if sum(place) <= last_step]
         try:
-            self._sweeper.sweep(phase, step, command, commands=commands, leaves_zeroes=True)
+            # The samples cover the seam between two whole steps of a discard, and would miss those of smaller ones.
+            divisible = phase != "discard"
+            self._sweeper.sweep(phase, step, command, commands=commands, leaves_zeroes=True, divisible=divisible)
             if self.reads_as_zero(before):
                 command(last_step, self._size - last_step)
                 if self.reads_as_zero([place for place in places if sum(place) > last_step]):

@@ -70,7 +70,8 @@ def zero_spent_volume(state_dir: Path, group: Group, volume: Slice, rate: int, t
         sysfs = Sysfs()
         if (device := sysfs.by_number(found.device)) and sysfs.loops_on(device):
             raise Refused(f"{volume.name} is in use by a loop device; see losetup on the node")
-        settings = SweepSettings(rate=rate, checkpoints=CheckpointFile(state_dir, volume.identity), wipe="spent")
+        checkpoints = CheckpointFile(state_dir, volume.identity)
+        settings = SweepSettings(rate=rate, checkpoints=checkpoints, state_dir=state_dir, wipe="spent")
         DeviceWiper(descriptor, found, tick, settings).wipe(None)
 
 

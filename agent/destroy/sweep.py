@@ -7,12 +7,13 @@ commands that bypass the block layer, so what a checkpoint says is zero is read 
 
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import structlog
 
+from agent.destroy.neighbours import Neighbours
 from agent.host.contents import is_zero_at, last_page, reads_all_zero, sample_places
 from agent.host.sysfs import SECTOR, BlockDevice, attribute
 from agent.ledger.locks import Checkpoint, CheckpointFile
@@ -25,12 +26,15 @@ log = structlog.get_logger()
 
 CHECKPOINT_EVERY = 2.0
 NAP = 0.1  # a wipe that waits for its rate can be stopped this often
+# While another volume of its drive is busy, a wipe works for this share of the time, in steps of at most this size.
+YIELDING_SHARE, YIELDING_STEP = 0.1, 8 * MIB
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SweepSettings:
     rate: int = 0  # bytes a second, or no limit
     checkpoints: CheckpointFile | None = None
+    state_dir: Path | None = None  # With this, it yields to the other volumes of its drives.
     wipe: str = ""  # names the release and its cleaner
     clock: Clock = field(default_factory=Clock)
 
@@ -42,6 +46,7 @@ class Sweeper:
         self._tick = tick
         self._settings = settings
         self._clock = settings.clock
+        self._neighbours = Neighbours(device, settings.state_dir, self._clock)
         self._flushed_at = self._clock.monotonic()
         self._takes_long = False  # a short wipe is not worth a checkpoint
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -69,10 +74,12 @@ class Sweeper:
         *,
         commands: int = 1,
         leaves_zeroes: bool = False,
+        divisible: bool = True,
     ) -> None:
         """Gives `command` each offset and length, and then flushes. It is pass `number` of that many.
 
         `commands` is how many writes or discards of that whole stretch the kernel counts for each call.
+        If `divisible` is false, a step is never cut into smaller ones.
         It stops short of the last page, which is to show that the device is not blank until all the rest is.
         """
         if self.resumes_at not in ("", phase):
@@ -85,24 +92,34 @@ class Sweeper:
         done = Checkpoint(
             wipe=self._wipe, phase=phase, offset=start, seed=self.seed, sectors_before=sectors, sectors_after=sectors
         )
-        for offset in range(start, size, step):
-            self._tick((number + offset / self._device.size) / of)
-            length, began = min(step, size - offset), self._clock.monotonic()
-            sectors += commands * length // SECTOR
-            self._save(done, done.sectors_after, sectors)
-            command(offset, length)
-            if self._clock.monotonic() - self._flushed_at > CHECKPOINT_EVERY:
-                os.fsync(self._descriptor)
-                self._flushed_at, self._takes_long = self._clock.monotonic(), True
-                done = replace(done, offset=offset + length)
-            done = self._save(done, sectors, sectors)
-            self._keep_to_the_rate(length, began)
+        with self._neighbours.announced():
+            for offset, length, yields in self._steps(start, size, step, divisible):
+                self._tick((number + offset / self._device.size) / of)
+                began = self._clock.monotonic()
+                sectors += commands * length // SECTOR
+                self._save(done, done.sectors_after, sectors)
+                command(offset, length)
+                if self._clock.monotonic() - self._flushed_at > CHECKPOINT_EVERY:
+                    os.fsync(self._descriptor)
+                    self._flushed_at, self._takes_long = self._clock.monotonic(), True
+                    done = replace(done, offset=offset + length)
+                done = self._save(done, sectors, sectors)
+                self._pause(length, began, yields)
         os.fsync(self._descriptor)
         self.forget()  # if it now fails to read as zero, the next try has to do all of it
 
     def forget(self) -> None:
         if self._settings.checkpoints:
             self._settings.checkpoints.remove()
+
+    def _steps(self, offset: int, end: int, step: int, divisible: bool) -> Iterator[tuple[int, int, bool]]:
+        """Each offset and length, and whether a neighbour is busy. Each step ends where a whole one would."""
+        while offset < end:
+            yields = self._neighbours.are_busy()
+            longest = min(step, YIELDING_STEP) if yields and divisible else step
+            length = min(longest - offset % longest, end - offset)
+            yield offset, length, yields
+            offset += length
 
     def _is_zero_before(self, offset: int) -> bool:
         """A hard disk is only sampled, since reading it takes as long as writing it again."""
@@ -133,8 +150,10 @@ class Sweeper:
         counters = attribute(self._device.folder, "stat").split()
         return sum(map(int, (*counters[6:7], *counters[13:14])))
 
-    def _keep_to_the_rate(self, length: int, began: float) -> None:
-        until = began + length / self._settings.rate if self._settings.rate else 0
+    def _pause(self, length: int, began: float, yields: bool) -> None:
+        for_the_rate = length / self._settings.rate if self._settings.rate else 0
+        for_neighbours = (self._clock.monotonic() - began) / YIELDING_SHARE if yields else 0
+        until = began + max(for_the_rate, for_neighbours)
         while (left := until - self._clock.monotonic()) > 0:
             self._clock.sleep(min(left, NAP))
             self._tick(None)

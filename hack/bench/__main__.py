@@ -11,7 +11,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from bench import busy, cost, drives, encrypted, move, on_demand, report, speed
+from bench import busy, cost, drives, encrypted, move, neighbour, on_demand, report, speed
 from bench.arena import Figure, Pair, make_mount_points
 from common.runtime.flags import count
 from lab.confine import confine
@@ -32,8 +32,8 @@ def main() -> None:
     parser.add_argument(
         "--only",
         help="some of: publish,volumes,nodes,device,files,idle,cluster,busy,recycle,shred,overwrite,encrypted,"
-        "provision,scheduler,claims,move,status; or start or controller, which are the quick and the large end of "
-        "cluster; or none",
+        "neighbour,provision,scheduler,claims,move,status; or start or controller, which are the quick and the large "
+        "end of cluster; or none",
     )
     parser.add_argument("--scale", type=count, nargs="+", default=[1], help="multiply each size by each of these")
     parser.add_argument("--runs", type=count, default=1, help="repeat each scenario, and report the medians")
@@ -57,6 +57,7 @@ def main() -> None:
         "shred": partial(drives.shred, python=python),
         "overwrite": drives.overwrite_and_read,
         "encrypted": encrypted.recycle_encrypted,
+        "neighbour": neighbour.wipe_beside_a_neighbour,
         "move": partial(move.move_volume, installed=options.installed),
         "status": partial(cost.status, installed=options.installed),
     }

@@ -83,6 +83,20 @@ class Disks:
                 self._undo.callback(node.unlink, missing_ok=True)
                 return node
 
+    def partitions(self, device: Path, *sizes: int) -> list[Path]:
+        """They lie one after another, and only the kernel knows of them, since no table is written."""
+        nodes, start = [], 0
+        for number, size in enumerate(sizes, 1):
+            subprocess.run(["addpart", device, *map(str, (number, start // 512, size // 512))], check=True)
+            self._undo.callback(subprocess.call, ["delpart", str(device), str(number)])
+            node = Path(f"{device}p{number}")
+            major, minor = map(int, Path(f"/sys/class/block/{node.name}/dev").read_text().split(":"))
+            os.mknod(node, stat.S_IFBLK | 0o600, os.makedev(major, minor))
+            self._undo.callback(node.unlink)
+            nodes.append(node)
+            start += size
+        return nodes
+
     def filesystem(self, size: int = 32 * MIB, kind: str = "ext4", options: tuple[str, ...] = ()) -> Path:
         """A new loop device with an empty filesystem on it."""
         device = self.device(size)

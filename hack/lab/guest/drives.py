@@ -38,8 +38,11 @@ class Drive(ABC):
 
 @dataclass(eq=False)
 class Virtio(Drive):
+    discards: bool = True  # Otherwise it offers neither discard nor write-zeroes.
+
     def devices(self) -> list[Json]:
-        return [self._device("virtio-blk-pci", addr=f"{self.slot:x}", drive=f"{self.name}-medium")]
+        device = self._device("virtio-blk-pci", addr=f"{self.slot:x}", drive=f"{self.name}-medium")
+        return [device if self.discards else device | {"discard": False, "write-zeroes": False}]
 
 
 @dataclass(eq=False)

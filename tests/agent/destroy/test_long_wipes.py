@@ -1,15 +1,19 @@
 """A long wipe keeps to its rate and priority, and goes on after a restart only if nothing else has written."""
 
+import mmap
 import os
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from agent.destroy.device import DeviceWiper
+from agent.destroy.neighbours import Neighbours
 from agent.destroy.sweep import SweepSettings
 from agent.host.contents import DIRECT
 from agent.host.identify import open_volume
+from agent.host.sysfs import Sysfs, attribute
 from agent.ledger.locks import CheckpointFile
 from agent.model.wipe import BuiltIn, Stopped
 from lab.wait import until
@@ -102,3 +106,39 @@ def test_the_agent_wipes_at_low_priority_and_goes_on_after_a_kill(rig):
     rig.offered(path, after=pv)
     assert "goes on from its checkpoint" in rig.agent.log()
     assert is_empty(path)
+
+
+class SlowDriveClock(SleeplessClock):
+    """Each look at it takes a quarter of a second, so that a small wipe lasts long. It adds up the pauses."""
+
+    paused = 0.0
+
+    def monotonic(self):
+        self.time += 0.25
+        return self.time
+
+    def sleep(self, seconds):
+        self.paused += seconds
+
+
+@pytest.mark.parametrize(("neighbour", "yields"), [("busy", True), ("idle", False), ("being wiped", False)])
+def test_it_yields_only_to_a_busy_volume_of_the_same_drive(disks, tmp_path, neighbour, yields):
+    (tmp_path / "locks").mkdir()
+    own, other = disks.partitions(disks.device(2 * SIZE + MIB), SIZE, SIZE)
+    own.write_bytes(b"\x01" * SIZE)
+    device, clock = Sysfs().by_number(other.stat().st_rdev), SlowDriveClock()
+
+    def busy_milliseconds():
+        return int(attribute(device.folder, "stat").split()[9])
+
+    def tick(share):
+        until_then = busy_milliseconds() + 100 * (neighbour != "idle" and share is not None)
+        while busy_milliseconds() < until_then:
+            with open_volume(str(other), os.O_RDWR | DIRECT) as (descriptor, _), mmap.mmap(-1, 4 * MIB) as zeroes:
+                os.pwrite(descriptor, zeroes, 0)
+
+    wiping = Neighbours(device, tmp_path, clock).announced() if neighbour == "being wiped" else nullcontext()
+    with wiping, open_volume(str(own), os.O_RDWR | os.O_EXCL | DIRECT) as (descriptor, volume):
+        settings = SweepSettings(state_dir=tmp_path, clock=clock)
+        DeviceWiper(descriptor, volume, tick, settings).wipe(BuiltIn("dd_zero.sh", 2))
+    assert (clock.paused > 0, is_empty(own)) == (yields, True)
