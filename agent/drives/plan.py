@@ -192,7 +192,7 @@ def _why_it_has_no_pv(facts: DriveFacts) -> str:
     for step in facts.usage.steps:
         if isinstance(step.action, SkipEntry):
             return f"{step.facts.path}: {messages.skip(step.action.reason, step.facts).detail}"
-    return facts.verdict or "no discovery folder has a link to it or a mount of it, and no class has a deviceSelector"
+    return facts.verdict or "no class has a deviceSelector, and it is neither linked nor mounted in any class's hostDir"
 
 
 def _what_is_left(usage: Usage) -> Iterator[str]:

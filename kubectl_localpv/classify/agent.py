@@ -18,6 +18,13 @@ def pods_on(node: str, kubectl: Kubectl) -> str:
     return kubectl("get", "pods", "-A", "-l", label, "--field-selector", f"spec.nodeName={node}")
 
 
+def check_the_folders(kubectl: Kubectl) -> tuple[str, str]:
+    purpose = (
+        "Mount or link a disk in its hostDir. To see what is there, run local-volume-provisioner --check in one of"
+    )
+    return purpose, kubectl("get", "pods", "-A", "-l", AGENT_PODS, "-o", "wide")
+
+
 def missing(node: str, cluster: ClusterView) -> Finding | None:
     if cluster.live_agents is None or (live := cluster.live_agents.get(names.label_value(node))):
         return None

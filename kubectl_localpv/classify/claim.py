@@ -294,6 +294,9 @@ def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Persis
             "Mount or link another disk in the class's folder there, or delete a claim. To list them",
             show,
         )
+        if not candidates:
+            message = f"The class {claim.storage_class} has no volume on {where}."
+            remedy = agent.check_the_folders(case.cluster.kubectl)
         idle = [] if candidates else agent.idle_rule(claim.storage_class, (node.name for node in nodes), case.cluster)
         found = [*(idle or [finding("NoneFree", message, remedy)]), *found]
     found += _withdrawn(case, {node.name for node in nodes})

@@ -55,7 +55,7 @@ def _of_the_set_up(seen: Installation, kubectl: Kubectl) -> Iterator[Problem]:
     if seen.daemon_sets == [] and not any(each.live for each in seen.agents or ()):
         look = ("Install the chart. To see whether a release is there", "helm list -A")
         yield Problem("", finding("NotInstalled", "No DaemonSet of agents was found, and no agent is live.", look))
-    if seen.lacks_crd:
+    elif seen.lacks_crd:
         message = "The LocalDrive CRD is not installed, so drives cannot be listed, cordoned or erased."
         install = ("In a checkout, run", kubectl("apply", "-k", "deploy/manifests/crd"))
         yield Problem("", finding("NoCRD", message, install))
@@ -121,9 +121,11 @@ def _of_the_agents(seen: Installation, rows: Sequence[Row], cluster: ClusterView
     reports = list(cluster.reports_of(nodes))
     for node, report in reports:
         yield from (Problem(f"node/{node}", each) for each in agent.reported(node, report, cluster.kubectl))
-    with_volumes = {row.volume.storage_class for row in rows}  # from a class's other folders
-    for name in sorted({name for _, report in reports for name in report.idle_rules} - with_volumes):
-        yield from (Problem(f"storageclass/{name}", each) for each in agent.idle_rule(name, nodes, cluster))
+    in_use = {row.volume.storage_class for row in rows} | find_pools(cluster.nodes, (), Filter()).keys()
+    for name in sorted({name for _, report in reports for name in report.classes} - in_use):
+        message = f"The class {name} has no volume on any node."
+        empty = finding("NoVolumes", message, agent.check_the_folders(cluster.kubectl))
+        yield from (Problem(f"storageclass/{name}", each) for each in agent.idle_rule(name, nodes, cluster) or [empty])
     yield from (Problem("", each) for each in volume.refused_creates(nodes, cluster))
 
 
@@ -144,6 +146,7 @@ def _of_drives_and_pools(seen: Installation, cluster: ClusterView) -> Iterator[P
 def _of_volumes(seen: Installation, rows: Sequence[Row], cluster: ClusterView) -> Iterator[Problem]:
     """Most volumes are plainly sound, and are passed over so that 50,000 of them take little time."""
     suspects = {*seen.deleted_claims, *(name for name, fullness in seen.fullness.items() if fullness.nearly_full)}
+    bound = {str(row.volume.claim) for row in rows if row.volume.phase == "Bound"}
     rejected = {each.uid for each in seen.rejections}
     for row in rows:
         pv = row.volume
@@ -151,7 +154,8 @@ def _of_volumes(seen: Installation, rows: Sequence[Row], cluster: ClusterView) -
         if (is_plain and pv.name not in suspects and pv.uid not in rejected) or not (pv.published or not row.sound):
             continue
         for entry in volume.diagnose(pv, cluster):
-            if _needs_a_person(entry, pv):
+            # A newer claim of the same name means that a workload may have started on an empty volume by accident.
+            if _needs_a_person(entry, pv) or (entry.cause == DATA_AT_RISK and str(pv.claim) in bound):
                 yield Problem(f"pv/{pv.name}", entry)
 
 

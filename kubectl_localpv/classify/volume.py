@@ -76,8 +76,11 @@ def about_to_be_released(volume: PersistentVolume, cluster: ClusterView) -> Find
 
 def about_to_be_wiped(volume: PersistentVolume, kubectl: Kubectl) -> Finding:
     """For a released PV that has a deadline."""
-    message = f"{volume.name} has the data of the deleted claim {volume.claim}, and is wiped at {volume.wipe_at}."
     wipe = ("To wipe it now", kubectl("localpv", "release", volume.name, "--wipe"))
+    if is_of_a_move(volume):
+        message = f"{volume.name} has the copy that a move left behind, and is wiped at {volume.wipe_at}."
+        return finding(DATA_AT_RISK, message, _retain(volume, kubectl), wipe)
+    message = f"{volume.name} has the data of the deleted claim {volume.claim}, and is wiped at {volume.wipe_at}."
     return finding(DATA_AT_RISK, message, _restore(volume, kubectl), wipe)
 
 
@@ -207,8 +210,8 @@ def _state(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | N
         return finding("Restoring", f"A restore of {claim} on {name} was begun. Its data is kept meanwhile.", again)
     if claim and is_of_a_move(volume) and volume.state is State.RETAINED:
         records = kubectl("get", "configmaps", "-n", claim.namespace, "-l", own_names.MOVE)
-        unfinished = ("To see whether that move is unfinished, and has to be run again", records)
-        return finding("Retained", f"{name} keeps the source or the copy of a move.", unfinished, wipe)
+        unfinished = ("First check that the move has finished, in which case this lists nothing", records)
+        return finding("Retained", f"{name} keeps the copy that a move left behind.", unfinished, wipe)
     restore = [_restore(volume, kubectl)] if claim and claim.namespace != PROVISIONER else []
     if volume.state is State.HELD:
         return finding("Held", f"{name} is held: {volume.held}", keep, *restore, wipe)

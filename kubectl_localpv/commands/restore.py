@@ -319,7 +319,7 @@ def _describe(session: Session, each: _Restore) -> None:
     if other and other.volume == volume.name:
         say("  A deletion cannot be taken back, so the claim is made again on the same volume.")
     elif other:
-        fate = f"Its volume {other.volume} is kept, with Retain." if other.volume else "It has no volume."
+        fate = f"Its volume {other.volume} is retained until you release it." if other.volume else "It has no volume."
         say(f"  A newer claim has that name, and is deleted. {fate}")
     for pod in each.pods:
         fate = f"its {pod.controller} makes it again" if pod.controller else "nothing will make it again"

@@ -15,7 +15,7 @@ from kubectl_localpv.session import Session
 from kubectl_localpv.terminal import DOCUMENT_FORMS, Terminal
 from kubectl_localpv.text import Kubectl, listing, size
 
-_SIZES = {"TOTAL": "totalBytes", "ALLOCATED": "usedBytes", "FREE": "freeBytes", "LARGEST-FREE": "largestFreeBytes"}
+_SIZES = {"TOTAL": "totalBytes", "ALLOCATED": "usedBytes", "FREE": "freeBytes", "UNAVAILABLE": "unavailableBytes"}
 
 
 def show_status(session: Session, form: str, ignored: Collection[str]) -> bool:
@@ -33,7 +33,8 @@ def summarize(seen: Installation, kubectl: Kubectl, ignored: Collection[str] = (
     nodes = seen.storage.nodes
     rows = select(seen.storage.volumes.values(), nodes, Filter())
     found = [problem for problem in problems(seen, rows, kubectl) if problem.finding.cause not in ignored]
-    pools = find_pools(nodes, rows, Filter())
+    found_pools = find_pools(nodes, rows, Filter())
+    pools = {name: found_pools.get(name, {}) for name in (*seen.local_classes, *found_pools)}
     status = {
         "ok": None if seen.gaps and not found else not found,
         "agents": _programs(seen.daemon_sets, seen.agents),
@@ -56,7 +57,7 @@ def _programs(workloads: Sequence[Workload] | None, holders: Sequence[Holder] | 
 
 def _show(terminal: Terminal, status: Json, found: Sequence[Problem], all_of_them: bool) -> None:
     terminal.say(f"Agents:      {_describe(status['agents'])}")
-    terminal.say(f"Controller:  {_describe(status['controllers'])}")
+    terminal.say(f"Controller:  {_describe(status['controllers'], 'not installed; only cleanup and onDemand need it')}")
     terminal.say()
     lines = [
         [each["storageClass"], str(each["volumes"]), *(size(each[key]) for key in _SIZES.values())]
@@ -85,10 +86,10 @@ def _show(terminal: Terminal, status: Json, found: Sequence[Problem], all_of_the
         terminal.say("Nothing that was checked needs a person." if status["notChecked"] else "Nothing needs a person.")
 
 
-def _describe(programs: Json) -> str:
+def _describe(programs: Json, if_absent: str = "not installed") -> str:
     workloads, versions = programs["workloads"], programs["liveByVersion"]
     if workloads == [] and versions == {}:
-        return "not installed"
+        return if_absent
     live = ", ".join(f"{count:,} live at version {version}" for version, count in (versions or {}).items())
     pods = (
         f"{each['namespace']}/{each['name']} has {each['ready']} of {each['wanted']} pods ready"

@@ -248,7 +248,7 @@ def _describe(session: Session, case: Case, planned: Move) -> None:
     if planned.keep_source or source.policy == "Retain" or not case.pod_specs:
         say("  The source is retained, with its data.")
     else:
-        say("  The source is released and wiped once the workload is Ready on the destination.")
+        say("  The source is wiped once the workload is Ready on the destination, or after its class's wipeAfter.")
     for warning in plan.objections(case):
         session.terminal.warn(f"Warning: {warning}")
 

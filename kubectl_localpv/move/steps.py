@@ -237,9 +237,9 @@ class Mover:
         left = rebinding.find(source.volume)
         self._delete_claim(own_names.source_claim(move.name))
         self._delete_record()
-        fate = "is released with the policy Delete."
+        wipe = self._session.kubectl("localpv", "release", source.volume, "--wipe")
+        fate = f"is released, and will be wiped. If its class has wipeAfter, this frees it sooner: {wipe}"
         if left and left.policy == "Retain":
-            wipe = self._session.kubectl("localpv", "release", left.name, "--wipe")
             fate = f"keeps its data; to give that up, run: {wipe}"
         self._say(f"Moved {self._claim} to {destination.volume}. The source {source.volume} {fate}")
 

@@ -30,9 +30,7 @@ def manifests(lab, chart):
         node.run("mkdir", "-p", chart.folder)
     cleaner = ["/opt/our-cleaner", "a-drives-password"]
     classes = [{"name": chart.name, "hostDir": chart.folder, "storageClass": True, "fsType": "ext4"}]
-    classes.append({"name": f"{chart.name}-own", "hostDir": f"{chart.folder}-own", "storageClass": True})
-    classes[1]["filesystemCleanerCommand"] = cleaner
-    lab.nodes[0].run("mkdir", "-p", f"{chart.folder}-own")
+    classes[0]["blockCleanerCommand"] = cleaner
     values = {"image": images.AGENT, "fullnameOverride": chart.name, "classes": classes}
     values |= {"readinessProbe": {"periodSeconds": 1}, "nodeSelector": {"kubernetes.io/hostname": lab.nodes[0].name}}
     values["cleanup"] = {"image": images.CLEANUP, "enabled": True, "storageClassNames": [chart.name]}
@@ -81,7 +79,7 @@ def test_a_rendered_install_stays_as_rendered_and_tells_of_a_full_volume(
 
     assert lab.kubectl("diff", *apply, stdin=manifests) == ""
     report = localpv("report", "-f", "-").stdout
-    assert "a-drives-password" not in report and "filesystemCleanerCommand" in report
+    assert "a-drives-password" not in report and "blockCleanerCommand" in report
     assert [bool(pod["log"]) for pod in json.loads(report)["pods"] if chart.name in pod["name"]] == [True] * 3
 
     lab.kubectl("delete", "validatingadmissionpolicybinding", f"{chart.name}-persistentvolumes")

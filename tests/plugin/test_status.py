@@ -93,7 +93,24 @@ def test_a_held_volume_needs_a_person_and_a_retained_one_does_not(sandbox):
     assert f"release {held} --wipe" in sandbox.run("status", "-owide").out
 
 
+def test_a_class_with_no_volume_is_shown_and_needs_a_person(sandbox, rig):
+    rig.configure()
+    rig.start()
+    assert wait_for(sandbox, "NoVolumes")["subject"] == f"storageclass/{rig.storage_class}"
+    assert [rig.storage_class, "0"] in [line.split()[:2] for line in sandbox.run("status").out.splitlines()]
+
+
+def test_data_that_waits_for_its_wipe_needs_a_person_once_a_newer_claim_has_its_name(sandbox):
+    node = sandbox.node("a")
+    old = sandbox.released(node, "Delete", notes={names.WIPE_AT: "2099-01-01T00:00:00Z"})
+    assert problems(sandbox) == {}
+    sandbox.bound(node, "gone")
+    assert problems(sandbox)["DataAtRisk"]["subject"] == f"pv/{old}"
+
+
 def test_a_missing_crd_comes_with_the_command_that_installs_it(sandbox, cluster, request):
+    sandbox.node("a")
+
     def finding():
         found = json.loads(sandbox.run("status", "-ojson").out)["problems"]
         return next((each for each in found if each["cause"] == "NoCRD"), None)

@@ -155,6 +155,7 @@ spec:
             - name: MY_NAMESPACE
               valueFrom:
                 fieldRef:
+                  apiVersion: v1
                   fieldPath: metadata.namespace
           ports:
             - name: metrics

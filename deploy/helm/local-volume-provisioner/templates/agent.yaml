@@ -56,10 +56,12 @@ spec:
             - name: MY_NODE_NAME
               valueFrom:
                 fieldRef:
+                  apiVersion: v1
                   fieldPath: spec.nodeName
             - name: MY_NAMESPACE
               valueFrom:
                 fieldRef:
+                  apiVersion: v1
                   fieldPath: metadata.namespace
             {{- /* Set even with Jobs off, so that switching useJobForCleaning restarts no pod. */}}
             - name: JOB_CONTAINER_IMAGE
