@@ -17,6 +17,7 @@ from common.runtime.clock import Clock
 
 LOOK_EVERY = 1.0  # seconds. A wipe that is shorter than this never looks.
 BUSY_SHARE = 0.02  # A volume is busy if it has had a request in flight for this much of the time.
+BUSY_LOOKS = 3  # in a row, so that a health check or a probe by udev does not count
 _BUSY_MILLISECONDS = 9  # the column in a device's `stat`
 
 
@@ -29,7 +30,7 @@ class Neighbours:
         self._clock = clock
         self._looked_at = clock.monotonic()
         self._counted: dict[int, int] = {}
-        self._are_busy = False
+        self._busy_looks = 0
 
     @contextmanager
     def announced(self) -> Iterator[None]:
@@ -44,11 +45,12 @@ class Neighbours:
         now = self._clock.monotonic()
         if self._below and (seconds := now - self._looked_at) >= LOOK_EVERY:
             before, self._counted, self._looked_at = self._counted, dict(self._count()), now
-            self._are_busy = any(
+            is_busy = any(
                 count - before.get(number, count) >= BUSY_SHARE * seconds * 1000 and not self._is_being_wiped(number)
                 for number, count in self._counted.items()
             )
-        return self._are_busy
+            self._busy_looks = self._busy_looks + 1 if is_busy else 0
+        return self._busy_looks >= BUSY_LOOKS
 
     def _count(self) -> Iterator[tuple[int, int]]:
         """The other mappings and partitions on each device below this one, with how long each has been busy."""

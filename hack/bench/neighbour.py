@@ -43,6 +43,7 @@ def wipe_beside_a_neighbour(pairs: Sequence[Pair], _scale: int) -> Iterator[Figu
             return int(machine.run(read).partition("+")[0]) / WINDOW
 
         neighbour = use("neighbour", 2)
+        machine.run(f"yes data | head -c {MIB} >{neighbour.path}; sync")  # Until then the agent keeps looking for some.
         limits = dict.fromkeys(("bps_rd", "bps_wr", "iops", "iops_rd", "iops_wr"), 0) | {"bps": RATE}
         machine.monitor.execute("block_set_io_throttle", {"id": f"{drive.name}/virtio-backend", **limits})
         on.watch_volumes()

@@ -140,5 +140,5 @@ def test_it_yields_only_to_a_busy_volume_of_the_same_drive(disks, tmp_path, neig
     wiping = Neighbours(device, tmp_path, clock).announced() if neighbour == "being wiped" else nullcontext()
     with wiping, open_volume(str(own), os.O_RDWR | os.O_EXCL | DIRECT) as (descriptor, volume):
         settings = SweepSettings(state_dir=tmp_path, clock=clock)
-        DeviceWiper(descriptor, volume, tick, settings).wipe(BuiltIn("dd_zero.sh", 2))
+        DeviceWiper(descriptor, volume, tick, settings).wipe(BuiltIn("dd_zero.sh", 3))
     assert (clock.paused > 0, is_empty(own)) == (yields, True)
