@@ -168,7 +168,7 @@ def run(arguments: Sequence[str], terminal: Terminal) -> int:
 
 
 def main() -> int:
-    gc.set_threshold(100_000)  # The collector would otherwise take a third of the time that a long list is decoded in.
+    gc.set_threshold(10_000_000)  # The collector would otherwise take a third of the time of decoding a long list.
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

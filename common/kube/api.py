@@ -16,7 +16,6 @@ Query = Mapping[str, str]
 
 DRY_RUN = {"dryRun": "All"}  # the query of a write that the server only checks
 PAGE_SIZE = 250
-IN_ONE_PAGE = {"limit": "0"}  # the query of a list that is to be quick, at the cost of memory
 WATCH_SILENCE = 80.0  # longer than a watch is asked to last, so such a silence is a dead connection
 LONGEST_RETRY_AFTER = 10.0  # a longer wait is left to the caller's own back-off
 _METADATA = "application/json;as={};g=meta.k8s.io;v=v1,application/json"
@@ -94,6 +93,13 @@ class Api:
     ) -> Iterator[Json]:
         for page in self.pages(resource, namespace, query, metadata_only):
             yield from page["items"]
+
+    def items_quickly(self, resource: Resource, query: Query | None = None, metadata_only: bool = False) -> list[Json]:
+        """Of all namespaces. A list of more than a page comes in one piece from the server's cache, which may lag."""
+        first = next(self.pages(resource, "", query, metadata_only))
+        if not first["metadata"].get("continue"):
+            return list(first["items"])
+        return list(self.items(resource, "", {**(query or {}), "limit": "0", "resourceVersion": "0"}, metadata_only))
 
     def watch(self, resource: Resource, namespace: str, query: Query, metadata_only: bool = False) -> Response:
         """Opens a watch, to be read with `watch_events`."""

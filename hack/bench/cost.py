@@ -122,7 +122,7 @@ def status(pairs: Sequence[Pair], scale: int, installed: str) -> Iterator[Figure
     with arena() as on:
         on.plane.manager.kill()
         objects = population.nodes_with_bound_pairs(range(nodes), CLASS), population.agents(range(nodes), CLASS)
-        population.store(on.plane, itertools.chain(*objects))
+        population.store(on.plane, map(population.as_published, itertools.chain(*objects)))
         wait_quiet(on.plane.apiserver)
 
         def run(_number: int) -> float:

@@ -95,6 +95,17 @@ def nodes_with_bound_pairs(numbers: range, storage_class: str, each: int = VOLUM
             yield _object("PersistentVolumeClaim", claim, metadata, spec, status)
 
 
+def as_published(document: Json) -> Json:
+    """A PV gets the labels and annotations that an agent gives it. Any other object stays as it is."""
+    if document["kind"] == "PersistentVolume":
+        meta, digest = document["metadata"], names.digest(document["metadata"]["name"])
+        ours = {"disk": f"wwid:eui.{digest[:16]}", "model": "Example NVMe", "serial": digest[:12], "spec-hash": digest}
+        ours |= {"node-name": meta["labels"][names.NODE], "last-claim": f"{_uid(digest)}/{digest[:16]}"}
+        meta["annotations"] |= {names.PREFIX + key: value for key, value in ours.items()}
+        meta["labels"] |= {f"{names.PREFIX}kind": "nvme", f"{names.PREFIX}disk": digest}
+    return document
+
+
 def agents(numbers: range, storage_class: str) -> Iterator[Json]:
     """What the agents of those nodes keep beside their PVs. The Leases last for a day."""
     report = SelfReport(version="0.0.0", classes=(storage_class,)).annotations()

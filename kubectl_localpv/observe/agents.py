@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from common.contract import names
 from common.contract.self_report import SelfReport
-from common.kube.api import IN_ONE_PAGE, Api
+from common.kube.api import Api
 from common.kube.errors import Forbidden
 from common.kube.resources import LEASES
 from kubectl_localpv.model.holder import Holder, live_by_node
@@ -19,7 +19,7 @@ def read_holders(api: Api, label: str) -> list[Holder]:
     This compares two machines' clocks, so it is shown to people and never decides a change.
     """
     found = []
-    for lease in api.items(LEASES, query=IN_ONE_PAGE | {"labelSelector": label}):
+    for lease in api.items_quickly(LEASES, {"labelSelector": label}):
         meta, spec, live = lease["metadata"], lease.get("spec", {}), False
         if spec.get("holderIdentity") and spec.get("renewTime"):
             seconds = spec.get("leaseDurationSeconds", 0) + (CLOCKS_MAY_DIFFER_BY if label == names.CONTROLLER else 0)

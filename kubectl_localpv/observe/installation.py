@@ -12,7 +12,7 @@ from common.contract.drive import DRIVES, LocalDrive
 from common.contract.objects import Claim, Node
 from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
-from common.kube.api import IN_ONE_PAGE, Api
+from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import Forbidden, NotFound
 from common.kube.resources import (
@@ -73,7 +73,7 @@ def read_installation(api: Api) -> Installation:
     with ThreadPoolExecutor(4) as pool:
         start = pool.submit
         volumes = start(_read_volumes, api)
-        nodes = start(lambda: NodeIndex(map(Node.decode, api.items(NODES, query=IN_ONE_PAGE, metadata_only=True))))
+        nodes = start(lambda: NodeIndex(map(Node.decode, api.items_quickly(NODES, metadata_only=True))))
         deleted, drives = start(_read_deleted_claims, api), start(_read_drives, api)
         agents, controllers = start(read_holders, api, names.NODE), start(read_holders, api, names.CONTROLLER)
         daemon_sets, deployments = start(_read_workloads, api, DAEMON_SETS), start(_read_workloads, api, DEPLOYMENTS)
@@ -121,7 +121,7 @@ def read_installation(api: Api) -> Installation:
 
 
 def _read_volumes(api: Api) -> tuple[dict[str, PersistentVolume], dict[str, datetime | None]]:
-    documents = list(api.items(VOLUMES, query=IN_ONE_PAGE))
+    documents = api.items_quickly(VOLUMES)
     volumes = {volume.name: volume for volume in map(PersistentVolume.decode, documents)}
     return volumes, dict(zip(volumes, map(last_agent_write, documents), strict=True))
 
@@ -129,14 +129,14 @@ def _read_volumes(api: Api) -> tuple[dict[str, PersistentVolume], dict[str, date
 def _read_drives(api: Api) -> list[LocalDrive] | None:
     """None if their CRD is missing."""
     try:
-        return list(map(LocalDrive.decode, api.items(DRIVES, query=IN_ONE_PAGE)))
+        return list(map(LocalDrive.decode, api.items_quickly(DRIVES)))
     except NotFound:
         return None
 
 
 def _read_deleted_claims(api: Api) -> Mapping[str, Claim]:
     """No selector finds those, so this lists the metadata of all claims."""
-    listed = (each["metadata"] for each in api.items(CLAIMS, query=IN_ONE_PAGE, metadata_only=True))
+    listed = (each["metadata"] for each in api.items_quickly(CLAIMS, metadata_only=True))
     documents = (api.get(CLAIMS, meta["name"], meta["namespace"]) for meta in listed if "deletionTimestamp" in meta)
     return {claim.volume: claim for claim in map(Claim.decode, filter(None, documents))}
 
@@ -176,7 +176,8 @@ def _read_waiting_pods(
 ) -> Sequence[WaitingPod]:
     longest_ago = api.clock.now() - WAITING_AFTER
     namespaces: dict[str, list[Pod]] = {}
-    for document in api.items(PODS, query=IN_ONE_PAGE | {"fieldSelector": "spec.nodeName=,status.phase=Pending"}):
+    from_the_cache = {"resourceVersion": "0", "fieldSelector": "spec.nodeName=,status.phase=Pending"}
+    for document in api.items(PODS, query=from_the_cache):
         meta, pod = document["metadata"], Pod.decode(document)
         is_gated = bool(pod.spec.get("schedulingGates"))
         if pod.claims and not is_gated and datetime.fromisoformat(meta["creationTimestamp"]) < longest_ago:
@@ -184,7 +185,7 @@ def _read_waiting_pods(
     if not namespaces:
         return []
     # A pod's obstacles include its nodes' taints, which their metadata lacks.
-    nodes = NodeIndex(map(Node.decode, api.items(NODES, query=IN_ONE_PAGE)))
+    nodes = NodeIndex(map(Node.decode, api.items_quickly(NODES)))
     found: list[WaitingPod] = []
     for namespace, pods in islice(namespaces.items(), MOST_NAMESPACES):
         claims = {claim.name: claim for claim in map(Claim.decode, api.items(CLAIMS, namespace))}
