@@ -49,8 +49,9 @@ def test_plain_manifests_are_in_step():
 
 
 def test_every_value_is_documented():
-    """The chart's page leaves a class's settings to the agent's."""
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("chart", "configuration", "disks", "prepare"))
+    """The chart's page leaves a class's settings to the agent's pages, and the controller's to its own."""
+    pages = "chart", "configuration", "disks", "prepare", "cleanup"
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
 
     def keys(schema):

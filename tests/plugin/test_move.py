@@ -147,7 +147,7 @@ def test_the_copy_of_an_unfinished_move_is_neither_released_nor_restored(sandbox
     for flag in "--wipe", "--keep-data":
         assert "the unfinished move" in sandbox.run("release", copy, flag, "--yes").error
     assert "a temporary claim of a move" in sandbox.run("restore", f"pv/{copy}").error
-    assert "copy of a move" in sandbox.explain(f"pv/{copy}")["Retained"]["message"]
+    assert "copy that a move left" in sandbox.explain(f"pv/{copy}")["Retained"]["message"]
 
 
 def test_a_quota_with_room_for_only_one_temporary_claim_is_found_before_anything_changes(sandbox):

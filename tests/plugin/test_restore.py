@@ -141,7 +141,7 @@ def test_a_newer_claim_of_a_statefulset_gives_way_only_when_asked_and_keeps_its_
     pods = web.pod_uids
     declined = sandbox.run("restore", "pvc/data-web-0", keyboard=Keyboard("no\n"))
     assert (declined.status, web.pod_uids) == (1, pods)
-    assert f"Its volume {newer} is kept" in declined.out
+    assert f"Its volume {newer} is retained" in declined.out
     assert sandbox.run("restore", "pvc/data-web-0", keyboard=Keyboard("yes\n")).ok
     web.wait_ready(1)
     assert sandbox.run("restore", "pvc/data-web-0", "--yes").ok  # This must not swap them back.

@@ -351,7 +351,7 @@ def test_a_name_that_is_not_text_reaches_the_pv_escaped(rig):
     rig.disks.tmpfs(path / os.fsdecode(b"a\xff\x1b"))
     rig.release(used)
     said = rig.says(path, "another mount")
-    assert r"a\udcff\x1b is" in said.annotations[names.STATUS]
+    assert r'a\udcff\x1b" is' in said.annotations[names.STATUS]
     rig.unchanged(said)
 
 

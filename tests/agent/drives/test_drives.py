@@ -122,7 +122,7 @@ def test_retiring_waits_for_claims_kept_data_and_the_unmount_and_then_erases_eve
     rig.patch(handed_on := rig.held(path), claimRef=None)
     rig.gone(handed_on)
     held = rig.held(path)
-    assert "being retired" in held.held
+    assert "out of service" in held.held
     assert has_canary(path)
 
     rig.set_policy(held, "Delete")
