@@ -249,8 +249,9 @@ def _closed_nodes(case: Case, pod: Pod, nodes: Sequence[Node]) -> list[Finding]:
     message = f"The pod {pod.name} has no Node to run on"
     if case.claim.phase == "Bound" and len(nodes) == 1:
         message = f"The volume of {case.claim} pins the pod {pod.name} to {nodes[0].name}"
-        move = case.kubectl("localpv", "move", f"pvc/{case.claim.name}")
-        ways.append(("Or move the volume, with its data, to a node where the pod may run", move))
+        if pod.controller:  # Nothing would create any other pod again after a move.
+            move = case.kubectl("localpv", "move", f"pvc/{case.claim.name}")
+            ways.append(("Or move the volume, with its data, to a node where the pod may run", move))
     elif len(nodes) < len(fit.pinned_nodes(case.pod_claims, case.storage)):
         message = f"The pod {pod.name} may not run where a volume for {case.claim} is free"
     reasons = listing([f"{name} {objection}" for name, objection in objections.items()])

@@ -29,6 +29,7 @@ def try_apply(plane, *source, text=""):
 def test_the_server_accepts_each_example(plane, cluster, example):
     more = {"serviceMonitor": {"enabled": True}, "grafanaDashboard": {"enabled": True}}
     objects = render(EXAMPLES[example] | more, namespace=cluster.namespace)
+    objects = [each for each in objects if each["kind"] != "ServiceMonitor"]  # This server lacks that CRD.
     assert len(try_apply(plane, "--filename=-", text=yaml.safe_dump_all(objects))) == len(objects)
 
 
@@ -86,7 +87,7 @@ def test_only_a_new_folder_restarts_pods(release):
 def test_the_notes_name_the_plugin_the_crd_and_what_the_controller_does(cluster, release):
     cluster.remove_drives_crd()
     notes = release.apply({})
-    assert "kubectl localpv list" in notes and "Cleanup is off" in notes
+    assert "kubectl localpv status" in notes and "Cleanup is off" in notes
     notes = release.apply({"cleanup": CLEANUP}, crds=True)
     assert "deletes that Node's claims and PVs of: fast-disks" in notes
     assert "lacks the LocalDrive CRD" in notes and "kubectl apply -k deploy/manifests/crd" in notes

@@ -151,11 +151,14 @@ def test_a_pod_that_anti_affinity_keeps_from_its_volume_is_told_the_node(sandbox
     node, _ = sandbox.node("a"), sandbox.node("b")
     sandbox.bound(node, "data")
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    uid = sandbox.api.create(CONFIG_MAPS, {"metadata": {"name": "owner"}}, sandbox.name)["metadata"]["uid"]
+    owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": uid, "controller": True}
     for name, spec in ("rival", {"nodeName": node}), ("app", {"volumes": volumes}):
         term = {"topologyKey": names.HOSTNAME, "labelSelector": {"matchLabels": {"app": "db"}}}
         affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
         spec |= {"containers": [{"name": "c", "image": "app"}], "affinity": affinity if name == repelling else {}}
-        sandbox.api.create(PODS, {"metadata": {"name": name, "labels": {"app": "db"}}, "spec": spec}, sandbox.name)
+        metadata = {"name": name, "labels": {"app": "db"}, "ownerReferences": [owner]}
+        sandbox.api.create(PODS, {"metadata": metadata, "spec": spec}, sandbox.name)
     ((cause, finding),) = sandbox.explain("pod/app").items()
     assert cause == "NodeClosed"
     assert all(words in finding["message"] for words in (f"pins the pod app to {node}", "anti-affinity", "rival"))
