@@ -133,6 +133,7 @@ class Prepare(Section):
     slice_size: Bytes | None = None
     encrypt: bool = False
     recovery_key: bool = True
+    crypt_queues: bool = False
     on_demand: bool = False
 
     @model_validator(mode="before")
@@ -277,6 +278,10 @@ class ClassSettings(FolderSettings):
         """A class that publishes unknown data, or whose wipe leaves most data in place, has no use for that."""
         cleaner = BuiltIn.parse(self.block_cleaner_command) if self.block_cleaner_command else None
         return (self.shared or self.unknown_data != "Publish") and cleaner != BuiltIn(QUICK_RESET)
+
+    @property
+    def keeps_crypt_queues(self) -> bool:
+        return self.prepare is None or self.prepare.crypt_queues
 
     @property
     def wipes_unknown_data(self) -> bool:

@@ -64,7 +64,7 @@ class WipeAttempt:
             if self._encrypted:
                 self._tick(None)
                 self._destroying = True
-                keys.replace_key(self._state_dir, self._encrypted)
+                keys.replace_key(self._state_dir, self._encrypted, request.crypt_queues)
                 # The class's own cleaner then works through the new key, so that what it leaves can be read.
                 level = f"{keys.LEVEL}, then {self._run_cleaner(lock)}" if request.command else keys.LEVEL
             else:

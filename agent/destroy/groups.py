@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from agent.config.model import ClassSettings
 from agent.destroy import keys
 from agent.destroy.device import DeviceWiper
 from agent.destroy.keys import zero_places
@@ -41,14 +42,14 @@ def label_drive(member: Member, node: str, metadata_size: int, takes_noise: bool
     lvm.lvm("pvcreate", [node], "--norestorefile", f"--uuid={member.label}", *room, node)
 
 
-def clear_new_slice(state_dir: Path, group: Group, volume: Slice, rate: int, tick: Tick) -> None:
+def clear_new_slice(state_dir: Path, group: Group, volume: Slice, settings: ClassSettings, tick: Tick) -> None:
     """A drive with blank ends can have anything between them, which no tenant may read."""
     assert group.stage is Stage.BUILDING
     if volume.encrypted:
-        keys.replace_key(state_dir, volume)
+        keys.replace_key(state_dir, volume, settings.keeps_crypt_queues)
         return
     with keys.mapping_of(volume.name, volume.uuid, os.O_RDWR | os.O_EXCL) as (descriptor, found):
-        DeviceWiper(descriptor, found, tick, SweepSettings(rate=rate)).wipe(None)
+        DeviceWiper(descriptor, found, tick, SweepSettings(rate=settings.wipe_rate)).wipe(None)
 
 
 def is_as_its_wipe_left_it(volume: Slice, record: Record) -> bool:

@@ -49,7 +49,7 @@ def is_closed(volume: Slice) -> bool:
     return mappings.find(volume.name) is None
 
 
-def replace_key(state_dir: Path, volume: Slice) -> None:
+def replace_key(state_dir: Path, volume: Slice, keep_queues: bool) -> None:
     """Leaves it open, with a new key and blank ends. It can start again from wherever a crash left it."""
     _close(volume)
     header_size = _destroy_header(volume)
@@ -57,7 +57,7 @@ def replace_key(state_dir: Path, volume: Slice) -> None:
     place = (f"--uuid={volume.luks_uuid}", f"--offset={header_size // SECTOR}")
     # On a drive with 4 KiB physical sectors, cryptsetup would choose those, and 512-byte direct I/O would fail.
     luks.cryptsetup("luksFormat", key, volume, *_FORMAT, *place, f"--sector-size={_logical_sector_size(volume)}")
-    luks.unlock(state_dir, volume)
+    luks.unlock(state_dir, volume, keep_queues)
     with mapping_of(volume.name, volume.uuid, os.O_RDWR | os.O_EXCL) as (descriptor, fresh):
         zero_places(descriptor, signature_places(fresh.size))  # the rest reads as noise
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from agent.host import tools
 from agent.host.contents import DIRECT, read_at
 from agent.host.identify import opened
+from agent.host.sysfs import attribute, block_number
 from agent.model.volume import MIB
 from agent.model.wipe import WipeError
 from agent.pools.record import MAPPER, Slice
@@ -18,6 +20,8 @@ ITERATIONS = 1000  # a slow derivation only protects a key that can be guessed
 DERIVATION = ("--pbkdf=pbkdf2", f"--pbkdf-force-iterations={ITERATIONS}")
 # cryptsetup's exit statuses. The first also stands for a damaged header and for an I/O error, and names neither.
 _FAILED, _WRONG_KEY = 1, 2
+_WITHOUT_QUEUES = ("--perf-no_read_workqueue", "--perf-no_write_workqueue")
+_STABLE_FIXES = ((5, 15, 169), (6, 1, 79), (6, 6, 18), (6, 7, 6))
 
 
 class UnreadableHeader(WipeError):
@@ -58,9 +62,32 @@ def cryptsetup(command: str, key: Path, volume: Slice, *arguments: str) -> None:
     tools.run("cryptsetup", command, *options, f"{MAPPER}/{volume.logical_name}", *arguments)
 
 
-def unlock(state_dir: Path, volume: Slice) -> None:
-    """Discards pass, since flash slows down without them. They show which parts are in use, and nothing more."""
-    cryptsetup("open", key_file(state_dir, volume), volume, volume.name, "--allow-discards")
+def unlock(state_dir: Path, volume: Slice, keep_queues: bool) -> None:
+    """Discards pass, since flash slows down without them. They show which parts are in use, and nothing more.
+
+    dm-crypt's queues sort requests for a hard disk. On flash they only cost context switches, so they are left out.
+    """
+    kernel = os.uname()
+    bypass = not keep_queues and _is_on_flash(volume) and can_bypass_queues(kernel.release, kernel.version)
+    options = ("--allow-discards", *(_WITHOUT_QUEUES if bypass else ()))
+    cryptsetup("open", key_file(state_dir, volume), volume, volume.name, *options)
+
+
+def can_bypass_queues(release: str, version: str) -> bool:
+    """Whether a kernel, as uname describes it, is safe without dm-crypt's queues.
+
+    Linux 5.9 added that mode, and it decrypted in tasklets, which can corrupt memory (CVE-2024-26718), until 6.8.
+    Debian gives its patch level only in the version. A kernel that gives it nowhere counts as unfixed.
+    """
+    found = [tuple(map(int, each)) for each in re.findall(r"(\d+)\.(\d+)\.(\d+)", f"{release} {version}")]
+    newest = max((each for each in found if each[:2] == found[0][:2]), default=())
+    return newest >= (6, 8) or any(newest[:2] == fixed[:2] and newest >= fixed for fixed in _STABLE_FIXES)
+
+
+def _is_on_flash(volume: Slice) -> bool:
+    """The kernel calls a logical volume rotational if any drive below it is."""
+    number = block_number(f"{MAPPER}/{volume.logical_name}")
+    return attribute(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}", "queue/rotational") == "0"
 
 
 def resize(state_dir: Path, volume: Slice) -> None:

@@ -87,6 +87,7 @@ class WipeRequest:
     shared: bool = False
     size: int = 0
     slice: Slice | None = None  # if the agent built the volume
+    crypt_queues: bool = False  # its class keeps dm-crypt's queues
 
     @property
     def release(self) -> str:

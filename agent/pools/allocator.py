@@ -11,7 +11,7 @@ from agent.model.wipe import Tick
 from agent.operations import Ended
 from agent.pools import allocation, plan
 from agent.pools.allocation import Allocation, class_of, pools_of
-from agent.pools.facts import GroupFacts, NodeFacts, Result, SliceState, source_of
+from agent.pools.facts import GroupFacts, NodeFacts, Result, SliceState, keeps_crypt_queues, source_of
 from agent.pools.logical_volumes import LogicalVolumes, random_number
 from agent.pools.new_groups import layout_of
 from agent.pools.record import Demand, Group, Offer, PoolSpace, Slice
@@ -214,7 +214,11 @@ class Allocator:
             yield Task.COVER, (), partial(work.cover, group, drives)
         else:
             if unmade := group.unmade[:MADE_AT_ONCE]:
-                yield Task.MAKE, unmade, partial(work.make, group, drives, unmade)
+                yield (
+                    Task.MAKE,
+                    unmade,
+                    partial(work.make, group, drives, unmade, keeps_crypt_queues(node.config, group)),
+                )
             for volume in group.slices:
                 if facts.sizes.get(volume.number, volume.size) < volume.size and volume.order:
                     yield Task.GROW, (volume,), partial(work.grow, group, drives, volume)

@@ -136,6 +136,12 @@ def wants_recovery(config: Config, group: Group) -> bool | None:
     return source[2].prepare.recovery_key if source and source[2].prepare else None
 
 
+def keeps_crypt_queues(config: Config, group: Group) -> bool:
+    """A group whose class is gone gets the kernel's own default, which is to keep them."""
+    source = source_of(config, group)
+    return source is None or source[2].keeps_crypt_queues
+
+
 def drive_records(node: NodeFacts, members: Sequence[Member]) -> list[DriveRecord]:
     records = node.history.drives.values()
     return [each for each in records if any(agree(each.marks, marks_of_drive(member.marks)) for member in members)]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from agent.pools.facts import GroupFacts, NodeFacts, SliceState, source_of
 from agent.pools.record import Group, Slice, Stage
-from agent.volumes.eligibility import original_of
+from agent.volumes.eligibility import is_free, original_of
 from common.contract.volume import PersistentVolume
 
 
@@ -77,7 +77,7 @@ def _may_stay(node: NodeFacts, identity: str, pv: PersistentVolume) -> bool:
     if not named or record is None or record.pv_uid == pv.uid:
         return True
     if named == identity:
-        return pv.claim in record.claims
+        return pv.claim in record.claims or is_free(record, None)
     # A claim is also recorded if its PV, which is for another volume, merely had this one at its path for a moment.
     return record.claims == (pv.claim,) and record.claim == pv.claim
 

@@ -54,21 +54,21 @@ class LogicalVolumes:
         lvm.flush(drives.values())
         return Result(converted)
 
-    def make(self, group: Group, drives: Drives, volumes: Sequence[Slice]) -> Result:
+    def make(self, group: Group, drives: Drives, volumes: Sequence[Slice], keep_queues: bool) -> Result:
         for volume in volumes:
             assert volume.order
             extents = str(group.rows_for(volume.size) * len(drives))
             _create(group, drives, volume.number, extents, lvm.order_tag(volume.order), "--activate=y")
         lvm.flush(drives.values())
-        return Result(group, volumes=tuple(map(self._finish, volumes)))
+        return Result(group, volumes=tuple(self._finish(volume, keep_queues) for volume in volumes))
 
-    def _finish(self, volume: Slice) -> Slice:
+    def _finish(self, volume: Slice, keep_queues: bool) -> Slice:
         if not (mapping := mappings.find(volume.logical_name)):
             raise WipeError(f"LVM did not activate {volume.logical_name}; see the kernel's log on the node")
         mappings.mend_node(volume.logical_name, mapping)
         made = replace(volume, logical_uuid=mapping.uuid)
         if made.encrypted:
-            keys.replace_key(self.state_dir, made)
+            keys.replace_key(self.state_dir, made, keep_queues)
         return made
 
     def grow(self, group: Group, drives: Drives, volume: Slice) -> Result:

@@ -19,7 +19,7 @@ from agent.pools import links, messages, new_groups, plan
 from agent.pools.allocation import Allocation, problem_of_class
 from agent.pools.allocator import Allocator, Task
 from agent.pools.entries import Standing, prepared_entries
-from agent.pools.facts import GroupFacts, NodeFacts, source_of, wants_recovery
+from agent.pools.facts import GroupFacts, NodeFacts, keeps_crypt_queues, source_of, wants_recovery
 from agent.pools.new_groups import Obstacle, Proposal
 from agent.pools.observe import Observer
 from agent.pools.plan import Action
@@ -230,10 +230,10 @@ class Preparer:
         wiped = {identity for identity, record in node.history.volumes.items() if record.last_wipe}
         records = (node.history.volumes.get(volume.identity) for volume in group.slices)
         claims, work = {claim for record in records if record for claim in record.claims}, self._workshop
-        to_check = unchecked or plan.to_check(node, facts)
+        to_check, queues = unchecked or plan.to_check(node, facts), keeps_crypt_queues(node.config, group)
         call = {
-            Action.ACTIVATE: partial(work.activate, group, drives, plan.to_activate(node, facts)),
-            Action.CHECK_KEYS: partial(work.check_keys, group, to_check, wants_recovery(node.config, group)),
+            Action.ACTIVATE: partial(work.activate, group, drives, plan.to_activate(node, facts), queues),
+            Action.CHECK_KEYS: partial(work.check_keys, group, to_check, wants_recovery(node.config, group), queues),
             Action.RECOVER: partial(work.recover, group, drives),
             Action.GIVE_UP: partial(work.give_up, group, drives, wiped, claims, not plan.is_withdrawn(node, group)),
             Action.REMOVE: partial(work.remove, group, drives, claims),

@@ -47,13 +47,13 @@ class Workshop:
         if group.layout.on_demand:
             cover_free_space(group, drives)
         else:
-            group = self._make_equal_slices(group, drives, cut, settings.wipe_rate, tick)
+            group = self._make_equal_slices(group, drives, cut, settings, tick)
         lvm.flush(nodes)
         lvm.lvm("vgchange", nodes, f"--addtag={lvm.READY_TAG}", group.name)
         lvm.flush(nodes)
         return Result(replace(group, stage=Stage.READY))
 
-    def _make_equal_slices(self, group: Group, drives: Drives, cut: Cut, rate: int, tick: Tick) -> Group:
+    def _make_equal_slices(self, group: Group, drives: Drives, cut: Cut, settings: ClassSettings, tick: Tick) -> Group:
         nodes = drives.values()
         for number in range(cut.count):
             tick(None)
@@ -64,7 +64,7 @@ class Workshop:
             raise WipeError(f"LVM does not list the {cut.count} volumes that it was asked for")
         _activate_logical_volumes(group, drives)
         for volume in group.slices:
-            groups.clear_new_slice(self.state_dir, group, volume, rate, part_of(tick, volume.number, cut.count))
+            groups.clear_new_slice(self.state_dir, group, volume, settings, part_of(tick, volume.number, cut.count))
         return group
 
     def recover(self, group: Group, drives: Drives) -> Result:
@@ -79,7 +79,7 @@ class Workshop:
         slices = () if group.layout.on_demand else found  # an on-demand pool's first survey takes in its volumes
         return Result(replace(group, slices=slices, stage=Stage.READY))
 
-    def activate(self, group: Group, drives: Drives, numbers: Collection[int]) -> Result:
+    def activate(self, group: Group, drives: Drives, numbers: Collection[int], keep_queues: bool) -> Result:
         """It asks the server nothing, so that no tenant waits for that. `check_keys` tells why one stays closed."""
         volumes = [volume for volume in group.logical_volumes if volume.number in numbers]
         found = mappings.read_mappings()
@@ -93,13 +93,15 @@ class Workshop:
                 continue
             with suppress(Refused), WipeLock(self.state_dir, volume.identity).held():  # or a wipe is opening it itself
                 if not _mend_nodes(volume) and luks.key_version(self.state_dir, volume):
-                    self._try_to_unlock(volume)
+                    self._try_to_unlock(volume, keep_queues)
         if in_use:
             path = group.path_of(in_use[0])
             raise WipeError(f"{path} is still open from before its drive was pulled; restart the pod that uses it")
         return Result(group)
 
-    def check_keys(self, group: Group, numbers: Collection[int], wants_recovery: bool | None) -> Result:
+    def check_keys(
+        self, group: Group, numbers: Collection[int], wants_recovery: bool | None, keep_queues: bool
+    ) -> Result:
         """Makes sure that each would open after a reboot, and gives it the recovery key if its class asks for that."""
         checks, read_key = {}, cache(self.recovery_key.read)
         for volume in (each for each in group.slices if each.number in numbers):
@@ -108,7 +110,7 @@ class Workshop:
                 try:
                     if not (problem := mend_local_key(self.state_dir, volume, read_key)):
                         if not is_open:
-                            luks.unlock(self.state_dir, volume)
+                            luks.unlock(self.state_dir, volume, keep_queues)
                         if wants_recovery:
                             recovery_problem = add_recovery_key(self.state_dir, volume, read_key)
                         elif wants_recovery is False:
@@ -151,9 +153,9 @@ class Workshop:
         marks = tuple(as_mark(volume.identity) for volume in group.slices)
         live_check.before_destroying(self.other_pvs, marks, paths, claims)
 
-    def _try_to_unlock(self, volume: Slice) -> None:
+    def _try_to_unlock(self, volume: Slice, keep_queues: bool) -> None:
         try:
-            luks.unlock(self.state_dir, volume)
+            luks.unlock(self.state_dir, volume, keep_queues)
         except ToolFailed as error:
             if error.status == TIMED_OUT:
                 raise

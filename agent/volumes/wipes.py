@@ -312,6 +312,7 @@ def wipe_request(step: Step) -> WipeRequest:
         shared=settings.shared,
         size=facts.volume.size,
         slice=facts.entry.prepared.slice if facts.entry.prepared else None,
+        crypt_queues=settings.keeps_crypt_queues,
     )
 
 

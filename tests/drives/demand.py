@@ -16,10 +16,10 @@ def make_class_on_demand(case):
     case.cluster.add_class(case.name, provisioner=provisioner_of(case.name), **fields)
 
 
-def pool_drives(case, count, **prepare):
+def pool_drives(case, count, kind="scsi", **prepare):
     case.size += 32 * MIB
     make_class_on_demand(case)
-    return drives(case, count, onDemand=True, **prepare)
+    return drives(case, count, kind, onDemand=True, **prepare)
 
 
 def node_of(case):

@@ -67,6 +67,32 @@ def test_a_volume_has_its_claims_size_grows_and_never_shows_an_earlier_ones_byte
     assert first.annotations[names.POOL] not in case.run(f"ls {STATE_DIR}/keys 2>/dev/null || true")
 
 
+@pytest.mark.parametrize(
+    ("kind", "prepare", "has_queues"),
+    [("nvme", {}, False), ("nvme", {"cryptQueues": True}, True), ("scsi", {}, True)],
+    ids=["flash", "opted-out", "hard-disk"],
+)
+def test_an_encrypted_stripe_is_tuned_for_its_drives_also_after_it_has_grown(case, kind, prepare, has_queues):
+    members = demand.pool_drives(case, 2, kind, stripe=True, minDrives=2, encrypt=True, recoveryKey=False, **prepare)
+    case.boot()
+    prepared.start(case)
+    all_free(case)
+    pv = grown(case, served(case, 9 * MIB), 49 * MIB)
+
+    table = case.run(f"dmsetup table $(readlink {pv.path})")
+    assert ("no_read_workqueue" not in table, "no_write_workqueue" not in table) == (has_queues, has_queues)
+    layout = case.run(f"mkfs.ext4 -n -b 4096 -v {pv.path}")
+    assert "Stride=64 blocks, Stripe width=128 blocks" in layout
+
+    def sectors_written():
+        return [int(case.run(f"cat /sys/block/$(basename $(realpath {d.path}))/stat").split()[6]) for d in members]
+
+    for start in 0, 40:  # in the first part, and in the part that was added
+        before = sectors_written()
+        case.run(f"dd if=/dev/zero of={pv.path} bs=512k seek={2 * start} count=1 oflag=direct status=none")
+        assert [now - then for now, then in zip(sectors_written(), before, strict=True)] == [512, 512]
+
+
 def test_claims_go_to_the_drive_with_the_most_room_and_a_pods_are_served_all_or_none(case):
     members = demand.pool_drives(case, 2)
     case.boot()

@@ -141,7 +141,7 @@ class ModelVolumes:
         self.workshop._pause(group, drives)
         return Result(replace(group, layout=layout))
 
-    def make(self, group, drives, volumes):
+    def make(self, group, drives, volumes, keep_queues):
         made = []
         for volume in volumes:
             drive = self._with_zero_free_space(group, drives)

@@ -250,7 +250,7 @@ class ModelWorkshop(Workshop):
             return Result(replace(ready, slices=() if group.layout.on_demand else written.slices))
         return self._remove(group, drives)
 
-    def activate(self, group, drives, numbers):
+    def activate(self, group, drives, numbers, keep_queues):
         self._drive(drives, group).active = True
         self.api.world.follow_links()
         self._done(f"activated {list(drives.values())}", "pools activated")
