@@ -87,9 +87,8 @@ def test_a_rendered_install_stays_as_rendered_and_tells_of_a_full_volume(
     until(lambda: {"NodeRestrictionOff", "PermissionMissing"} <= problems().keys(), "both findings", PATIENCE, 1)
     lab.kubectl("apply", *apply, stdin=manifests)
     chart.kubectl("delete", "daemonset", chart.name, "--cascade=foreground")
-    until(lambda: "NoAgent" in problems(), "the agent to be missed", PATIENCE, 1)
-    listed = localpv("list")
-    assert "the reports from there are old" in listed.stderr
-    assert "NearlyFull" in listed.stdout, "the kubelet still measures the volume"
+    until(lambda: "reports from there are old" in localpv("list").stderr, "the agent to be missed", PATIENCE, 1)
+    assert "NearlyFull" in localpv("list").stdout, "the kubelet still measures the volume"
+    assert "NoAgent" in localpv("status").stdout
     chart.kubectl("delete", "pod/db", "pvc/data")
     lab.kubectl("delete", "pv", volume.name)
