@@ -50,6 +50,7 @@ def catch_up(
     _distrust_wipes_after_absence(snapshot, ledger.volumes, places)
     _free_unwritten_replacements(snapshot, ledger.volumes, places)
     _forget_what_a_wipe_covered(snapshot, ledger.volumes)
+    ledger.forget_empty_originals()
     _forget_absent(snapshot, ledger.volumes)
     return history
 
@@ -93,15 +94,32 @@ class _Records:
         record = self.pvs[pv.uid] = tokens.observed(self.pvs[pv.uid], pv, nonce)
         if not record.identity or tokens.weigh(record, pv) is not Verdict.AGREES:
             return False
-        # An etcd restore can point the PV back at its original volume, so record the Retain for that volume too.
-        if (original := self.volumes.get(record.original)) and original.claim == pv.claim and pv.policy == "Retain":
-            self.volumes[record.original] = original.become(Used(claim=pv.claim, retained=True))
+        if pv.policy == "Retain":
+            self._retain_original(record.original, pv)
         volume = self.volumes.get(record.identity)
         follows_this_pv = volume and volume.pv_uid == pv.uid and not is_bound_again(volume, pv)
         if not (follows_this_pv or (volume is None and may_add_volume)):
             return False
         self.volumes[record.identity] = transitions.follow(volume, pv, bool(record.held))
         return True
+
+    def _retain_original(self, identity: str, pv: PersistentVolume) -> None:
+        """An etcd restore can point the PV back at its original volume, so the Retain counts for that volume too.
+
+        Once the original has a PV of its own, that PV decides.
+        """
+        original = self.volumes.get(identity)
+        if not (original and isinstance(original.state, Used) and original.claim == pv.claim):
+            return
+        if original.pv_uid == pv.uid or original.pv_uid not in self.pvs:
+            self.volumes[identity] = original.become(Used(claim=pv.claim, retained=True))
+
+    def forget_empty_originals(self) -> None:
+        """A PV that went on naming its original volume after that was wiped would keep its drive from being erased."""
+        for key, record in self.pvs.items():
+            original = self.volumes.get(record.original)
+            if original and not original.has_data and original.origin in (Origin.BLANK, Origin.WIPED):
+                self.pvs[key] = replace(record, original="")
 
     def forget_pvs_that_are_gone(self, snapshot: Snapshot) -> None:
         """Keeps the record of a PV that was never seen while its volume awaits it, since the create may succeed."""

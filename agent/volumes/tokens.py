@@ -101,7 +101,12 @@ def adopted(pv: PersistentVolume, identity: str) -> PvRecord:
     stamp = stamp_on(pv)
     was_retained = pv.claim_uid and claim_in(stamp) == pv.claim_uid and stamp.endswith(_RETAIN)
     policy = "Retain" if was_retained else pv.policy
-    return with_annotations(PvRecord(identity=identity, claim=claim_of(pv), policy=policy, stamp=stamp), pv)
+    record = with_annotations(PvRecord(identity=identity, claim=claim_of(pv), policy=policy, stamp=stamp), pv)
+    # A hold is written together with a stamp for its claimRef, so any other stamp comes from an old manifest.
+    was_held = pv.claim_uid and pv.annotations.get(names.HELD_FOR) == pv.claim_uid
+    if was_held and _HAS_TOKEN.fullmatch(stamp) and claim_in(stamp) != pv.claim_uid:
+        return replace(record, policy="Retain", previous_stamp=stamp, spent=True)
+    return record
 
 
 def with_annotations(record: PvRecord, pv: PersistentVolume) -> PvRecord:

@@ -47,6 +47,7 @@ class Pv:
         self.labelled = names.NODE in meta.get("labels", {})
         self.notes = meta.get("annotations", {})
         self.disk = self.notes.get(names.DISK)
+        self.held = names.HELD in self.notes
         self.path, self.policy = spec["local"]["path"], spec["persistentVolumeReclaimPolicy"]
         self.capacity = parse_bytes(spec["capacity"]["storage"])
         self.ref = spec.get("claimRef")
@@ -97,7 +98,8 @@ class Kubernetes:
     def admitted(self, verb, document):
         """What the webhook makes of one of the agent's writes."""
         verbs, change = ALTERATIONS.get(self.alteration, ("", {}))
-        return merged(merged({}, document), change if verb in verbs else {})
+        is_spared = self.alteration == "no label" and "deletionTimestamp" in document["metadata"]
+        return merged(merged({}, document), change if verb in verbs and not is_spared else {})
 
     def refuse_if_denied(self, verb):
         if verb in self.denied:

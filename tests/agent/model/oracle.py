@@ -154,12 +154,12 @@ class Oracle:
                 claim.stopped |= claim.volume == pv.name and claim.uid != pv.claim_uid and not in_place
 
     def agent_wrote(self, before, pv):
-        if before and not before.claim_uid and pv.claim_uid and pv.ref["name"] == "unknown-data":
+        if before and not before.claim_uid and pv.claim_uid and pv.ref["name"] == "unknown-data" and not pv.held:
             self._released_for_unknown_data(pv)
         is_set_aside = before and before.ref and before.ref["namespace"] == NOT_OFFERED.namespace
-        if is_set_aside and pv.claim_uid and pv.ref["namespace"] == NAMESPACE and names.HELD not in pv.notes:
+        if is_set_aside and pv.claim_uid and pv.ref["namespace"] == NAMESPACE and not pv.held:
             self._made_for_its_claim(pv)
-        if pv.policy == "Retain" or (self.cluster.alteration and names.HELD in pv.notes and not pv.deleting):
+        if pv.policy == "Retain" or (self.cluster.alteration and pv.held and not pv.deleting):
             self.policy[pv.path, pv.claim_uid] = "Retain"
         elif before and before.disk != pv.disk and not self.world.drive_of(pv).data and not self.cluster.alteration:
             self.replacements.add((self.world.drive_of(pv), pv.claim_uid))  # an earlier Retain was for another disk
@@ -168,6 +168,8 @@ class Oracle:
         allowed = [before.document["spec"], retained] if before else []
         if in_use and before.capacity < pv.capacity <= self.world.drive_of(pv).size:  # the volume has grown
             allowed.append(before.document["spec"] | {"capacity": pv.document["spec"]["capacity"]})
+        if in_use and self._has_a_rival_claim(before, pv):
+            allowed.append(retained | {"claimRef": pv.ref})
         if in_use and (pv.deleting > before.deleting or not _same_spec(pv, *allowed)):
             raise Broken(f"loss: the agent changed or deleted {before}, which is in use")
         if before is None and pv.disk in self.world.being_wiped:
@@ -177,8 +179,14 @@ class Oracle:
             if any(claim.disk is drive and self.world.may_write(claim) for claim in self.cluster.claims.values()):
                 raise Broken(f"leak: the agent offered {pv}, which a pod still uses")
             self.world.tally["offers"] += 1
-        if names.HELD in pv.notes and not (before and names.HELD in before.notes):
+        if pv.held and not (before and before.held):
             self.world.tally["holds"] += 1
+
+    def _has_a_rival_claim(self, before, pv):
+        """A restore has left two claims that name this PV, and it is now held for the other, which had its disk too."""
+        rival = self.cluster.claim_of(pv)
+        is_rival = rival and rival.uid != before.claim_uid and rival.volume == pv.name
+        return is_rival and pv.held and (self.world.drive_of(pv), rival.uid) in self.known
 
     def _made_for_its_claim(self, pv):
         self._no_secrets(drive := self.world.drive_of(pv), f"the agent gave {pv} to its claim")
@@ -259,8 +267,10 @@ class Oracle:
     def _holds_up(self, pv, drive):
         """A deleted PV that says what it waits for. A pool is built anew only once all of its slices' PVs have gone."""
         own = self.world.drive_of(pv)
-        same_pool = own and drive.lies_on and own.lies_on == drive.lies_on and self.world.is_outdated(drive)
-        return pv.deleting and (own is drive or same_pool)
+        pools = {each.lies_on for each in (own, self.world.paths.get(pv.path)) if each}
+        return pv.deleting and (
+            own is drive or (drive.lies_on and drive.lies_on in pools and self.world.is_outdated(drive))
+        )
 
     def nothing_unfit_is_offered(self):
         """This holds while admission interferes too."""
