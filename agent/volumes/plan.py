@@ -513,13 +513,16 @@ def _publish(
 
 
 def _take_the_volume_at_the_path(facts: VolumeFacts, is_original: bool = False) -> _Decision:
-    assert facts.pv and facts.pv_record and facts.volume
+    pv, nonce = facts.pv, facts.snapshot.nonce
+    assert pv and facts.pv_record and facts.volume
+    if is_original and facts.record and facts.record.retained:
+        pv = replace(pv, policy="Retain")  # a Delete that came while the original was away was not meant for it
     pv_record = replace(facts.pv_record, identity=facts.volume.identity)
     if facts.pv_record.identity not in ("", facts.volume.identity):
         # An edit that was made while the PV still named the other volume must not give this one away.
-        pv_record = tokens.accepted(pv_record, facts.pv, facts.snapshot.nonce)
+        pv_record = tokens.accepted(pv_record, pv, nonce)
     pv_record = replace(pv_record, replaced="", original="") if is_original else pv_record
-    return _Decision(Keep(), transitions.follow(facts.record, facts.pv, bool(pv_record.held)), pv_record)
+    return _Decision(Keep(), transitions.follow(facts.record, pv, bool(pv_record.held)), pv_record)
 
 
 def _take_a_replacement(facts: VolumeFacts, sample: Sample) -> _Decision:

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from bench import busy, cost, drives, encrypted, move, neighbour, on_demand, report, speed
+from bench import busy, cost, database_io, drives, encrypted, move, neighbour, on_demand, report, speed
 from bench.arena import Figure, Pair, make_mount_points
 from common.runtime.flags import count
 from lab.confine import confine
@@ -32,8 +32,8 @@ def main() -> None:
     parser.add_argument(
         "--only",
         help="some of: publish,volumes,nodes,device,files,idle,cluster,busy,recycle,shred,overwrite,encrypted,"
-        "neighbour,provision,scheduler,claims,move,status; or start or controller, which are the quick and the large "
-        "end of cluster; or none",
+        "neighbour,io,provision,scheduler,claims,move,status; or start or controller, which are the quick and the "
+        "large end of cluster; or none",
     )
     parser.add_argument("--scale", type=count, nargs="+", default=[1], help="multiply each size by each of these")
     parser.add_argument("--runs", type=count, default=1, help="repeat each scenario, and report the medians")
@@ -58,6 +58,7 @@ def main() -> None:
         "overwrite": drives.overwrite_and_read,
         "encrypted": encrypted.recycle_encrypted,
         "neighbour": neighbour.wipe_beside_a_neighbour,
+        "io": database_io.database_io,
         "move": partial(move.move_volume, installed=options.installed),
         "status": partial(cost.status, installed=options.installed),
     }

@@ -62,15 +62,18 @@ def agent_disk(folder: Path, earlier_release: Path | None = None) -> Path:
 
 
 def container_runtime() -> Path:
-    """A folder with Debian's containerd, runc, network plugins and busybox, unpacked."""
-    packages = "containerd,runc,containernetworking-plugins,busybox-static"
-    recipe = ("--variant=extract", "--architectures=amd64", f"--include={packages}")
+    return unpacked("containerd", "runc", "containernetworking-plugins", "busybox-static")
+
+
+def unpacked(*packages: str) -> Path:
+    """A folder with those of Debian's packages, and all that they depend on."""
+    recipe = ("--variant=extract", "--architectures=amd64", f"--include={','.join(packages)}")
 
     def unpack(folder: Path) -> None:
         run("unshare", "--mount", "mmdebstrap", *recipe, RELEASE, folder, timeout=1800)
         shutil.rmtree(folder / "dev", ignore_errors=True)
 
-    return _cached("runtime", repr((RELEASE, recipe)).encode(), unpack)
+    return _cached(packages[0], repr((RELEASE, recipe)).encode(), unpack)
 
 
 def _cached(name: str, inputs: bytes, build: Callable[[Path], None]) -> Path:

@@ -1,0 +1,97 @@
+"""What slices, stripes and encryption take from a database: fio on each kind of volume, beside a raw drive.
+
+It runs in the guest, on emulated NVMe drives. Their requests cost far more than real ones, and so does the guest's CPU,
+so the context switches say more about hardware than the speeds do.
+"""
+
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+from bench.arena import Figure, Pair, arena
+from common.contract.volume import PersistentVolume
+from common.kube.documents import Json
+from lab.commands import run
+from lab.guest.agent import GuestAgent
+from lab.guest.drives import Nvme, Virtio
+from lab.guest.image import agent_disk, system_image, unpacked
+from lab.guest.machine import FREE_SLOTS, Machine
+from lab.guest.medium import Medium
+from lab.wait import until
+
+SIZE, ROUNDS = 64 << 20, 7
+KINDS: dict[str, dict[str, object]] = {
+    "slice": {"slices": 1},
+    "stripe": {"stripe": True, "minDrives": 2},
+    "encrypted": {"encrypt": True, "recoveryKey": False},
+    "encrypted-with-queues": {"encrypt": True, "recoveryKey": False, "cryptQueues": True},
+}
+LOADS = {
+    "4 KiB reads at depth 1": "--rw=randread --bs=4k --iodepth=1",
+    "4 KiB writes at depth 1": "--rw=randwrite --bs=4k --iodepth=1",
+    "4 KiB reads and writes at depth 32": "--rw=randrw --bs=4k --iodepth=32",
+    "1 MiB writes in sequence": "--rw=write --bs=1m --iodepth=1",
+}
+_FIO = "chroot /opt/fio fio --output-format=json --direct=1 --ioengine=libaio --size=32m --time_based --runtime=500ms"
+
+
+def database_io(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
+    """The volumes take turns, so that a slow stretch hits them alike."""
+    with arena() as on, closing(Machine(on.folder, system_image(), agent_disk(on.folder), on.plane.port)) as machine:
+        slots, classes = iter(FREE_SLOTS), {}
+        run("mkfs.ext4", "-q", "-O", "^has_journal", "-d", unpacked("fio"), image := on.folder / "fio.img", "1G")
+        machine.plug(tools := Virtio(Medium(image.stat().st_size, image), next(slots), "fio"))
+        machine.plug(raw := Nvme(Medium(SIZE), next(slots), "raw"))
+        for number, (kind, prepare) in enumerate(KINDS.items()):
+            for member in "ab" if "stripe" in prepare else "a":
+                machine.plug(Nvme(Medium(SIZE), next(slots), f"kind{number}{member}"))
+            rule = {"paths": [f"/dev/disk/by-id/nvme-*_kind{number}?"], "settleTime": "0s"}
+            classes[kind] = {
+                "hostDir": f"/mnt/{kind}",
+                "volumeMode": "Block",
+                "deviceSelector": rule,
+                "prepare": prepare,
+            }
+            on.cluster.add_class(kind)
+        machine.power_on()
+        machine.run(f"mkdir /opt/fio {' '.join(f'/mnt/{kind}' for kind in KINDS)}; mount {tools.path} /opt/fio")
+        machine.run("for each in dev sys proc; do mkdir -p /opt/fio/$each; mount --bind /$each /opt/fio/$each; done")
+        (agent := GuestAgent(machine, on.plane, on.node)).start(classes)
+
+        def offered() -> list[PersistentVolume] | None:
+            free = [pv for pv in on.cluster.volumes(on.node) if not pv.claim]
+            return free if len(free) == len(KINDS) else None
+
+        paths = {"floor": raw.path} | {pv.storage_class: pv.path for pv in until(offered, "a PV of each kind", 600, 1)}
+        agent.kill()
+        devices = {kind: machine.run(f"realpath {path}").strip() for kind, path in paths.items()}
+        for device in devices.values():  # An emulated drive reads a block that was never written more quickly.
+            machine.run(f"dd if=/dev/urandom of={device} bs=1M count=32 oflag=direct status=none")
+        for load, options in LOADS.items():
+            jobs = _fio(machine, options, [*devices.items()] * ROUNDS)[0]
+            speeds = {
+                kind: statistics.median(_total(j, "iops") for j in jobs if j["jobname"] == kind) for kind in devices
+            }
+            switches = {kind: _switches_a_request(machine, options, device) for kind, device in devices.items()}
+            for unit, found in ("requests a second", speeds), ("context switches a request", switches):
+                for kind in KINDS:
+                    yield Figure(row := f"{load}, {kind}: {unit}", "", "floor", found["floor"])
+                    yield Figure(row, "", pairs[0].name, found[kind])
+
+
+def _fio(machine: Machine, options: str, turns: Sequence[tuple[str, str]]) -> tuple[list[Json], int]:
+    """Runs a job for each name and device in turn. Returns their reports, and the whole guest's context switches."""
+    jobs = " ".join(f"--name={name} --filename={device} --stonewall" for name, device in turns)
+    count = "sed -n 's/^ctxt //p' /proc/stat"
+    before, *report, after = machine.run(f"{count}; {_FIO} {options} {jobs}; {count}").splitlines()
+    return json.loads("".join(report))["jobs"], int(after) - int(before)
+
+
+def _switches_a_request(machine: Machine, options: str, device: str) -> float:
+    (job,), switches = _fio(machine, options, [("switches", device)])
+    return switches / _total(job, "total_ios")
+
+
+def _total(job: Json, figure: str) -> float:
+    return float(job["read"][figure] + job["write"][figure])
