@@ -101,6 +101,10 @@ class Kubernetes:
         is_spared = self.alteration == "no label" and "deletionTimestamp" in document["metadata"]
         return merged(merged({}, document), change if verb in verbs and not is_spared else {})
 
+    def forces_delete(self, verb):
+        verbs, change = ALTERATIONS.get(self.alteration, ("", {}))
+        return verb in verbs and change is _DELETE
+
     def refuse_if_denied(self, verb):
         if verb in self.denied:
             raise Forbidden(f"a webhook denied the {verb}", 403)

@@ -80,7 +80,7 @@ class Oracle:
         self.policy = {}
         self.disks = defaultdict(set)  # those that go with that claim
         self.known = set()  # (disk, claim UID)
-        self.replacements = set()  # (disk, claim UID): it was blank when it came under that claim's PV, with Delete
+        self.given_up = set()  # (disk, claim UID): that claim's Delete is for it, and its Retain for another disk
         self.strayed = set()  # (disk, PV UID): it left that PV's path, and the agent has not been at rest since
 
     def moved(self):
@@ -100,6 +100,7 @@ class Oracle:
             living = {(each.path, each.uid) for each in self.cluster.claims.values()}
             for key in self.disks.keys() - living:
                 self.disks[key].discard(claim.disk)  # no earlier release speaks for what this claim writes
+            self.given_up = {(disk, uid) for disk, uid in self.given_up if disk is not claim.disk or uid == claim.uid}
         claim.disk.writes += 1
         claim.disk.data.append(Data(claim.uid, shows, (claim.disk, claim.uid) in self.known))
 
@@ -129,7 +130,7 @@ class Oracle:
 
     def policy_set(self, pv, policy):
         self.policy[pv.path, pv.claim_uid] = policy
-        self.replacements = {(drive, uid) for drive, uid in self.replacements if uid != pv.claim_uid}
+        self.given_up = {(drive, uid) for drive, uid in self.given_up if uid != pv.claim_uid}
         if policy == "Delete" and pv.claim_uid and (drive := self.world.drive_of(pv)):
             self.disks[pv.path, pv.claim_uid].add(drive)
 
@@ -159,10 +160,14 @@ class Oracle:
         is_set_aside = before and before.ref and before.ref["namespace"] == NOT_OFFERED.namespace
         if is_set_aside and pv.claim_uid and pv.ref["namespace"] == NAMESPACE and not pv.held:
             self._made_for_its_claim(pv)
-        if pv.policy == "Retain" or (self.cluster.alteration and pv.held and not pv.deleting):
+        is_held_for_another_disk = before and before.disk != pv.disk and pv.held
+        if is_held_for_another_disk and self.policy.get((pv.path, before.claim_uid)) == "Delete":
+            self.given_up.add((self.world.drive_of(before), before.claim_uid))
+        forces_delete = self.cluster.forces_delete("patch" if before else "create")
+        if pv.policy == "Retain" or (forces_delete and pv.held and not pv.deleting):
             self.policy[pv.path, pv.claim_uid] = "Retain"
         elif before and before.disk != pv.disk and not self.world.drive_of(pv).data and not self.cluster.alteration:
-            self.replacements.add((self.world.drive_of(pv), pv.claim_uid))  # an earlier Retain was for another disk
+            self.given_up.add((self.world.drive_of(pv), pv.claim_uid))  # an earlier Retain was for another disk
         in_use = not self.cluster.alteration and before and self.cluster.claim_of(before) and before.phase == "Bound"
         retained = before and before.document["spec"] | {"persistentVolumeReclaimPolicy": "Retain"}
         allowed = [before.document["spec"], retained] if before else []
@@ -208,7 +213,7 @@ class Oracle:
         policies = (
             self.policy.get(key) for key, disks in self.disks.items() if drive in disks and key[1] not in living
         )
-        released = "Delete" in policies or any(each is drive for each, _ in self.replacements)
+        released = "Delete" in policies or any(each is drive for each, _ in self.given_up)
         for data in drive.data:
             knowable = data.known or (data.shows and drive in self.world.paths.values())
             given_up = (released and data.owner not in living) or ((data.free or data.wipeable) and not data.kept)
@@ -233,7 +238,7 @@ class Oracle:
             uid for (at, uid), disks in self.disks.items() if drive in disks and self.policy.get((at, uid)) == "Delete"
         }
         others = [data for data in drive.data if data.owner not in {claim_uid, *(due - living)} and data.noticeable]
-        is_its_disk = drive in self.disks[path, claim_uid] or (drive, claim_uid) in self.replacements
+        is_its_disk = drive in self.disks[path, claim_uid] or (drive, claim_uid) in self.given_up
         if others and not is_its_disk and self.world.verify_identity:
             raise Broken(f"loss: {drive} is not the disk that {claim_uid} released at {path}")
         if drive.data and any(claim.uid == claim_uid and claim.path == path for claim in self.cluster.claims.values()):
@@ -246,7 +251,7 @@ class Oracle:
         if (
             drive.data
             and self.policy.get((path, claim_uid)) != "Delete"
-            and (drive, claim_uid) not in self.replacements
+            and (drive, claim_uid) not in self.given_up
         ):
             raise Broken(f"loss: {drive} is wiped, though the policy for {claim_uid} at {path} is not Delete")
 
