@@ -31,6 +31,8 @@ def before_wipe(api: Api, request: WipeRequest) -> None:
             raise Refused(f"{request.pv_name} still exists, although it was seen deleted")
     elif not (pv and request.allowed_by(pv) and posixpath.normpath(pv.path) == request.host_path):
         raise Refused(f"{request.pv_name} is no longer released with policy Delete")
+    elif request.stamps and pv.annotations.get(names.LAST_CLAIM, "") not in ("", *request.stamps):
+        raise Refused(f"{request.pv_name} has just been changed by a backup or an old manifest")
     elif names.NODE not in pv.labels:
         raise Refused(f"{request.pv_name} has lost the agent's label, so the agent would not notice a change to it")
 

@@ -73,6 +73,7 @@ class WipeRequest:
     pv_uid: str
     claim: ClaimRef
     earlier_claims: tuple[ClaimRef, ...] = ()  # the others that had the volume since its last wipe
+    stamps: tuple[str, ...] = ()  # those that its PV may have; any other is from an old manifest
     identity: str
     marks: Marks  # as they were just seen
     kind: str

@@ -10,7 +10,7 @@ from agent.volumes.disputes import is_bound_again
 from agent.volumes.eligibility import is_gone_from_its_pool
 from agent.volumes.facts import Snapshot
 from agent.volumes.pairing import lies_in, ownership
-from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped
+from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped, Wiping
 from agent.volumes.tokens import Verdict
 from common.contract import names
 from common.contract.volume import PersistentVolume
@@ -92,7 +92,10 @@ class _Records:
         if pv.version < self.pvs[pv.uid].version:
             return False  # this view is stale, or etcd was restored
         record = self.pvs[pv.uid] = tokens.observed(self.pvs[pv.uid], pv, nonce)
-        if not record.identity or tokens.weigh(record, pv) is not Verdict.AGREES:
+        if not record.identity:
+            return False
+        if tokens.weigh(record, pv) is not Verdict.AGREES:
+            self._end_wipe(record.identity, pv)
             return False
         if pv.policy == "Retain":
             self._retain_original(record.original, pv)
@@ -102,6 +105,12 @@ class _Records:
             return False
         self.volumes[record.identity] = transitions.follow(volume, pv, bool(record.held))
         return True
+
+    def _end_wipe(self, identity: str, pv: PersistentVolume) -> None:
+        """The data no longer counts as given up, even if the PV goes before its change has been judged."""
+        volume = self.volumes.get(identity)
+        if volume and volume.pv_uid == pv.uid and isinstance(volume.state, Wiping):
+            self.volumes[identity] = volume.become(Used(claim=volume.claim))
 
     def _retain_original(self, identity: str, pv: PersistentVolume) -> None:
         """An etcd restore can point the PV back at its original volume, so the Retain counts for that volume too.

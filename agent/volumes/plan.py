@@ -109,7 +109,7 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
 def _may_need_wipe_or_hold(facts: VolumeFacts, entry: Entry, skip: SkipReason) -> bool:
     """Whether a withheld volume has to be planned further, although it will not be offered."""
     if (record := facts.record) is None:
-        return eligibility.is_unwanted(facts)  # its pool takes it back only once a record says that it holds nothing
+        return eligibility.is_a_slice(facts)  # its pool takes it back only once it is known to hold nothing
     if entry.prepared and record.origin is Origin.UNKNOWN and skip is not SkipReason.UNCLAIMED:
         return True  # its pool is not removed while a slice has data that nobody has decided about
     has_kept_data = record.holds is not Contents.NOTHING
@@ -177,7 +177,7 @@ def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
     if pv.deleting:
         return _terminating(facts)
     if reason := _why_unfit(facts, pv):
-        return s.Unfit(reason)
+        return (_written_while_on_offer(facts, pv) if reason is Reason.WITHHELD else None) or s.Unfit(reason)
     if not eligibility.missing_in_cluster(facts) and outdated_field(facts, pv):
         return s.Obsolete(Reason.CONFIG_CHANGED)
     assert facts.record
@@ -190,6 +190,12 @@ def _unclaimed(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation:
         wins = all(peer.claim == NOT_OFFERED and peer.name > pv.name for peer in peers.pvs)
         return s.Available() if wins else s.Obsolete(Reason.PEER_PUBLISHED_FIRST)
     return _unless_its_pool_takes_it(facts, before_offer(facts, facts.record))
+
+
+def _written_while_on_offer(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | None:
+    """A withheld volume may be erased or rebuilt with no further offer, so this is the last chance to hold its data."""
+    found = while_on_offer(facts, facts.record, pv) if facts.record and pv.claim is None else None
+    return found if isinstance(found, s.Needs | s.FreeWithData) else None
 
 
 def _unless_its_pool_takes_it(facts: VolumeFacts, situation: s.Situation) -> s.Situation:
@@ -428,7 +434,7 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
         case s.Offerable(name):
             return _publish(facts, name, NOT_OFFERED, record and transitions.publishing(facts, name))
         case s.OutOfService(reason):
-            known = record or (Record(state=Clean(), path=facts.path) if eligibility.is_unwanted(facts) else None)
+            known = record or (Record(state=Clean(), path=facts.path) if eligibility.is_a_slice(facts) else None)
             return _Decision(SkipEntry(reason), known and transitions.withheld(known, facts))
         case s.DataWithoutPv(reason, name, claim):
             return _publish(facts, name, claim, transitions.held(transitions.publishing(facts, name), claim), reason)

@@ -298,6 +298,7 @@ def wipe_request(step: Step) -> WipeRequest:
         pv_uid=record.pv_uid,
         claim=record.claim,
         earlier_claims=tuple(claim for claim in record.claims if claim != record.claim),
+        stamps=(own.stamp, own.previous_stamp or own.stamp) if (own := facts.pv_record) else (),
         identity=facts.volume.identity,
         marks=facts.volume.marks,
         kind=facts.volume.kind,

@@ -38,7 +38,7 @@ def take_out_guards(move):
 
     tokens.weigh = credulous
     if move == "old_manifest":
-        live_check.before_wipe = lambda api, request: before_wipe(api, replace(request, earlier_claims=()))
+        live_check.before_wipe = lambda api, request: before_wipe(api, replace(request, earlier_claims=(), stamps=()))
 
 
 def main(folder, first, count, unguarded_move="", sought=""):

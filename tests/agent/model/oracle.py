@@ -248,11 +248,7 @@ class Oracle:
             data.known = True
 
     def still_wiping(self, drive, path, claim_uid):
-        if (
-            drive.data
-            and self.policy.get((path, claim_uid)) != "Delete"
-            and (drive, claim_uid) not in self.given_up
-        ):
+        if drive.data and self.policy.get((path, claim_uid)) != "Delete" and (drive, claim_uid) not in self.given_up:
             raise Broken(f"loss: {drive} is wiped, though the policy for {claim_uid} at {path} is not Delete")
 
     def at_rest(self):
