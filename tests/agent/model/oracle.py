@@ -81,6 +81,7 @@ class Oracle:
         self.disks = defaultdict(set)  # those that go with that claim
         self.known = set()  # (disk, claim UID)
         self.given_up = set()  # (disk, claim UID): that claim's Delete is for it, and its Retain for another disk
+        self.ever_bound = set()  # PV UIDs
         self.strayed = set()  # (disk, PV UID): it left that PV's path, and the agent has not been at rest since
 
     def moved(self):
@@ -90,6 +91,7 @@ class Oracle:
 
     def bound(self, pv, claim):
         self.policy[pv.path, claim.uid] = pv.policy
+        self.ever_bound.add(pv.uid)
         if drive := self.world.drive_of(pv):
             if self.world.paths.get(pv.path) is drive and (drive, pv.uid) not in self.strayed:
                 self._no_secrets(drive, f"{claim.uid} got {pv}")
@@ -160,9 +162,8 @@ class Oracle:
         is_set_aside = before and before.ref and before.ref["namespace"] == NOT_OFFERED.namespace
         if is_set_aside and pv.claim_uid and pv.ref["namespace"] == NAMESPACE and not pv.held:
             self._made_for_its_claim(pv)
-        is_held_for_another_disk = before and before.disk != pv.disk and pv.held
-        if is_held_for_another_disk and self.policy.get((pv.path, before.claim_uid)) == "Delete":
-            self.given_up.add((self.world.drive_of(before), before.claim_uid))
+        if pv.held and self.policy.get(key := (pv.path, pv.claim_uid)) == "Delete":
+            self.given_up |= {(drive, pv.claim_uid) for drive in self.disks[key] if drive.name != pv.disk}
         forces_delete = self.cluster.forces_delete("patch" if before else "create")
         if pv.policy == "Retain" or (forces_delete and pv.held and not pv.deleting):
             self.policy[pv.path, pv.claim_uid] = "Retain"
@@ -188,10 +189,13 @@ class Oracle:
             self.world.tally["holds"] += 1
 
     def _has_a_rival_claim(self, before, pv):
-        """A restore has left two claims that name this PV, and it is now held for the other, which had its disk too."""
+        """Two claims name this PV, and it is now held for the other, which has had its disk."""
         rival = self.cluster.claim_of(pv)
         is_rival = rival and rival.uid != before.claim_uid and rival.volume == pv.name
-        return is_rival and pv.held and (self.world.drive_of(pv), rival.uid) in self.known
+        return is_rival and pv.held and self._has_had(rival, self.world.drive_of(pv))
+
+    def _has_had(self, claim, drive):
+        return (drive, claim.uid) in self.known or drive in self.disks[claim.path, claim.uid]
 
     def _made_for_its_claim(self, pv):
         self._no_secrets(drive := self.world.drive_of(pv), f"the agent gave {pv} to its claim")
@@ -278,7 +282,10 @@ class Oracle:
         for pv in self.cluster.volumes.values():
             if not (pv.ref or pv.deleting):
                 drive = self.world.paths.get(pv.path)
-                names_an_old_disk = self.world.shows_the_past and "patch" in self.cluster.denied
+                may_be_outdated = (
+                    self.world.shows_the_past or pv.uid in self.ever_bound
+                )  # its disk may have been replaced
+                names_an_old_disk = may_be_outdated and "patch" in self.cluster.denied
                 if drive is None or (drive is not self.world.drive_of(pv) and not names_an_old_disk):
                     raise Broken(f"leak: {pv} is still on offer, with {drive} at its path")
                 self._no_secrets(drive, f"{pv} is on offer")

@@ -37,8 +37,8 @@ The exceptions, each with why no agent could do better. They are limits in docs/
    A restore erases all trace of a claim that the agent never saw, if its disk is away. A blank replacement has the
    policy that its PV shows.
 9. A webhook that denies, alters or holds up the agent's writes stays until the agent has had a few passes.
-10. If a restore leaves two claims that name one PV, and both had its disk, it is held for the later one. Only one can
-    have it, and the earlier one must not get the other's data.
+10. If a restore or a forced deletion leaves two claims that name one PV, it is held for the one that last had the disk
+    at its path. Only one can have it, and the other must not get that one's data.
 
 Not modelled: stripes, encryption, shared disks, upstream's PVs, Jobs' pods, and other changes to the config.
 """
