@@ -182,7 +182,8 @@ class Fetcher:
             case Fact.FREE_NAME if facts.entry:
                 return free_name(self._view, facts.snapshot.node, facts.entry, record.pv_name if record else "")
             case Fact.LIVE_CLAIMS:
-                claims = (each.claim for each in (record, facts.own_record, facts.pv_record, pv) if each)
+                claims = [each.claim for each in (record, facts.own_record, facts.pv_record, pv) if each]
+                claims += record.claims[-1:] if record else ()
                 return live_claims(self._api, dict.fromkeys(filter(None, claims)))
             case Fact.PEERS:
                 return self._peers(facts)

@@ -123,7 +123,7 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
         return s.Needs(Fact.LIVE_CLAIMS)
     if facts.bound_sibling:
         return _held_without_pv(facts, name, Reason.IN_USE_UNDER_OTHER_PV)
-    if record and record.claim and live and record.claim.uid in live:
+    if record and record.claim and live and (record.claim.uid in live or _last_tenant_lives(facts)):
         return _held_without_pv(facts, name, Reason.CLAIM_OUTLIVED_PV)
     match record.state if record and record.path == facts.path else None:
         case WipeDue(claim=claim) | Wiping(claim=claim, pv_deleted=True):
@@ -301,11 +301,20 @@ def _released(facts: VolumeFacts, pv: PersistentVolume, claim: ClaimRef) -> s.Si
         emptied = is_blank(facts) if pv.held and volume.kind != BLOCK else False
         if not isinstance(emptied, bool):
             return emptied
-        if isinstance(elsewhere := emptied and _is_blank_but_claimed_elsewhere(facts), s.Needs):
-            return elsewhere
-        return s.Obsolete(Reason.EMPTIED) if emptied and not elsewhere else s.Retained()
+        claimed = emptied and (_last_tenant_lives(facts) or _is_blank_but_claimed_elsewhere(facts))
+        if isinstance(claimed, s.Needs):
+            return claimed
+        return s.Obsolete(Reason.EMPTIED) if emptied and not claimed else s.Retained()
     assert record
     return _released_with_delete(facts, record, pv, claim)
+
+
+def _last_tenant_lives(facts: VolumeFacts) -> bool | s.Needs:
+    """A hold may have a made-up claimRef, while the last real claim's pod still writes through another path."""
+    if not (facts.record and facts.record.claims):
+        return False
+    live = facts.fetched.live_claims
+    return s.Needs(Fact.LIVE_CLAIMS) if live is None else facts.record.claims[-1].uid in live
 
 
 def _released_with_delete(facts: VolumeFacts, record: Record, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
