@@ -10,7 +10,7 @@ from agent.volumes.disputes import is_bound_again
 from agent.volumes.eligibility import is_gone_from_its_pool
 from agent.volumes.facts import Snapshot
 from agent.volumes.pairing import lies_in, ownership
-from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped, Wiping
+from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped, WipeDue, Wiping
 from agent.volumes.tokens import Verdict
 from common.contract import names
 from common.contract.volume import PersistentVolume
@@ -84,6 +84,11 @@ class _Records:
         record = self.pvs[pv.uid] = tokens.adopted(pv, pv.annotations.get(names.DISK, ""))
         if volume := self.volumes.get(record.identity):
             record = self.pvs[pv.uid] = replace(record, spent=True)
+            is_given_up = isinstance(volume.state, WipeDue | Wiping) and not is_bound_again(volume, pv)
+            if (
+                is_given_up and pv.policy == "Retain" and pv.claim == volume.claim
+            ):  # this counts if the disk is away too
+                volume = volume.become(Used(claim=pv.claim, retained=True))
             self.volumes[record.identity] = replace(volume, pv_uid="") if volume.pv_uid == pv.uid else volume
         return record
 
