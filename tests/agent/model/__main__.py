@@ -1,6 +1,6 @@
 """Runs histories of the model, and prints the story of the first that breaks a promise.
 
-    PYTHONHASHSEED=0 python -m tests.agent.model FOLDER FIRST_SEED COUNT
+    PYTHONHASHSEED=0 python -m tests.agent.model FOLDER FIRST_SEED[,FIRST_SEED...] COUNT
 
 It touches no disk or server. FOLDER takes the ledgers, and should be on a tmpfs.
 """
@@ -41,13 +41,13 @@ def take_out_guards(move):
         live_check.before_wipe = lambda api, request: before_wipe(api, replace(request, earlier_claims=(), stamps=()))
 
 
-def main(folder, first, count, unguarded_move="", sought=""):
+def main(folder, first_seeds, count, unguarded_move="", sought=""):
     """With `unguarded_move`, it looks for a history that breaks a promise with the words `sought`."""
     if unguarded_move:
         take_out_guards(unguarded_move)
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     tally = Counter()
-    for seed in range(int(first), int(first) + int(count)):
+    for seed in (int(first) + more for first in first_seeds.split(",") for more in range(int(count))):
         with tempfile.TemporaryDirectory(dir=folder) as state_dir:
             world = new_world(seed, Path(state_dir), tally, unguarded_move)
             try:

@@ -54,6 +54,7 @@ import pytest
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 HISTORIES = 100
+RARE_HISTORIES = ["1000542", "1000600", "1000653", "1001775", "100379", "102599", "104813", "105333", "105656", "106833", "106933", "107468", "108966", "109353", "109955", "111283", "111678", "111823", "112402", "116383", "116554", "116745", "117752", "120653", "123273", "133045", "136556", "141386", "142251", "142277", "150432", "154465", "157284", "2002306", "3000183", "3000758", "3001618", "3002598", "1000542", "1000600", "1000653", "1001775", "2002306", "3000183", "3000758", "3001618", "3002598"]
 
 
 @pytest.fixture
@@ -80,9 +81,8 @@ def test_nothing_leaks_is_lost_or_stalls(run_model, first_seed):
     assert tally["volumes at rest"] > 1000
 
 
-@pytest.mark.parametrize("seed", [1000542, 1000600, 1000653, 1001775, 2002306, 3000183, 3000758, 3001618, 3002598])
-def test_a_rare_history_that_once_broke_a_promise(run_model, seed):
-    run = run_model(seed, 1)
+def test_the_rare_histories_that_once_broke_a_promise(run_model):
+    run = run_model(",".join(RARE_HISTORIES), 1)
     assert run.returncode == 0, run.stderr
 
 
