@@ -106,7 +106,7 @@ def adopted(pv: PersistentVolume, identity: str) -> PvRecord:
     was_retained = pv.claim_uid and claim_in(stamp) == pv.claim_uid and stamp.endswith(_RETAIN)
     policy = "Retain" if was_retained else pv.policy
     record = with_annotations(PvRecord(identity=identity, claim=claim_of(pv), policy=policy, stamp=stamp), pv)
-    # A hold is written together with a stamp for its claimRef and Retain, so any other stamp comes from an old manifest.
+    # A hold is written with a stamp for its claimRef and Retain, so any other stamp comes from an old manifest.
     was_held = pv.claim_uid and pv.annotations.get(names.HELD_FOR) == pv.claim_uid
     if was_held and _HAS_TOKEN.fullmatch(stamp) and not was_retained:
         return replace(record, policy="Retain", previous_stamp=stamp, spent=True)

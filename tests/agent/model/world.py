@@ -49,7 +49,7 @@ class World:
         self.places = [f"{FOLDER}/{name}" for name in "abc"[: rng.choice([1, 2, 2, 3])]]
         self.drives, self.paths, self.being_wiped = {}, {}, set()
         self.hang_rate, self.backups = rng.choice([0, 0, 0.1]), []
-        self.state_read_only = self.calm = self.interrupted = self.shows_the_past = False
+        self.state_read_only = self.calm = self.interrupted = self.shows_the_past = self.lost_its_ledger = False
         self.writes = self.last_rest = 0
         self.set_up_node()
         self.agent = self.new_agent()
@@ -309,7 +309,7 @@ class World:
         now, unheard = self.cluster.volumes, self.cluster.history[self.last_rest :]
         unwatched = {pv.name for _, pv in unheard if pv and not pv.labelled}
         saved = (pv for volumes, _, _ in self.backups for pv in volumes.values() if pv.name in now.keys() - unwatched)
-        if not self.shows_the_past and (
+        if not (self.shows_the_past or self.lost_its_ledger) and (
             pv := self.pick("stray manifest", (pv for pv in saved if pv.stamp and pv.stamp != now[pv.name].stamp))
         ):
             self.shows_the_past = True
@@ -454,6 +454,7 @@ class World:
         self.clock.seconds += 20
         (self.state_dir / FILE).write_text("{")
         self.oracle.ledger_lost()
+        self.lost_its_ledger = True
         self.crash()
 
     def reinstall(self):
@@ -508,7 +509,7 @@ class World:
                 self.oracle.witnessed(self.drive_of(pv), pv.claim_uid)
         self.oracle.at_rest()
         self.backups.append(self.cluster.backup())
-        self.calm = self.shows_the_past = False
+        self.calm = self.shows_the_past = self.lost_its_ledger = False
         self.last_rest = len(self.cluster.history)
 
     def free_everything(self):
