@@ -69,8 +69,11 @@ def test_a_volume_has_its_claims_size_grows_and_never_shows_an_earlier_ones_byte
 
 @pytest.mark.parametrize(
     ("kind", "prepare", "has_queues"),
-    [("nvme", {}, False), ("nvme", {"cryptQueues": True}, True), ("scsi", {}, True)],
-    ids=["flash", "opted-out", "hard-disk"],
+    [
+        pytest.param("nvme", {}, False, id="flash"),
+        pytest.param("nvme", {"cryptQueues": True}, True, id="opted-out", marks=pytest.mark.thorough),
+        pytest.param("scsi", {}, True, id="hard-disk", marks=pytest.mark.thorough),
+    ],
 )
 def test_an_encrypted_stripe_is_tuned_for_its_drives_also_after_it_has_grown(case, kind, prepare, has_queues):
     members = demand.pool_drives(case, 2, kind, stripe=True, minDrives=2, encrypt=True, recoveryKey=False, **prepare)
