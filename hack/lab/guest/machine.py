@@ -151,7 +151,7 @@ class Machine:
             *("-m", self._memory, "-nodefaults", "-display", "none", "-no-reboot"),
             *("-kernel", str(self._image.kernel), "-initrd", str(self._image.initrd), "-append", _KERNEL_FLAGS),
             *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forward}"),
-            # With event indexes, QEMU before 9.1 can miss the guest's notice of new buffers, which stalls its network.
+            # With event indexes, one notice that QEMU misses stalls the guest's network for good.
             *("-device", "virtio-net-pci,addr=4,netdev=net,romfile=,event_idx=off"),
             *("-qmp", f"unix:{self._sockets}/monitor,server=on,wait=off"),
             *("-chardev", f"file,id=console,path={self.folder}/console.log,append=on", "-serial", "chardev:console"),
