@@ -1,7 +1,7 @@
 """What slices, stripes and encryption take from a database: fio on each kind of volume, beside a raw drive.
 
-It runs in the guest, on emulated NVMe drives. Their requests cost far more than real ones, and so does the guest's CPU,
-so the context switches say more about hardware than the speeds do.
+It runs in the guest, on virtio drives that are marked as flash, since QEMU's NVMe drives stall under a deep queue. Their
+requests cost far more than real ones, and so does the guest's CPU, so the context switches say more than the speeds do.
 """
 
 import json
@@ -11,16 +11,15 @@ from contextlib import closing
 
 from bench.arena import Figure, Pair, arena
 from common.contract.volume import PersistentVolume
-from common.kube.documents import Json
 from lab.commands import run
 from lab.guest.agent import GuestAgent
-from lab.guest.drives import Nvme, Virtio
+from lab.guest.drives import Virtio
 from lab.guest.image import agent_disk, system_image, unpacked
 from lab.guest.machine import FREE_SLOTS, Machine
 from lab.guest.medium import Medium
 from lab.wait import until
 
-SIZE, ROUNDS = 64 << 20, 7
+SIZE, ROUNDS = 64 << 20, 3
 KINDS: dict[str, dict[str, object]] = {
     "slice": {"slices": 1},
     "stripe": {"stripe": True, "minDrives": 2},
@@ -33,7 +32,7 @@ LOADS = {
     "4 KiB reads and writes at depth 32": "--rw=randrw --bs=4k --iodepth=32",
     "1 MiB writes in sequence": "--rw=write --bs=1m --iodepth=1",
 }
-_FIO = "chroot /opt/fio fio --output-format=json --direct=1 --ioengine=libaio --size=32m --time_based --runtime=500ms"
+_FIO = "chroot /opt/fio fio --output-format=json --direct=1 --ioengine=libaio --size=32m --time_based --runtime=1"
 
 
 def database_io(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
@@ -42,11 +41,11 @@ def database_io(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
         slots, classes = iter(FREE_SLOTS), {}
         run("mkfs.ext4", "-q", "-O", "^has_journal", "-d", unpacked("fio"), image := on.folder / "fio.img", "1G")
         machine.plug(tools := Virtio(Medium(image.stat().st_size, image), next(slots), "fio"))
-        machine.plug(raw := Nvme(Medium(SIZE), next(slots), "raw"))
+        machine.plug(raw := Virtio(Medium(SIZE), next(slots), "raw"))
         for number, (kind, prepare) in enumerate(KINDS.items()):
             for member in "ab" if "stripe" in prepare else "a":
-                machine.plug(Nvme(Medium(SIZE), next(slots), f"kind{number}{member}"))
-            rule = {"paths": [f"/dev/disk/by-id/nvme-*_kind{number}?"], "settleTime": "0s"}
+                machine.plug(Virtio(Medium(SIZE), next(slots), f"kind{number}{member}"))
+            rule = {"paths": [f"/dev/disk/by-id/virtio-kind{number}?"], "settleTime": "0s"}
             classes[kind] = {
                 "hostDir": f"/mnt/{kind}",
                 "volumeMode": "Block",
@@ -57,6 +56,7 @@ def database_io(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
         machine.power_on()
         machine.run(f"mkdir /opt/fio {' '.join(f'/mnt/{kind}' for kind in KINDS)}; mount {tools.path} /opt/fio")
         machine.run("for each in dev sys proc; do mkdir -p /opt/fio/$each; mount --bind /$each /opt/fio/$each; done")
+        machine.run("for each in /sys/block/vd*; do echo 0 >$each/queue/rotational; done")
         (agent := GuestAgent(machine, on.plane, on.node)).start(classes)
 
         def offered() -> list[PersistentVolume] | None:
@@ -69,29 +69,19 @@ def database_io(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
         for device in devices.values():  # An emulated drive reads a block that was never written more quickly.
             machine.run(f"dd if=/dev/urandom of={device} bs=1M count=32 oflag=direct status=none")
         for load, options in LOADS.items():
-            jobs = _fio(machine, options, [*devices.items()] * ROUNDS)[0]
-            speeds = {
-                kind: statistics.median(_total(j, "iops") for j in jobs if j["jobname"] == kind) for kind in devices
-            }
-            switches = {kind: _switches_a_request(machine, options, device) for kind, device in devices.items()}
-            for unit, found in ("requests a second", speeds), ("context switches a request", switches):
+            rounds = [{kind: _fio(machine, path, options) for kind, path in devices.items()} for _ in range(ROUNDS)]
+            for index, unit in enumerate(("requests a second", "context switches a request")):
+                medians = {kind: statistics.median(each[kind][index] for each in rounds) for kind in devices}
                 for kind in KINDS:
-                    yield Figure(row := f"{load}, {kind}: {unit}", "", "floor", found["floor"])
-                    yield Figure(row, "", pairs[0].name, found[kind])
+                    yield Figure(row := f"{load}, {kind}: {unit}", "", "floor", medians["floor"])
+                    yield Figure(row, "", pairs[0].name, medians[kind])
 
 
-def _fio(machine: Machine, options: str, turns: Sequence[tuple[str, str]]) -> tuple[list[Json], int]:
-    """Runs a job for each name and device in turn. Returns their reports, and the whole guest's context switches."""
-    jobs = " ".join(f"--name={name} --filename={device} --stonewall" for name, device in turns)
-    count = "sed -n 's/^ctxt //p' /proc/stat"
-    before, *report, after = machine.run(f"{count}; {_FIO} {options} {jobs}; {count}").splitlines()
-    return json.loads("".join(report))["jobs"], int(after) - int(before)
-
-
-def _switches_a_request(machine: Machine, options: str, device: str) -> float:
-    (job,), switches = _fio(machine, options, [("switches", device)])
-    return switches / _total(job, "total_ios")
-
-
-def _total(job: Json, figure: str) -> float:
-    return float(job["read"][figure] + job["write"][figure])
+def _fio(machine: Machine, device: str, options: str) -> tuple[float, float]:
+    """The requests a second, and the whole guest's context switches for each request."""
+    switches = "sed -n 's/^ctxt //p' /proc/stat"
+    command = f"{_FIO} --name=load --filename={device} {options}"
+    before, *report, after = machine.run(f"{switches}; {command}; {switches}").splitlines()
+    (job,) = json.loads("".join(report))["jobs"]
+    requests = job["read"]["total_ios"] + job["write"]["total_ios"]
+    return job["read"]["iops"] + job["write"]["iops"], (int(after) - int(before)) / requests
