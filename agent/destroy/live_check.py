@@ -52,9 +52,10 @@ def before_destroying(
 
 
 def no_claim_is_left(api: Api, claims: Iterable[ClaimRef], pv_name: str = "") -> None:
-    """Before the wipe of that PV, it is enough that a claim has been bound to another one."""
+    """Before the wipe of that PV, it is enough that a claim has been bound to another one that still exists."""
     for reference in claims:
         claim = live_claim(api, reference)
-        if claim and not (pv_name and claim.phase == "Bound" and claim.volume != pv_name):
+        has_moved = claim and pv_name and claim.phase == "Bound" and claim.volume != pv_name
+        if claim and not (has_moved and api.get(VOLUMES, claim.volume)):
             way_out = f"kubectl delete pvc -n {claim.namespace} {claim.name}"
             raise Refused(f"the claim {claim} still exists; to give up its data, run {way_out}")

@@ -301,6 +301,7 @@ class Oracle:
             fine = waits  # for a third party's finalizer
         elif pv.claim_uid and pv.policy == "Delete":
             displaced = any(claim.volume == pv.name for claim in self.cluster.claims.values())
+            displaced |= drive is not None and any(self._has_had(each, drive) for each in self.cluster.claims.values())
             displaced |= drive is not None and self.cluster.is_bound_elsewhere(drive.name)
             fine = waits and (displaced or drive is None or beside or any(other.disk == drive.name for other in others))
         elif pv.claim_uid:
