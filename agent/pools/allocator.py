@@ -214,11 +214,8 @@ class Allocator:
             yield Task.COVER, (), partial(work.cover, group, drives)
         else:
             if unmade := group.unmade[:MADE_AT_ONCE]:
-                yield (
-                    Task.MAKE,
-                    unmade,
-                    partial(work.make, group, drives, unmade, keeps_crypt_queues(node.config, group)),
-                )
+                keep_queues = keeps_crypt_queues(node.config, group)
+                yield Task.MAKE, unmade, partial(work.make, group, drives, unmade, keep_queues)
             for volume in group.slices:
                 if facts.sizes.get(volume.number, volume.size) < volume.size and volume.order:
                     yield Task.GROW, (volume,), partial(work.grow, group, drives, volume)

@@ -84,10 +84,9 @@ class _Records:
         record = self.pvs[pv.uid] = tokens.adopted(pv, pv.annotations.get(names.DISK, ""))
         if volume := self.volumes.get(record.identity):
             record = self.pvs[pv.uid] = replace(record, spent=True)
+            # A restored Retain calls off the wipe here, so that it also counts while the disk is away.
             is_given_up = isinstance(volume.state, WipeDue | Wiping) and not is_bound_again(volume, pv)
-            if (
-                is_given_up and pv.policy == "Retain" and pv.claim == volume.claim
-            ):  # this counts if the disk is away too
+            if is_given_up and pv.policy == "Retain" and pv.claim == volume.claim:
                 volume = volume.become(Used(claim=pv.claim, retained=True))
             self.volumes[record.identity] = replace(volume, pv_uid="") if volume.pv_uid == pv.uid else volume
         return record

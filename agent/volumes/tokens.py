@@ -62,9 +62,8 @@ def observed(record: PvRecord, pv: PersistentVolume, nonce: str) -> PvRecord:
     has_the_stamp = stamp_on(pv) == record.stamp
     if verdict is Verdict.ACCEPTED or (verdict is Verdict.AGREES and record.spent):
         return accepted(record, pv, nonce)
-    if (
-        verdict is Verdict.UNDOES_RETAIN and claim_of(pv) != record.claim
-    ):  # the binding counts, though the policy does not
+    if verdict is Verdict.UNDOES_RETAIN and claim_of(pv) != record.claim:
+        # The first binding counts, though the policy that came with it does not.
         return put_right(record, pv, claim_of(pv), "", nonce)
     if verdict is not Verdict.AGREES:
         return replace(record, spent=True) if has_the_stamp and not record.spent else record
