@@ -147,12 +147,13 @@ class Machine:
             *("qemu-system-x86_64", "-machine", "pc", "-accel", "tcg", "-cpu", "Nehalem"),
             # Linux patches its own code as it runs. With a second CPU, QEMU before 8.1 can keep a translation that was
             # made in the middle of a patch, and the guest then spins for ever on a breakpoint that is no longer there.
-            *("-smp", "1"),
+            # The empty socket for a second one makes that QEMU keep the guest's memory barriers, which it otherwise
+            # drops. Without them, a drive or the network card can miss a request and stall for good.
+            *("-smp", "1,maxcpus=2"),
             *("-m", self._memory, "-nodefaults", "-display", "none", "-no-reboot"),
             *("-kernel", str(self._image.kernel), "-initrd", str(self._image.initrd), "-append", _KERNEL_FLAGS),
             *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forward}"),
-            # With event indexes, one notice that QEMU misses stalls the guest's network for good.
-            *("-device", "virtio-net-pci,addr=4,netdev=net,romfile=,event_idx=off"),
+            *("-device", "virtio-net-pci,addr=4,netdev=net,romfile="),
             *("-qmp", f"unix:{self._sockets}/monitor,server=on,wait=off"),
             *("-chardev", f"file,id=console,path={self.folder}/console.log,append=on", "-serial", "chardev:console"),
             *("-chardev", f"file,id=log,path={self.folder}/agent.log,append=on"),
