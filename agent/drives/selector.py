@@ -18,7 +18,7 @@ from agent.ledger.history import History
 from agent.model.marks import KnownVolumes, agree, marks_of_drive, resemble
 from agent.model.volume import BLOCK, Entry, Link, Marks, Volume, capacity
 from agent.pools.record import Group, stem_for
-from agent.volumes.record import Clean, Record
+from agent.volumes.record import Record
 from common.contract import names
 from common.contract.volume import PersistentVolume
 from common.runtime.clock import Clock
@@ -93,7 +93,7 @@ class Taken:
         config: Config,
         lost_ledger: str,
     ) -> Self:
-        identities = {identity for identity, record in history.volumes.items() if not isinstance(record.state, Clean)}
+        identities = {identity for identity, record in history.volumes.items() if not record.is_idle}
         identities |= {pv.annotations[names.DISK] for pv in pvs if names.DISK in pv.annotations}
         volumes = [entry.volume for entry in entries if entry.volume and entry.host_path not in history.links]
         links = lost_links(entries, pvs, config.classes) | dict(history.links)
@@ -102,9 +102,7 @@ class Taken:
         present = {known.identify(entry.volume.identity, entry.volume.marks) for entry in entries if entry.volume}
         # A slice's record names no drive. Its group is found by its label, so a drive with no signature is not in it.
         present |= {key for key, record in history.volumes.items() if key.startswith(MAPPED) and not record.lies_on}
-        missing = [
-            record for identity, record in history.volumes.items() if record.has_data and identity not in present
-        ]
+        missing = [record for identity, record in history.volumes.items() if record.is_used and identity not in present]
         return cls(
             links,
             identities,

@@ -11,7 +11,7 @@ from agent.model.volume import BLOCK, WEAK, Entry, Marks, Volume
 from agent.pools.record import PoolSpace
 from agent.volumes.actions import Step
 from agent.volumes.facts import VolumeFacts
-from agent.volumes.record import Clean, Contents, Record
+from agent.volumes.record import Record
 from common.contract import names
 from common.contract.conditions import Condition, Health
 from common.contract.drive import DriveHealth
@@ -175,7 +175,7 @@ def usage_of(
 
     usages = {}
     for name, record in records.items():
-        unfinished = {i for i in record.volumes if i in pvs_of or (i in volumes and not _is_clean(volumes[i]))}
+        unfinished = {i for i in record.volumes if i in pvs_of or (i in volumes and not volumes[i].is_idle)}
         record = _with_volumes(record, lying_on[name], pooled[name], unfinished, boot_id)
         on_it = list({id(step): step for step, _ in lying_on[name]}.values())
         identities = {*record.volumes, *(step.facts.volume.identity for step in on_it if step.facts.volume)}
@@ -189,10 +189,6 @@ def usage_of(
             pools=[pool for pool, _ in pooled[name]],
         )
     return usages
-
-
-def _is_clean(record: Record) -> bool:
-    return isinstance(record.state, Clean) and record.holds is Contents.NOTHING
 
 
 def _with_volumes(

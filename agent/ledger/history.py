@@ -49,7 +49,7 @@ class History:
             for pv in sorted(pvs, key=lambda pv: not pv.claim_uid)
             if (identity := pv.annotations.get(names.DISK))
         }
-        for identity, record in sorted(self.volumes.items(), key=lambda item: not item[1].has_data):
+        for identity, record in sorted(self.volumes.items(), key=lambda item: not item[1].is_used):
             marks[identity] = record.marks or marks.get(identity, ())
         marks |= {identity: () for identity in self.links.values() if identity not in marks}
         return KnownVolumes({identity: stored or (as_mark(identity),) for identity, stored in marks.items()})

@@ -58,10 +58,16 @@ def _group_from_format_2(old: Json) -> Json:
 
 
 def _record_from_format_2(old: Json) -> Json:
-    state = old["state"]
+    """Format 2 did not say why a volume was free. A claim or a stamp with no wipe since shows a hand-over."""
+    state, claims, origin = old["state"], old.get("claims"), "unknown"
     if state["name"] == "used":
-        state = state | {"retained": state.get("retention", "none") != "none"}
-    return old | {"state": state, "origin": _origin_in_format_2(old)}
+        retained = state.get("retention", "none") != "none"
+        state = state | {"retained": retained, "holds": "unknown" if not claims else "kept" if retained else "claims"}
+    elif state.get("last_wipe") and not claims:
+        origin = "wiped"
+    elif state["name"] in ("clean", "offered") and (claims or old.get("stamp")):
+        state, origin = state | {"holds": "kept"}, "accepted"
+    return old | {"state": state, "origin": origin}
 
 
 def _pv_from_format_2(record: Json) -> Json:
@@ -75,16 +81,6 @@ def _pv_from_format_2(record: Json) -> Json:
         "previous_stamp": "" if state.get("retention") == "requested" else None,
         "version": record.get("version", 0),
     }
-
-
-def _origin_in_format_2(record: Json) -> str:
-    """Format 2 did not say why a volume was free. A claim or a stamp with no wipe since shows a hand-over."""
-    state = record["state"]
-    if state["name"] not in ("clean", "offered", "wiped"):
-        return "unknown"
-    if state.get("last_wipe") and not record.get("claims"):
-        return "wiped"
-    return "handed-on" if record.get("claims") or record.get("stamp") else "unknown"
 
 
 # By the format that each starts from.

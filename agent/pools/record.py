@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 from common.contract import names
@@ -67,7 +67,7 @@ class Order:
     access_mode: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Slice:
     """One volume of a group: a logical volume, and on top of that a LUKS mapping if it is encrypted."""
 
@@ -81,12 +81,12 @@ class Slice:
     is_placeholder: bool = False  # it only keeps space that has not been zeroed from being used
     was_cleared: bool = False  # it is spent and has been zeroed, so a removal that was cut short may have taken it
 
-    @property
+    @cached_property
     def logical_name(self) -> str:
         """Like `name`, this is the device mapper's."""
         return f"{self.group.replace('-', '--')}-slice{self.number}"
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{self.logical_name}-crypt" if self.encrypted else self.logical_name
 
@@ -95,16 +95,16 @@ class Slice:
         """Every header that the volume ever gets has this one, so its identity outlasts its keys."""
         return uuid.UUID(names.digest(self.group, str(self.number)))
 
-    @property
+    @cached_property
     def uuid(self) -> str:
         return f"CRYPT-LUKS2-{self.luks_uuid.hex}-{self.name}" if self.encrypted else self.logical_uuid
 
-    @property
+    @cached_property
     def identity(self) -> str:
         return f"dm:{self.uuid}"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Group:
     name: str
     stage: Stage
@@ -145,11 +145,11 @@ class Group:
 
     # Space is counted in rows. A row is one extent of each member, since a stripe takes the same from each.
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return max(min(member.size for member in self.members) - self.metadata_size - END_GUARD, 0) // EXTENT
 
-    @property
+    @cached_property
     def free_rows(self) -> int:
         return max(self.rows - sum(self.rows_for(each.size) for each in (*self.logical_volumes, *self.unmade)), 0)
 

@@ -131,7 +131,7 @@ class _Records:
         """A PV that went on naming its original volume after that was wiped would keep its drive from being erased."""
         for key, record in self.pvs.items():
             original = self.volumes.get(record.original)
-            if original and not original.has_data and original.origin in (Origin.BLANK, Origin.WIPED):
+            if original and not original.is_used and original.origin in (Origin.BLANK, Origin.WIPED):
                 self.pvs[key] = replace(record, original="")
 
     def forget_pvs_that_are_gone(self, snapshot: Snapshot) -> None:
@@ -179,7 +179,7 @@ def _forget_what_a_wipe_covered(snapshot: Snapshot, known: dict[str, Record]) ->
     wiped = [each for each in volumes if (record := known.get(each.identity)) and isinstance(record.state, Wiped)]
     with_pvs = {snapshot.identity_of(pv) for pv in snapshot.pvs} if wiped else set()
     for identity, record in list(known.items()) if wiped else ():
-        if record.has_data and identity not in with_pvs and any(lies_in(record, volume) for volume in wiped):
+        if record.is_used and identity not in with_pvs and any(lies_in(record, volume) for volume in wiped):
             del known[identity]
 
 

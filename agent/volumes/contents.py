@@ -12,7 +12,7 @@ from agent.volumes import eligibility
 from agent.volumes import situations as s
 from agent.volumes.eligibility import missing_lookalikes
 from agent.volumes.facts import Fact, VolumeFacts
-from agent.volumes.record import LEVELS_THAT_LEAVE_ZEROES, Clean, Origin, Record, Wiped
+from agent.volumes.record import LEVELS_THAT_LEAVE_ZEROES, Clean, Contents, Origin, Record, Wiped
 from agent.volumes.situations import Reason
 from agent.volumes.tokens import UNKNOWN_DATA, claim_in, placeholder, stamp_on
 from common.contract.volume import PersistentVolume
@@ -24,7 +24,7 @@ _LEVELS_THAT_READ_AS_ZERO = (*LEVELS_THAT_LEAVE_ZEROES, "custom (reads as zero)"
 def is_blank(facts: VolumeFacts) -> bool | s.Situation:
     """Whether the volume is blank. If that is not known, it is the situation that the caller should return."""
     record = facts.record
-    if facts.volume and facts.volume.kind == BLOCK and record and (record.claims or record.origin is Origin.HANDED_ON):
+    if facts.volume and facts.volume.kind == BLOCK and record and (record.claims or record.holds is Contents.KEPT):
         return False  # a tenant may have written anywhere between its ends
     if eligibility.key_problem(facts):
         return False
@@ -72,7 +72,7 @@ def once_read(facts: VolumeFacts, fact: Fact, answer: T | Skip | None) -> T | s.
 
 
 def before_offer(facts: VolumeFacts, record: Record) -> s.Situation:
-    if record.origin is Origin.HANDED_ON:
+    if record.holds is Contents.KEPT:
         return s.ReadyToOffer(record.origin, None)
     if not isinstance(sample := fresh_sample(facts), Sample):
         return sample
@@ -105,7 +105,7 @@ def before_offer(facts: VolumeFacts, record: Record) -> s.Situation:
 
 
 def while_on_offer(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> s.Situation:
-    if record.origin is Origin.HANDED_ON:
+    if record.holds is Contents.KEPT:
         return s.Available()
     if record.origin is not Origin.UNKNOWN and record.sample and facts.last_sample in (None, record.sample):
         return s.Available()

@@ -107,7 +107,7 @@ def _hold(facts: VolumeFacts, pv: PersistentVolume, reason: Reason) -> s.Situati
     assert record
     if live is None:
         return s.Needs(Fact.LIVE_CLAIMS)
-    for claim in (*last, pv.claim):
+    for claim in (*last, facts.claim_as_first_seen):
         if claim and live.get(claim.uid) in ("", pv.name):
             return s.Contradicted(reason, claim)
     if record.held and record.claim and record.previous_stamp is not None and record.claim.uid not in live:

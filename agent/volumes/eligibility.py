@@ -175,7 +175,7 @@ def _awaits_rebuilding(facts: VolumeFacts) -> SkipReason | None:
 
 def missing_lookalikes(facts: VolumeFacts) -> list[Record]:
     """The used volumes that are missing, and that the unknown one at this path may be."""
-    if not facts.volume or (facts.record and (facts.record.has_data or facts.record.origin is not Origin.UNKNOWN)):
+    if not facts.volume or (facts.record and (facts.record.is_used or facts.record.origin is not Origin.UNKNOWN)):
         return []
     return [record for identity, record in facts.missing.items() if _may_be(identity, record, facts.volume)]
 
@@ -190,7 +190,7 @@ def where_its_data_may_be(facts: VolumeFacts) -> str:
         if (
             entry.volume
             and record
-            and record.has_data
+            and record.is_used
             and not record.claims
             and _may_be(identity, missing, entry.volume)
         ):

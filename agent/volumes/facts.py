@@ -90,6 +90,9 @@ class Fetched:
     retain_sticks: bool | None = None  # the server would store the policy Retain if it were asked to
 
 
+NOTHING_FETCHED = Fetched()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class VolumeFacts:
     """What is known of one host path, which has an entry, a PV or both."""
@@ -110,7 +113,7 @@ class VolumeFacts:
     last_sample: Sample | None = None  # as the last scan found it
     missing: Mapping[str, Record] = field(default_factory=dict)  # the node's used volumes that no entry leads to
     growing_claim: Claim | None = None  # the PV's claim, if the watch shows that it asks for more
-    fetched: Fetched = Fetched()
+    fetched: Fetched = NOTHING_FETCHED
 
     @property
     def volume(self) -> Volume | None:
@@ -146,6 +149,14 @@ class VolumeFacts:
 
     def placeholder(self, last: ClaimRef | None) -> ClaimRef:
         return tokens.placeholder(last, self.snapshot.nonce, self.path)
+
+    @property
+    def claim_as_first_seen(self) -> ClaimRef | None:
+        """The PV's claimRef. An old manifest can change the name in it and leave the UID, as only the watch shows."""
+        if not (self.pv and self.pv.claim_uid):
+            return None
+        states = (*(change.pv for change in self.snapshot.pv_changes), self.pv)
+        return next(each.claim for each in states if each.claim_uid == self.pv.claim_uid)
 
     @property
     def bound_sibling(self) -> PersistentVolume | None:

@@ -13,7 +13,7 @@ from agent.model.pvs import keeps_data
 from agent.model.volume import Skip, SkipReason
 from agent.volumes.actions import Fetch, Idle, SkipEntry, Step
 from agent.volumes.applier import FETCH
-from agent.volumes.facts import Fact, Fetched, Peers, Snapshot, VolumeFacts
+from agent.volumes.facts import NOTHING_FETCHED, Fact, Fetched, Peers, Snapshot, VolumeFacts
 from agent.volumes.pv_writes import retry_key
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
@@ -95,9 +95,8 @@ class Fetcher:
                 steps[index] = plan(replace(facts, fetched=replace(facts.fetched, **answer)))
             asking = answers.keys()
 
-        nothing = Fetched()
         for step in steps:
-            if step.facts.fetched != nothing or isinstance(step.action, Fetch):
+            if step.facts.fetched is not NOTHING_FETCHED or isinstance(step.action, Fetch):
                 self._keep(step)
         undecided = (step for step in steps if isinstance(step.action, Fetch | Idle) or _still_waits(step))
         self._scanner.whole_reads.stop_all_but({step.facts.path for step in undecided})
@@ -183,7 +182,7 @@ class Fetcher:
                 return free_name(self._view, facts.snapshot.node, facts.entry, record.pv_name if record else "")
             case Fact.LIVE_CLAIMS:
                 claims = [each.claim for each in (record, facts.own_record, facts.pv_record, pv) if each]
-                claims += record.claims[-1:] if record else ()
+                claims += [*(record.claims[-1:] if record else ()), facts.claim_as_first_seen]
                 return live_claims(self._api, dict.fromkeys(filter(None, claims)))
             case Fact.PEERS:
                 return self._peers(facts)
@@ -245,7 +244,7 @@ class Fetcher:
         A wipe needs a search that began after it fell due, and an offer needs a recent one. For creating a PV, any
         search since the volume appeared will do.
         """
-        if facts.record and facts.record.has_data:
+        if facts.record and facts.record.is_used:
             return self._last_finished_search > self._searches_before.setdefault(_key(facts), self._searches_begun)
         when = self._searched_at.get(facts.volume.identity) if facts.volume else None
         return when is not None and (facts.pv is None or self._clock.monotonic() - when < SEARCH_GOOD_FOR)
@@ -275,6 +274,7 @@ def _finished_facts(fetched: Fetched) -> Fetched:
 
 def _still_waits(step: Step) -> bool:
     """Whether to keep the step's facts. Waiting on another node's PV counts too, or every pass would list PVs."""
-    fetched = step.facts.fetched
+    if (fetched := step.facts.fetched) is NOTHING_FETCHED:
+        return isinstance(step.action, Fetch)
     on_peer = step.action == SkipEntry(SkipReason.SHARED) and fetched.peers is not None and bool(fetched.peers.pvs)
     return on_peer or isinstance(step.action, Fetch) or fetched is not _finished_facts(fetched)

@@ -65,7 +65,7 @@ def pair(snapshot: Snapshot) -> list[VolumeFacts]:
         pvs_of[snapshot.identity_of(pv)].append(pv)
 
     present = {entry.volume.identity for entry in snapshot.entries if entry.volume}
-    missing = {identity: record for identity, record in records.items() if record.has_data and identity not in present}
+    missing = {identity: record for identity, record in records.items() if record.is_used and identity not in present}
 
     shares_drive = _shares_drive(missing)
     folders = {name: {each.host_dir for each in settings.sources} for name, settings in snapshot.config.classes.items()}

@@ -34,12 +34,12 @@ TRANSITIONS = {
 
 
 class Contents(StrEnum):
-    """What a volume holds."""
+    """What a volume holds. Each state of its lifecycle stores this, and drives and pools go by it."""
 
     NOTHING = "nothing"  # it may have a cleaner's leavings, or data that its class does not mind
-    CLAIMS = "a claim's data"
-    KEPT = "data that an operator keeps"
-    UNKNOWN = "unknown data"
+    CLAIMS = "claims"  # a claim's data
+    KEPT = "kept"  # data that an operator has retained or handed on
+    UNKNOWN = "unknown"  # data of no known claim
 
 
 class Origin(StrEnum):
@@ -48,8 +48,7 @@ class Origin(StrEnum):
     UNKNOWN = "unknown"  # it has not been cleared, or has been held or away since
     BLANK = "blank"
     WIPED = "wiped"  # from its making on demand or the start of its wipe, while it stays at its path in this boot
-    ACCEPTED = "accepted"  # unread or unknown data, which its class allows or which an adopted PV was offering
-    HANDED_ON = "handed-on"  # data that an operator kept
+    ACCEPTED = "accepted"  # unread or unknown data, which its class or an operator allows, or an adopted PV offered
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,6 +56,7 @@ class Clean:
     """No PVC could bind it since it was found, wiped or withdrawn. Its `origin` says whether it may be offered."""
 
     name: Literal[Lifecycle.CLEAN] = Lifecycle.CLEAN
+    holds: Literal[Contents.NOTHING, Contents.KEPT] = Contents.NOTHING
     last_wipe: str = ""  # the level and time, for the next PV's annotation
     retain: bool = False  # an operator gave its last PV the policy Retain, which the next one keeps
 
@@ -66,6 +66,7 @@ class Offered:
     """It has been on offer. No PVC was seen to bind it, but one may have done so unseen."""
 
     name: Literal[Lifecycle.OFFERED] = Lifecycle.OFFERED
+    holds: Literal[Contents.NOTHING, Contents.KEPT] = Contents.NOTHING
     last_wipe: str = ""
     retain: bool = False
 
@@ -75,6 +76,7 @@ class Used:
     """It has, or may have, someone's data. A held volume is in this state."""
 
     name: Literal[Lifecycle.USED] = Lifecycle.USED
+    holds: Literal[Contents.CLAIMS, Contents.KEPT, Contents.UNKNOWN] = Contents.UNKNOWN
     claim: ClaimRef | None = None  # the claimRef that its PV last had, or is to be given
     retained: bool = False  # that PV had the policy Retain, which no other PV of the volume can lift
 
@@ -84,6 +86,7 @@ class WipeDue:
     """Its PV was seen deleted with the policy Delete, so it is to be wiped if its claim is gone too."""
 
     name: Literal[Lifecycle.WIPE_DUE] = Lifecycle.WIPE_DUE
+    holds: Literal[Contents.CLAIMS] = Contents.CLAIMS
     claim: ClaimRef
 
 
@@ -92,6 +95,7 @@ class Wiping:
     """The wipe for this claim's release may have begun."""
 
     name: Literal[Lifecycle.WIPING] = Lifecycle.WIPING
+    holds: Literal[Contents.CLAIMS] = Contents.CLAIMS
     claim: ClaimRef
     pv_deleted: bool = False  # its PV was seen deleted with the policy Delete, so the wipe goes on without one
 
@@ -101,6 +105,7 @@ class Wiped:
     """The wipe is finished and verified, and the released PV has yet to go."""
 
     name: Literal[Lifecycle.WIPED] = Lifecycle.WIPED
+    holds: Literal[Contents.NOTHING] = Contents.NOTHING
     claim: ClaimRef
     last_wipe: str
 
@@ -143,17 +148,18 @@ class Record:
         return None if isinstance(self.state, Clean | Offered) else self.state.claim
 
     @property
-    def has_data(self) -> bool:
+    def holds(self) -> Contents:
+        return self.state.holds
+
+    @property
+    def is_used(self) -> bool:
+        """Whether it has had a claim or a hold since it was last free or wiped."""
         return isinstance(self.state, Used | WipeDue | Wiping)
 
     @property
-    def holds(self) -> Contents:
-        """What the volume contains, judged from its state, origin and claims together."""
-        if self.origin is Origin.HANDED_ON and not self.has_data:
-            return Contents.KEPT
-        if not self.has_data:
-            return Contents.NOTHING
-        return Contents.KEPT if self.retained and self.claims else Contents.CLAIMS if self.claims else Contents.UNKNOWN
+    def is_idle(self) -> bool:
+        """Whether it holds nothing, and no PVC could have bound it since that was found."""
+        return isinstance(self.state, Clean) and self.holds is Contents.NOTHING
 
     @property
     def is_unwritten_replacement(self) -> bool:
@@ -178,10 +184,14 @@ class Record:
         return isinstance(self.state, Used) and self.state.retained
 
     def become(self, state: LifecycleState) -> Self:
-        """The only way in which a record's state changes."""
+        """The only way in which a record's state changes. Data that an operator keeps stays kept."""
         if state.name != self.state.name and state.name not in TRANSITIONS[self.state.name]:
             raise ValueError(f"a volume cannot go from {self.state.name} to {state.name}")
-        taken = not self.has_data and isinstance(state, Used)
+        if isinstance(state, Used):
+            state = replace(state, holds=self._contents_when(state))
+        elif isinstance(state, Clean | Offered) and isinstance(self.state, Clean | Offered):
+            state = replace(state, holds=self.state.holds)
+        taken = not self.is_used and isinstance(state, Used)
         after = replace(self, state=state, sample=None if taken else self.sample)
         # Retain ends an open window. A closed one stays closed, because the wipe may have begun.
         if self.window and (after.claim != self.claim or (after.retained and self.window.left)):
@@ -189,7 +199,22 @@ class Record:
         return after
 
     def with_claim(self, claim: ClaimRef) -> Self:
-        return self if claim in self.claims else replace(self, claims=(*self.claims, claim))
+        return self if claim in self.claims else replace(self, claims=(*self.claims, claim)).become(self.state)
+
+    def handed_on(self) -> Self:
+        """An operator has let the next PVC have its data."""
+        assert isinstance(self.state, Clean | Offered | Used)
+        return replace(self, state=replace(self.state, holds=Contents.KEPT), origin=Origin.ACCEPTED, sample=None)
+
+    def found_blank(self) -> Self:
+        state = replace(self.state, holds=Contents.NOTHING) if isinstance(self.state, Clean | Offered) else self.state
+        origin = Origin.WIPED if self.origin is Origin.WIPED else Origin.BLANK
+        return replace(self, state=state, origin=origin, sample=Sample())
+
+    def _contents_when(self, state: Used) -> Literal[Contents.CLAIMS, Contents.KEPT, Contents.UNKNOWN]:
+        if self.claims:
+            return Contents.KEPT if state.retained else Contents.CLAIMS
+        return Contents.KEPT if self.holds is Contents.KEPT else Contents.UNKNOWN
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

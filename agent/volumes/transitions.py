@@ -16,8 +16,8 @@ def follow(record: Record | None, pv: PersistentVolume, held: bool = False) -> R
     """The record after believing that this PV, in this state, stands for its volume."""
     before = record or Record(state=Clean())
     after = _claimed(before, pv, pv.claim, held) if pv.claim and pv.claim_uid else _not_claimed(before, pv)
-    if before.has_data and not pv.claim_uid:
-        after = replace(after, origin=Origin.HANDED_ON, sample=None)
+    if before.is_used and not pv.claim_uid:
+        after = after.handed_on()
     after = replace(after, path=pv.path, pv_name=pv.name, pv_uid=pv.uid, size=after.size or pv.capacity)
     return before if after == before else after
 
@@ -27,7 +27,7 @@ def follow_over_blank(record: Record, pv: PersistentVolume) -> Record:
     after = follow(record, pv)
     if pv.claim_uid:
         return replace(after, sample=(record.sample or Sample()) if is_restored_claim(pv) else None)
-    return found_blank(after) if record.holds is not Contents.NOTHING else after
+    return after.found_blank() if record.holds is not Contents.NOTHING else after
 
 
 def is_restored_claim(pv: PersistentVolume) -> bool:
@@ -52,7 +52,7 @@ def _claimed(record: Record, pv: PersistentVolume, claim: ClaimRef, held: bool) 
 def _not_claimed(record: Record, pv: PersistentVolume) -> Record:
     if pv.claim == NOT_OFFERED and isinstance(record.state, Clean):
         return record
-    if not pv.unclaimed and record.has_data:  # an operator has handed it on, but to one claim only
+    if not pv.unclaimed and record.is_used:  # an operator has handed it on, but to one claim only
         return record.become(Used(claim=record.claim, retained=pv.policy == "Retain"))
     return record.become(Offered(last_wipe=record.last_wipe, retain=operator_retained(pv)))
 
@@ -61,7 +61,7 @@ def pv_deleted(record: Record, pv: PersistentVolume, in_place: bool) -> Record:
     """`pv` is the PV's last state, which the record has followed. `in_place` tells that the volume is at its path."""
     if pv.finalizers and not pv.deleting:
         return record  # it only lost its label, which a watch reports as a deletion, and anything may have followed
-    if not record.has_data:
+    if not record.is_used:
         if record.origin is Origin.UNKNOWN and claim_in(stamp_on(pv)) and isinstance(record.state, Offered):
             return record  # a claim had it under this PV, which was adopted and has gone before the volume was checked
         # A volume that was set aside for a single claim must not be offered to all with its data.
@@ -80,11 +80,7 @@ def withheld(record: Record, facts: VolumeFacts) -> Record:
     """The record of a volume that may not be offered. If it is blank, its past claims no longer block retirement."""
     if facts.fetched.blank is not True:
         return cleaned(record)
-    return replace(found_blank(cleaned(record)), claims=())
-
-
-def found_blank(record: Record) -> Record:
-    return replace(record, origin=Origin.WIPED if record.origin is Origin.WIPED else Origin.BLANK, sample=Sample())
+    return replace(cleaned(record).found_blank(), claims=())
 
 
 def offered(record: Record) -> Record:
@@ -126,16 +122,16 @@ def wipe_finished(record: Record, request: WipeRequest, result: str) -> Record:
 def seen(record: Record, facts: VolumeFacts) -> Record:
     """Updates the marks, size and other facts by which the volume is recognised later, or restored after a wipe."""
     assert facts.entry and facts.volume
-    never_used = not (record.has_data or record.claims or record.last_wipe)
+    never_used = not (record.is_used or record.claims or record.last_wipe)
     if facts.volume.top_folder and not record.top_folder and never_used and facts.fetched.blank is True:
         record = replace(record, top_folder=facts.volume.top_folder)
     marks, looks_blank = merged(record.marks, facts.volume.marks), facts.entry.looks_blank
     if looks_blank is None and isinstance(facts.fetched.blank, bool):
         looks_blank = facts.fetched.blank
-    had_signature = record.has_data and (record.had_signature if looks_blank is None else not looks_blank)
+    had_signature = record.is_used and (record.had_signature if looks_blank is None else not looks_blank)
     # Keep a Released volume's `lies_on` until its wipe, so that a copy of it on another drive is noticed. For a slice,
     # the group's record has the drives.
-    released = record.has_data and (facts.pv is None or facts.pv.released)
+    released = record.is_used and (facts.pv is None or facts.pv.released)
     is_slice = facts.entry.prepared and facts.entry.prepared.slice
     lies_on = record.lies_on if is_slice or (released and record.lies_on) else facts.volume.lies_on
     found = (marks, facts.volume.size, had_signature, lies_on)

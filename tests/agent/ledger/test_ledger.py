@@ -9,7 +9,7 @@ import pytest
 from agent.ledger.file import Ledger, LedgerError
 from agent.ledger.history import FORMAT, History
 from agent.ledger.migrations import MIGRATIONS
-from agent.volumes.record import Clean, Offered, Origin, PvRecord, Record, Used, Wiped, WipeDue, Wiping
+from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped, WipeDue, Wiping
 from common.contract.volume import ClaimRef
 from common.runtime.clock import Clock
 
@@ -40,13 +40,13 @@ def format_1(record):
         (
             {"state": "offered", "bound": True},
             {
-                "state": Offered(),
+                "state": Offered(holds=Contents.KEPT),
                 "claims": (ClaimRef("local-volume-provisioner", "unknown"),),
-                "origin": Origin.HANDED_ON,
+                "origin": Origin.ACCEPTED,
             },
         ),
         ({"state": "used"}, {"state": Used()}),
-        (USED, {"state": Used(claim=CLAIM), "claims": (CLAIM,)}),
+        (USED, {"state": Used(claim=CLAIM, holds=Contents.CLAIMS), "claims": (CLAIM,)}),
         (USED | {"bound": False}, {"state": Used(claim=CLAIM)}),
         (USED | {"condemned": True}, {"state": WipeDue(claim=CLAIM), "claims": (CLAIM,)}),
         (USED | {"wipe": BEGUN}, {"state": Wiping(claim=CLAIM), "claims": (CLAIM,)}),

@@ -17,7 +17,7 @@ from agent.volumes.facts import Fetched, Snapshot
 from agent.volumes.health import health
 from agent.volumes.pairing import pair
 from agent.volumes.plan import plan
-from agent.volumes.record import Offered, Origin, Record, Used, Wiped, Wiping
+from agent.volumes.record import Contents, Offered, Origin, Record, Used, Wiped, Wiping
 from common.contract import names
 from common.contract.conditions import Condition
 from common.contract.objects import Node, StorageClass
@@ -79,7 +79,7 @@ def volume(phase="Available", policy="Delete", disk=DISK, path=PATH, **fields):
 
 
 def record_of(pv, **fields):
-    state, claims = (Used(claim=pv.claim), (pv.claim,)) if pv.claim_uid else (Offered(), ())
+    state, claims = (Used(claim=pv.claim, holds=Contents.CLAIMS), (pv.claim,)) if pv.claim_uid else (Offered(), ())
     record = Record(state=state, claims=claims, path=pv.path, pv_name=pv.name, pv_uid=pv.uid)
     cleared = {} if pv.claim_uid else {"origin": Origin.ACCEPTED, "sample": DATA}
     return replace(record, **cleared | fields)
@@ -164,7 +164,10 @@ KEPT_DATA = remembering(RETAINED, state=Used(claim=CLAIM, retained=True))
 CONFIRMED = {"records": KEPT_DATA, "pvs": terms_of(stamped(RETAINED, STAMP))}
 REQUESTED = {"records": KEPT_DATA, "pvs": terms_of(stamped(RETAINED, STAMP), held="why", previous_stamp=OLD_STAMP)}
 FREED = stamped(volume(policy="Retain"), STAMP)
-HANDED_ON = {"records": remembering(FREED, origin=Origin.HANDED_ON, sample=None), "pvs": terms_of(FREED)}
+HANDED_ON = {
+    "records": remembering(FREED, state=Offered(holds=Contents.KEPT), origin=Origin.ACCEPTED, sample=None),
+    "pvs": terms_of(FREED),
+}
 DEVICE_PV = volume("Released", disk=DEVICE)
 HELD_FOR_ITS_MIDDLE = {"records": remembering(DEVICE_PV, claims=()), "blank": True, "fetched": {"all_zero": False}}
 MISSING = {OTHER.identity: record_of(volume("Bound", disk=OTHER), size=20 * GIB, path="/mnt/fast/gone")}
