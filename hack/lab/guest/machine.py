@@ -142,7 +142,7 @@ class Machine:
 
     def _command(self) -> list[str]:
         # With `restrict`, the guest has no way out but the one that is forwarded.
-        forward = f"guestfwd=tcp:{API_ADDRESS}-cmd:socat - TCP:127.0.0.1:{self._api_port},,nodelay"
+        forward = f"guestfwd=tcp:{API_ADDRESS}-cmd:socat FD:0,,nodelay TCP:127.0.0.1:{self._api_port},,nodelay"
         command = [
             *("qemu-system-x86_64", "-machine", "pc", "-accel", "tcg", "-cpu", "Nehalem"),
             # Linux patches its own code as it runs. With a second CPU, QEMU before 8.1 can keep a translation that was
