@@ -5,6 +5,7 @@ import os
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 import structlog
@@ -24,6 +25,14 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 
+class Depth(Enum):
+    """How much of the host a rescan reads."""
+
+    POOLS = auto()  # only the volumes that a pool has made since the last one
+    LATE_ANSWERS = auto()  # also the answers that came too late for the last one
+    EVERYTHING = auto()
+
+
 class Discovery:
     def __init__(
         self,
@@ -38,6 +47,7 @@ class Discovery:
         self.verdicts: Sequence[Verdict] = ()
         self.settles_in: float | None = None  # when a selected drive will have been left alone for long enough
         self.next_due = math.inf  # as in Preparation
+        self._folders = Scan()  # as they were last read, without what the pools add
         self._scanner = scanner
         self._selector = selector
         self._view = view
@@ -46,16 +56,16 @@ class Discovery:
         self._new_preparer = new_preparer
         self._preparer: Preparer | None = None
 
-    def rescan(self, config: Config, afresh: bool = True) -> None:
+    def rescan(self, config: Config, depth: Depth = Depth.EVERYTHING) -> None:
         """Scans the folders, selects drives and updates their links.
 
-        This comes before planning, so that no plan uses a stale link. With `afresh` false, it only takes in the late
-        answers to the last scan, and the volumes that a pool has made since.
+        This comes before planning, so that no plan uses a stale link.
         """
         if self._preparer:
             self._preparer.record_results()
         pvs, _ = self._view.snapshot()
-        scan = self._observe_folders(config, pvs, afresh)
+        afresh = depth is Depth.EVERYTHING
+        scan = self._folders if depth is Depth.POOLS else self._observe_folders(config, pvs, afresh)
         taken = Taken.of(self._ledger.history, scan.entries, pvs, config, self._ledger.lost)
         selection = self._selector.select(config.classes, taken, afresh)
         verdicts, self.settles_in = selection.verdicts, selection.settles_in
@@ -90,7 +100,8 @@ class Discovery:
         scan = self._scanner.scan(config.classes, published, bound, afresh, unwritten)
         known = self._ledger.history.known_volumes(pvs)
         if any(entry.volume and known.changed_slot(entry.volume.marks) for entry in scan.entries):
-            return replace(scan, duplicated_marks=self._selector.read_devices().duplicated)
+            scan = replace(scan, duplicated_marks=self._selector.read_devices().duplicated)
+        self._folders = scan
         return scan
 
     def _record_links(self, config: Config, selection: Selection) -> dict[str, Link]:

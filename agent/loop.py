@@ -10,7 +10,7 @@ import structlog
 from agent.cluster.offers import Offers
 from agent.config.load import LiveConfig
 from agent.config.model import sources
-from agent.discovery import Discovery
+from agent.discovery import Depth, Discovery
 from agent.drives.inventory import Inventory
 from agent.host.wakeups import Wakeups
 from agent.model.volume import SkipReason
@@ -25,6 +25,7 @@ log = structlog.get_logger()
 
 STUCK_AFTER = 600.0  # a pass has timeouts on everything but the state folder's disk
 CONFIRM_SCAN_AFTER = 1.0  # for a scan during which the mount table changed
+AFTER_POOLS = 2.0  # a pass that had only pools to look after is followed by a whole one within this many seconds
 # A pass goes over every volume. So after FREE_PASSES passes in quick succession, the loop waits between passes to let
 # changes gather, and waits longer on a node with more volumes.
 FREE_PASSES, GAP_PER_VOLUME, LONGEST_GAP = 8, 0.002, 1.0
@@ -41,6 +42,7 @@ class Signals:
         self.mounts = threading.Event()
         self.host = threading.Event()
         self.answer = threading.Event()
+        self.pools = threading.Event()
         self.config = threading.Event()
         self.stopping = False
         self.busy_since: float | None = None
@@ -62,6 +64,11 @@ class Signals:
     def read_answered(self) -> None:
         self.answer.set()
         self.wake()
+
+    def pools_changed(self) -> None:
+        """A claim has changed, or a volume was made for one. The volumes are planned only if that changes an entry."""
+        self.pools.set()
+        self.any.set()
 
     def config_changed(self) -> None:
         self.config.set()
@@ -128,10 +135,11 @@ class Loop:
                 now = self._clock.monotonic()
                 if now < self._not_before:
                     self._next_pass = self._not_before
-                elif woken or signals.host.is_set() or now >= self._next_pass:
-                    self._pass(now)
+                elif (is_due := woken or signals.host.is_set() or now >= self._next_pass) or signals.pools.is_set():
+                    self._pass(now, only_for_pools=not is_due and self.problems != [STARTING])
                     self._pace_passes()
-                next_look = min(self._next_pass, self._next_config, self._inventory.follow() or math.inf)
+                next_follow = self._inventory.follow(can_wait=signals.any.is_set()) or math.inf
+                next_look = min(self._next_pass, self._next_config, next_follow)
                 self._on_turn()
                 signals.busy_since = None
                 if not signals.stopping:
@@ -154,7 +162,7 @@ class Loop:
             if config.reload():
                 self._signals.host.set()
         self._reconciler.jobs.switch(config.current.use_job_for_cleaning)
-        self._reconciler.view.watch_claims(bool(config.current.on_demand_classes), self._signals.read_answered)
+        self._reconciler.view.watch_claims(bool(config.current.on_demand_classes), self._signals.pools_changed)
         if config.error:
             self._reconciler.reporter.node_warning("ConfigRejected", f"the last good config stays: {config.error}")
         for warning in config.warnings:
@@ -168,11 +176,12 @@ class Loop:
         else:
             self._next_pass = min(self._next_pass, self._reconciler.wipes.retry_refused())
 
-    def _pass(self, now: float) -> None:
+    def _pass(self, now: float, only_for_pools: bool) -> None:
         reconciler, config = self._reconciler, self._config.current
         is_informed = self._inventory.objects.answered and reconciler.view.claims_are_listed
         if not self._leading() or reconciler.view.problems() or not is_informed:
             self._signals.host.clear()
+            self._signals.pools.clear()
             self._next_scan, self._next_pass = 0, now + self._discovery_period
             if not self._leading():
                 self.problems, reconciler.steps, self._discovery.verdicts = [STARTING], (), ()
@@ -182,12 +191,16 @@ class Loop:
             if now >= self._next_resync:
                 self._next_resync = now + max(config.min_resync_period, self._discovery_period) * random.uniform(1, 2)
                 reconciler.resync()
-            answered, changed = _take(self._signals.answer), _take(self._signals.host)
+            before = self._discovery.scan
+            answered, changed, for_pools = map(_take, (self._signals.answer, self._signals.host, self._signals.pools))
             if changed or now >= self._next_scan:
                 self._rescan(changed)
-            elif answered:
-                self._discovery.rescan(config, afresh=False)
+            elif answered or for_pools:
+                self._discovery.rescan(config, Depth.LATE_ANSWERS if answered else Depth.POOLS)
             self._next_scan = min(self._next_scan, self._discovery.next_due)
+            if only_for_pools and not changed and self._discovery.scan.entries == before.entries:
+                self._next_pass = min(self._next_pass, self._next_scan, now + AFTER_POOLS)
+                return
             scan = self._inventory.withhold(self._discovery.scan)
             if (problems := reconciler.reconcile(config, scan, now)) is not None:
                 self.problems = problems
@@ -212,7 +225,7 @@ class Loop:
         """A pool takes back an empty volume in the next rescan, which is made at once since a claim may be waiting."""
         unclaimed = {step.facts.path for step in self._reconciler.steps if step.action == _UNCLAIMED}
         if unclaimed - self._unclaimed:
-            self._signals.read_answered()
+            self._signals.pools_changed()
         self._unclaimed = unclaimed
 
     def _rescan(self, changed: bool) -> None:

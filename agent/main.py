@@ -138,7 +138,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
 
         workshop = Workshop(state_dir, node_name, api, other_pvs, RecoveryKey(api, namespace))
         observer = Observer(clock, signals.host_changed, state_dir, node_name)
-        steps = Steps(clock, operations, signals.host_changed, signals.read_answered)
+        steps = Steps(clock, operations, signals.host_changed, signals.pools_changed)
         allocator = Allocator(ledger, LogicalVolumes(state_dir, node_name, other_pvs), steps, clock)
         return Preparer(ledger, workshop, observer, steps, allocator, signals.host_changed)
 

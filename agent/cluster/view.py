@@ -75,8 +75,11 @@ class ClusterView:
 
         def changed(change: Change[Claim]) -> None:
             old, new = change.old, change.new
-            if not (old and new and old.volume and (old.uid, old.size) == (new.uid, new.size)):
-                on_change()
+            if old and new and replace(old, version=0, phase="") == replace(new, version=0, phase=""):
+                return
+            on_change()
+            if new and new.volume and not (old and old.size == new.size):
+                self._wake()  # it may be asking to grow
 
         if on and self.claims is None:
             query = {"labelSelector": f"{names.NODE}={names.label_value(self.node_name)}"}
@@ -204,7 +207,8 @@ class ClusterView:
         old, new = change.old, change.new
         if not (old and new and old.uid == new.uid):
             self._on_new_node()
-        if not (old and new and replace(old, version=0) == replace(new, version=0)):  # not for the kubelet's status
+        # Neither the kubelet's status nor the agent's own report of free space needs a pass.
+        if not (old and new and old.without_free_space() == new.without_free_space()):
             self._wake()
 
 

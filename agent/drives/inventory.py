@@ -1,5 +1,6 @@
 """The drives' part of a pass: `withhold` comes before the volumes are planned, and `follow` after."""
 
+import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -93,7 +94,7 @@ class Inventory:
         self._observed: _Observed | None = None
         self._observed_from: object = None
         self._planned: tuple[Sequence[Step], Sequence[Verdict]] | None = None
-        self._follow_after = 0.0
+        self._follow_after, self._waits_until = 0.0, math.inf
 
     def withhold(self, scan: Scan) -> Scan:
         """Takes in the drives and the requests about them, and marks the entries whose volumes may not be offered."""
@@ -117,12 +118,19 @@ class Inventory:
     def stand_by(self) -> None:
         self._planned, self.statuses = None, {}
 
-    def follow(self) -> float | None:
-        """Describes the drives, and starts the erases that are due. If it is too soon, it returns the time for it."""
+    def follow(self, can_wait: bool = False) -> float | None:
+        """Describes the drives, and starts the erases that are due. If it is too soon, it returns the time for it.
+
+        With `can_wait`, it gives way for a moment to the pass that comes next.
+        """
         if not (self._planned and self._observed and (node := self._view.node)):
             return None
         if (now := self._clock.monotonic()) < self._follow_after:
             return self._follow_after
+        if can_wait and now < (latest := min(self._waits_until, now + PACE)):
+            self._waits_until = latest
+            return latest
+        self._waits_until = math.inf
         known = set(self._records)
         plans = self._plan(self._observed, *self._planned)
         self._planned, self._follow_after = None, now + max(PACE, PACE_PER_DRIVE * len(known))

@@ -3,8 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+import stat
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -37,21 +39,37 @@ _TAG = re.compile(
     r":stripe=(?P<stripe>[01]):slices=(?P<slices>\d{1,3}):sliceSize=(?P<slice_size>\d{1,19})"
     r":encrypt=(?P<encrypt>[01]):bytes=(?P<bytes>\d{1,19})(?P<on_demand>:onDemand)?"
 )
-_SETTINGS = (
-    'devices { obtain_device_list_from_udev=0 external_device_info_source="none" hints="none"',
+_DEVICE_SETTINGS = (
+    'obtain_device_list_from_udev=0 external_device_info_source="none" hints="none" '
     # A pool of version 0.2.0 reaches to the end of its drives, where a tenant's md array can have its signature.
-    "md_component_detection=0",
+    "md_component_detection=0 "
     # The data then starts at the same place on every drive, so that a layout can be worked out beforehand.
-    "data_alignment_detection=0 data_alignment_offset_detection=0 md_chunk_alignment=0 allow_mixed_block_sizes=1 }",
-    "activation { udev_sync=0 udev_rules=0 monitoring=0 } backup { backup=0 archive=0 }",
-    "global { notify_dbus=0 use_lvmpolld=0 }",
+    "data_alignment_detection=0 data_alignment_offset_detection=0 md_chunk_alignment=0 allow_mixed_block_sizes=1"
+)
+_OTHER_SETTINGS = (
+    "activation { udev_sync=0 udev_rules=0 monitoring=0 } backup { backup=0 archive=0 } "
+    "global { notify_dbus=0 use_lvmpolld=0 }"
 )
 
 
-def lvm(command: str, drives: Collection[str], *arguments: str) -> str:
+def lvm(command: str, drives: Collection[str], *arguments: str, folder: str = "/dev") -> str:
     """No lock is taken, since the host's LVM would not see it, and the agent runs one task at a time for a group."""
+    settings = f'devices {{ scan="{folder}" {_DEVICE_SETTINGS} }} {_OTHER_SETTINGS}'
     devices = (f"--devices={drive}" for drive in drives)
-    return tools.run("lvm", command, "--config", " ".join(_SETTINGS), "--nolocking", *devices, *arguments)
+    return tools.run("lvm", command, "--config", settings, "--nolocking", *devices, *arguments)
+
+
+@contextmanager
+def private_nodes(drives: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+    """A folder with a second node for each drive, and those nodes. They are for commands that leave the labels alone.
+
+    LVM then goes through that folder and not all of /dev, and udev does not probe the drives again after each command.
+    """
+    with tempfile.TemporaryDirectory(prefix=".localpv-", dir="/dev") as folder:
+        numbers = {f"{folder}/{os.path.basename(drive)}": os.stat(drive).st_rdev for drive in drives}
+        for node, number in numbers.items():
+            os.mknod(node, stat.S_IFBLK | 0o600, number)
+        yield folder, list(numbers)
 
 
 def stripes(count: int) -> tuple[str, ...]:

@@ -210,7 +210,9 @@ def _overwrite(path: Path, data: bytes) -> None:
     """Writes and syncs a file without giving up its blocks. Spaces fill what is left of it."""
     path.touch()
     with path.open("r+b") as file:
-        file.write(data.ljust(path.stat().st_size))
+        used = len(file.read().rstrip(b" "))
+        file.seek(0)
+        file.write(data.ljust(used))
         file.flush()
         os.fsync(file.fileno())
 

@@ -78,7 +78,7 @@ class LogicalVolumes:
             listed = (each for each in _report(group, drives).own_volumes(group) if each.number == volume.number)
             if next(listed, volume).size < volume.size:
                 extents = f"--extents={group.rows_for(volume.size) * len(drives)}"
-                lvm.lvm("lvextend", nodes, "--driverloaded=n", extents, name, *_usable_extents(group, drives))
+                lvm.lvm("lvextend", nodes, "--driverloaded=n", extents, name, *_usable_extents(group, nodes))
             lvm.flush(nodes)
             lvm.lvm("lvchange", nodes, "--refresh", name)
             if volume.encrypted and not keys.is_closed(volume):
@@ -136,12 +136,13 @@ def _placeholder_rows(group: Group, free: int) -> Iterator[int]:
 def _create(group: Group, drives: Drives, number: int, extents: str, tag: str, activation: str) -> None:
     shape = (*lvm.stripes(len(drives)), f"--extents={extents}", f"--name=slice{number}", f"--addtag={tag}")
     options = (*lvm.NEW_VOLUME, "--ignoreactivationskip", activation)
-    lvm.lvm("lvcreate", drives.values(), *options, *shape, group.name, *_usable_extents(group, drives))
+    with lvm.private_nodes(drives.values()) as (folder, nodes):
+        lvm.lvm("lvcreate", nodes, *options, *shape, group.name, *_usable_extents(group, nodes), folder=folder)
 
 
-def _usable_extents(group: Group, drives: Drives) -> Collection[str]:
+def _usable_extents(group: Group, nodes: Collection[str]) -> Collection[str]:
     """The same range on each drive, which keeps a stripe even and leaves out the guard at each drive's end."""
-    return [f"{node}:0-{group.rows - 1}" for node in drives.values()]
+    return [f"{node}:0-{group.rows - 1}" for node in nodes]
 
 
 def _report(group: Group, drives: Drives) -> lvm.Report:

@@ -8,6 +8,7 @@ from agent.model.pvs import PvChange
 from agent.model.volume import BLOCK
 from agent.volumes import manifest, messages
 from agent.volumes.actions import Fetch, Hold, Idle, Keep, Offer, Publish, ReleaseForWipe, Step, Wipe, Withdraw
+from agent.volumes.eligibility import wanted_by
 from agent.volumes.events import Reporter
 from agent.volumes.growth import may_expand, why_not_expanded
 from agent.volumes.pv_writes import CREATE, PvWrites, retry_key
@@ -97,7 +98,8 @@ class Applier:
         facts = step.facts
         match action := step.action:
             case Publish():
-                if blocker := self._running_cleaner(step, action.name):
+                is_just_made = facts.record is None and wanted_by(facts)
+                if not is_just_made and (blocker := self._running_cleaner(step, action.name)):
                     self._reporter.node_warning("VolumeWaiting", f"{facts.path} is not published: {blocker}")
                     return []
                 return [self._pvs.create(step, action, began)] if self._kubectl_has_seen_it_go(step) else []

@@ -47,6 +47,7 @@ from common.runtime.tasks import Tasks
 
 YOUNG_NODE = timedelta(minutes=10)
 ABANDONED_AFTER = 10.0
+WRITES_AT_ONCE = 4
 log = structlog.get_logger()
 
 
@@ -314,7 +315,7 @@ def build_reconciler(
 ) -> Reconciler:
     counters, retries, reporter = Counters(registry), Retries(api.clock), Reporter(events, lambda: view.node)
     # A write records its own outcome, so its late result is of no use.
-    writer = Writer(new_tasks(api.clock, wake, good_for=0), retries, reporter, wake)
+    writer = Writer(new_tasks(api.clock, wake, good_for=0, lanes=WRITES_AT_ONCE), retries, reporter, wake)
     return Reconciler(
         api=api,
         ledger=ledger,

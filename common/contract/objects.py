@@ -1,7 +1,7 @@
 """Claims, Nodes and StorageClasses as frozen records, with only the fields that the programs read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from common.contract import names
@@ -84,6 +84,11 @@ class Node:
             cordoned=spec.get("unschedulable", False),
             pools={key: value for key, value in meta.get("annotations", {}).items() if key.startswith(names.POOLS)},
         )
+
+    def without_free_space(self) -> Self:
+        """It leaves out what changes with each volume that is made on demand, and the resource version."""
+        labels = {key: "" if key.startswith(names.ROOM) else value for key, value in self.labels.items()}
+        return replace(self, labels=labels, version=0, pools=dict.fromkeys(self.pools, ""))
 
     @property
     def owner_reference(self) -> Json:

@@ -1,8 +1,8 @@
 """Runs calls that may hang, such as a read of a dead drive or a write that a webhook holds, so that the rest go on.
 
 concurrent.futures cannot do this. A call that is stuck in the kernel would keep one of its workers for good, and the
-interpreter would wait for that worker at exit. Here the calls run one after another on a daemon thread, and a thread
-that stays too long on one call is left behind with it.
+interpreter would wait for that worker at exit. Here the calls run in lanes, one after another on each lane's daemon
+thread, and a thread that stays too long on one call is left behind with it.
 """
 
 import threading
@@ -41,6 +41,7 @@ class Tasks(Generic[K, T]):
 
     A late result is used once, and only within `good_for` seconds. A `lasting` one is used until `expire`, so that two
     slow drives do not take turns at being asked again. An exception is a result too, and is logged unless `expected`.
+    Up to `lanes` calls run at once.
     """
 
     def __init__(
@@ -50,12 +51,14 @@ class Tasks(Generic[K, T]):
         expected: tuple[type[Exception], ...] = (OSError,),
         lasting: bool = False,
         good_for: float = 1,
+        lanes: int = 1,
     ) -> None:
         self._clock = clock
         self._on_late_result = on_late_result
         self._expected = expected
         self._lasting = lasting
         self._good_for = good_for
+        self._lanes = lanes
         self._changed = threading.Condition()
         self._stuck: dict[K, float] = {}  # since when
         self._outdated: set[K] = set()  # stuck since before the last `expire`
@@ -82,22 +85,28 @@ class Tasks(Generic[K, T]):
                     results[key] = Late(now - self._stuck[key] > HUNG_AFTER)
                 elif key in self._late:
                     results[key] = (self._late[key] if self._lasting else self._late.pop(key))[1]
-            todo = deque((key, call) for key, call in calls.items() if key not in results)
-            while todo:
-                threading.Thread(target=self._work, args=(todo, results), name="task", daemon=True).start()
-                self._await(todo, results)
+            todo = [(key, call) for key, call in calls.items() if key not in results]
+            lanes = [deque(todo[first :: self._lanes]) for first in range(min(self._lanes, len(todo)))]
+            for lane in lanes:
+                self._start(lane, results)
+            while any(lanes):
+                self._await(lanes, results)
             return results
 
-    def _await(self, todo: deque[tuple[K, Callable[[], T]]], results: dict[K, T | Exception | Late]) -> None:
-        """Waits until the worker has finished, or has stayed on one key too long and is left behind."""
-        while todo:
-            key = todo[0][0]
-            self._changed.wait(PATIENCE)
-            if todo and todo[0][0] == key and results.get(key) is _BEGUN:
-                todo.popleft()
+    def _start(self, lane: deque[tuple[K, Callable[[], T]]], results: dict[K, T | Exception | Late]) -> None:
+        threading.Thread(target=self._work, args=(lane, results), name="task", daemon=True).start()
+
+    def _await(self, lanes: list[deque[tuple[K, Callable[[], T]]]], results: dict[K, T | Exception | Late]) -> None:
+        """Waits for a while. A thread that has stayed on one key all that time is left behind, and replaced."""
+        firsts = [(lane, lane[0][0]) for lane in lanes if lane]
+        self._changed.wait_for(lambda: not any(lanes), PATIENCE)
+        for lane, key in firsts:
+            if lane and lane[0][0] == key and results.get(key) is _BEGUN:
+                lane.popleft()
                 self._stuck[key] = self._clock.monotonic()
                 results[key] = Late(hung=False)
-                return
+                if lane:
+                    self._start(lane, results)
 
     def _work(self, todo: deque[tuple[K, Callable[[], T]]], results: dict[K, T | Exception | Late]) -> None:
         with self._changed:
