@@ -29,6 +29,7 @@ from agent.volumes.record import Clean, Contents, Origin, Record, Wiped, WipeDue
 from agent.volumes.situations import Reason
 from agent.volumes.spec import outdated_field
 from agent.volumes.undo_window import open_window
+from common.contract import names
 from common.contract.conditions import Health
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 
@@ -193,7 +194,8 @@ def _why_unfit(facts: VolumeFacts, pv: PersistentVolume) -> Reason | None:
         return Reason.ABSENT
     if eligibility.obstacle(facts):
         return Reason.INELIGIBLE
-    if not facts.same_volume:
+    names_another_disk = pv.annotations.get(names.DISK, "") not in ("", facts.snapshot.identity_of(pv))
+    if not facts.same_volume or (names_another_disk and pv.name in facts.snapshot.rejected):
         return Reason.OTHER_VOLUME
     if facts.bound_sibling:
         return Reason.IN_USE_UNDER_OTHER_PV
