@@ -61,7 +61,7 @@ def no_loop_is_stacked(request: WipeRequest, volume: Volume) -> None:
 
 
 def nothing_is_mounted_inside(request: WipeRequest, descriptor: int, table: mounts.MountTable) -> None:
-    if not (own := table.get(mounts.mount_id(descriptor))):
+    if not (own := table.of(descriptor)):
         raise Refused(f"{request.host_path} has just been unmounted; mount it again")
     if children := table.children(own):
         inside = request.host_path + children[0].point.removeprefix(own.point)

@@ -3,7 +3,6 @@
 import errno
 import os
 
-from agent.host import mounts
 from agent.host.contents import DIRECT, PAGE, read_at
 from agent.host.identify import device_under, opened
 from agent.host.mounts import MountTable
@@ -32,7 +31,7 @@ def cannot_be_read(path: str, table: MountTable, sysfs: Sysfs) -> bool:
         return True
     try:
         with opened(path, os.O_PATH) as descriptor:
-            mount = table.get(mounts.mount_id(descriptor))
+            mount = table.of(descriptor)
         if not (mount and mount.point == os.path.realpath(path) and (device := device_under(mount, sysfs))):
             return True  # the check itself was the only way to read it
         _read_device(sysfs.node(device), device.number)

@@ -86,8 +86,7 @@ def device_under(mount: Mount, sysfs: Sysfs) -> BlockDevice | None:
 
 
 def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Volume:
-    number = mounts.mount_id(descriptor)
-    mount = table.get(number) or mounts.read().get(number)
+    mount = table.of(descriptor) or mounts.read().of(descriptor)
     if not mount or mount.point != os.readlink(f"/proc/self/fd/{descriptor}"):
         raise NotAVolume(
             SkipReason.NOT_MOUNTED, "it is a plain folder", "mount a disk on it, or bind-mount a folder of one"

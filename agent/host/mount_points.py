@@ -46,7 +46,7 @@ def has_files(path: str) -> bool:
 def _is_source_of_a_mount(path: str, table: MountTable) -> bool:
     folder = os.open(posixpath.dirname(path), os.O_PATH)
     try:
-        parent, real_folder = table.get(mounts.mount_id(folder)), os.readlink(f"/proc/self/fd/{folder}")
+        parent, real_folder = table.of(folder), os.readlink(f"/proc/self/fd/{folder}")
     finally:
         os.close(folder)
     if parent is None:

@@ -1,12 +1,28 @@
-"""The mount table. `os.path.ismount` misses bind mounts, so this reads mountinfo."""
+"""The mount table. `os.path.ismount` misses bind mounts, so this asks the kernel.
 
+Reading mountinfo takes as long as the node has mounts. From Linux 6.13 on, statmount tells all about one mount, so
+mountinfo is then read only for a question about several.
+"""
+
+import ctypes
 import os
 import re
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 MOUNTINFO = "/proc/self/mountinfo"
 _ESCAPE = re.compile(r"\\([0-7]{3})")
+_libc = ctypes.CDLL(None)
+_STATMOUNT = 457  # the system call has this number on every architecture
+_AT_EMPTY_PATH, _STATX_DONT_SYNC, _STATX_UNIQUE_MOUNT_ID = 0x1000, 0x4000, 0x4000
+_STATX = struct.Struct("=I140xQ104x")  # which fields it has, and the mount's ID
+# The bits of the fields that are asked of statmount. Those that are optional are left out if their text is empty.
+_BASICS, _ROOT, _POINT, _TYPE, _SOURCE, _OPTIONS, _SUBTYPE = 0x3, 0x8, 0x10, 0x20, 0x200, 0x80, 0x100
+_REQUIRED = _BASICS | _ROOT | _POINT | _TYPE | _SOURCE
+_ANSWER = struct.Struct("=4xIQII8xII16xIIQQ24xII8xII384x")  # The texts follow, and are given by their offsets.
+_READ_ONLY, _SHARED_OR_SLAVE = 0x1, 0x180000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,7 +34,7 @@ class Mount:
     point: str
     fs_type: str
     source: str
-    options: frozenset[str]  # the mount's and the filesystem's
+    options: frozenset[str]  # the filesystem's, and "ro" if it or the mount is read-only
     propagates: bool  # it receives mounts made elsewhere
 
 
@@ -47,8 +63,20 @@ class MountTable:
     Each question is one search of the text. There is no way to go through every mount, which would cost one each.
     """
 
-    def __init__(self, text: bytes) -> None:
-        self._text = b"\n" + text  # so that every line lies between two line breaks
+    def __init__(self, text: bytes | None = None) -> None:
+        """Without `text`, this process's table is read when it is first needed."""
+        self._is_lazy = text is None
+        if text is not None:
+            self._text = b"\n" + text
+
+    @cached_property
+    def _text(self) -> bytes:
+        """It starts with a line break, so that every line lies between two."""
+        return b"\n" + _contents(MOUNTINFO)
+
+    def of(self, descriptor: int) -> Mount | None:
+        """The mount that an open file is on."""
+        return (statmount(descriptor) if self._is_lazy else None) or self.get(mount_id(descriptor))
 
     def get(self, identifier: int) -> Mount | None:
         found = self._text.find(b"\n%d " % identifier)
@@ -77,8 +105,52 @@ class MountTable:
 
 
 def read(path: str = MOUNTINFO) -> MountTable:
+    return MountTable() if path == MOUNTINFO and has_statmount() else MountTable(_contents(path))
+
+
+def _contents(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        return MountTable(file.readall())
+        return file.readall()
+
+
+@cache
+def has_statmount() -> bool:
+    descriptor = os.open("/proc", os.O_PATH)
+    try:
+        return statmount(descriptor) is not None
+    finally:
+        os.close(descriptor)
+
+
+def statmount(descriptor: int) -> Mount | None:
+    """The mount that an open file is on. None on an older kernel, and for a mount that has just gone."""
+    status, answer = ctypes.create_string_buffer(_STATX.size), ctypes.create_string_buffer(1 << 14)
+    _libc.statx(descriptor, b"", _AT_EMPTY_PATH | _STATX_DONT_SYNC, _STATX_UNIQUE_MOUNT_ID, status)
+    has, unique_id = _STATX.unpack(status.raw)
+    request = struct.pack("=I4xQQ", 24, unique_id, _REQUIRED | _OPTIONS | _SUBTYPE)
+    if not has & _STATX_UNIQUE_MOUNT_ID or _libc.syscall(_STATMOUNT, request, answer, ctypes.c_size_t(len(answer)), 0):
+        return None
+    data = answer.raw
+    options, has, major, minor, fs_flags, fs_type, number, parent, flags, propagation, *rest = _ANSWER.unpack_from(data)
+    if has & _REQUIRED != _REQUIRED:
+        return None
+
+    def text(offset: int) -> str:
+        return os.fsdecode(data[_ANSWER.size + offset : data.index(0, _ANSWER.size + offset)])
+
+    root, point, subtype, source = map(text, rest)
+    own_options = text(options).split(",") if has & _OPTIONS else ()
+    return Mount(
+        id=number,
+        parent=parent,
+        device=os.makedev(major, minor),
+        root=root,
+        point=point,
+        fs_type=f"{text(fs_type)}.{subtype}" if has & _SUBTYPE else text(fs_type),
+        source=source,
+        options=frozenset((*own_options, "ro" if (fs_flags | flags) & _READ_ONLY else "rw")),
+        propagates=bool(propagation & _SHARED_OR_SLAVE),
+    )
 
 
 def mount_id(descriptor: int) -> int:

@@ -55,9 +55,11 @@ class _Listing:
     names: list[str]
     mount_id: int  # of the mount that the folder is on
     real_path: str
+    mount: Mount | None  # that mount, if the kernel can describe it without the table
 
     def mounted_on_it(self, table: MountTable) -> Mount | None:
-        return mount if (mount := table.get(self.mount_id)) and mount.point == self.real_path else None
+        mount = self.mount or table.get(self.mount_id)
+        return mount if mount and mount.point == self.real_path else None
 
 
 class _CannotBeRead(OSError):
@@ -276,7 +278,8 @@ class Scanner:
 
 def _list(folder: str) -> _Listing:
     with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
-        return _Listing(sorted(os.listdir(descriptor)), mounts.mount_id(descriptor), os.path.realpath(folder))
+        names = sorted(os.listdir(descriptor))
+        return _Listing(names, mounts.mount_id(descriptor), os.path.realpath(folder), mounts.statmount(descriptor))
 
 
 def _entry(

@@ -4,6 +4,7 @@ import threading
 
 from common.runtime.clock import Clock
 from common.runtime.tasks import Late, Tasks
+from lab.wait import until
 
 
 def test_two_slow_disks_are_both_heard():
@@ -38,3 +39,13 @@ def test_a_late_answer_that_is_not_lasting_is_used_once():
     answered.acquire()
     assert tasks.run({"a": lambda: "new"}) == {"a": "old"}
     assert tasks.run({"a": lambda: "new"})["a"] in ("new", Late(False))
+
+
+def test_calls_in_lanes_run_at_once_and_a_stuck_one_holds_up_no_other():
+    both, never = threading.Barrier(2), threading.Event()
+    calls = {"stuck": never.wait, "a": both.wait, "b": both.wait, "behind the stuck one": lambda: "done"}
+    tasks = Tasks(Clock(), lambda: None, lasting=True, lanes=3)
+    results = until(lambda: (found := tasks.run(calls)) and tasks.running() == {"stuck"} and found)
+    assert ({results["a"], results["b"]}, results["behind the stuck one"]) == ({0, 1}, "done")
+    assert isinstance(results["stuck"], Late)
+    never.set()

@@ -381,6 +381,19 @@ def test_no_wipe_begins_under_a_pv_that_has_lost_the_agents_label(rig, dirty, tm
     assert dirty.read_bytes() == b"\x01" * SIZE
 
 
+def test_no_wipe_begins_under_a_pv_that_has_just_got_an_old_token(rig, dirty, tmp_path):
+    path = rig.link("a", dirty)
+    pv = rig.upstream_pv(rig.node, path, claimRef=ClaimRef("a", "b", "c").encode())
+    old = {"labels": {names.NODE: rig.node}, "annotations": {names.LAST_CLAIM: "c/old"}}
+    rig.api.patch(VOLUMES, pv.name, {"metadata": old})
+    place = {"folder": str(rig.folder), "path": str(path), "host_path": str(path)}
+    request = wipe_request(pv_name=pv.name, pv_uid=pv.uid, identity=identity(path), kind="Block", **place)
+    with pytest.raises(Refused, match="changed by a backup or an old manifest"):
+        WipeAttempt(replace(request, stamps=("c/new",)), rig.api, tmp_path).perform()
+    assert dirty.read_bytes() == b"\x01" * SIZE
+    assert WipeAttempt(replace(request, stamps=("c/new", "c/old")), rig.api, tmp_path).perform() == "zeroed"
+
+
 def test_a_wipe_that_began_is_never_reported_as_not_started(rig, dirty, tmp_path):
     """The check after the cleaner fails in the same way as one before it."""
     path, claim = rig.link("a", dirty), ClaimRef("a", "b", "c")

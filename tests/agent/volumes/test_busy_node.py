@@ -5,11 +5,14 @@ import os
 import subprocess
 import tempfile
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from agent.config.model import ClassSettings
 from agent.host import mounts
+from agent.host.identify import opened
 from agent.host.scan import Scanner
 from common.contract import names
 from common.runtime.clock import Clock
@@ -113,11 +116,9 @@ def test_which_mount_events_concern_the_volumes(disks, tmp_path, concerns, chang
 
 
 def scan_while(monkeypatch, scanner, node, before_the_table, after_it):
-    read = mounts.read
-
     def disturbed():
         before_the_table()
-        table = read()
+        table = mounts.MountTable(Path(mounts.MOUNTINFO).read_bytes())
         after_it()
         return table
 
@@ -158,6 +159,25 @@ def test_a_blank_folder_that_is_swapped_in_after_the_scan_does_not_speak_for_the
     until(lambda: scanner.blank({"before": entry}) == {entry.host_path: False})
     node.swap()
     assert scanner.blank({"after": entry})[entry.host_path] is not True
+
+
+def test_one_mount_is_described_as_the_table_has_it(disks, tmp_path):
+    volume = disks.mount(disks.filesystem(), tmp_path / "a b\\c")
+    for name in "in side", "gone":
+        disks.bind(volume / name, tmp_path / name)
+    (volume / "gone").rmdir()
+    disks.remount(tmp_path / "in side", read_only=True)
+    table = mounts.MountTable(Path(mounts.MOUNTINFO).read_bytes())
+    for path, root, read_only in (
+        (volume, "/", False),
+        ("in side", "/in side", True),
+        ("gone", "/gone//deleted", False),
+    ):
+        with opened(str(tmp_path / path), os.O_PATH) as descriptor:
+            alone, listed = mounts.read().of(descriptor), table.of(descriptor)
+        assert (alone.root, alone.point, "ro" in alone.options) == (root, str(tmp_path / path), read_only)
+        assert replace(alone, options=listed.options) == listed
+        assert alone.options <= listed.options
 
 
 def test_the_table_is_searched_by_field_and_not_by_text():
