@@ -49,7 +49,7 @@ def check(config_dir: Path, state_dir: Path, node_name: str, clock: Clock) -> in
     taken = Taken.of(history, scan.entries, (), config, lost_ledger)
     selection = _once_answered(lambda: selector.select(config.classes, taken), lambda found: found.slow, clock)
     layouts: list[tuple[str, str]] = []
-    if selection.pools or history.groups:
+    if selection.to_prepare or history.groups:
         from agent.pools.preview import preview  # the agent loads this module, and may have no need for that one
 
         layouts += preview(

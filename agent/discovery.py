@@ -70,7 +70,7 @@ class Discovery:
         selection = self._selector.select(config.classes, taken, afresh)
         verdicts, self.settles_in = selection.verdicts, selection.settles_in
         links, preparation = self._record_links(config, selection), None
-        if selection.pools or self._ledger.history.groups:
+        if selection.to_prepare or self._ledger.history.groups:
             self._preparer = self._preparer or self._new_preparer()
             preparation = self._preparer.prepare(config, pvs, scan.entries, selection, self._view.demand())
             self._offers.tell_claims(preparation.allocation.refused.values(), preparation.allocation.unserved)

@@ -204,7 +204,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
 
     daemon.export_leadership(lambda: elector.leading)
     daemon.ready_checks.append(problems)
-    daemon.health_checks += [signals.stuck, jobs.dead]
+    daemon.health_checks += [signals.stuck, jobs.dead, view.dead]
     daemon.add_loop("wakeups", wakeups.run)
     for cache in (view.nodes, view.pvs, view.classes, inventory.objects.cache):
         daemon.add_loop(cache.resource.plural, cache.run)

@@ -20,7 +20,7 @@ from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import DRY_RUN, Api
 from common.kube.cache import Change, WatchCache
 from common.kube.documents import Json
-from common.kube.errors import Conflict, Forbidden
+from common.kube.errors import Conflict, Expired
 from common.kube.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
 
 log = structlog.get_logger()
@@ -69,6 +69,7 @@ class ClusterView:
         )
         self.classes = WatchCache(api, STORAGE_CLASSES, StorageClass.decode, on_change=lambda _: wake(), on_sync=wake)
         self.claims: WatchCache[Claim] | None = None
+        self._claims_thread: threading.Thread | None = None
 
     def watch_claims(self, on: bool, on_change: Callable[[], None]) -> None:
         """Only the controller gives claims this node's label, and it runs if a class makes volumes on demand."""
@@ -93,10 +94,15 @@ class ClusterView:
                 on_change=changed,
                 on_sync=on_change,
             )
-            threading.Thread(target=self.claims.run, name="claims", daemon=True).start()
+            self._claims_thread = threading.Thread(target=self.claims.run, name="claims", daemon=True)
+            self._claims_thread.start()
         elif not on and self.claims is not None:
             self.claims.stop()
-            self.claims = None
+            self.claims = self._claims_thread = None
+
+    def dead(self) -> list[str]:
+        thread = self._claims_thread
+        return ["the claims loop has died; see the log"] if thread and thread.ident and not thread.is_alive() else []
 
     @property
     def claims_are_listed(self) -> bool:
@@ -109,7 +115,8 @@ class ClusterView:
         classes = {storage_class.name: storage_class for storage_class in self.classes.values()}
         if (claims := self.claims) is None:
             return Demand(node=node, classes=classes)
-        problem = f"the agent cannot watch claims: {claims.error}" if isinstance(claims.error, Forbidden) else ""
+        is_deaf = claims.error and not isinstance(claims.error, Expired)  # An expired watch is renewed at once.
+        problem = f"the agent cannot watch claims: {claims.error}" if is_deaf else ""
         return Demand(node=node, classes=classes, claims=claims.values(), problem=problem)
 
     @property

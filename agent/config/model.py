@@ -236,6 +236,11 @@ class ClassSettings(FolderSettings):
             raise _refuse("prepare", "needs verifyDiskIdentity; remove verifyDiskIdentity: false")
         if any(rule.max_count and rule.max_count < self.prepare.min_drives for rule in rules):
             raise _refuse("prepare", "has a minDrives above the deviceSelector's maxCount; lower it")
+        patterns = (pattern for each in folders if each.device_selector for pattern in each.name_pattern)
+        if self.prepare.on_demand and not all(pattern.endswith("*") for pattern in patterns):
+            raise _refuse(
+                "namePattern", "must end in * with onDemand, since the links end in random numbers; change it"
+            )
         if self.prepare.on_demand and not self.prepare.encrypt and self._cleaner_may_leave_data:
             problem = "may leave data, which the next volume of an unencrypted onDemand pool would show"
             raise _refuse("blockCleanerCommand", f"{problem}; remove it, or set encrypt: true")

@@ -162,7 +162,7 @@ class WipeAttempt:
         )
         with self._open(exclusive=False, write=True) as (descriptor, volume):
             if volume.kind == BLOCK:
-                if (wiper := DeviceWiper(descriptor, volume, self._tick)).has_mark():
+                if (wiper := DeviceWiper(descriptor, volume, self._tick)).is_marked_unfinished():
                     wiper.clear_last_page()
                 zero = wiper.reads_as_zero()
                 level = f"custom ({'reads' if zero else 'does not read'} as zero)"

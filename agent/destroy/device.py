@@ -78,7 +78,7 @@ class DeviceWiper:
             self._fill(*last_page(self._size), _UNFINISHED)
             os.fsync(self._descriptor)
 
-    def has_mark(self) -> bool:
+    def is_marked_unfinished(self) -> bool:
         offset, length = last_page(self._size)
         return read_at(self._descriptor, offset, length) == _UNFINISHED * (length // len(_UNFINISHED))
 

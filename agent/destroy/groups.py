@@ -77,7 +77,11 @@ def zero_spent_volume(state_dir: Path, group: Group, volume: Slice, rate: int, t
 
 
 def check_unused(group: Group, drives: Drives, wiped: Collection[str]) -> None:
-    """Before a group is given up. A cleaner may have left something, such as a filesystem, on those in `wiped`."""
+    """Before a group is given up, once the records say that every slice is free.
+
+    It reads each slice's ends once more, in case one has no record or was written to since. Those in `wiped` are not
+    read, because a cleaner may have left something on them, such as a filesystem.
+    """
     _check_only_ours(group, drives)
     found, sysfs = mappings.read_mappings(), Sysfs()
     for volume in group.slices:

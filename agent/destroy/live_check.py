@@ -1,4 +1,4 @@
-"""What the API server must confirm just before any data is destroyed. These are live reads, and never a cache.
+"""What the API server must confirm just before a tenant's data is destroyed. These are live reads, never a cache.
 
 A wipe, an erase, and the building and removal of a pool all ask the same two things: that no claim is left that may
 have data there, and that no PV stands for it which does not allow this. Each raises Refused otherwise.

@@ -16,9 +16,9 @@ from agent.drives.objects import LocalDrives, Wanted
 from agent.drives.plan import (
     DriveFacts,
     DrivePlan,
-    given_up,
     is_anothers,
     judged,
+    left_to_others,
     lying_on,
     may_write,
     obeying,
@@ -43,7 +43,7 @@ from common.kube.api import Api
 
 log = structlog.get_logger()
 
-# `follow` goes over every drive. However many passes there are, it waits this long, or that long for each drive.
+# `follow` runs at most once in PACE seconds, or in PACE_PER_DRIVE seconds for each drive if that is longer.
 PACE, PACE_PER_DRIVE = 0.5, 0.02
 _WITH_HEALTH_LOG = ("nvme", "scsi")
 
@@ -214,7 +214,7 @@ class Inventory:
             marks = observed.layout.marks_on(name, used.record)
             others = [pv for pv in lying_on(marks, found, others_here) if pv not in used.pvs]
             if not may_write(self._installation, found, used, bool(others)):
-                self._records[name] = given_up(used) if others else used.record
+                self._records[name] = left_to_others(used) if others else used.record
                 continue
             facts[name] = DriveFacts(
                 name=name,

@@ -14,7 +14,7 @@ from agent.model.pvs import describe_other_pv, mark_label, stands_for_any
 from agent.model.volume import Marks
 from agent.volumes import messages
 from agent.volumes.actions import SkipEntry
-from agent.volumes.record import Contents, Offered, Record, WipeDue, Wiping
+from agent.volumes.record import Contents, WipeDue, Wiping
 from common.contract.conditions import Condition, Health
 from common.contract.drive import DriveHealth, DriveSpec, DriveState, DriveStatus, LocalDrive
 from common.contract.volume import PersistentVolume
@@ -73,7 +73,7 @@ def may_write(installation: str, found: LocalDrive | None, usage: Usage, others_
     return never_served and (unanswered or bool(usage.record.volumes))
 
 
-def given_up(usage: Usage) -> DriveRecord:
+def left_to_others(usage: Usage) -> DriveRecord:
     """The record of a drive that others serve. What this agent once served on it no longer allows it an erase."""
     with_data = [identity for identity, record in usage.volumes.items() if record.holds is not Contents.NOTHING]
     return usage.record if usage.pvs else replace(usage.record, volumes=dict.fromkeys(with_data, ()))
@@ -163,7 +163,7 @@ def plan_drive(facts: DriveFacts) -> DrivePlan:
 def _state(facts: DriveFacts, waits: list[str], to_be_erased: bool) -> tuple[DriveState, str]:
     record, erase = facts.usage.record, facts.erase or EraseProgress()
     if erase.share_done is not None:
-        return DriveState.ERASING, f"{int(erase.share_done * 20) * 5}% done"
+        return DriveState.ERASING, f"{round(erase.share_done * 100)}% done"
     if not facts.attached:
         if record.spec.retire and not waits and not record.erase_requested:
             return DriveState.RETIRED, "it is no longer attached"
@@ -201,17 +201,14 @@ def _what_is_left(usage: Usage) -> Iterator[str]:
     published = {pv.name for pv in usage.pvs}
     present = {step.facts.volume.identity: step.facts.entry for step in usage.steps if step.facts.volume}
     for identity, volume in usage.volumes.items():
-        if volume.pv_name in published or not _may_have_data(volume):
+        if volume.pv_name in published or not volume.may_have_data:
             continue
         if (entry := present.get(identity)) and not entry.fault:
             yield f"{entry.host_path} is being wiped or checked for data"
         elif not isinstance(volume.state, WipeDue | Wiping):
-            yield f"{volume.path} may have data that nobody gave up; make it readable there again, and then release it"
+            place = volume.path or identity
+            yield f"{place} may have data that nobody gave up; make it readable there again, and then release it"
     yield from (f"{entry.host_path} is slow to answer" for entry in present.values() if entry and entry.pending)
-
-
-def _may_have_data(volume: Record) -> bool:
-    return volume.holds is not Contents.NOTHING or (isinstance(volume.state, Offered) and bool(volume.pv_uid))
 
 
 def _waiting_for_pv(pv: PersistentVolume) -> str:

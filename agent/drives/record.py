@@ -63,7 +63,7 @@ class DriveRecord:
 
     marks: tuple[str, ...] = ()
     drive: Drive = field(default_factory=Drive)
-    node: str = ""
+    node: str = ""  # its path under /dev, and not the Kubernetes Node
     size: int = 0
     # The identity of each volume that was served on it, with the parts of the drive that held nothing but that volume.
     volumes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -71,6 +71,8 @@ class DriveRecord:
     spec: DriveSpec = field(default_factory=DriveSpec)
     uid: str = ""  # of its LocalDrive
     generation: int = 0  # of that object, when it was last looked at
+    # A request to erase or forget counts only if it quotes this. It is random, and new each time that the drive goes
+    # into service. It has nothing to do with a PV's token.
     token: str = ""
     erasing_whole: bool = False  # an erase of all of it may have begun, and taken its partition table
     erasure: Erasure | None = None

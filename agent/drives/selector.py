@@ -57,7 +57,7 @@ class Selection:
     settles_in: float | None = None
     slow: bool = False  # a device has not answered yet, and may still be selected
     with_data: dict[str, int] = field(default_factory=dict)  # the nodes and sizes of those refused as not blank
-    pools: dict[tuple[str, int], Found] = field(default_factory=dict)  # by class, and by the rule's place in that
+    to_prepare: dict[tuple[str, int], Found] = field(default_factory=dict)  # by class, and by the rule's place in it
     kept: list[BlockDevice] = field(default_factory=list)  # those that a class has taken without linking them
     host: HostDevices | None = None  # unless there was no need to look
 
@@ -94,7 +94,7 @@ class Taken:
         lost_ledger: str,
     ) -> Self:
         identities = {identity for identity, record in history.volumes.items() if not record.is_idle}
-        identities |= {pv.annotations[names.DISK] for pv in pvs if names.DISK in pv.annotations}
+        identities |= {identity for pv in pvs if (identity := history.identity_of(pv))}
         volumes = [entry.volume for entry in entries if entry.volume and entry.host_path not in history.links]
         links = lost_links(entries, pvs, config.classes) | dict(history.links)
         out_of_service = [drive.marks for drive in history.drives.values() if drive.out_of_service]
@@ -169,7 +169,7 @@ class Selector:
         inspection = Inspection(host.sysfs, self._proc, self._looks, self._clock)
         for name, number, settings in sources(classes):
             if settings.device_selector:
-                pool = selection.pools.setdefault((name, number), Found()) if settings.prepare else None
+                pool = selection.to_prepare.setdefault((name, number), Found()) if settings.prepare else None
                 rulings = {
                     host.sysfs.node(device): self._judge(name, settings, pool, device, selection, taken, inspection)
                     for device in candidates

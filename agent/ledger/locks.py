@@ -6,6 +6,8 @@ synced, because it counts only in the boot that made it, and the page cache outl
 
 import fcntl
 import json
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +19,7 @@ from common.contract import names
 REPORT_SIZE = 4096
 LONGEST_ERROR = 600  # characters, of which JSON writes some as six bytes
 SIZE = 512  # of a checkpoint file, which is overwritten in one call so that a kill cannot leave half of it
+_SUCCESS = re.compile(rb'"level": "[^"]')
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,11 +70,20 @@ class WipeLock:
         return False
 
     def write_report(self, report: Report) -> None:
-        """A report that cannot be written costs at most another wipe."""
+        """A report that cannot be written costs at most another wipe, or an outdated status."""
         data = json.dumps(asdict(replace(report, error=report.error[:LONGEST_ERROR]))).encode()
         self.reserve_room()
         with suppress(OSError), self._path.open("r+b") as file:
             file.write(data.ljust(self._path.stat().st_size))
+
+    def discard_success(self) -> None:
+        """Makes sure that no report of a finished wipe is on disk, or raises OSError."""
+        with suppress(FileNotFoundError):
+            if not _SUCCESS.search(old := self._path.read_bytes()):
+                return
+            with self._path.open("r+b", buffering=0) as file:
+                file.write(b" " * len(old))
+                os.fsync(file.fileno())
 
     def read_report(self, release: str) -> Report:
         with suppress(OSError, ValueError, TypeError):

@@ -42,7 +42,7 @@ class Allocation:
         return 0 if self.problems[name] or _is_full(group) else group.size_of(group.free_rows)
 
 
-def pools_of(node: NodeFacts) -> dict[str, GroupFacts]:
+def on_demand_pools(node: NodeFacts) -> dict[str, GroupFacts]:
     groups = node.groups.items()
     return {name: facts for name, facts in groups if facts.group.layout.on_demand and facts.group.stage is Stage.READY}
 
@@ -96,7 +96,7 @@ def allocate(
     new_number: Callable[[], int],
 ) -> Allocation:
     """`problems` has every pool. `busy` are those on which a step may be making the unmade volumes."""
-    pools = pools_of(node)
+    pools = on_demand_pools(node)
     result = Allocation(
         groups={name: facts.group for name, facts in pools.items()}, problems=problems, settling=settling
     )

@@ -10,7 +10,7 @@ from agent.ledger.file import Ledger
 from agent.model.wipe import Tick
 from agent.operations import Ended
 from agent.pools import allocation, plan
-from agent.pools.allocation import Allocation, class_of, pools_of
+from agent.pools.allocation import Allocation, class_of, on_demand_pools
 from agent.pools.facts import GroupFacts, NodeFacts, Result, SliceState, keeps_crypt_queues, source_of
 from agent.pools.logical_volumes import LogicalVolumes, random_number
 from agent.pools.new_groups import layout_of
@@ -27,7 +27,7 @@ MOST_REFUSED = 200  # of the claims that one annotation lists; the others follow
 FIRST_PAUSE, LONGEST_PAUSE = 30.0, 480.0  # for how long a node offers less after a refusal or a failure
 
 
-class Task(Enum):
+class Work(Enum):
     """Each value completes a sentence that starts with the pool's name."""
 
     SURVEY = "cannot have its volumes listed"
@@ -63,32 +63,32 @@ class Allocator:
 
     def record(self, name: str, key: Hashable, ended: Ended[Result]) -> None:
         """Takes in the end of any step on that group. Unless its effect is known, LVM is then asked what exists."""
-        task = key[0] if isinstance(key, tuple) else None
+        kind = key[0] if isinstance(key, tuple) else None
         group, result = self._ledger.history.groups.get(name), ended.result
         numbers = {volume.number for volume in (result.volumes if result else ())}
-        has_a_known_effect = result and task in (Task.MAKE, Task.GROW, Task.REMOVE)
-        if not has_a_known_effect and task not in (Task.CLEAR, plan.Action.CHECK_KEYS):
+        has_a_known_effect = result and kind in (Work.MAKE, Work.GROW, Work.REMOVE)
+        if not has_a_known_effect and kind not in (Work.CLEAR, plan.Action.CHECK_KEYS):
             self._surveyed.discard(name)
-        if task is Task.MAKE and ended.error:
-            self._failed[name] = self._pause(self._failed.get(name), why=f"it {task.value}: {ended.error}")
-        if task is Task.REMOVE:  # if it failed, someone may have opened the volume, so it is cleared again
+        if kind is Work.MAKE and ended.error:
+            self._failed[name] = self._pause(self._failed.get(name), why=f"it {kind.value}: {ended.error}")
+        if kind is Work.REMOVE:  # if it failed, someone may have opened the volume, so it is cleared again
             self._cleared = {each for each in self._cleared if each[0] != name or (result and each[1] not in numbers)}
-        if not (group and result and isinstance(task, Task)):
+        if not (group and result and isinstance(kind, Work)):
             return
-        if task is Task.SURVEY:
+        if kind is Work.SURVEY:
             self._listed[name] = result
-        elif task is Task.CLEAR:
+        elif kind is Work.CLEAR:
             self._cleared |= {(name, number) for number in numbers}
             spent = tuple(replace(v, was_cleared=True) if v.number in numbers else v for v in group.spent)
             self._ledger.put_group(replace(group, spent=spent))
-        elif task is Task.MAKE:
+        elif kind is Work.MAKE:
             self._failed.pop(name, None)
             unmade = tuple(volume for volume in group.unmade if volume.number not in numbers)
             self._ledger.put_group(replace(group, slices=(*group.slices, *result.volumes), unmade=unmade))
-        elif task is Task.REMOVE:
+        elif kind is Work.REMOVE:
             self._ledger.put_group(replace(group, spent=tuple(v for v in group.spent if v.number not in numbers)))
             self._ledger.forget_volumes({volume.identity for volume in result.volumes})
-        elif task in (Task.COVER, Task.CONVERT) and result.group:
+        elif kind in (Work.COVER, Work.CONVERT) and result.group:
             self._ledger.put_group(replace(group, layout=result.group.layout, has_unknown_bytes=False))
 
     def take_in_surveys(self, pvs: Sequence[PersistentVolume]) -> None:
@@ -105,7 +105,7 @@ class Allocator:
         """The groups in the result are those that the ledger now has."""
         self._surveyed &= node.groups.keys()
         node = replace(node, groups={n: replace(f, surveyed=n in self._surveyed) for n, f in node.groups.items()})
-        problems = {name: self._problem(node, demand, facts) for name, facts in pools_of(node).items()}
+        problems = {name: self._problem(node, demand, facts) for name, facts in on_demand_pools(node).items()}
         busy = [name for name in problems if name in self._steps.running]
         settling = [n for n in problems if allocation.is_settling(node.groups[n]) and not self._is_stuck(n)]
         found = allocation.allocate(node, demand, problems, settling, busy, self.new_number)
@@ -117,15 +117,15 @@ class Allocator:
     def work_on(self, node: NodeFacts, facts: GroupFacts) -> list[str]:
         """Starts what is due on a complete pool, or on a group that is to become one. Returns what keeps failing."""
         group, problems = facts.group, []
-        for task, volumes, work in self._lvm_steps(node, facts):
-            step = self._steps.want(key := (task, group.name, *volumes))
+        for kind, volumes, work in self._lvm_steps(node, facts):
+            step = self._steps.want(key := (kind, group.name, *volumes))
             if step.error:
-                problems.append(f"the volume group {group.name} {task.value}: {step.error}")
-            if group.name not in self._steps.running and step.is_due and (task is Task.SURVEY or self._ledger.save()):
-                self._steps.start(group.name, key, partial(_without_progress, work), only_adds=task is Task.MAKE)
+                problems.append(f"the volume group {group.name} {kind.value}: {step.error}")
+            if group.name not in self._steps.running and step.is_due and (kind is Work.SURVEY or self._ledger.save()):
+                self._steps.start(group.name, key, partial(_without_progress, work), only_adds=kind is Work.MAKE)
         for volume in group.spent if facts.surveyed else ():
             if (group.name, volume.number) not in self._cleared and (error := self._clear(node, facts, volume)):
-                problems.append(f"the volume group {group.name} {Task.CLEAR.value}: {error}")
+                problems.append(f"the volume group {group.name} {Work.CLEAR.value}: {error}")
         return problems
 
     def stop_clearing(self, group: Group) -> bool:
@@ -185,8 +185,8 @@ class Allocator:
         )
 
     def _is_stuck(self, name: str) -> str:
-        error = self._steps.error((Task.SURVEY, name))
-        return error and f"it {Task.SURVEY.value}: {error}"
+        error = self._steps.error((Work.SURVEY, name))
+        return error and f"it {Work.SURVEY.value}: {error}"
 
     def _pause(self, last: _Pause | None, why: str = "", below: int = 0, free: int = 0) -> _Pause:
         """Each that follows another soon is longer."""
@@ -199,28 +199,28 @@ class Allocator:
 
     def _lvm_steps(
         self, node: NodeFacts, facts: GroupFacts
-    ) -> Iterator[tuple[Task, tuple[Slice, ...], Callable[[], Result]]]:
+    ) -> Iterator[tuple[Work, tuple[Slice, ...], Callable[[], Result]]]:
         """The most urgent comes first. One that keeps failing backs off, and so holds up none of the others."""
         group, drives, work = facts.group, facts.drives, self._work
         if not group.layout.on_demand:
             source = source_of(node.config, group)
             assert source and source[2].prepare
-            yield Task.CONVERT, (), partial(work.convert, group, drives, layout_of(source[2].prepare))
+            yield Work.CONVERT, (), partial(work.convert, group, drives, layout_of(source[2].prepare))
             return
         if not facts.surveyed:
-            yield Task.SURVEY, (), partial(work.survey, group, drives)
+            yield Work.SURVEY, (), partial(work.survey, group, drives)
             return
         if group.has_unknown_bytes:
-            yield Task.COVER, (), partial(work.cover, group, drives)
+            yield Work.COVER, (), partial(work.cover, group, drives)
         else:
             if unmade := group.unmade[:MADE_AT_ONCE]:
                 keep_queues = keeps_crypt_queues(node.config, group)
-                yield Task.MAKE, unmade, partial(work.make, group, drives, unmade, keep_queues)
+                yield Work.MAKE, unmade, partial(work.make, group, drives, unmade, keep_queues)
             for volume in group.slices:
                 if facts.sizes.get(volume.number, volume.size) < volume.size and volume.order:
-                    yield Task.GROW, (volume,), partial(work.grow, group, drives, volume)
+                    yield Work.GROW, (volume,), partial(work.grow, group, drives, volume)
         if cleared := tuple(volume for volume in group.spent if (group.name, volume.number) in self._cleared):
-            yield Task.REMOVE, cleared, partial(work.remove, group, drives, cleared)
+            yield Work.REMOVE, cleared, partial(work.remove, group, drives, cleared)
 
     def _clear(self, node: NodeFacts, facts: GroupFacts, volume: Slice) -> str:
         """A new pool's placeholders are zeroed one at a time, smallest first, so that its first space is free soon."""
@@ -228,12 +228,12 @@ class Allocator:
 
         def is_in_line(each: Slice) -> bool:
             """One that fails is tried again on its own, and holds up none of the others."""
-            has_failed = self._steps.error((Task.CLEAR, group.name, each.number))
+            has_failed = self._steps.error((Work.CLEAR, group.name, each.number))
             return each.is_placeholder and (group.name, each.number) not in self._cleared and not has_failed
 
         if is_in_line(volume) and volume is not min(filter(is_in_line, group.spent), key=lambda each: each.size):
             return ""
-        step = self._steps.want(key := (Task.CLEAR, *lane), LONGEST_BUILD_WAIT)
+        step = self._steps.want(key := (Work.CLEAR, *lane), LONGEST_BUILD_WAIT)
         active = facts.slices.get(volume.number, SliceState.INACTIVE) is not SliceState.INACTIVE
         # The link goes first, so that nothing opens the volume once it has been zeroed.
         unlinked = group.path_of(volume) not in node.slice_links

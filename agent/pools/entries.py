@@ -19,8 +19,8 @@ class Standing:
     facts: GroupFacts
     problem: Skip | None = None  # why it stays inactive. With none, it is about to be active
     closing: bool = False  # the last checks before it is taken down are under way
-    wanted: Mapping[int, ClaimRef] = field(default_factory=dict)  # as in Allocation, and so is the next
-    too_large: Mapping[str, str] = field(default_factory=dict)
+    wanted: Mapping[int, ClaimRef] = field(default_factory=dict)  # by a volume's number: the claim that is to get it
+    too_large: Mapping[str, str] = field(default_factory=dict)  # by a volume's identity: why it does not grow
 
 
 def prepared_entries(

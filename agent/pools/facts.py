@@ -87,8 +87,8 @@ class GroupFacts:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Pool:
-    """What one rule of a class with `prepare` has found."""
+class Candidates:
+    """The drives that one rule of a class with `prepare` has found, from which new groups are made."""
 
     storage_class: str
     settings: ClassSettings
@@ -105,7 +105,7 @@ class NodeFacts:
     now: float = 0
     pvs: Sequence[PersistentVolume] = ()
     groups: Mapping[str, GroupFacts] = field(default_factory=dict)
-    pools: Sequence[Pool] = ()
+    candidates: Sequence[Candidates] = ()
     survivors: Mapping[str, Sequence[Device]] = field(default_factory=dict)  # those in the ledger that are attached
     unrecorded: Sequence[Group] = ()  # this agent's own, as their drives describe them, that the ledger lacks
     matched_by_a_rule: Collection[str] = ()  # the nodes of the drives that a class would take if they were free

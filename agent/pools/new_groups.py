@@ -8,10 +8,10 @@ from enum import Enum, auto
 from agent.config.model import MOST_SLICES, SMALLEST_SLICE, Prepare
 from agent.model.volume import GIB, MIB, capacity
 from agent.pools.facts import (
+    Candidates,
     Device,
     MemberFacts,
     NodeFacts,
-    Pool,
     Presence,
     drive_records,
 )
@@ -80,7 +80,7 @@ class Obstacle(Enum):
 class Proposal:
     """The drives of one new group."""
 
-    pool: Pool
+    pool: Candidates
     drives: Sequence[Device]
     cut: Cut
     obstacle: Obstacle | None
@@ -88,7 +88,7 @@ class Proposal:
 
 
 def proposals(node: NodeFacts) -> Iterator[Proposal]:
-    for pool in node.pools:
+    for pool in node.candidates:
         prepare = pool.settings.prepare
         assert prepare
         for drives in filter(None, [pool.blank] if prepare.stripe else [[drive] for drive in pool.blank]):
@@ -107,7 +107,7 @@ def proposals(node: NodeFacts) -> Iterator[Proposal]:
             yield Proposal(pool=pool, drives=drives, cut=found, obstacle=obstacle, awaited=awaited)
 
 
-def _awaited(node: NodeFacts, pool: Pool) -> list[Device]:
+def _awaited(node: NodeFacts, pool: Candidates) -> list[Device]:
     """The survivors that can still join the pool's blank drives."""
     folder = pool.settings.host_dir
     groups = (facts for facts in node.groups.values() if facts.group.host_dir == folder)

@@ -19,12 +19,12 @@ from agent.ledger.history import History
 from agent.model.marks import agree
 from agent.model.volume import Entry, Marks
 from agent.pools.facts import (
+    Candidates,
     Device,
     GroupFacts,
     KeyCheck,
     MemberFacts,
     NodeFacts,
-    Pool,
     Presence,
     SliceState,
     source_of,
@@ -90,7 +90,7 @@ class Observer:
         drives = _drives(
             host,
             [member.marks for member in members],
-            [device for found in selection.pools.values() for device in found.in_use],
+            [device for found in selection.to_prepare.values() for device in found.in_use],
         )
         now = self._clock.monotonic()
         takes_noise = any(settings.wipes_unknown_data for _, _, settings in sources(config.classes))
@@ -122,17 +122,17 @@ class Observer:
                 )
                 for name, group in history.groups.items()
             },
-            pools=[
-                Pool(
+            candidates=[
+                Candidates(
                     storage_class=name,
                     settings=settings,
-                    blank=[_device(host, drive) for drive in selection.pools[name, number].blank],
-                    settling=selection.pools[name, number].settling or selection.slow,
-                    passed_over=selection.pools[name, number].passed_over,
+                    blank=[_device(host, drive) for drive in selection.to_prepare[name, number].blank],
+                    settling=selection.to_prepare[name, number].settling or selection.slow,
+                    passed_over=selection.to_prepare[name, number].passed_over,
                     missing_support=self.missing_support(settings.prepare.encrypt),
                 )
                 for name, number, settings in sources(config.classes)
-                if settings.prepare and (name, number) in selection.pools
+                if settings.prepare and (name, number) in selection.to_prepare
             ],
             survivors={
                 folder: [_device(host, drive) for drive in _drives(host, its_marks, ())]
@@ -156,7 +156,7 @@ class Observer:
         assert selection.host
         asked = {
             (found.label, selection.host.sysfs.node(drive), config.classes[name].sources[number].host_dir)
-            for (name, number), pool in selection.pools.items()
+            for (name, number), pool in selection.to_prepare.items()
             for drive in pool.in_use
             if isinstance(found := read.get(drive.name), lvm.Contents)
             if found.has_our_names and found.label not in recorded_labels

@@ -52,7 +52,7 @@ def plan_group(node: NodeFacts, facts: GroupFacts) -> Action:
         return Action.FORGET
     if not (facts.complete or facts.active):
         given_up = is_to_be_erased(node, facts.group) and (
-            is_withdrawn(node, facts.group) or is_beyond_repair(node, facts)
+            is_vacant(node, facts.group) or is_beyond_repair(node, facts)
         )
         return Action.GIVE_UP if given_up and facts.drives else Action.LEAVE
     return _plan_complete_group(node, facts)
@@ -78,7 +78,7 @@ def is_due_to_go(node: NodeFacts, facts: GroupFacts) -> bool:
     )
     unknown |= group.layout.on_demand and (bool(group.unmade) or not facts.surveyed)
     wanted = is_to_be_erased(node, group) or is_outdated(node, group)
-    return wanted and facts.complete and not unknown and is_withdrawn(node, group)
+    return wanted and facts.complete and not unknown and is_vacant(node, group)
 
 
 def is_to_be_converted(node: NodeFacts, facts: GroupFacts) -> bool:
@@ -154,7 +154,7 @@ def is_to_be_erased(node: NodeFacts, group: Group) -> bool:
     return any(each.erase_requested or each.erasure for each in drive_records(node, group.members))
 
 
-def is_withdrawn(node: NodeFacts, group: Group) -> bool:
+def is_vacant(node: NodeFacts, group: Group) -> bool:
     """No volume has a PV, or anything that a claim may have written."""
     records = (node.history.volumes.get(volume.identity) for volume in group.slices)
     return not _has_pvs(node, group) and all(is_free(record, None) for record in records)
@@ -176,7 +176,7 @@ def _nothing_is_left(node: NodeFacts, facts: GroupFacts) -> bool:
 def _has_pvs(node: NodeFacts, group: Group) -> bool:
     paths = {group.path_of(volume) for volume in group.slices}
     identities = {volume.identity for volume in group.slices}
-    return any(pv.path in paths or pv.annotations.get(names.DISK) in identities for pv in node.pvs)
+    return any(pv.path in paths or node.history.identity_of(pv) in identities for pv in node.pvs)
 
 
 def with_present_marks(facts: GroupFacts) -> Group:
@@ -210,15 +210,15 @@ def old_links(node: NodeFacts) -> dict[str, str]:
         path: pool.storage_class
         for path, identity in node.history.links.items()
         for folder, _, name in [path.rpartition("/")]
-        for pool in node.pools
+        for pool in node.candidates
         if folder == pool.settings.host_dir and pool.settings.includes(name)
         if identity not in cordoned and pool.storage_class not in node.config.paused and not pool.missing_support
     }
 
 
-def is_link_withdrawn(node: NodeFacts, path: str) -> bool:
+def is_link_vacant(node: NodeFacts, path: str) -> bool:
     identity = node.history.links[path]
-    published = any(pv.path == path or pv.annotations.get(names.DISK) == identity for pv in node.pvs)
+    published = any(pv.path == path or node.history.identity_of(pv) == identity for pv in node.pvs)
     return not published and is_free(node.history.volumes.get(identity), None)
 
 

@@ -17,7 +17,7 @@ from agent.ledger.file import Ledger
 from agent.model.volume import Entry, Link, Skip, SkipReason
 from agent.pools import links, messages, new_groups, plan
 from agent.pools.allocation import Allocation, problem_of_class
-from agent.pools.allocator import Allocator, Task
+from agent.pools.allocator import Allocator, Work
 from agent.pools.entries import Standing, prepared_entries
 from agent.pools.facts import GroupFacts, NodeFacts, keeps_crypt_queues, source_of, wants_recovery
 from agent.pools.new_groups import Obstacle, Proposal
@@ -92,7 +92,7 @@ class Preparer:
             self._allocator.record(name, key, ended)
             if not (result := ended.result):
                 log.warning("a step of preparing drives failed", group=name, error=str(ended.error))
-            if isinstance(key, tuple) and isinstance(key[0], Task):
+            if isinstance(key, tuple) and isinstance(key[0], Work):
                 continue
             self._observer.drives_were_written()
             if not (result and (before := self._ledger.history.groups.get(name))):
@@ -132,7 +132,7 @@ class Preparer:
             log.info("found a volume group of this node's that the ledger lacks", group=group.name)
             self._ledger.put_group(group, records)
             self._wake()
-        for pool in node.pools:
+        for pool in node.candidates:
             if pool.missing_support:
                 done.warn(pool.storage_class, messages.cannot_prepare(pool.missing_support))
         for name in config.on_demand_classes:
@@ -153,12 +153,12 @@ class Preparer:
     def _follow_group(self, done: Preparation, facts: GroupFacts) -> None:
         node, group = done.node, facts.group
         source = source_of(node.config, group)
-        storage_class, task = source[0] if source else "", self._steps.control(group.name)
+        storage_class, running = source[0] if source else "", self._steps.control(group.name)
         action = plan.plan_group(node, facts)
         problem = None
-        if task:
+        if running:
             if group.stage is Stage.BUILDING and plan.is_unwanted(node, group):
-                task.stop("it was called off, since the config or a drive's cordon has changed")
+                running.stop("it was called off, since the config or a drive's cordon has changed")
         elif action is Action.FORGET:
             log.warning("the drives of a volume group are blank or gone for good", group=group.name)
             self._forget(done, facts)
@@ -167,7 +167,7 @@ class Preparer:
             return
         else:
             self._ledger.put_group(plan.with_present_marks(facts))
-        if action is Action.LEAVE and not task:
+        if action is Action.LEAVE and not running:
             problem = Skip(SkipReason.NO_MEDIUM, messages.lacks_a_member(facts), "see Lost drives in docs/prepare.md")
         elif action not in (Action.SERVE, Action.WAIT) and (why := self._take(done, action, facts)):
             problem = Skip(SkipReason.PREPARING, f"the volume group {group.name} {messages.CANNOT[action]}: {why}")
@@ -187,7 +187,7 @@ class Preparer:
             done.warn("", messages.without_a_folder(group))
 
         self._set_links(done, facts, wanted=group.stage is Stage.READY)
-        task, closing = (
+        running, closing = (
             self._steps.control(group.name),
             self._steps.running.get(group.name) == (Action.GIVE_UP, group.name),
         )
@@ -195,7 +195,7 @@ class Preparer:
         done.standings.append(
             Standing(facts=facts, problem=problem, closing=closing, wanted=wanted, too_large=too_large)
         )
-        detail = problem.detail if problem else messages.membership(group, task.share_done if task else None)
+        detail = problem.detail if problem else messages.membership(group, running.share_done if running else None)
         done.tell(storage_class, [each.device.node for each in facts.members if each.device], SELECTED, detail)
 
     def _follow_pool(self, done: Preparation, storage_class: str, facts: GroupFacts, action: Action) -> None:
@@ -235,7 +235,7 @@ class Preparer:
             Action.ACTIVATE: partial(work.activate, group, drives, plan.to_activate(node, facts), queues),
             Action.CHECK_KEYS: partial(work.check_keys, group, to_check, wants_recovery(node.config, group), queues),
             Action.RECOVER: partial(work.recover, group, drives),
-            Action.GIVE_UP: partial(work.give_up, group, drives, wiped, claims, not plan.is_withdrawn(node, group)),
+            Action.GIVE_UP: partial(work.give_up, group, drives, wiped, claims, not plan.is_vacant(node, group)),
             Action.REMOVE: partial(work.remove, group, drives, claims),
         }[action]
         self._steps.start(group.name, key, lambda _: call(), heavy)
@@ -284,7 +284,7 @@ class Preparer:
         for path, storage_class in old.items():
             if not (link := selection.links.get(path)) or not link.target:
                 continue
-            if plan.is_link_withdrawn(done.node, path):
+            if plan.is_link_vacant(done.node, path):
                 done.links[path] = replace(link, target="")
             self._warn_of_outdated(done, storage_class, {path: link.identity}, [link.target], "prepare")
 

@@ -42,9 +42,11 @@ def preview(
         if source := source_of(config, group):
             yield source[0], f"{group.name}: would bring back {messages.volumes(group, len(group.slices))}"
     # What the node lacks has a line of its own, so that the layout shows in any case.
-    yield from ((p.storage_class, messages.cannot_prepare(p.missing_support)) for p in node.pools if p.missing_support)
-    pools = [replace(pool, missing_support="") for pool in node.pools]
-    for proposal in new_groups.proposals(replace(node, unrecorded=(), pools=pools)):
+    yield from (
+        (p.storage_class, messages.cannot_prepare(p.missing_support)) for p in node.candidates if p.missing_support
+    )
+    pools = [replace(pool, missing_support="") for pool in node.candidates]
+    for proposal in new_groups.proposals(replace(node, unrecorded=(), candidates=pools)):
         if proposal.obstacle not in (None, Obstacle.SETTLING):
             yield proposal.pool.storage_class, messages.waiting(proposal)
             continue

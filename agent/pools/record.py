@@ -4,11 +4,10 @@
 """
 
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property, partial
-from typing import Self
+from functools import cached_property
 
 from common.contract import names
 from common.contract.objects import Claim, Node, StorageClass
@@ -120,12 +119,6 @@ class Group:
     unmade: tuple[Slice, ...] = ()
     spent: tuple[Slice, ...] = ()
     has_unknown_bytes: bool = False  # its free space may not be zero, since someone has used LVM on it by hand
-
-    def with_equal_slices(self, logical_uuids: Iterable[str]) -> Self:
-        """The group as it is built, or as its drives describe it."""
-        alike = partial(Slice, group=self.name, size=self.slice_size, encrypted=self.layout.encrypt)
-        slices = (alike(number=n, link=f"{self.stem}-{n}", logical_uuid=each) for n, each in enumerate(logical_uuids))
-        return replace(self, slices=tuple(slices))
 
     def path_of(self, volume: Slice) -> str:
         """The host path of its link."""

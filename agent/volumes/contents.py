@@ -78,8 +78,9 @@ def before_offer(facts: VolumeFacts, record: Record) -> s.Situation:
         return sample
     if was_written(facts, record, sample):
         return _offer_if_blank(facts, sample, read_whole=True) or _hold(facts, Reason.WRITTEN_WHILE_FREE)
-    if record.origin is not Origin.UNKNOWN:
-        return s.ReadyToOffer(record.origin, sample)
+    if record.origin is not Origin.UNKNOWN:  # This is also the way of an offer that is tried again.
+        has_data = record.origin is Origin.ACCEPTED and bool(sample.digest) and not record.last_wipe
+        return s.ReadyToOffer(record.origin, sample, unknown_data=has_data and facts.settings.unknown_data == "Publish")
 
     # The volume is new to this node, or has been absent. If it is unchanged since it left, it need not be blank,
     # because its last cleaner may have left bytes on it.

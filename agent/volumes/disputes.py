@@ -83,9 +83,9 @@ def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | No
         if pv.claim is None and isinstance(volume.state, Clean) and volume.pv_uid == pv.uid:
             return s.Unfit(Reason.PV_FROM_THE_PAST)  # the volume has yet to be cleared for offering
         if pv.unclaimed or pv.held:
-            return s.Outdated()  # the checks of a free volume find anything that was written to it
+            return s.PastButEmpty()  # the checks of a free volume find anything that was written to it
     if volume and not pv.held and isinstance(blank := never_written(facts), s.Needs | bool) and blank:
-        return blank if isinstance(blank, s.Needs) else s.Outdated()
+        return blank if isinstance(blank, s.Needs) else s.PastButEmpty()
     # A PVC could bind the PV at any moment, so a volume that is slow, unreadable or absent counts as having data.
     return _hold(facts, pv, Reason.PV_FROM_THE_PAST)
 

@@ -98,7 +98,7 @@ class VolumeFacts:
     """What is known of one host path, which has an entry, a PV or both."""
 
     snapshot: Snapshot
-    path: str
+    path: str  # on the host, as the entry's `host_path` is
     entry: Entry | None
     pv: PersistentVolume | None = None
     ours: bool = True  # this installation may change the PV

@@ -144,7 +144,7 @@ def _where_it_still_is(snapshot: Snapshot, identity: str) -> str:
 
 
 def _is_in_a_group(snapshot: Snapshot, identity: str) -> bool:
-    return any(volume.identity == identity for group in snapshot.history.groups.values() for volume in group.slices)
+    return any(group.has(identity) for group in snapshot.history.groups.values())
 
 
 def _hint(facts: VolumeFacts) -> str:

@@ -10,9 +10,9 @@ from dataclasses import replace
 from enum import IntEnum, auto
 
 from agent.ledger.history import History
-from agent.model.marks import agree
+from agent.model.marks import agree, lasting
 from agent.model.pvs import labelled_for, pinned_to, published_on
-from agent.model.volume import BLOCK, WEAK, Entry, Volume
+from agent.model.volume import BLOCK, Entry, Volume
 from agent.volumes.facts import Snapshot, VolumeFacts
 from agent.volumes.record import Record
 from common.contract.volume import PersistentVolume
@@ -195,7 +195,7 @@ def _conflicts(path: str, volume: Volume) -> Iterator[object]:
 
 def _name(volume: Volume) -> object:
     """The marks without the slot, because two devices that differ only in their slots may be two paths to one drive."""
-    return tuple(mark for mark in volume.marks if not mark.startswith(WEAK)) or volume.marks
+    return tuple(lasting(volume.marks)) or volume.marks
 
 
 def _itself(volume: Volume) -> object:

@@ -83,7 +83,7 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
     if facts.offered_sibling:
         return s.Ineligible(SkipReason.MOVED)
     if (skip := eligibility.withheld(facts)) and not _may_need_wipe_or_hold(facts, entry, skip):
-        return s.OutOfService(skip)
+        return s.NotOffered(skip)
     if (peers := _peers(facts)) is None:
         return s.Needs(Fact.PEERS)
     # Leave a shared volume to the node that published it, even in the gap between deleting one PV and creating the
@@ -140,7 +140,7 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
         return blank
     if not blank:
         return _with_data(facts, name)
-    return s.OutOfService(skip) if (skip := eligibility.withheld(facts)) else _blank(facts, name)
+    return s.NotOffered(skip) if (skip := eligibility.withheld(facts)) else _blank(facts, name)
 
 
 def _blank(facts: VolumeFacts, name: str) -> s.Situation:
@@ -444,7 +444,7 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
             return _publish_blank(facts, name)
         case s.Offerable(name):
             return _publish(facts, name, NOT_OFFERED, record and transitions.publishing(facts, name))
-        case s.OutOfService(reason):
+        case s.NotOffered(reason):
             known = record or (Record(state=Clean(), path=facts.path) if eligibility.is_a_slice(facts) else None)
             return _Decision(SkipEntry(reason), known and transitions.withheld(known, facts))
         case s.DataWithoutPv(reason, name, claim):
@@ -467,7 +467,7 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
         case s.Believed():
             assert facts.pv and facts.pv_record
             return _Decision(Keep(), None, tokens.accepted(facts.pv_record, facts.pv, facts.snapshot.nonce))
-        case s.Outdated():
+        case s.PastButEmpty():
             return _accept_old_pv_of_empty_volume(facts)
         case s.RetainUndone():
             assert facts.pv and facts.pv_record

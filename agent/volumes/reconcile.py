@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -86,11 +86,10 @@ class Reconciler:
             self.wake()
             return None
 
-        steps = self.applier.wait_for_kubectl(snapshot.pv_changes, steps)
+        steps = [self._without_old_report(step) for step in self.applier.wait_for_kubectl(snapshot.pv_changes, steps)]
         pv_names = sorted(pv.name for pv in snapshot.pvs)
         self.ledger.put_pass(*_next_records(snapshot, steps), pv_names, snapshot.boot_id)
         self.view.forget(snapshot.pv_changes)
-        self.wipes.discard_reports(_wipes_to_begin(steps))
         self._save_ledger()
 
         self.steps = steps
@@ -132,6 +131,22 @@ class Reconciler:
             self.ledger.put_volumes(finished)
             self._save_ledger()
         return failed
+
+    def _without_old_report(self, step: Step) -> Step:
+        """A restored claim can be released twice. Its second wipe waits until the report of its first is gone."""
+        facts = step.facts
+        if (
+            isinstance(step.action, Wipe)
+            and facts.volume
+            and not (facts.record and isinstance(facts.record.state, Wiping))
+        ):
+            try:
+                self.wipes.discard_report(facts.volume.identity)
+            except OSError as error:
+                problem = f"{facts.path} is not wiped yet: {error}; give the state folder write access"
+                self.reporter.node_warning("VolumeWaiting", problem)
+                return replace(step, action=Idle(), record=None)
+        return step
 
     def _save_ledger(self) -> bool:
         if not (saved := self.ledger.save()):
@@ -221,12 +236,6 @@ class Reconciler:
                 problems += self.retries.problems()
         self.reporter.notices(notices)
         return problems
-
-
-def _wipes_to_begin(steps: Sequence[Step]) -> Iterator[str]:
-    for facts in (step.facts for step in steps if isinstance(step.action, Wipe)):
-        if facts.volume and facts.record and not isinstance(facts.record.state, Wiping):
-            yield facts.volume.identity
 
 
 def _changes_a_record(step: Step) -> bool:

@@ -9,7 +9,8 @@ from pydantic import Discriminator
 from agent.model.volume import Marks, Sample, TopFolder
 from common.contract.volume import ClaimRef
 
-LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded")  # of the built-in cleaners, which verify that
+# The built-in cleaners report these levels once they have read samples back as zero.
+LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded")
 
 
 class Lifecycle(StrEnum):
@@ -43,7 +44,11 @@ class Contents(StrEnum):
 
 
 class Origin(StrEnum):
-    """What a volume contained when it last passed the checks for an offer. It does not change while a PVC uses it."""
+    """How a volume last passed the checks for an offer.
+
+    WIPED also means that no other PV can know of it, so that its next wipe needs no search for one. A reboot or an
+    absence turns WIPED into BLANK, even while the volume is in use.
+    """
 
     UNKNOWN = "unknown"  # it has not been cleared, or has been held or away since
     BLANK = "blank"
@@ -132,7 +137,7 @@ class Record:
     path: str = ""  # the host path where it last had a PV
     pv_name: str = ""
     pv_uid: str = ""  # empty until the PV of that name has been seen
-    marks: Marks = ()  # all that it was ever known by
+    marks: Marks = ()  # the latest mark of each kind that it has ever shown
     size: int = 0
     had_signature: bool = False  # it has data that a check of its ends finds, so a blank device cannot be it
     top_folder: TopFolder | None = None  # of a filesystem, as it was when first seen blank
@@ -162,6 +167,12 @@ class Record:
         return isinstance(self.state, Clean) and self.holds is Contents.NOTHING
 
     @property
+    def may_have_data(self) -> bool:
+        """Whether it holds something, or a PVC may have had it unseen: under its PV, or before its pool was found."""
+        was_within_reach = isinstance(self.state, Offered) and bool(self.pv_uid or not self.path)
+        return self.holds is not Contents.NOTHING or was_within_reach
+
+    @property
     def is_unwritten_replacement(self) -> bool:
         """It came blank under a bound PV, and nothing has been seen to write to it."""
         return isinstance(self.state, Used) and self.sample is not None
@@ -172,7 +183,7 @@ class Record:
 
     @property
     def is_wiped_for_good(self) -> bool:
-        """Whether its last wipe left nothing that any tenant wrote."""
+        """Whether its last wipe covered all of it, so that a pool need not zero it again."""
         return self.last_wipe.startswith((*LEVELS_THAT_LEAVE_ZEROES, "key-destroyed"))
 
     @property
@@ -184,7 +195,7 @@ class Record:
         return isinstance(self.state, Used) and self.state.retained
 
     def become(self, state: LifecycleState) -> Self:
-        """The only way in which a record's state changes. Data that an operator keeps stays kept."""
+        """The only way from one state of the lifecycle to another. Data that an operator keeps stays kept."""
         if state.name != self.state.name and state.name not in TRANSITIONS[self.state.name]:
             raise ValueError(f"a volume cannot go from {self.state.name} to {state.name}")
         if isinstance(state, Used):

@@ -115,8 +115,8 @@ class Offerable:
 
 
 @dataclass(frozen=True)
-class OutOfService:
-    """It could be offered, but its drive is cordoned or failing."""
+class NotOffered:
+    """It has no PV, and `eligibility.withheld` says why it gets none. An on-demand volume goes back to its pool."""
 
     reason: SkipReason
 
@@ -156,7 +156,7 @@ class Believed:
     """The PV has a change that needed a check, and has passed it."""
 
 
-class Outdated:
+class PastButEmpty:
     """The PV is from the past, but its volume has no data to expose, so the PV is accepted."""
 
 
@@ -180,7 +180,7 @@ class Contradicted:
 
 
 class Available:
-    pass
+    """The PV is free and needs nothing. It may still be set aside while a peer is withdrawn."""
 
 
 @dataclass(frozen=True)
@@ -237,7 +237,7 @@ class Obsolete:
 
 
 class Bound:
-    pass
+    """The PV is bound, or set aside for one PVC, and needs nothing."""
 
 
 @dataclass(frozen=True)
@@ -310,7 +310,7 @@ Situation = (
     | PublishedByOthers
     | Blank
     | Offerable
-    | OutOfService
+    | NotOffered
     | DataWithoutPv
     | DeletedWithDelete
     | WipeNeedsPv
@@ -318,7 +318,7 @@ Situation = (
     | Unlabelled
     | Contradicted
     | Believed
-    | Outdated
+    | PastButEmpty
     | RetainUndone
     | Available
     | ReadyToOffer

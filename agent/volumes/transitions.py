@@ -77,7 +77,7 @@ def cleaned(record: Record) -> Record:
 
 
 def withheld(record: Record, facts: VolumeFacts) -> Record:
-    """The record of a volume that may not be offered. If it is blank, its past claims no longer block retirement."""
+    """The record of a volume that may not be offered. If it is blank, its past claims no longer keep its pool."""
     if facts.fetched.blank is not True:
         return cleaned(record)
     return replace(cleaned(record).found_blank(), claims=())

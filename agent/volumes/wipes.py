@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -194,10 +194,9 @@ class Wipes:
                 if not (allowed and (pv.name in being_wiped or config.serves(pv.path))):
                     self._jobs.delete(job)
 
-    def discard_reports(self, identities: Iterable[str]) -> None:
+    def discard_report(self, identity: str) -> None:
         """Call this before the ledger asks for a new wipe, so that an old report of success cannot pass for its own."""
-        for identity in identities:
-            WipeLock(self._state_dir, identity).write_report(Report(""))
+        WipeLock(self._state_dir, identity).discard_success()
 
     def retry_refused(self) -> float:
         """Retries refused wipes soon, since an unmount may have freed their volumes. Returns when the first is due."""

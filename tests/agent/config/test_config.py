@@ -145,6 +145,7 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(f"{n}: &{n} [{f'*{p},' * 9}]\n" f
             (f"b:\n  hostDir: /b\n{ON_DEMAND}  blockCleanerCommand: [{each}]\n", "may leave data")
             for each in ("/scripts/quick_reset.sh", "/scripts/fsclean.sh", "/opt/my-cleaner")
         ],
+        (f"b:\n  hostDir: /b\n{ON_DEMAND}  namePattern: '*-[0-9]'\n", "namePattern must end in * with onDemand"),
         ("  wipeAfter: 24\n", "wipeAfter '24' is not a duration such as 30s"),
         ("  wipeAfter: 9000h\n", "wipeAfter is longer than a year; to keep data for good, use"),
         ("  prepare: {minDrives: 2}\n", "minDrives applies only to a stripe"),

@@ -165,9 +165,10 @@ class Oracle:
         if pv.held and self.policy.get(key := (pv.path, pv.claim_uid)) == "Delete":
             self.given_up |= {(drive, pv.claim_uid) for drive in self.disks[key] if drive.name != pv.disk}
         forces_delete = self.cluster.forces_delete("patch" if before else "create")
+        is_its_own_policy = not self.cluster.alteration or self.policy.get((pv.path, pv.claim_uid)) == pv.policy
         if pv.policy == "Retain" or (forces_delete and pv.held and not pv.deleting):
             self.policy[pv.path, pv.claim_uid] = "Retain"
-        elif before and before.disk != pv.disk and not self.world.drive_of(pv).data and not self.cluster.alteration:
+        elif before and before.disk != pv.disk and not self.world.drive_of(pv).data and is_its_own_policy:
             self.given_up.add((self.world.drive_of(pv), pv.claim_uid))  # an earlier Retain was for another disk
         in_use = not self.cluster.alteration and before and self.cluster.claim_of(before) and before.phase == "Bound"
         retained = before and before.document["spec"] | {"persistentVolumeReclaimPolicy": "Retain"}

@@ -11,12 +11,13 @@ from agent.drives.selector import Selection
 from agent.model.volume import GIB
 from agent.model.wipe import Refused, WipeError
 from agent.pools.allocator import Allocator
-from agent.pools.facts import Device, GroupFacts, MemberFacts, NodeFacts, Pool, Presence, Result, SliceState
+from agent.pools.facts import Candidates, Device, GroupFacts, MemberFacts, NodeFacts, Presence, Result, SliceState
 from agent.pools.new_groups import layout_of
 from agent.pools.preparer import Preparer
 from agent.pools.record import Group, Stage
 from agent.pools.steps import Steps
 from agent.pools.work import Workshop
+from tests.agent.equal_slices import with_equal_slices
 from tests.agent.model.agent import CLASS, NODE, Agent, Coroutine, ignore
 from tests.agent.model.drives import number_of
 from tests.agent.model.oracle import Broken, Drive
@@ -187,8 +188,10 @@ class ModelObserver:
             history=history,
             pvs=pvs,
             groups={name: self._facts(group, history) for name, group in history.groups.items()},
-            pools=[
-                Pool(storage_class=CLASS, settings=config.classes[CLASS], blank=[d.device for d in free if not d.group])
+            candidates=[
+                Candidates(
+                    storage_class=CLASS, settings=config.classes[CLASS], blank=[d.device for d in free if not d.group]
+                )
             ],
             unrecorded=[drive.group for drive in free if drive.group],
             slice_links={path: names.get(identity, identity) for path, identity in world.links.items()},
@@ -232,7 +235,7 @@ class ModelWorkshop(Workshop):
             number = world.new_number()
             drive.slices.append(new := Drive(f"dm:LVM-{number}", number, True, cut.size, lies_on=drive.name))
             world.drives[new.name] = new
-        group = drive.group = group.with_equal_slices(each.name.removeprefix("dm:") for each in drive.slices)
+        group = drive.group = with_equal_slices(group, [each.name.removeprefix("dm:") for each in drive.slices])
         drive.active = True
         self._fill(drive)
         self._pause(group, drives)

@@ -19,7 +19,17 @@ from agent.model.volume import GIB, MIB, capacity
 from agent.operations import Operations
 from agent.pools import new_groups, plan
 from agent.pools.allocator import Allocator
-from agent.pools.facts import Device, GroupFacts, KeyCheck, MemberFacts, NodeFacts, Pool, Presence, Result, SliceState
+from agent.pools.facts import (
+    Candidates,
+    Device,
+    GroupFacts,
+    KeyCheck,
+    MemberFacts,
+    NodeFacts,
+    Presence,
+    Result,
+    SliceState,
+)
 from agent.pools.links import relinked
 from agent.pools.new_groups import Obstacle, cut, fits
 from agent.pools.observe import Observer
@@ -34,6 +44,7 @@ from common.contract.drive import DriveSpec
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.runtime.clock import Clock
 from lab.wait import until
+from tests.agent.equal_slices import with_equal_slices
 from tests.agent.rig import is_empty
 
 LABELLED, ABSENT, BLANK = Presence.LABELLED, Presence.ABSENT, Presence.BLANK
@@ -48,7 +59,8 @@ GROUP = Group(
     layout=Layout(stripe=True, slices=2, encrypt=True),
     members=tuple(Member(label=f"label{n}", size=GIB, marks=(f"wwid:{n}",)) for n in range(2)),
     slice_size=1021 * MIB,
-).with_equal_slices(("LVM-a", "LVM-b"))
+)
+GROUP = with_equal_slices(GROUP, ("LVM-a", "LVM-b"))
 FIRST_PATH = GROUP.path_of(GROUP.slices[0])
 FIRST = GROUP.slices[0].identity
 SERVING = DriveRecord(marks=("wwid:0",), token="t")
@@ -101,7 +113,7 @@ def node_with(
         ),
         pvs=pvs,
         groups={group.name: GroupFacts(group=group, members=found, slices=dict(enumerate(slices)), key_checks=checks)},
-        pools=[Pool(storage_class="fast", settings=config.classes["fast"], blank=blank)] if prepare else (),
+        candidates=[Candidates(storage_class="fast", settings=config.classes["fast"], blank=blank)] if prepare else (),
         **more,
     )
 
@@ -245,8 +257,8 @@ def test_a_new_drive_waits_for_what_is_left_of_a_broken_stripe(facts, awaited):
 def test_a_survivor_that_the_rule_passes_over_is_awaited_only_while_it_is_in_its_stripe(survivor, awaited):
     members = (LABELLED, ABSENT) if awaited else (ABSENT, ABSENT)
     node = node_with(members=members, survivors={"/mnt/fast": [device(survivor)]}, blank=[device(5)])
-    pool = replace(node.pools[0], passed_over={device(survivor).node})
-    assert [bool(each.awaited) for each in new_groups.proposals(replace(node, pools=[pool]))] == [awaited]
+    pool = replace(node.candidates[0], passed_over={device(survivor).node})
+    assert [bool(each.awaited) for each in new_groups.proposals(replace(node, candidates=[pool]))] == [awaited]
 
 
 @pytest.mark.parametrize(
@@ -262,8 +274,8 @@ def test_a_damaged_member_is_not_taken_for_noise(disks, start, end, noise):
 @pytest.mark.parametrize(("slices", "obstacle"), [(3, None), (4, Obstacle.TOO_SMALL_TO_FORMAT)])
 def test_no_slices_are_built_that_mkfs_would_refuse(slices, obstacle):
     node = node_with(prepare={"slices": slices}, blank=[device(5)])
-    pool = replace(node.pools[0], settings=node.pools[0].settings.model_copy(update={"fs_type": "xfs"}))
-    assert [each.obstacle for each in new_groups.proposals(replace(node, pools=[pool]))] == [obstacle]
+    pool = replace(node.candidates[0], settings=node.candidates[0].settings.model_copy(update={"fs_type": "xfs"}))
+    assert [each.obstacle for each in new_groups.proposals(replace(node, candidates=[pool]))] == [obstacle]
 
 
 def test_new_drives_take_over_only_from_a_group_of_their_shape_that_is_wholly_gone():
@@ -288,7 +300,7 @@ def test_a_new_group_gets_the_links_that_pvs_wait_at_and_never_anothers():
 
 
 def test_an_adopted_volume_with_no_pv_may_have_had_a_tenant():
-    found = replace(GROUP, name="localpv-fedcba9876543210").with_equal_slices(("LVM-a", "LVM-b"))
+    found = with_equal_slices(replace(GROUP, name="localpv-fedcba9876543210"), ("LVM-a", "LVM-b"))
     group, records = plan.adopted(node_with(pvs=[pv(CLAIM, identity=found.slices[0].identity)]), found)
     assert (group.stem, records) == ("fast-1", {found.slices[1].identity: Record(state=Offered())})
 
@@ -353,7 +365,7 @@ def test_a_typo_or_a_missing_device_mapper_stops_only_that_class(rig):
     assert is_empty(later)
 
 
-SECOND = replace(GROUP, name="localpv-fedcba9876543210").with_equal_slices(("LVM-c", "LVM-d"))
+SECOND = with_equal_slices(replace(GROUP, name="localpv-fedcba9876543210"), ("LVM-c", "LVM-d"))
 
 
 def links_with(pvs, records=None):
