@@ -18,6 +18,7 @@ from agent.host.contents import DIRECT
 from agent.host.identify import open_volume
 from agent.host.nvme import Rejected
 from agent.model.wipe import Stopped, WipeError
+from agent.volumes.record import Clean, Offered, Record
 from common.contract.drive import DriveSpec, DriveStatus, LocalDrive, readable_size
 from common.runtime.flags import is_object_name
 from tests.agent.rig import writes_to
@@ -201,6 +202,21 @@ def test_what_an_erase_covers(own, partitions, fields, erased):
     plan = plan_drive(DriveFacts(name="d", node_name="n", boot_id="this", attached=drive, usage=usage))
     assert (plan.erase and ("whole" if plan.erase.whole else plan.erase.partitions)) == erased
     assert erased or (plan.status.state, "not erased" in plan.status.reason) == ("Retired", True)
+
+
+@pytest.mark.parametrize(
+    ("volume", "state"),
+    [
+        (Record(state=Clean(), path="/mnt/a"), "Retired"),
+        (Record(state=Offered(), path="/mnt/a", pv_uid="uid"), "Retiring"),
+        (Record(state=Offered()), "Retiring"),  # a slice of a pool that was found with no ledger
+    ],
+)
+def test_a_drive_is_not_retired_while_a_volume_may_have_had_an_unseen_tenant(volume, state):
+    record = DriveRecord(volumes={"v": (WHOLE,)}, spec=DriveSpec(retire=True))
+    usage = Usage(record=record, steps=(), pvs=(), volumes={"v": volume})
+    facts = DriveFacts(name="d", node_name="n", boot_id="this", attached=attached("serial:x"), usage=usage)
+    assert plan_drive(facts).status.state == state
 
 
 class Controller:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from common.kube.resources import LEASES
+from common.contract.objects import Node
+from common.contract.on_demand import Pools, provisioner_of
+from common.kube.resources import LEASES, NODES, STORAGE_CLASSES
 from lab.cluster import Cluster
 from lab.control_plane import ControlPlane
 from lab.wait import stays, until
@@ -145,6 +147,23 @@ def test_an_agent_that_loses_the_lease_finishes_its_wipe_and_starts_nothing(rig,
     proxy.heal()
     rig.offered(path, after=used)
     assert len(rig.runs()) == 1
+
+
+def test_a_node_that_cannot_hear_of_claims_says_so(rig, proxy):
+    rig.behind(proxy)
+    rig.cluster.delete(STORAGE_CLASSES, rig.storage_class)
+    rig.cluster.add_class(rig.storage_class, provisioner=provisioner_of(rig.storage_class))
+    rig.configure(deviceSelector={"types": ["loop"], "minSize": "900Ti"}, prepare={"onDemand": True})
+    proxy.fail("GET /api/v1/persistentvolumeclaims", 500)
+    rig.start()
+
+    def problem():
+        pools = Pools.of(Node.decode(rig.api.get(NODES, rig.node)).pools, rig.storage_class)
+        return pools and pools.problem
+
+    assert "cannot watch claims" in until(problem)
+    proxy.heal()
+    until(lambda: not problem())
 
 
 def test_a_ledger_from_a_later_release_is_left_as_it_is(rig):

@@ -254,6 +254,22 @@ def test_an_earlier_report_does_not_excuse_a_new_wipe(rig):
     assert is_empty(path)
 
 
+def test_a_wipe_waits_while_an_earlier_report_cannot_be_removed(rig):
+    path = rig.link()
+    rig.start("--discovery-period=500ms")
+    used = rig.use(path)
+    lock = WipeLock(rig.host.state_dir, used.annotations[names.DISK])
+    lock.write_report(Report(f"{used.uid}/{used.claim.uid}", level="key-destroyed"))
+    locks = rig.host.state_dir / "locks"
+    rig.disks.remount(rig.disks.bind(locks, locks), read_only=True)
+    rig.release(used)
+    until(lambda: "give the state folder write access" in rig.agent.log())
+    assert '"wiping"' not in (rig.host.state_dir / "ledger.json").read_text()
+    rig.disks.remount(locks, read_only=False)
+    rig.offered(path, after=used)
+    assert is_empty(path)
+
+
 def test_removing_a_class_deletes_its_job(rig, released):
     _, used, _ = released()
     rig.host.configure(ON)

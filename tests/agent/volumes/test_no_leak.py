@@ -192,7 +192,10 @@ def test_an_unused_disk_moves_to_its_new_name(rig):
     assert len(rig.volumes()) == 1
 
 
-def test_unknown_data_is_offered_with_a_warning_if_its_class_asks_for_that(rig):
+@pytest.mark.parametrize("failed_offers", [0, 1])
+def test_unknown_data_is_offered_with_a_warning_if_its_class_asks_for_that(rig, proxy, failed_offers):
+    rig.behind(proxy)
+    proxy.fail("PATCH /api/v1/persistentvolumes", 500, times=failed_offers)
     rig.configure(unknownData="Publish")
     write_canary(path := rig.mount())
     rig.start()
