@@ -32,8 +32,9 @@ class Offers:
 
     def update(self, offers: Mapping[str, Offer], classes: Iterable[str]) -> None:
         """Another installation's classes are left alone, and so is one that was removed while the agent was down."""
-        self._offers = {**dict.fromkeys((*self._offers, *classes)), **offers}
-        self.sync()
+        before, self._offers = self._offers, {**dict.fromkeys((*self._offers, *classes)), **offers}
+        if self._offers != before or self._changes():  # The Node in the cache may be about to get an earlier offer.
+            self._queue.add("node")
 
     def sync(self) -> None:
         """The controller removes the label to find out whether the agent is at work, so each pass calls this."""

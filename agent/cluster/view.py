@@ -3,6 +3,7 @@
 The functions at the end go to the server itself, because no cache can answer them or be trusted to.
 """
 
+import math
 import posixpath
 import threading
 from collections import deque
@@ -20,12 +21,13 @@ from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import DRY_RUN, Api
 from common.kube.cache import Change, WatchCache
 from common.kube.documents import Json
-from common.kube.errors import Conflict, Expired
+from common.kube.errors import Conflict, Forbidden
 from common.kube.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
 
 log = structlog.get_logger()
 
 UNLABELLED = {"labelSelector": f"!{names.NODE}"}
+CLAIMS_PATIENCE = 30.0  # A shorter break in the watch of claims does not stop the pools from serving them.
 MOST_CHANGES = 4096  # a standby makes no passes. Dropping the oldest is no worse than a watch that missed them
 
 
@@ -70,6 +72,7 @@ class ClusterView:
         self.classes = WatchCache(api, STORAGE_CLASSES, StorageClass.decode, on_change=lambda _: wake(), on_sync=wake)
         self.claims: WatchCache[Claim] | None = None
         self._claims_thread: threading.Thread | None = None
+        self._claims_fail_since = math.inf
 
     def watch_claims(self, on: bool, on_change: Callable[[], None]) -> None:
         """Only the controller gives claims this node's label, and it runs if a class makes volumes on demand."""
@@ -115,7 +118,10 @@ class ClusterView:
         classes = {storage_class.name: storage_class for storage_class in self.classes.values()}
         if (claims := self.claims) is None:
             return Demand(node=node, classes=classes)
-        is_deaf = claims.error and not isinstance(claims.error, Expired)  # An expired watch is renewed at once.
+        now = self._api.clock.monotonic()
+        self._claims_fail_since = min(self._claims_fail_since, now) if claims.error else math.inf
+        is_lasting = isinstance(claims.error, Forbidden) or now - self._claims_fail_since > CLAIMS_PATIENCE
+        is_deaf = claims.error and (is_lasting or not claims.version)
         problem = f"the agent cannot watch claims: {claims.error}" if is_deaf else ""
         return Demand(node=node, classes=classes, claims=claims.values(), problem=problem)
 

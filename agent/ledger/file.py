@@ -127,10 +127,10 @@ class Ledger:
             return True
         data = _adapter().dump_json(self._history)
         try:
-            if self._saved is None:
+            if is_unsure := self._saved is None:
                 self._sync_folder()  # if the last swap is not on disk, the spare is still the ledger there
             self._saved = None
-            _overwrite(self._spare, data)
+            _overwrite(self._spare, data, whole=is_unsure)
             self._swap()
         except OSError as error:
             self.problem = f"cannot write {self._file}: {error.strerror}; give the state folder room and write access"
@@ -171,7 +171,7 @@ class Ledger:
     def _keep_copy(self, found: int, data: bytes) -> None:
         copy = self._folder / f"ledger.format-{found}.json"
         try:
-            _overwrite(copy, data)
+            _overwrite(copy, data, whole=True)
             os.truncate(copy, len(data))
             self._sync_folder()
         except OSError as error:
@@ -206,11 +206,14 @@ def _adapter() -> TypeAdapter[History]:
     return TypeAdapter(History)
 
 
-def _overwrite(path: Path, data: bytes) -> None:
-    """Writes and syncs a file without giving up its blocks. Spaces fill what is left of it."""
+def _overwrite(path: Path, data: bytes, whole: bool) -> None:
+    """Writes and syncs a file without giving up its blocks. Spaces fill what is left of it.
+
+    Only with `whole` are the old spaces written again. After a failed sync, they may be in the page cache alone.
+    """
     path.touch()
     with path.open("r+b") as file:
-        used = len(file.read().rstrip(b" "))
+        used = path.stat().st_size if whole else len(file.read().rstrip(b" "))
         file.seek(0)
         file.write(data.ljust(used))
         file.flush()

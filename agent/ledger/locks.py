@@ -82,8 +82,12 @@ class WipeLock:
             if not _SUCCESS.search(old := self._path.read_bytes()):
                 return
             with self._path.open("r+b", buffering=0) as file:
-                file.write(b" " * len(old))
-                os.fsync(file.fileno())
+                try:
+                    file.write(b" " * len(old))
+                    os.fsync(file.fileno())
+                except OSError:
+                    os.pwrite(file.fileno(), old, 0)  # The disk may still have it, so the next try has to find it too.
+                    raise
 
     def read_report(self, release: str) -> Report:
         with suppress(OSError, ValueError, TypeError):

@@ -146,7 +146,7 @@ def used_by_others(facts: VolumeFacts, claim: ClaimRef | None) -> Record:
     if claim:
         return record.become(Used(claim=claim)).with_claim(claim)
     # Another node offers a shared volume only when it is clean. A hand-made PV tells nothing of the kind.
-    return record.become(Used()) if facts.pv else replace(record.become(Offered()), claims=())
+    return record.become(Used()) if facts.pv else replace(record.become(Offered()), state=Offered(), claims=())
 
 
 def reachable_by(facts: VolumeFacts, claim: ClaimRef) -> Record:
