@@ -31,9 +31,9 @@ def main() -> None:
     )
     parser.add_argument(
         "--only",
-        help="some of: publish,volumes,nodes,device,files,idle,cluster,busy,recycle,shred,overwrite,encrypted,"
-        "neighbour,io,provision,scheduler,claims,move,status; or start or controller, which are the quick and the "
-        "large end of cluster; or none",
+        help="some of: publish,volumes,nodes,device,files,idle,cluster,mounts,busy,recycle,shred,overwrite,"
+        "encrypted,neighbour,io,provision,scheduler,claims,move,status; or start or controller, which are the quick "
+        "and the large end of cluster; or none",
     )
     parser.add_argument("--scale", type=count, nargs="+", default=[1], help="multiply each size by each of these")
     parser.add_argument("--runs", type=count, default=1, help="repeat each scenario, and report the medians")
@@ -52,6 +52,7 @@ def main() -> None:
         "scheduler": on_demand.scheduler_cost,
         "claims": on_demand.idle_beside_claims,
         "cluster": partial(cost.large_cluster, python=python),
+        "mounts": busy.mount_beside_others,
         "busy": busy.busy_node,
         "recycle": busy.released_at_once,
         "shred": partial(drives.shred, python=python),

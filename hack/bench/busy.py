@@ -27,12 +27,25 @@ LEAST_REQUESTS = 4  # to recycle a volume: read its claim and its PV, delete tha
 _MOUNTINFO = Path("/proc/self/mountinfo")
 
 
+def mount_beside_others(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
+    for count in (2000 * scale, 20_000 * scale):
+        row = f"Mount to PV, {count:,} other mounts"
+        for pair in pairs:
+            with arena() as on, _pods(on, count):
+                if pair is pairs[0]:
+                    yield Figure(row, "s", "floor", median(on.bare_writes(200)))
+                on.watch_volumes()
+                for number in range(VOLUMES_PER_AGENT):
+                    on.disks.mount(on.disks.filesystem(), on.discovery / f"volume{number}")
+                on.start(pair.agent).wait_ready()
+                until(lambda: len(on.cluster.volumes(on.node)) == VOLUMES_PER_AGENT, "the first PVs", timeout=120)
+                yield Figure(row, "s", pair.name, median_of(partial(time_mount, on), 21, seconds=20))
+
+
 def busy_node(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
     for count in (2000 * scale, 20_000 * scale):
-        among = f"{count:,} other mounts"
-        row, latency = f"Agent on a busy node, {among}", f"Mount to PV, {among}"
+        row = f"Agent on a busy node, {count:,} other mounts"
         with arena() as on, _pods(on, count):
-            yield Figure(latency, "s", "floor", median(on.bare_writes(200)))
             floor = _bare_watcher()
         yield from (Figure(each, "millicores", "floor", floor) for each in (row, f"{row}, deviceSelector"))
         for pair in pairs:
@@ -44,12 +57,6 @@ def busy_node(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
                     yield Figure(row, "millicores", pair.name, millicores)
                     yield Figure(f"{row}: requests in {SECONDS} s", "", pair.name, requests)
                     yield Figure(f"{row}: the same with no mount event", "", pair.name, quiet)
-                agent.kill()
-                on.kubeconfig = on.plane.kubeconfig  # the proxy's own time must not count
-                on.watch_volumes()
-                with _pods(on, count):
-                    on.start(pair.agent).wait_ready()
-                    yield Figure(latency, "s", pair.name, median_of(partial(time_mount, on), 21, seconds=20))
         with arena() as on, _pods(on, count):  # only this project has a deviceSelector
             proxy = behind_proxy(on)
             devices = [str(on.disks.device()) for _ in range(VOLUMES_PER_AGENT)]
