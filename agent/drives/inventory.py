@@ -252,7 +252,10 @@ class Inventory:
                 yield replace(each, others_pvs=[*each.others_pvs, *pvs])
 
     def _of_other_installations(self) -> list[PersistentVolume]:
-        return [pv for pv in self._view.pvs.values() if pv.uid not in self._ledger.history.pvs]
+        """A PV that this agent has just created is in the ledger only by its name, until the next pass has seen it."""
+        history = self._ledger.history
+        just_created = {record.name for record in history.unseen_pvs().values()}
+        return [pv for pv in self._view.pvs.values() if pv.uid not in history.pvs and pv.name not in just_created]
 
     def _is_ours_alone(self, found: LocalDrive) -> bool:
         """For an object whose drive is neither attached nor in the ledger."""
