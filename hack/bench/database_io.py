@@ -1,6 +1,6 @@
 """What slices, stripes and encryption take from a database: fio on each kind of volume, beside a raw drive.
 
-It runs in the guest, on virtio drives that are marked as flash, since QEMU's NVMe drives stall under a deep queue.
+It runs in the guest, on virtio drives that are marked as flash.
 The guest's CPU and its drives are emulated, so the context switches say more about hardware than the speeds do.
 """
 
