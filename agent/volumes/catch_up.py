@@ -13,7 +13,7 @@ from agent.volumes.pairing import lies_in, ownership
 from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped, WipeDue, Wiping
 from agent.volumes.tokens import Verdict
 from common.contract import names
-from common.contract.volume import PersistentVolume
+from common.contract.volume import ClaimRef, PersistentVolume
 
 
 def catch_up(
@@ -95,9 +95,12 @@ class _Records:
         """Applies this state of the PV to its record. Returns whether it was applied to the volume's record too."""
         if pv.version < self.pvs[pv.uid].version:
             return False  # this view is stale, or etcd was restored
+        was_free = self.pvs[pv.uid].claim is None
         record = self.pvs[pv.uid] = tokens.observed(self.pvs[pv.uid], pv, nonce)
         if not record.identity:
             return False
+        if was_free and record.claim and record.claim.uid:
+            self._note_second_tenant(record.identity, pv.uid, record.claim)
         if tokens.weigh(record, pv) is not Verdict.AGREES:
             self._end_wipe(record.identity, pv)
             return False
@@ -109,6 +112,12 @@ class _Records:
             return False
         self.volumes[record.identity] = transitions.follow(volume, pv, bool(record.held))
         return True
+
+    def _note_second_tenant(self, identity: str, pv_uid: str, claim: ClaimRef) -> None:
+        """A PVC can bind a free PV just after another PV has taken its volume. The other's claim stays the last."""
+        volume = self.volumes.get(identity)
+        if volume and volume.is_used and volume.pv_uid != pv_uid and volume.claims and claim not in volume.claims:
+            self.volumes[identity] = replace(volume, claims=(claim, *volume.claims))
 
     def _end_wipe(self, identity: str, pv: PersistentVolume) -> None:
         """The data no longer counts as given up, even if the PV goes before its change has been judged."""

@@ -169,8 +169,10 @@ class VolumeFacts:
 
     @property
     def retaining_sibling(self) -> PersistentVolume | None:
-        """Another PV under which an operator keeps a different claim's data on this volume."""
-        retained = (pv for pv in self.siblings if pv.released and pv.policy != "Delete" and not pv.held)
+        """Another PV that keeps a different claim's data on this volume. A hold counts if that claim had the volume."""
+        other_tenants = self.record.claims[:-1] if self.record else ()
+        released = (pv for pv in self.siblings if pv.released and pv.policy != "Delete")
+        retained = (pv for pv in released if not pv.held or pv.claim in other_tenants)
         return next((pv for pv in retained if self.pv and pv.claim_uid != self.pv.claim_uid), None)
 
     @property

@@ -386,7 +386,10 @@ def _released_but_other_volume(facts: VolumeFacts, pv: PersistentVolume, claim: 
     retained = _terminating(facts) if pv.deleting else s.Retained()
     if facts.overlaps or facts.siblings:  # it is another PV's, as when two drives swap names, and they may swap back
         return s.Blocked(Reason.WAITS_FOR_OWN_VOLUME) if pv.policy == "Delete" else retained
-    if pv.deleting and pv.policy != "Delete":
+    # While its own volume has a second PV, only this one keeps its claim's data from a wipe, so it takes no other.
+    own = facts.own_record
+    shares_its_own = own and own.pv_uid != pv.uid and claim in own.claims[:-1]
+    if pv.policy != "Delete" and (pv.deleting or shares_its_own):
         return retained
     if not isinstance(blank := is_blank(facts), bool):
         return blank
