@@ -107,6 +107,9 @@ class _Records:
         if pv.policy == "Retain":
             self._retain_original(record.original, pv)
         volume = self.volumes.get(record.identity)
+        if volume and not (volume.is_used or volume.pv_uid) and volume.holds is Contents.KEPT and pv.phase == "Bound":
+            # A restored PVC can write to it again, and what it writes was not handed on.
+            volume = self.volumes[record.identity] = volume.become(Used())
         follows_this_pv = volume and volume.pv_uid == pv.uid and not is_bound_again(volume, pv)
         if not (follows_this_pv or (volume is None and may_add_volume)):
             return False

@@ -303,7 +303,8 @@ class Oracle:
         elif pv.claim_uid and pv.policy == "Delete":
             displaced = any(claim.volume == pv.name for claim in self.cluster.claims.values())
             displaced |= drive is not None and any(self._has_had(each, drive) for each in self.cluster.claims.values())
-            within_reach = (self.world.paths.get(claim.path) for claim in self.cluster.claims.values())
+            claims = self.cluster.claims.values()
+            within_reach = (disk for claim in claims for disk in (claim.disk, self.world.paths.get(claim.path)))
             displaced |= drive is not None and drive in within_reach
             displaced |= drive is not None and self.cluster.is_bound_elsewhere(drive.name)
             fine = waits and (displaced or drive is None or beside or any(other.disk == drive.name for other in others))
