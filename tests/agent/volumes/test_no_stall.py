@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 
 import pytest
 
@@ -242,7 +243,10 @@ def test_a_disk_that_hangs_holds_up_nothing_else(rig):
     rig.offered(path, after=used)
     until(lambda: rig.metric("skipped_entries", reason="unhealthy") == 1, "the hang to be reported")
     assert (agent.get("/ready")[0], agent.get("/healthz")[0]) == (200, 200)
-    assert len(os.listdir(f"/proc/{agent.child.pid}/task")) < 16
+    # Each read and each probe has a thread for a moment, so only those that outlast several scans are counted.
+    threads = set(os.listdir(tasks := f"/proc/{agent.child.pid}/task"))
+    time.sleep(1)
+    assert len(threads.intersection(os.listdir(tasks))) < 16
     server.close()
 
 
