@@ -7,7 +7,7 @@ source "$(dirname "$0")/env.sh"
 ((EUID == 0)) || die "the benchmarks attach loop devices, so run them as root"
 need openssl:openssl setpriv:util-linux mkfs.ext4:e2fsprogs fio:fio
 need_tools etcd kube-apiserver kube-controller-manager kube-scheduler
-[[ $* == *--only* && ! $* =~ encrypted|provision|neighbour|io ]] || need_guest
+[[ $* == *--only* && ! $* =~ encrypted|first|provision|neighbour|io ]] || need_guest
 if [[ $* != *--only* || $* == *move* ]]; then
   need buildah:buildah mmdebstrap:mmdebstrap containerd:containerd runc:runc \
     /usr/lib/cni/bridge:containernetworking-plugins ip:iproute2

@@ -170,8 +170,15 @@ class Selector:
         for name, number, settings in sources(classes):
             if settings.device_selector:
                 pool = selection.to_prepare.setdefault((name, number), Found()) if settings.prepare else None
+                own = {
+                    path: host.device_at(link.target)
+                    for path, link in selection.links.items()
+                    if link.target and belongs(path, settings)
+                }
                 rulings = {
-                    host.sysfs.node(device): self._judge(name, settings, pool, device, selection, taken, inspection)
+                    host.sysfs.node(device): self._judge(
+                        name, settings, pool, own, device, selection, taken, inspection
+                    )
                     for device in candidates
                 } | {node: Ruling("error", problem) for node, problem in host.unreadable.items()}
                 if pool:
@@ -192,15 +199,16 @@ class Selector:
         storage_class: str,
         settings: ClassSettings,
         pool: Found | None,
+        own: dict[str, BlockDevice | None],
         device: BlockDevice,
         selection: Selection,
         taken: Taken,
         inspection: Inspection,
     ) -> Ruling:
+        """`own` has the rule's links, each with the device that it leads to. A new link is added to it."""
         rule, host = settings.device_selector, selection.host
         assert rule and host
-        own = {path: link for path, link in selection.links.items() if link.target and belongs(path, settings)}
-        if path := next((path for path, link in own.items() if host.device_at(link.target) is device), None):
+        if path := next((path for path, linked in own.items() if linked is device), None):
             return Ruling(SELECTED, f"its link is {path}")
         if problem := mismatch(rule, device, host):
             return Ruling(NO_MATCH, problem)
@@ -237,8 +245,9 @@ class Selector:
             selection.kept.append(device)
             return Ruling(SELECTED, "it is to be prepared")
         link = new_link(host, device.identity, f"{settings.folder}/{name}", host.link_targets(device)[0])
-        selection.links[f"{settings.host_dir}/{name}"] = link
-        return Ruling(SELECTED, f"its link is {settings.host_dir}/{name}")
+        path = f"{settings.host_dir}/{name}"
+        selection.links[path], own[path] = link, device
+        return Ruling(SELECTED, f"its link is {path}")
 
     def _look_again_once_settled(self, key: _Candidate, time: float) -> None:
         """A write that the kernel does not count shows only in a look that is made at the end of the settle time."""

@@ -22,7 +22,7 @@ REREAD_AFTER = 300.0
 class HostDevices:
     def __init__(self, sysfs: Sysfs, tasks: Tasks[str, BlockDevice]) -> None:
         self.sysfs = sysfs
-        self._real_paths: dict[str, str] = {}
+        self._names_at: dict[str, str] = {}
         self._aliases = {kind: sysfs.aliases(kind) for kind in _ALIAS_FOLDERS}
         # A virtio drive's serial is a request to the drive, so even this can hang.
         readings = {name: partial(sysfs.by_name, name) for name in sysfs.names()}
@@ -59,9 +59,9 @@ class HostDevices:
         return [f"{self.sysfs.dev}/disk/{link}" for link in links] or [self.sysfs.node(device)]
 
     def device_at(self, target: str) -> BlockDevice | None:
-        if (real := self._real_paths.get(target)) is None:
-            real = self._real_paths[target] = os.path.realpath(target)
-        return next((device for device in self.devices if self.sysfs.node(device) == real), None)
+        if (name := self._names_at.get(target)) is None:
+            name = self._names_at[target] = self.sysfs.name_at(os.path.realpath(target))
+        return next((device for device in self.devices if device.name == name), None)
 
     def _own_ids(self, device: BlockDevice) -> list[str]:
         """Its names under by-id that udev would not move to another drive, with those from a WWID first."""

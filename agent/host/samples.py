@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from agent.host import contents
@@ -24,6 +24,7 @@ FIRST_ESTIMATE_AFTER = 2.0
 ESTIMATE_EVERY = 300.0  # and at each 5%, since each new estimate costs a write to the PV
 
 
+@cache
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 

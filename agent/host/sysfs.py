@@ -124,6 +124,10 @@ class Sysfs:
     def node(self, device: BlockDevice) -> str:
         return f"{self.dev}/{device.name.replace('!', '/')}"
 
+    def name_at(self, node: str) -> str:
+        """The reverse of `node`."""
+        return node.removeprefix(f"{self.dev}/").replace("/", "!")
+
     def partitions(self, device: BlockDevice) -> list[BlockDevice]:
         return [self.by_name(path.split("/")[-2]) for path in glob.glob(f"{glob.escape(device.folder)}/*/partition")]
 

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from bench import busy, cost, database_io, drives, encrypted, move, neighbour, on_demand, report, speed
+from bench import busy, cost, database_io, drives, encrypted, first_volume, move, neighbour, on_demand, report, speed
 from bench.arena import Figure, Pair, make_mount_points
 from common.runtime.flags import count
 from lab.confine import confine
@@ -31,7 +31,7 @@ def main() -> None:
     )
     parser.add_argument(
         "--only",
-        help="some of: publish,volumes,nodes,device,files,idle,cluster,mounts,busy,recycle,shred,overwrite,"
+        help="some of: publish,volumes,nodes,device,files,idle,rest,first,cluster,mounts,busy,recycle,shred,overwrite,"
         "encrypted,neighbour,io,provision,scheduler,claims,move,status; or start or controller, which are the quick "
         "and the large end of cluster; or none",
     )
@@ -48,6 +48,8 @@ def main() -> None:
         "device": speed.zero_device,
         "files": speed.many_files,
         "idle": cost.idle,
+        "rest": cost.at_rest,
+        "first": first_volume.first_volume,
         "provision": on_demand.provision,
         "scheduler": on_demand.scheduler_cost,
         "claims": on_demand.idle_beside_claims,

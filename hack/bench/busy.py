@@ -12,7 +12,7 @@ from statistics import median
 
 from bench import population
 from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, created, median_of
-from bench.cost import VOLUMES_PER_AGENT, behind_proxy
+from bench.cost import VOLUMES_PER_AGENT, behind_proxy, with_selected_drives
 from bench.speed import time_mount
 from common.kube.resources import CLAIMS, VOLUMES
 from lab.disks import Disks
@@ -59,10 +59,7 @@ def busy_node(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
                     yield Figure(f"{row}: the same with no mount event", "", pair.name, quiet)
         with arena() as on, _pods(on, count):  # only this project has a deviceSelector
             proxy = behind_proxy(on)
-            devices = [str(on.disks.device()) for _ in range(VOLUMES_PER_AGENT)]
-            on.new_node(deviceSelector={"types": ["loop"], "paths": devices, "settleTime": "0s"})
-            agent = on.start(pairs[0].agent)
-            until(lambda: len(on.cluster.volumes(on.node)) == VOLUMES_PER_AGENT, "the selected devices' PVs")
+            agent = with_selected_drives(on, pairs[0], VOLUMES_PER_AGENT)
             yield Figure(f"{row}, deviceSelector", "millicores", pairs[0].name, _cost(agent, proxy)[0])
 
 

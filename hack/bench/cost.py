@@ -96,6 +96,28 @@ def idle(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
                 yield Figure(f"{row}: {kind} in {IDLE_SECONDS} s", "", pair.name, count)
 
 
+def at_rest(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
+    """Only this project has a deviceSelector."""
+    for count in (VOLUMES_PER_AGENT * scale, 10 * VOLUMES_PER_AGENT * scale):
+        with arena() as on:
+            agent = with_selected_drives(on, pairs[0], count)
+            wait_quiet(agent)
+            time.sleep(15)  # The scheduler's hints follow the new PVs.
+            used = cpu_seconds(agent)
+            time.sleep(IDLE_SECONDS)
+            millicores = (cpu_seconds(agent) - used) / IDLE_SECONDS * 1000
+            yield Figure(f"Idle agent, {count:,} selected drives", "millicores", pairs[0].name, millicores)
+
+
+def with_selected_drives(on: Arena, pair: Pair, count: int) -> Program:
+    """Starts an agent on a new node, and returns it once each drive has a PV."""
+    devices = [str(on.disks.device()) for _ in range(count)]
+    on.new_node(deviceSelector={"types": ["loop"], "paths": devices, "settleTime": "0s"})
+    agent = on.start(pair.agent)
+    until(lambda: len(on.cluster.volumes(on.node)) == count, "the selected devices' PVs")
+    return agent
+
+
 def large_cluster(
     pairs: Sequence[Pair],
     scale: int,

@@ -32,26 +32,26 @@ GIB = 1 << 30
 SAMPLES, BURST, CROWD, NODE_COUNT, OTHER_CLAIMS = 7, 50, 500, 5_000, 50_000
 
 
-def _make_the_class_on_demand(on: Arena) -> None:
+def make_the_class_on_demand(on: Arena) -> None:
     on.cluster.delete(STORAGE_CLASSES, CLASS)
     on.cluster.add_class(CLASS, provisioner=provisioner_of(CLASS), volumeBindingMode="WaitForFirstConsumer")
 
 
-def _claim(name: str, size: int, node: str = "") -> Json:
+def new_claim(name: str, size: int, node: str = "") -> Json:
     """With `node`, it is as the scheduler and the controller leave it."""
     routed = {"labels": {names.NODE: node}, "annotations": {names.SELECTED_NODE: node}} if node else {}
     spec = {"storageClassName": CLASS, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}
     return {"metadata": {"name": name, **routed}, "spec": spec}
 
 
-def _is_for_its_claim(change: Change[PersistentVolume]) -> bool:
+def is_for_its_claim(change: Change[PersistentVolume]) -> bool:
     return bool(change.new and change.new.claim_uid and not (change.old and change.old.claim_uid))
 
 
 def provision(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
     """It runs in the guest, whose kernel has the device mapper. The floor's lvcreate is the host's usual one."""
     with arena() as on, closing(Machine(on.folder, system_image(), agent_disk(on.folder), on.plane.port)) as machine:
-        _make_the_class_on_demand(on)
+        make_the_class_on_demand(on)
         pool, spare = (Nvme(Medium(3 * GIB), slot, name) for slot, name in zip(FREE_SLOTS, "ab", strict=False))
         machine.plug(pool)
         machine.plug(spare)
@@ -67,10 +67,10 @@ def provision(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
 
         def ask(count: int) -> None:
             for _ in range(count):
-                on.plane.api.create(CLAIMS, _claim(f"claim-{next(numbers)}", 1, on.node), "default")
+                on.plane.api.create(CLAIMS, new_claim(f"claim-{next(numbers)}", 1, on.node), "default")
 
         def served(count: int, rest: float) -> float:
-            seconds = on.time_until(partial(ask, count), _is_for_its_claim, count)
+            seconds = on.time_until(partial(ask, count), is_for_its_claim, count)
             time.sleep(rest)  # The agent stamps the PV, and tells of its free space.
             return seconds
 
@@ -110,7 +110,7 @@ def scheduler_cost(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
 
     with arena() as on:
         api = on.plane.api
-        _make_the_class_on_demand(on)
+        make_the_class_on_demand(on)
         api.create(CSI_DRIVERS, {"metadata": {"name": provisioner_of(CLASS)}, "spec": {"storageCapacity": True}})
         population.store(on.plane, map(node, free))
         controller = on.start(pairs[0].controller, f"--on-demand-classes={CLASS}", "--agent-timeout=1h")
@@ -128,7 +128,7 @@ def scheduler_cost(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
 
             spec: Json = {"containers": [{"name": "a", "image": "a"}]}
             if with_claim:
-                api.create(CLAIMS, _claim(name, 2048 * GIB), "default")
+                api.create(CLAIMS, new_claim(name, 2048 * GIB), "default")
                 spec["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": name}}]
             wait_quiet(scheduler)
             before = cpu_seconds(scheduler)
@@ -157,7 +157,7 @@ def idle_beside_claims(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
                 yield each | {"metadata": each["metadata"] | {"labels": {names.NODE: "other"}}}
 
     with arena() as on:
-        _make_the_class_on_demand(on)
+        make_the_class_on_demand(on)
         on.plane.manager.kill()  # It would mark each of those claims as lost.
         row = f"Peak memory of an agent with an on-demand class, beside {OTHER_CLAIMS:,} claims and beside none"
         for who in "floor", pairs[0].name:
