@@ -183,8 +183,10 @@ class DeviceWiper:
         before = [place for place in places if sum(place) <= last_step]
         try:
             # The samples cover the seam between two whole steps of a discard, and would miss those of smaller ones.
-            divisible = phase != "discard"
-            self._sweeper.sweep(phase, step, command, commands=commands, leaves_zeroes=True, divisible=divisible)
+            divisible, may_grow = phase != "discard", command == self._write_zeroes_and_discard
+            self._sweeper.sweep(
+                phase, step, command, commands=commands, leaves_zeroes=True, divisible=divisible, may_grow=may_grow
+            )
             if self.reads_as_zero(before):
                 command(last_step, self._size - last_step)
                 if self.reads_as_zero([place for place in places if sum(place) > last_step]):

@@ -17,7 +17,7 @@ from agent.destroy.neighbours import Neighbours
 from agent.host.contents import is_zero_at, last_page, reads_all_zero, sample_places
 from agent.host.sysfs import SECTOR, BlockDevice, attribute
 from agent.ledger.locks import Checkpoint, CheckpointFile
-from agent.model.volume import MIB
+from agent.model.volume import GIB, MIB
 from agent.model.wipe import Tick
 from common.contract import names
 from common.runtime.clock import Clock
@@ -28,6 +28,8 @@ CHECKPOINT_EVERY = 2.0
 NAP = 0.1  # a wipe that waits for its rate can be stopped this often
 # While another volume of its drive is busy, a wipe works for this share of the time, in steps of at most this size.
 YIELDING_SHARE, YIELDING_STEP = 0.1, 8 * MIB
+# A drive that only deallocates takes no time over a step. Its steps double, up to this size, while each is this quick.
+LONGEST_STEP, QUICK = 16 * GIB, 0.05
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,11 +77,12 @@ class Sweeper:
         commands: int = 1,
         leaves_zeroes: bool = False,
         divisible: bool = True,
+        may_grow: bool = False,
     ) -> None:
         """Gives `command` each offset and length, and then flushes. It is pass `number` of that many.
 
         `commands` is how many writes or discards of that whole stretch the kernel counts for each call.
-        If `divisible` is false, a step is never cut into smaller ones.
+        If `divisible` is false, a step is never cut into smaller ones. With `may_grow`, quick steps get longer.
         It stops short of the last page, which is to show that the device is not blank until all the rest is.
         """
         if self.resumes_at not in ("", phase):
@@ -93,7 +96,7 @@ class Sweeper:
             wipe=self._wipe, phase=phase, offset=start, seed=self.seed, sectors_before=sectors, sectors_after=sectors
         )
         with self._neighbours.announced():
-            for offset, length, yields in self._steps(start, size, step, divisible):
+            for offset, length, yields in self._steps(start, size, step, divisible, may_grow):
                 self._tick((number + offset / self._device.size) / of)
                 began = self._clock.monotonic()
                 sectors += commands * length // SECTOR
@@ -112,14 +115,21 @@ class Sweeper:
         if self._settings.checkpoints:
             self._settings.checkpoints.remove()
 
-    def _steps(self, offset: int, end: int, step: int, divisible: bool) -> Iterator[tuple[int, int, bool]]:
+    def _steps(
+        self, offset: int, end: int, step: int, divisible: bool, may_grow: bool
+    ) -> Iterator[tuple[int, int, bool]]:
         """Each offset and length, and whether a neighbour is busy. Each step ends where a whole one would."""
+        grown = step
         while offset < end:
-            yields = self._neighbours.are_busy()
-            longest = min(step, YIELDING_STEP) if yields and divisible else step
+            yields, began = self._neighbours.are_busy(), self._clock.monotonic()
+            longest = min(step, YIELDING_STEP) if yields and divisible else grown
             length = min(longest - offset % longest, end - offset)
             yield offset, length, yields
             offset += length
+            if not may_grow or yields or self._settings.rate or self._clock.monotonic() - began > QUICK:
+                grown = step
+            elif length == grown:
+                grown = min(2 * grown, LONGEST_STEP)
 
     def _is_zero_before(self, offset: int) -> bool:
         """A hard disk is only sampled, since reading it takes as long as writing it again."""

@@ -204,6 +204,25 @@ def test_the_default_wipe_takes_the_quicker_way_to_zeroes_and_deallocates(disks,
     assert is_empty(device)
 
 
+@pytest.mark.parametrize(("seconds", "rate", "longest"), [(0, 0, 64), (1, 0, 2), (0, 16 * MIB, 2)])
+def test_steps_grow_only_while_they_are_quick_and_have_no_rate(disks, monkeypatch, seconds, rate, longest):
+    class Timed(DeviceWiper):
+        def discard(self, offset, length):
+            steps.append((offset, length))
+            super().discard(offset, length)
+
+    monkeypatch.setattr(device_module, "COMMAND_STEP", 2 * MIB)
+    clock, steps = SleeplessClock(), []
+    monkeypatch.setattr(clock, "monotonic", lambda: float(seconds * len(steps)))
+    (device := disks.device(192 * MIB + 512)).write_bytes(b"\x01" * 192 * MIB)
+    with opened(device) as (descriptor, disk):
+        wiper = Timed(descriptor, disk, lambda _: None, SweepSettings(clock=clock, rate=rate))
+        monkeypatch.setattr(wiper._sweeper, "_pause", lambda *_: None)
+        assert wiper.wipe(None) == "zeroed"
+    assert max(length for _, length in steps) // MIB == longest
+    assert is_empty(device)
+
+
 def test_a_device_wipe_can_be_stopped(dirty):
     def stop(progress):
         if progress:
