@@ -5,9 +5,10 @@ then does it check the rest and ask, so that no deadline passes and no pod ends 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from itertools import groupby
 
 from common.contract import names
@@ -26,12 +27,13 @@ from kubectl_localpv.classify.workload import Replica, replica_of
 from kubectl_localpv.model import own_names
 from kubectl_localpv.model.subject import Kind, Subject
 from kubectl_localpv.observe.permissions import denied
-from kubectl_localpv.observe.storage import read_local_volume, read_volumes
+from kubectl_localpv.observe.storage import is_being_deleted, read_local_volume, read_volumes
 from kubectl_localpv.rebind import Rebinding, needs_to_replace, placeholder, reusable
 from kubectl_localpv.session import Session
 from kubectl_localpv.text import listing, size
 
 VERSION = 1
+_MADE_TOGETHER = timedelta(minutes=1)  # A StatefulSet makes all of a pod's missing claims within this time.
 _DEADLINE_PATIENCE = 3.0  # A running agent writes the deadline on a released PV well within this many seconds.
 
 
@@ -41,12 +43,23 @@ class _Namespace:
     claims: dict[str, Json]
     pods: list[Pod]
     sets: list[Json]
+    is_being_deleted: bool  # Kubernetes deletes its claims only after its pods, which may take minutes.
 
     def claim(self, name: str) -> Claim | None:
-        return Claim.decode(self.claims[name]) if name in self.claims else None
+        claim = Claim.decode(self.claims[name]) if name in self.claims else None
+        return replace(claim, deleting=True) if claim and self.is_being_deleted else claim
 
     def is_deleted(self, name: str) -> bool:
         return not (claim := self.claim(name)) or claim.deleting
+
+    def was_made_again_with(self, name: str, other: str) -> bool:
+        """For a claim that has taken the name of a deleted one: whether the other is as new as that."""
+        if self.is_deleted(name) or self.is_deleted(other):
+            return False
+        one, two = (
+            datetime.fromisoformat(self.claims[each]["metadata"]["creationTimestamp"]) for each in (name, other)
+        )
+        return two > one - _MADE_TOGETHER
 
     def used_with(self, name: str) -> set[str]:
         """The other claims of the pods that use this one, or that a StatefulSet will make for it."""
@@ -93,7 +106,8 @@ def restore(session: Session, subjects: Sequence[Subject], timeout: float) -> No
         try:
             restores.append(_keep(session, namespace, volume, timeout))
         except UsageError as error:
-            problems.append(str(error))
+            problems[volume.claim.name if volume.claim else volume.name] = str(error)
+    restores = [each for each in restores if _has_all_its_data(session, namespace, each, problems)]
     if restores:
         try:
             _check_and_ask(session, namespace, restores)
@@ -104,7 +118,18 @@ def restore(session: Session, subjects: Sequence[Subject], timeout: float) -> No
         for _, group in groupby(sorted(restores, key=lambda each: each.group), key=lambda each: each.group):
             _bring_back(session, list(group))
     if problems:
-        raise UsageError("; ".join(problems))
+        raise UsageError("; ".join(problems.values()))
+
+
+def _has_all_its_data(session: Session, namespace: _Namespace, each: _Restore, problems: Collection[str]) -> bool:
+    """A pod must not start with only some of its data. `problems` names the claims that cannot be restored."""
+    if lacking := sorted(namespace.used_with(each.claim.name).intersection(problems)):
+        alone = session.kubectl("localpv", "release", each.volume.name, "--keep-data", "--claim", str(each.claim))
+        session.terminal.warn(
+            f"Warning: {each.volume.name} is retained, but {each.claim} is not restored without its pod's other claim "
+            f"{lacking[0]}. To do without that one, run {alone}"
+        )
+    return not lacking
 
 
 def _read_namespace(session: Session, name: str) -> _Namespace:
@@ -114,13 +139,14 @@ def _read_namespace(session: Session, name: str) -> _Namespace:
         claims={claim["metadata"]["name"]: claim for claim in api.items(CLAIMS, name)},
         pods=list(map(Pod.decode, api.items(PODS, name))),
         sets=list(api.items(STATEFUL_SETS, name)),
+        is_being_deleted=is_being_deleted(api, name),
     )
 
 
 def _choose(
     session: Session, namespace: _Namespace, named: list[PersistentVolume], wanted: list[str], everything: bool
-) -> tuple[list[PersistentVolume], list[str]]:
-    """The PVs to restore, and why some of what was asked for has none."""
+) -> tuple[list[PersistentVolume], dict[str, str]]:
+    """The PVs to restore, and by a claim's name why it has none."""
     candidates: dict[str, list[PersistentVolume]] = {}
     for volume in read_volumes(session.api):
         if volume.path and volume.claim and volume.claim.namespace == namespace.name and _is_lost(volume, namespace):
@@ -133,12 +159,18 @@ def _choose(
     if len(by_name) < len({volume.name for volume in named}):
         raise UsageError("nothing was changed: two of these PVs had claims of the same name; choose one")
 
-    queue, problems = list(dict.fromkeys([*by_name, *wanted])), []
+    queue = list(dict.fromkeys([*by_name, *wanted]))
+    problems: dict[str, str] = {}
     for name in queue:
         claim = namespace.claim(name)
         found = [by_name[name]] if name in by_name else _likeliest(candidates.get(name, []), claim)
         # A pod must not start with only some of its data, so its deleted claims are restored together.
-        together = {other for other in namespace.used_with(name) if other in candidates and namespace.is_deleted(other)}
+        is_displaced = bool(claim and found and claim.volume not in {each.name for each in found})
+        together = {
+            other
+            for other in namespace.used_with(name) & candidates.keys()
+            if namespace.is_deleted(other) or (is_displaced and namespace.was_made_again_with(name, other))
+        }
         together |= {other for other, volumes in candidates.items() if any(name in _begun_with(v) for v in volumes)}
         queue += sorted(together - set(queue))
         if len(found) == 1:
@@ -146,12 +178,12 @@ def _choose(
         elif found:
             choices = ", ".join(f"pv/{each.name}" for each in found)
             deadlines = "".join(f". {each.name} is wiped at {each.wipe_at}" for each in found if each.wipe_at)
-            problems.append(f"several volumes have had a claim {name}; restore one of {choices}{deadlines}")
+            problems[name] = f"several volumes have had a claim {name}; restore one of {choices}{deadlines}"
         elif claim and not claim.deleting:
             session.terminal.say(f"{claim} exists, and no earlier claim of that name has left a volume to restore")
         else:
             look = session.kubectl("localpv", "list", "-n", namespace.name)
-            problems.append(f"no volume has the data of a claim {namespace.name}/{name}; see {look}")
+            problems[name] = f"no volume has the data of a claim {namespace.name}/{name}; see {look}"
     return list(by_name.values()), problems
 
 

@@ -12,6 +12,7 @@ The last copy reads the source through the claim "-from", which can bind only af
 pods have gone. The destination is handed over only after that copy was verified. rebind.py has the steps in between.
 """
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -157,11 +158,9 @@ class Mover:
         if move.first_copy:
             self._say(f"Copying {move.source.volume} to {move.destination.volume}, while the workload runs.")
             self._say(f"First copy: {self._copying.copy(last=False)}.")
-        try:
-            rebinding.wait(self._against_stopping)
-        except UsageError as error:
-            raise _Paused(f"{error}. The workload is on its source; run this again to go on, or with --abort") from None
-        self._check_health()
+        self._wait_until_it_may_stop()
+        self._check_source()
+        self._check_destination()
         if not move.retaining:  # An operator may have changed the policy since the plan was made.
             self.save(retaining=True, source=replace(move.source, policy=rebinding.read(move.source.volume).policy))
         # The agent has to answer now, since later the workload would be down while the move waited for it.
@@ -178,20 +177,24 @@ class Mover:
 
     def _stop_and_copy(self) -> None:
         move, rebinding = self.move, self._rebinding
+        if any(pod.node and pod.controller and not pod.deleting for pod in self._workload_pods()):
+            self._wait_until_it_may_stop()  # The move may have been interrupted for a long time since it last asked.
         self._say("Stopping the workload, for the last copy.")
         self._copying.discard("first")
         rebinding.replace_claim(manifests.claim_on_destination(move))
         rebinding.admit_replica(move.name)  # Its new pod stays Pending for now.
         rebinding.hand_over(move.source.volume, own_names.source_claim(move.name))
         self._say(f"Last copy: {self._copying.copy(last=True)}.")
-        self._check_health()
+        self._check_source()
+        self._check_destination()
         self.save(phase=Phase.VERIFIED)
 
     def _let_go_of_destination(self) -> None:
         self._rebinding.set_policy(self.move.destination.volume, "Retain")
         self._copying.stop("receive")
         self._delete_claim(own_names.destination_claim(self.move.name))
-        self._check_health()  # The move may have been interrupted for a long time since its copy was verified.
+        # The move may have been interrupted for a long time. The copy is verified, so the source no longer matters.
+        self._check_destination()
         self.save(phase=Phase.SWITCHING)
 
     def _switch(self) -> None:
@@ -247,50 +250,62 @@ class Mover:
         move, rebinding = self.move, self._rebinding
         source = move.source
         is_orphaned = not move.stopped and not self._find_original_claim()
-        if is_orphaned:
-            self._keep_orphaned_data()
+        if is_orphaned and self._source_is_whole():  # The move's own pod may be all that still keeps the claim.
+            rebinding.set_policy(source.volume, "Retain")
+            self._session.terminal.warn(f"Warning: {self._claim} was deleted, so {source.volume} is retained")
         self._copying.discard("first", "last", "receive")
         if move.stopped:
             rebinding.read(source.volume)  # Without its source, the move must not throw its copy away.
             rebinding.replace_claim(manifests.claim_on_source(move))
         self._delete_claim(own_names.source_claim(move.name))
-        if move.stopped:
-            rebinding.hand_over(source.volume, move.name)
-            rebinding.admit_replica(move.name)
-        if move.retaining and not is_orphaned and (volume := rebinding.find(source.volume)) and not volume.released:
+        obstacle = self._go_back() if move.stopped else ""
+        volume = rebinding.find(source.volume)
+        if move.retaining and not (is_orphaned or obstacle) and volume and not volume.released:
             rebinding.set_policy(source.volume, source.policy)
-        self._discard_destination(wipe=not is_orphaned or self._source_is_whole())
+        is_spare = not move.destination.uid or (volume and not volume.health and self._source_is_whole())
+        (self._wipe_destination if is_spare else self._keep_destination)()
+        self._delete_claim(own_names.destination_claim(move.name))
         self._copying.discard_key()
         self._delete_record()
+        if obstacle:
+            raise UsageError(obstacle)
         self._say(f"The move is undone, and {self._claim} is on {source.volume}.")
 
-    def _keep_orphaned_data(self) -> None:
-        """Something else has deleted the workload's claim, and the move's own pod may be all that still keeps it."""
-        if self._source_is_whole():
-            self._rebinding.set_policy(self.move.source.volume, "Retain")
-            self._session.terminal.warn(f"Warning: {self._claim} was deleted, so {self.move.source.volume} is retained")
-        else:
-            self._keep_destination()
+    def _go_back(self) -> str:
+        """Gives the source to the workload again, or says why its pod would not find its data there."""
+        rebinding, name = self._rebinding, self.move.source.volume
+        health, claim = rebinding.read(name).health, read_claim(self._session.api, self._claim)
+        is_away = health.code not in (*SOURCE_HEALTH, Health.UNKNOWN) and not (claim and claim.phase == "Bound")
+        if not is_away:
+            rebinding.hand_over(name, self.move.name)
+        rebinding.admit_replica(self.move.name)
+        give = self._session.kubectl("localpv", "release", name, "--keep-data", "--claim", str(self._claim))
+        return (
+            f"{name} is {health}, so {self._claim} is left Pending; once that is mended, run {give}" if is_away else ""
+        )
 
     def _source_is_whole(self) -> bool:
         return (volume := self._rebinding.find(self.move.source.volume)) is not None and not may_be_partly_wiped(volume)
 
-    def _discard_destination(self, wipe: bool) -> None:
+    def _wipe_destination(self) -> None:
         """What was copied is wiped at once, so that the volume is free for the next try."""
-        volume = self._bound_destination() or self._rebinding.find(self.move.destination.volume)
-        if wipe and volume and volume.published and not volume.held:
+        if (volume := self._destination()) and volume.published and not volume.held:
             rebinding = replace(self._rebinding, volumes={volume.name: volume.uid})
             # A destination that was never found empty may have someone's data, so it keeps its own reclaim policy.
             policy = "Delete" if self.move.destination.uid else volume.policy
             rebinding.set_policy(
                 volume.name, policy, {names.WIPE_NOW: volume.claim_uid if policy == "Delete" else None}
             )
-        self._delete_claim(own_names.destination_claim(self.move.name))
 
     def _keep_destination(self) -> None:
-        if volume := self._bound_destination():
-            replace(self._rebinding, volumes={volume.name: volume.uid}).set_policy(volume.name, "Retain")
+        """It may have the best copy that is left, or someone else's data."""
+        if (volume := self._destination()) and not may_be_partly_wiped(volume):
+            rebinding = replace(self._rebinding, volumes={volume.name: volume.uid})
+            rebinding.set_policy(volume.name, "Retain", {names.WIPE_NOW: None})
             self._session.terminal.warn(f"Warning: {volume.name} is left retained, with the data that it has")
+
+    def _destination(self) -> PersistentVolume | None:
+        return self._bound_destination() or self._rebinding.find(self.move.destination.volume)
 
     def _bound_destination(self) -> PersistentVolume | None:
         """The PV that the temporary claim has."""
@@ -314,6 +329,12 @@ class Mover:
         documents = self._session.api.items(PODS, self.move.namespace, {"labelSelector": f"!{own_names.MOVE}"})
         return [pod for pod in map(Pod.decode, documents) if self.move.name in pod.claims and not pod.finished]
 
+    def _wait_until_it_may_stop(self) -> None:
+        try:
+            self._rebinding.wait(self._against_stopping)
+        except UsageError as error:
+            raise _Paused(f"{error}. The workload is on its source; run this again to go on, or with --abort") from None
+
     def _against_stopping(self) -> str:
         """The first copy may have taken hours, so the plan's checks are made again."""
         pods = self._workload_pods()
@@ -330,13 +351,18 @@ class Mover:
                 return f"a disruption budget does not let {pod.name} go"
         return ""
 
-    def _check_health(self) -> None:
+    def _check_source(self) -> None:
+        self._check(self.move.source.volume, SOURCE_HEALTH)
+
+    def _check_destination(self) -> None:
+        self._check(self.move.destination.volume, ("", Health.UNKNOWN))
+
+    def _check(self, name: str, allowed: Collection[str]) -> None:
         """If a disk is missing or swapped, the pods have copied from or to whatever else is at its path."""
-        for end, allowed in (self.move.source, SOURCE_HEALTH), (self.move.destination, ("", Health.UNKNOWN)):
-            if (volume := self._rebinding.read(end.volume)).health.code not in allowed:
-                raise UsageError(f"{volume.name} is {volume.health}")
-            if volume.deleting:
-                raise UsageError(f"something else has deleted {volume.name}")
+        if (volume := self._rebinding.read(name)).health.code not in allowed:
+            raise UsageError(f"{name} is {volume.health}")
+        if volume.deleting:
+            raise UsageError(f"something else has deleted {name}")
 
     def _delete_claim(self, name: str) -> None:
         claim = read_claim(self._session.api, ClaimRef(self.move.namespace, name))

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from common.contract.drive import LocalDrive
 from common.contract.objects import Claim
@@ -21,7 +22,7 @@ from kubectl_localpv.observe.agents import read_agents_if_allowed
 from kubectl_localpv.observe.drives import read_drives_if_possible
 from kubectl_localpv.observe.fullness import Measured, read_fullness
 from kubectl_localpv.observe.rejections import last_agent_write, read_rejections
-from kubectl_localpv.observe.storage import read_advertised, read_claim, read_classes, read_nodes
+from kubectl_localpv.observe.storage import is_being_deleted, read_advertised, read_claim, read_classes, read_nodes
 
 
 class Snapshot:
@@ -30,12 +31,18 @@ class Snapshot:
         self._namespace = namespace
         self._with_taints = with_taints  # Whole Nodes are many times the size of their labels.
         self._warn = warn
+        self._is_being_deleted = cache(partial(is_being_deleted, api))
         self._measured: dict[str, Measured] = {}
         self.agent_writes: dict[str, datetime | None] = {}  # Reading `volumes` fills this in.
 
     @cached_property
     def claims(self) -> dict[str, Claim]:
-        return {claim.name: claim for claim in map(Claim.decode, self._api.items(CLAIMS, self._namespace))}
+        listed = map(Claim.decode, self._api.items(CLAIMS, self._namespace))
+        return {claim.name: self._with_its_fate(claim) for claim in listed}
+
+    def _with_its_fate(self, claim: Claim) -> Claim:
+        """Kubernetes deletes a namespace's claims only after its pods, but nothing can save them meanwhile."""
+        return replace(claim, deleting=True) if self._is_being_deleted(claim.namespace) else claim
 
     @cached_property
     def pods(self) -> dict[str, Pod]:
@@ -78,7 +85,7 @@ class Snapshot:
         with suppress(Forbidden):
             here = volume.claim.namespace == self._namespace
             claim = self.claims.get(volume.claim.name) if here else read_claim(self._api, volume.claim)
-            return claim if claim and claim.uid == volume.claim_uid else None
+            return self._with_its_fate(claim) if claim and claim.uid == volume.claim_uid else None
         return None
 
     @cached_property

@@ -6,7 +6,7 @@ from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import Forbidden
-from common.kube.resources import CAPACITIES, CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
+from common.kube.resources import CAPACITIES, CLAIMS, NAMESPACES, NODES, STORAGE_CLASSES, VOLUMES
 from common.runtime.errors import UsageError
 from kubectl_localpv.model.storage import NodeIndex, Storage
 
@@ -35,6 +35,14 @@ def read_claim(api: Api, reference: ClaimRef) -> Claim | None:
 
 def read_claim_document(api: Api, reference: ClaimRef) -> Json | None:
     return api.get(CLAIMS, reference.name, reference.namespace) if reference.name and reference.namespace else None
+
+
+def is_being_deleted(api: Api, namespace: str) -> bool:
+    """False too if the user may not read the Namespace."""
+    try:
+        return "deletionTimestamp" in (api.get(NAMESPACES, namespace) or {}).get("metadata", {})
+    except Forbidden:
+        return False
 
 
 def read_classes(api: Api) -> dict[str, StorageClass]:

@@ -93,15 +93,15 @@ def test_a_move_that_could_not_end_well_is_refused(sandbox):
     assert (web.pod_uids, sandbox.cluster.volume(source).policy) == (pods, "Delete")
 
 
-def saved_move(sandbox, source, destination, phase, **fields):
-    """The record that an interrupted move of the claim `db` has left."""
+def saved_move(sandbox, source, destination, phase, claim="db", **fields):
+    """The record that an interrupted move has left."""
 
     def end(name):
         volume = sandbox.cluster.volume(name)
         node = volume.annotations[names.NODE_NAME]
         return End(node=node, storage_class=sandbox.name, size=1, volume=name, uid=volume.uid, policy="Delete")
 
-    claim = sandbox.api.get(CLAIMS, "db", sandbox.name)
+    claim = sandbox.api.get(CLAIMS, claim, sandbox.name)
     fields = {"request": 1, "first_copy": True, "keep_source": False, "force": False, "image": "agent"} | fields
     fields |= {"claim": carried_over(claim), "claim_uid": claim["metadata"]["uid"], "namespace": sandbox.name}
     pod = {"securityContext": {"runAsUser": 0}}
@@ -148,6 +148,61 @@ def test_the_copy_of_an_unfinished_move_is_neither_released_nor_restored(sandbox
         assert "the unfinished move" in sandbox.run("release", copy, flag, "--yes").error
     assert "a temporary claim of a move" in sandbox.run("restore", f"pv/{copy}").error
     assert "copy that a move left" in sandbox.explain(f"pv/{copy}")["Retained"]["message"]
+
+
+def stopped_move(sandbox, phase, health):
+    """A move whose workload is down, and whose source has that health. Returns the names of both PVs."""
+    node, cluster = sandbox.node("a"), sandbox.cluster
+    source, copy = (
+        sandbox.bound(node, name("db"), persistentVolumeReclaimPolicy="Retain")
+        for name in (own_names.source_claim, own_names.destination_claim)
+    )
+    sandbox.claim("db", volumeName=copy)
+    saved_move(sandbox, source, copy, phase, stopped="2030-01-01T00:00:00+00:00", retaining=True)
+    until(lambda: cluster.volume(source).phase == cluster.volume(copy).phase == "Bound", "both to be bound")
+    sandbox.api.patch(VOLUMES, source, {"metadata": {"annotations": {names.HEALTH: health}}})
+    return source, copy
+
+
+def test_a_verified_copy_is_used_although_the_source_has_died_since(sandbox):
+    _, copy = stopped_move(sandbox, Phase.VERIFIED, "Missing: its disk is gone")
+    assert move(sandbox, "db", "--yes").ok
+    assert (sandbox.cluster.volume(copy).claim.name, sandbox.cluster.claim_phase("db")) == ("db", "Bound")
+
+
+@pytest.mark.parametrize(
+    ("health", "claim_phase", "copy_policy"),
+    [(None, "Bound", "Delete"), ("Failing: errors", "Bound", "Retain"), ("Missing: unmounted", "Pending", "Retain")],
+)
+def test_an_undone_move_wipes_its_copy_only_for_a_sound_source_and_binds_none_that_is_away(
+    sandbox, health, claim_phase, copy_policy
+):
+    source, copy = stopped_move(sandbox, Phase.STOPPING, health)
+    result, cluster = move(sandbox, "db", "--abort"), sandbox.cluster
+    assert (cluster.claim_phase("db"), cluster.volume(copy).policy) == (claim_phase, copy_policy)
+    assert (names.WIPE_NOW in cluster.volume(copy).annotations) is (copy_policy == "Delete")
+    if claim_phase == "Pending":
+        assert cluster.volume(source).policy == "Retain"
+        sandbox.api.patch(VOLUMES, source, {"metadata": {"annotations": {names.HEALTH: None}}})
+        assert sandbox.shell(f"{result.error.rpartition(', run ')[2]} --yes").ok
+        until(lambda: cluster.claim_phase("db") == "Bound", "the claim to get its source")
+    else:
+        assert result.ok
+    assert cluster.volume(source).claim.name == "db"
+
+
+def test_a_move_that_goes_on_later_checks_again_before_it_evicts(sandbox):
+    web = Web(sandbox, 1, volumes=("data", "logs"))
+    source, pods = web.claims["data-web-0"]["spec"]["volumeName"], web.pod_uids
+    copy = sandbox.bound(web.nodes[0], own_names.destination_claim("data-web-0"))
+    saved_move(sandbox, source, copy, Phase.STOPPING, "data-web-0", stopped="2030-01-01T00:00:00+00:00")
+    sandbox.cluster.release("logs-web-0")
+    assert "its data would go with the pod web-0" in move(sandbox, "data-web-0", "--yes", "--timeout=1s").error
+    assert web.pod_uids == pods
+
+    sandbox.claim(own_names.source_claim("data-web-0"), volumeName=source)
+    sandbox.cluster.release("data-web-0")
+    assert list(sandbox.explain("pvc/data-web-0")) == ["DataAtRisk", "Moving"]
 
 
 def test_a_quota_with_room_for_only_one_temporary_claim_is_found_before_anything_changes(sandbox):

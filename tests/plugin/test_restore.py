@@ -10,6 +10,7 @@ from common.contract import names
 from common.kube.resources import CLAIMS, NAMESPACES, PODS, STATEFUL_SETS, VOLUMES
 from kubectl_localpv.classify.release import awaited_stamp
 from kubectl_localpv.model import own_names
+from lab.cluster import Cluster
 from lab.host import Host
 from lab.wait import until
 from tests.plugin.interruption import Guillotine
@@ -148,6 +149,46 @@ def test_a_newer_claim_of_a_statefulset_gives_way_only_when_asked_and_keeps_its_
     claim = web.claims["data-web-0"]
     assert (claim["spec"]["volumeName"], claim["metadata"]["labels"]) == (older, {"app": "web"})
     assert (cluster.volume(older).policy, cluster.volume(newer).state) == ("Delete", "retained")
+
+
+def test_the_claims_of_a_namespace_that_is_being_deleted_are_kept_before_their_own_deletion(sandbox):
+    """Kubernetes deletes them only once the pods are gone. This control plane never gets that far by itself."""
+    doomed = Cluster(sandbox.api, f"{sandbox.name}-doomed")
+    name = sandbox.volume(sandbox.node("a"))
+    doomed.bind("db", doomed.volume(name))
+    doomed.delete(NAMESPACES, doomed.namespace)
+    for subject in f"pv/{name}", "pvc/db":
+        assert sandbox.run("explain", subject, "-n", doomed.namespace).ok.startswith("DataAtRisk")
+    assert "is being deleted; run" in sandbox.run("restore", "--all", "-n", doomed.namespace, "--yes").error
+    assert doomed.volume(name).policy == "Retain"
+
+    doomed.release("db")
+    until(lambda: doomed.volume(name).released, "the PV to be released")
+    emptied = sandbox.api.get(NAMESPACES, doomed.namespace) | {"spec": {}}
+    sandbox.api.request("update", NAMESPACES, doomed.namespace, subresource="finalize", body=emptied)
+    sandbox.api.create(NAMESPACES, {"metadata": {"name": doomed.namespace}})
+    assert sandbox.run("restore", "--all", "-n", doomed.namespace).ok
+    assert (doomed.volume(name).phase, doomed.volume(name).policy) == ("Bound", "Delete")
+
+
+def test_a_pod_whose_claims_were_all_made_again_gets_all_its_old_data_or_none(sandbox):
+    web, cluster = Web(sandbox, 1, volumes=("data", "wal")), sandbox.cluster
+    older = {
+        name: sandbox.volume(
+            web.nodes[0], notes=IN_WINDOW, claimRef={"namespace": sandbox.name, "name": name, "uid": f"old-{name}"}
+        )
+        for name in web.claims
+    }
+    until(lambda: all(cluster.volume(name).released for name in older.values()), "the PVs to be released")
+    pods = web.pod_uids
+    sandbox.api.patch(VOLUMES, older["wal-web-0"], {"metadata": {"annotations": {names.HEALTH: "Missing: unmounted"}}})
+    refused = sandbox.run("restore", "pvc/data-web-0", "--yes")
+    assert "once its disk is back" in refused.error and "without its pod's other claim wal-web-0" in refused.err
+    assert (web.pod_uids, [cluster.volume(name).policy for name in older.values()]) == (pods, ["Retain"] * 2)
+
+    sandbox.api.patch(VOLUMES, older["wal-web-0"], {"metadata": {"annotations": {names.HEALTH: None}}})
+    assert sandbox.run("restore", "pvc/data-web-0", "--yes").ok
+    assert {name: claim["spec"]["volumeName"] for name, claim in web.claims.items()} == older
 
 
 @pytest.mark.slow
