@@ -26,6 +26,7 @@ def run_cleaner(
     command: Sequence[str], variables: Mapping[str, str], lock: int, tick: Tick, shares_drives: bool = False
 ) -> None:
     quiet = subprocess.DEVNULL
+    name, has_spaces, _ = command[0].partition(" ")  # Arguments that were written into it may be secret.
     with subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, stdout=quiet, process_group=0, pass_fds=[lock]) as watchdog:
         try:
             cleaner = subprocess.Popen(
@@ -38,17 +39,20 @@ def run_cleaner(
                 pass_fds=[lock],
             )
         except OSError as error:
-            raise WipeError(f"cannot run {command[0]}: {error.strerror}; correct the class's cleaner") from None
+            remedy = (
+                "give each of its arguments as an item of the list" if has_spaces else "correct the class's cleaner"
+            )
+            raise WipeError(f"cannot run {name}: {error.strerror}; {remedy}") from None
         with cleaner:
             try:
-                last_line = relay_output(cleaner, command[0], tick)
+                last_line = relay_output(cleaner, name, tick)
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(watchdog.pid, signal.SIGKILL)
                 cleaner.kill()  # in case it left the group
     if cleaner.returncode:
         ending = f"exited with {cleaner.returncode}" if cleaner.returncode > 0 else f"got signal {-cleaner.returncode}"
-        raise WipeError(f"{command[0]} {ending}{last_line and ': '}{last_line}; see the log, and fix the cleaner")
+        raise WipeError(f"{name} {ending}{last_line and ': '}{last_line}; see the log, and fix the cleaner")
 
 
 def relay_output(cleaner: subprocess.Popen[bytes], name: str, tick: Tick) -> str:

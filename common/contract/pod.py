@@ -12,6 +12,7 @@ class Pod:
     name: str
     spec: Json
     uid: str = ""
+    namespace: str = ""
     ready: bool = False
     deleting: bool = False
     finished: bool = False
@@ -34,6 +35,7 @@ class Pod:
             name=meta["name"],
             spec=document["spec"],
             uid=meta["uid"],
+            namespace=meta.get("namespace", ""),
             ready=conditions.get("Ready", {}).get("status") == "True" and not deleting,
             deleting=deleting,
             finished=status.get("phase") in ("Succeeded", "Failed"),

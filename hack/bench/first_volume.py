@@ -27,7 +27,7 @@ KINDS: dict[str, dict[str, object]] = {
 
 
 def first_volume(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
-    """From the agent's start. The floor is a bare `blkdiscard -z` of the drive."""
+    """From the agent's start. The floor is one write-zeroes command for the whole drive."""
     with arena() as on, closing(Machine(on.folder, system_image(), agent_disk(on.folder), on.plane.port)) as machine:
         machine.power_on()
         machine.run("modprobe loop")
@@ -41,7 +41,7 @@ def first_volume(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
                 machine.run(f"rm -rf {STATE_DIR}/*; mkdir /mnt/{on.node}; truncate -s {size} /run/{on.node}")
                 drive = machine.run(f"losetup --find --show /run/{on.node}").strip()
                 began = time.monotonic()
-                machine.run(f"blkdiscard -z {drive}")
+                machine.run(f"fallocate --punch-hole --length={size} {drive}")
                 yield Figure(row, "s", "floor", time.monotonic() - began)
 
                 if "unknownData" in settings:

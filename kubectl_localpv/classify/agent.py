@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from common.contract import names
 from common.contract.self_report import SelfReport, no_storage_class
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 from kubectl_localpv.model import own_names
@@ -25,16 +24,17 @@ def check_the_folders(kubectl: Kubectl) -> tuple[str, str]:
     return purpose, kubectl("get", "pods", "-A", "-l", AGENT_PODS, "-o", "wide")
 
 
-def missing(node: str, cluster: ClusterView) -> Finding | None:
-    if cluster.live_agents is None or (live := cluster.live_agents.get(names.label_value(node))):
+def missing(node: str, cluster: ClusterView, storage_class: str = "") -> Finding | None:
+    if cluster.liveness is None or (live := cluster.liveness.of(node, storage_class)):
         return None
     if node not in cluster.nodes.by_name:
         message = f"Node {node}, whose agent looked after this shared disk, is gone. Nothing will wipe the disk."
         look = cluster.kubectl("get", "node", node, "--ignore-not-found")
         return finding("NoAgent", message, ("Bring the Node back. To see whether it is", look))
     sign = "it has no Lease, so none has started there or election is off" if live is None else "its Lease has lapsed"
+    of_class = f" for the class {storage_class}" if cluster.liveness.of(node) else ""
     message = (
-        f"Node {node} has no live agent ({sign}). The reports on its volumes and drives are old, "
+        f"Node {node} has no live agent{of_class} ({sign}). The reports on its volumes and drives are old, "
         "and nothing there is published or wiped."
     )
     purpose = "Find its pod; if there is none, the DaemonSet does not select or tolerate that Node"
@@ -66,7 +66,7 @@ def idle_rule(storage_class: str, nodes: Iterable[str], cluster: ClusterView) ->
         return []
     node, report = min(reports, key=lambda pair: pair[0])
     others = sorted({other for other, _ in reports} - {node})
-    message = f"The class {storage_class} has no drive on {node}, because {report.idle_rules[storage_class]}."
+    message = f"The class {storage_class} gets no drive on {node}, because {report.idle_rules[storage_class]}."
     message += f" It selects none on {listing(others, 3)} either." if others else ""
     purpose = "Correct the deviceSelector in the chart's values, and upgrade. To see every drive's model"
     return [finding("NoDriveSelected", message, (purpose, cluster.kubectl("localpv", "drives", "-o", "wide")))]

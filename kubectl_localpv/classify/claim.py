@@ -46,10 +46,10 @@ class Case:
 def diagnose(case: Case) -> list[Finding]:
     """There are no findings for a claim that is bound to a sound volume."""
     claim = case.claim
-    if moving := _moving(case):
-        return [moving]
     own = case.storage.volumes.get(claim.volume)
     at_risk = volumes.about_to_be_released(own, case.cluster) if own and claim.deleting else None
+    if moving := _moving(case):
+        return [*filter(None, [at_risk]), moving]
     earlier = left_behind(ClaimRef(claim.namespace, claim.name), case.cluster)
     return list(dict.fromkeys([*filter(None, [at_risk]), *earlier, *_obstacles(case)]))
 
@@ -298,13 +298,13 @@ def _nothing_fits(case: Case, nodes: Sequence[Node], candidates: Sequence[Persis
         if not candidates:
             message = f"The class {claim.storage_class} has no volume on {where}."
             remedy = agent.check_the_folders(case.cluster.kubectl)
-        idle = [] if candidates else agent.idle_rule(claim.storage_class, (node.name for node in nodes), case.cluster)
-        found = [*(idle or [finding("NoneFree", message, remedy)]), *found]
+        idle = agent.idle_rule(claim.storage_class, (node.name for node in nodes), case.cluster)
+        found = [*idle, *([finding("NoneFree", message, remedy)] if candidates or not idle else []), *found]
     found += _withdrawn(case, {node.name for node in nodes})
     found += volumes.refused_creates((node.name for node in nodes), case.cluster)
     # In a large cluster most nodes have no agent on purpose.
     if len(nodes) <= _MOST_SHOWN:
-        found += filter(None, (agent.missing(node.name, case.cluster) for node in nodes))
+        found += filter(None, (agent.missing(node.name, case.cluster, claim.storage_class) for node in nodes))
     return list(dict.fromkeys(found))
 
 

@@ -13,7 +13,7 @@ from common.contract.self_report import SelfReport
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
 from kubectl_localpv.model.fullness import Fullness
-from kubectl_localpv.model.holder import Holder, live_by_node
+from kubectl_localpv.model.holder import Holder, Liveness
 from kubectl_localpv.model.rejection import Rejection
 from kubectl_localpv.model.storage import NodeIndex
 from kubectl_localpv.text import Kubectl
@@ -63,9 +63,8 @@ class ClusterView:
     kubectl: Kubectl
 
     @cached_property
-    def live_agents(self) -> Mapping[str, bool] | None:
-        """The key is a Lease's node label."""
-        return None if self.agents is None else live_by_node(self.agents)
+    def liveness(self) -> Liveness | None:
+        return None if self.agents is None else Liveness(self.agents)
 
     @cached_property
     def drives_under(self) -> Mapping[str, Sequence[LocalDrive]]:

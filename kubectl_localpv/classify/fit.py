@@ -123,13 +123,15 @@ def anti_affinity(node: Node, pod: Pod, others: Iterable[Pod], nodes: NodeIndex)
 
 
 def _repels(pod: Pod, other: Pod, node: Node, other_node: Node) -> bool:
-    """A term that chooses its namespaces is left to the scheduler."""
+    """Both are in one namespace. A term that chooses namespaces by their labels is left to the scheduler."""
+    namespace = pod.namespace or other.namespace
     return any(
         term["topologyKey"] in node.labels
         and node.labels[term["topologyKey"]] == other_node.labels.get(term["topologyKey"])
         and selects(term["labelSelector"], other.labels)
         for term in pod.spec.get("affinity", {}).get("podAntiAffinity", {}).get(_REQUIRED, ())
-        if "labelSelector" in term and not (term.get("namespaces") or term.get("namespaceSelector"))
+        if "labelSelector" in term
+        if namespace in term.get("namespaces", ()) or not (term.get("namespaces") or term.get("namespaceSelector"))
     )
 
 

@@ -9,7 +9,7 @@ from common.contract.volume import PersistentVolume, State
 from kubectl_localpv.classify import agent, drive, duplicates, on_demand, volume, workload
 from kubectl_localpv.classify.capacity import find_pools
 from kubectl_localpv.classify.finding import DATA_AT_RISK, ClusterView, Finding, finding, in_order
-from kubectl_localpv.classify.inventory import Filter, Row, reporting_nodes
+from kubectl_localpv.classify.inventory import Filter, Row, reporting_places
 from kubectl_localpv.model import own_names
 from kubectl_localpv.model.installation import Installation, Workload
 from kubectl_localpv.text import Kubectl, listing
@@ -61,24 +61,30 @@ def _of_the_set_up(seen: Installation, kubectl: Kubectl) -> Iterator[Problem]:
         yield Problem("", finding("NoCRD", message, install))
     for agents in seen.daemon_sets or ():
         subject = f"daemonset/{agents.name}"
-        if agents.denied:
-            message = f"The agents' account {agents.namespace}/{agents.account} may not {listing(agents.denied)}."
-            rights = kubectl(
-                "auth", "can-i", "--list", f"--as=system:serviceaccount:{agents.namespace}:{agents.account}"
-            )
-            purpose = "Upgrade the release, or grant what docs/permissions.md lists. To see what it may do"
-            yield Problem(subject, finding("PermissionMissing", message, (purpose, rights)))
-        if seen.policy_bindings is not None and not _is_restricted(agents, seen.policy_bindings):
+        yield from _of_permissions(subject, agents, kubectl)
+        if seen.policies is not None and not _is_restricted(agents, seen.policies):
             message = f"Node restriction is off for {agents}, so one node's token can change the volumes of every node."
             notes = f"helm get notes {_release_of(agents)} -n {agents.namespace}"
-            yield Problem(subject, finding("NodeRestrictionOff", message, ("To see why, and how to turn it on", notes)))
+            purpose = (
+                "docs/permissions.md says where it is off, and helm template needs --kube-version for it. "
+                "If Helm installed the release, this says why"
+            )
+            yield Problem(subject, finding("NodeRestrictionOff", message, (purpose, notes)))
         if agents.ready < agents.wanted or not agents.wanted:
             yield Problem(subject, _not_ready("AgentsNotReady", agents, agent.AGENT_PODS, kubectl))
 
 
-def _is_restricted(agents: Workload, bindings: Sequence[str]) -> bool:
+def _of_permissions(subject: str, pods: Workload, kubectl: Kubectl) -> Iterator[Problem]:
+    if pods.denied:
+        message = f"The account {pods.namespace}/{pods.account} may not {listing(pods.denied)}."
+        rights = kubectl("auth", "can-i", "--list", f"--as=system:serviceaccount:{pods.namespace}:{pods.account}")
+        purpose = "Upgrade the release, or grant what docs/permissions.md lists. To see what it may do"
+        yield Problem(subject, finding("PermissionMissing", message, (purpose, rights)))
+
+
+def _is_restricted(agents: Workload, policies: Sequence[str]) -> bool:
     """Kustomize puts the same prefix and suffix on the names of the DaemonSet and of its policy on PVs."""
-    return any(name.replace("-persistentvolumes", "", 1) == agents.name for name in bindings if name != agents.name)
+    return any(name.replace("-persistentvolumes", "", 1) == agents.name for name in policies if name != agents.name)
 
 
 def _release_of(agents: Workload) -> str:
@@ -106,6 +112,7 @@ def _of_the_controller(seen: Installation, kubectl: Kubectl) -> Iterator[Problem
             "", finding("ControllerNotReady", f"The controller is not ready: {problem}", ("Find its pods", pods))
         )
     for each in seen.deployments or ():
+        yield from _of_permissions(f"deployment/{each.name}", each, kubectl)
         if live and each.ready < each.wanted:
             yield Problem(
                 f"deployment/{each.name}", _not_ready("ControllerNotReady", each, agent.CONTROLLER_PODS, kubectl)
@@ -114,18 +121,24 @@ def _of_the_controller(seen: Installation, kubectl: Kubectl) -> Iterator[Problem
 
 def _of_the_agents(seen: Installation, rows: Sequence[Row], cluster: ClusterView) -> Iterator[Problem]:
     nodes = cluster.nodes.by_name
-    served = reporting_nodes(rows, cluster.nodes) | {name for name, node in nodes.items() if node.pools}
-    for node in sorted(served):
-        if missing := agent.missing(node, cluster):
+    served = reporting_places(rows, cluster.nodes) | {(name, "") for name, node in nodes.items() if node.pools}
+    told = set()
+    for node, storage_class in sorted(served):
+        if node not in told and (missing := agent.missing(node, cluster, storage_class)):
+            told.add(node)
             yield Problem(f"node/{node}", missing)
     reports = list(cluster.reports_of(nodes))
     for node, report in reports:
         yield from (Problem(f"node/{node}", each) for each in agent.reported(node, report, cluster.kubectl))
-    in_use = {row.volume.storage_class for row in rows} | find_pools(cluster.nodes, (), Filter()).keys()
-    for name in sorted({name for _, report in reports for name in report.classes} - in_use):
-        message = f"The class {name} has no volume on any node."
-        empty = finding("NoVolumes", message, agent.check_the_folders(cluster.kubectl))
-        yield from (Problem(f"storageclass/{name}", each) for each in agent.idle_rule(name, nodes, cluster) or [empty])
+    pools = find_pools(cluster.nodes, (), Filter())
+    in_use = {row.volume.storage_class for row in rows}
+    in_use |= {name for name, by_node in pools.items() if any(each.size for each in by_node.values())}
+    for name in sorted({name for _, report in reports for name in report.classes}):
+        found = agent.idle_rule(name, nodes, cluster)
+        if not found and name not in in_use:
+            message = f"The class {name} has no volume on any node."
+            found = [finding("NoVolumes", message, agent.check_the_folders(cluster.kubectl))]
+        yield from (Problem(f"storageclass/{name}", each) for each in found)
     yield from (Problem("", each) for each in volume.refused_creates(nodes, cluster))
 
 

@@ -33,6 +33,10 @@ class Row:
     fullness: Fullness | None = None
 
     @property
+    def place(self) -> tuple[str, str]:
+        return self.node, self.volume.storage_class
+
+    @property
     def claim_deleted(self) -> bool:
         return bool(self.claim) and self.volume.released
 
@@ -70,9 +74,9 @@ def select(volumes: Iterable[PersistentVolume], nodes: NodeIndex, wanted: Filter
     return sorted(filter(wanted.admits, rows), key=lambda row: (row.node, row.volume.storage_class, row.volume.path))
 
 
-def reporting_nodes(rows: Iterable[Row], nodes: NodeIndex) -> set[str]:
-    """The Nodes whose agents report on these volumes."""
-    return {row.node for row in rows if row.node in nodes.by_name and is_adopted(row.volume)}
+def reporting_places(rows: Iterable[Row], nodes: NodeIndex) -> set[tuple[str, str]]:
+    """The Nodes whose agents report on these volumes, each with a class."""
+    return {row.place for row in rows if row.node in nodes.by_name and is_adopted(row.volume)}
 
 
 def with_latest(row: Row, fullness: Fullness | None, agent_is_missing: bool) -> Row:

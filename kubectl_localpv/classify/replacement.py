@@ -1,6 +1,6 @@
 """The reasons for which `replace` refuses a claim, and its warnings. Nothing here has effects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from common.contract import names
@@ -8,6 +8,7 @@ from common.contract.objects import Claim
 from common.contract.replacement import DEAD, Workload, is_dead
 from common.contract.volume import PersistentVolume
 from kubectl_localpv.classify import fit
+from kubectl_localpv.model.holder import Liveness
 from kubectl_localpv.model.storage import Storage
 from kubectl_localpv.text import listing
 
@@ -17,7 +18,7 @@ class Case:
     claim: Claim
     volume: PersistentVolume
     workload: Workload
-    live_agents: Mapping[str, bool]
+    liveness: Liveness
 
     @property
     def node(self) -> str:
@@ -26,7 +27,7 @@ class Case:
     @property
     def agent_is_live(self) -> bool | None:
         """None if there is no Lease to tell by."""
-        return self.live_agents.get(names.label_value(self.node))
+        return self.liveness.of(self.node, self.volume.storage_class)
 
     @property
     def stakes(self) -> object:

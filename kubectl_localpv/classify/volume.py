@@ -48,7 +48,7 @@ def diagnose(volume: PersistentVolume, cluster: ClusterView) -> list[Finding]:
         )
         found.append(finding("NotAdopted", message, look))
     if volume.published:
-        found.append(agent.missing(node, cluster))
+        found.append(agent.missing(node, cluster, volume.storage_class))
     if (fullness := cluster.fullness_of(volume)) and fullness.nearly_full:
         found.append(_nearly_full(volume, fullness, kubectl))
     found += drive.under_a_volume(cluster.drives_under.get(volume.name, ()), kubectl)

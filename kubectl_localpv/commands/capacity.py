@@ -3,7 +3,7 @@
 from common.contract.on_demand import Pools
 from common.kube.documents import Json
 from kubectl_localpv.classify.capacity import ALL_NODES, Totals, by_class_and_node, find_pools
-from kubectl_localpv.classify.inventory import Filter, reporting_nodes, select
+from kubectl_localpv.classify.inventory import Filter, reporting_places, select
 from kubectl_localpv.commands.list_drives import mention_old_reports, mention_withdrawn
 from kubectl_localpv.observe.storage import read_nodes, read_volumes
 from kubectl_localpv.session import Session
@@ -17,10 +17,11 @@ def show_capacity(session: Session, wanted: Filter, form: str, with_header: bool
     rows = select(read_volumes(session.api), nodes, wanted)
     pools = find_pools(nodes, rows, wanted)
     groups = list(by_class_and_node(rows, pools))
-    old = mention_old_reports(session, reporting_nodes(rows, nodes).union(*pools.values()))
+    with_pools = {(node, name) for name, by_node in pools.items() for node in by_node}
+    old = mention_old_reports(session, reporting_places(rows, nodes) | with_pools)
     if form in DOCUMENT_FORMS:
         items = [
-            {"storageClass": name, "node": node, "reportIsOld": node in old} | totals_item(t)
+            {"storageClass": name, "node": node, "reportIsOld": old.get((node, name), False)} | totals_item(t)
             for name, node, t in groups
             if node != ALL_NODES
         ]

@@ -2,11 +2,10 @@
 
 from collections.abc import Collection, Iterable
 
-from common.contract import names
 from common.contract.drive import DriveHealth, LocalDrive, readable_size
 from common.kube.documents import Json
 from kubectl_localpv.classify.drive import describe_erasure, offers_nothing
-from kubectl_localpv.model.holder import live_by_node
+from kubectl_localpv.model.holder import Liveness
 from kubectl_localpv.observe.agents import read_agents_if_allowed
 from kubectl_localpv.observe.drives import read_drives, read_drives_if_possible
 from kubectl_localpv.session import Session
@@ -20,9 +19,9 @@ _WIDE_COLUMNS = [*_COLUMNS, "CLASSES", "CLAIMS", "MODEL", "SERIAL"]
 def show_drives(session: Session, nodes: Collection[str], classes: Collection[str], form: str, header: bool) -> None:
     with session.needing_drives():
         drives = [drive for drive in read_drives(session.api, nodes) if _is_of(classes, drive)]
-    old = mention_old_reports(session, (drive.status.node for drive in drives))
+    old = mention_old_reports(session, map(_place, drives))
     if form in DOCUMENT_FORMS:
-        items = [_item(drive) | {"reportIsOld": drive.status.node in old} for drive in drives]
+        items = [_item(drive) | {"reportIsOld": old[_place(drive)]} for drive in drives]
         session.terminal.document({"items": items}, form)
         return
     wide = form == "wide"
@@ -30,18 +29,23 @@ def show_drives(session: Session, nodes: Collection[str], classes: Collection[st
     session.terminal.table("drives", [*(_WIDE_COLUMNS if wide else _COLUMNS), "REASON"], rows, header)
 
 
-def mention_old_reports(session: Session, nodes: Iterable[str]) -> set[str]:
-    """Warns of those of the nodes that have no live agent, and returns them."""
-    wanted = set(nodes)
-    if not wanted or (agents := read_agents_if_allowed(session.api, session.terminal.warn)) is None:
-        return set()
-    live = live_by_node(agents)
-    if old := {node for node in wanted if not live.get(names.label_value(node))}:
+def mention_old_reports(session: Session, places: Iterable[tuple[str, str]]) -> dict[tuple[str, str], bool | None]:
+    """Warns of the nodes that have no live agent for a class. Returns for each pair whether that is so, if known."""
+    old: dict[tuple[str, str], bool | None] = dict.fromkeys(places)
+    if not old or (agents := read_agents_if_allowed(session.api, session.terminal.warn)) is None:
+        return old
+    liveness = Liveness(agents)
+    old = {place: not liveness.of(*place) for place in old}
+    if nodes := sorted({node for (node, _), is_old in old.items() if is_old}):
         look = session.kubectl("localpv", "status")
         session.terminal.warn(
-            f"Warning: no agent is live on {listing(sorted(old), 3)}, so the reports from there are old; see {look}"
+            f"Warning: no agent is live on {listing(nodes, 3)}, so the reports from there are old; see {look}"
         )
     return old
+
+
+def _place(drive: LocalDrive) -> tuple[str, str]:
+    return drive.status.node, next(iter(drive.status.classes), "")
 
 
 def mention_withdrawn(session: Session, nodes: Collection[str], classes: Collection[str]) -> None:

@@ -2,7 +2,7 @@
 
 from common.contract import names
 from common.kube.documents import Json
-from kubectl_localpv.classify.inventory import Filter, Row, reporting_nodes, select, with_latest
+from kubectl_localpv.classify.inventory import Filter, Row, reporting_places, select, with_latest
 from kubectl_localpv.commands.list_drives import mention_old_reports, mention_withdrawn
 from kubectl_localpv.model.fullness import Fullness
 from kubectl_localpv.observe.fullness import read_fullness
@@ -18,13 +18,15 @@ _WIDE_COLUMNS = [*_COLUMNS, "MODE", "POLICY", "PATH", "MODEL", "SERIAL", "DETAIL
 def show_volumes(session: Session, wanted: Filter, form: str, with_header: bool) -> None:
     nodes = read_nodes(session.api, labels_only=True)
     rows = select(read_volumes(session.api), nodes, wanted)
-    old = mention_old_reports(session, reporting_nodes(rows, nodes))
+    old = mention_old_reports(session, reporting_places(rows, nodes))
     measured = read_fullness(session.api, (row.volume for row in rows), nodes)
-    rows = [with_latest(row, measured.volumes.get(row.volume.name), row.node in old) for row in rows]
+    rows = [with_latest(row, measured.volumes.get(row.volume.name), bool(old.get(row.place))) for row in rows]
     if measured.gap:
         session.terminal.warn(f"Warning: {measured.gap}")
     if form in DOCUMENT_FORMS:
-        session.terminal.document({"items": [_item(row) | {"reportIsOld": row.node in old} for row in rows]}, form)
+        session.terminal.document(
+            {"items": [_item(row) | {"reportIsOld": old.get(row.place, False)} for row in rows]}, form
+        )
     else:
         header = _WIDE_COLUMNS if form == "wide" else _COLUMNS
         lines = [_cells(row)[: len(header)] for row in rows]

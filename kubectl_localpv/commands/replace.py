@@ -7,12 +7,12 @@ from common.contract.replacement import is_dead, is_out_of_order, recovered_too_
 from common.contract.replacement_steps import Progress, Replacement, read_workload
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
-from common.kube.errors import Forbidden, NotFound
+from common.kube.errors import NotFound
 from common.kube.resources import CLAIMS, PODS, VOLUMES
 from common.runtime.errors import UsageError
 from kubectl_localpv.classify.replacement import Case, objections, warnings
 from kubectl_localpv.classify.volume import is_readable
-from kubectl_localpv.observe.agents import read_live_agents
+from kubectl_localpv.observe.agents import read_liveness
 from kubectl_localpv.observe.storage import read_claim, read_local_volume, read_storage, read_volumes
 from kubectl_localpv.session import Session
 from kubectl_localpv.text import size
@@ -67,10 +67,7 @@ def _observe(api: Api, wanted: ClaimRef) -> Case:
     if not volume or volume.claim_uid != claim.uid:
         explain = f"kubectl localpv explain pvc/{wanted.name} -n {wanted.namespace}"
         raise UsageError(f"{claim} is not bound, so there is nothing to replace; see {explain}")
-    live_agents: dict[str, bool] = {}
-    with suppress(Forbidden):
-        live_agents = read_live_agents(api)
-    return Case(claim=claim, volume=volume, workload=read_workload(api, wanted), live_agents=live_agents)
+    return Case(claim=claim, volume=volume, workload=read_workload(api, wanted), liveness=read_liveness(api))
 
 
 def _refuse(session: Session, case: Case, force: bool) -> None:

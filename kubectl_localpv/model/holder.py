@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from common.contract import names
 from common.contract.self_report import SelfReport
 
 
@@ -14,6 +15,16 @@ class Holder:
     report: SelfReport | None
 
 
-def live_by_node(agents: Iterable[Holder]) -> dict[str, bool]:
-    """Where two installations share a node, a live agent of either counts."""
-    return {agent.node: agent.live for agent in sorted(agents, key=lambda agent: agent.live)}
+class Liveness:
+    """Tells whether an agent is at work on a node."""
+
+    def __init__(self, agents: Iterable[Holder]) -> None:
+        self._by_label: dict[str, list[Holder]] = {}
+        for agent in agents:
+            self._by_label.setdefault(agent.node, []).append(agent)
+
+    def of(self, node: str, storage_class: str = "") -> bool | None:
+        """None if the node has no Lease. Where two installations share it, the one that has the class counts."""
+        here = self._by_label.get(names.label_value(node), [])
+        serving = [agent for agent in here if agent.report and storage_class in agent.report.classes]
+        return any(agent.live for agent in serving or here) if here else None

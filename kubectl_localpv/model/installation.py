@@ -35,6 +35,14 @@ class Workload:
     def account(self) -> str:
         return str(self.document["spec"]["template"]["spec"].get("serviceAccountName", "default"))
 
+    @property
+    def flags(self) -> dict[str, str]:
+        """Those of its first container, without their dashes. One with no value is "true"."""
+        arguments = self.document["spec"]["template"]["spec"]["containers"][0].get("args", ())
+        return {
+            name.lstrip("-"): value if has else "true" for name, has, value in (a.partition("=") for a in arguments)
+        }
+
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
 
@@ -60,7 +68,7 @@ class Installation:
     controllers: Sequence[Holder] | None
     drives: Sequence[LocalDrive]
     lacks_crd: bool
-    policy_bindings: Sequence[str] | None  # These are the names of the chart's.
+    policies: Sequence[str] | None  # These are the names of the chart's admission policies that have their bindings.
     rejections: Sequence[Rejection]
     agent_writes: Mapping[str, datetime | None]
     fullness: Mapping[str, Fullness]  # The key is a PV's name, as is that of the next field.

@@ -1,13 +1,11 @@
 """Finds the claims that are to move, checks and shows the plan for each, asks, and then takes them in turn."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from common.contract.objects import Claim
 from common.contract.volume import ClaimRef
-from common.kube.errors import Forbidden
 from common.kube.resources import CONFIG_MAPS, PODS, STATEFUL_SETS
 from common.runtime.errors import UsageError
 from kubectl_localpv.classify.drive_requests import reached_by
@@ -17,7 +15,7 @@ from kubectl_localpv.move import plan, preflight
 from kubectl_localpv.move.plan import Case, Wish
 from kubectl_localpv.move.record import End, Move, Phase
 from kubectl_localpv.move.steps import Mover
-from kubectl_localpv.observe.agents import read_live_agents
+from kubectl_localpv.observe.agents import read_liveness
 from kubectl_localpv.observe.drives import read_drives, read_drives_if_possible
 from kubectl_localpv.observe.storage import read_claim_document, read_nodes, read_storage, read_volumes
 from kubectl_localpv.session import Session
@@ -220,9 +218,6 @@ def _observe(session: Session, claim: ClaimRef) -> Case:
         raise UsageError(f"{claim} is {'being deleted' if found.deleting else 'not bound'}; see {explain}")
     if not volume.path:
         raise UsageError(f"{volume.name} is not a local volume; see kubectl describe pv {volume.name}")
-    live_agents: dict[str, bool] = {}
-    with suppress(Forbidden):
-        live_agents = read_live_agents(api)
     return Case(
         document=document,
         volume=volume,
@@ -230,7 +225,7 @@ def _observe(session: Session, claim: ClaimRef) -> Case:
         pod_documents=list(api.items(PODS, claim.namespace, {"labelSelector": f"!{own_names.MOVE}"})),
         sets=list(api.items(STATEFUL_SETS, claim.namespace)),
         drives=read_drives_if_possible(api),
-        live_agents=live_agents,
+        liveness=read_liveness(api),
     )
 
 

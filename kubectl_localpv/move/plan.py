@@ -1,6 +1,6 @@
 """Whether a claim can be moved, and where to. Nothing here has effects."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from common.runtime.errors import UsageError
 from kubectl_localpv.classify import fit
 from kubectl_localpv.classify.workload import Replica, replica_of
 from kubectl_localpv.model import own_names
+from kubectl_localpv.model.holder import Liveness
 from kubectl_localpv.model.storage import Storage
 from kubectl_localpv.move.record import End
 from kubectl_localpv.rebind import reusable
@@ -47,7 +48,7 @@ class Case:
     pod_documents: Sequence[Json]  # These are the namespace's pods, without those of moves, and its sets.
     sets: Sequence[Json]
     drives: Sequence[LocalDrive]
-    live_agents: Mapping[str, bool]
+    liveness: Liveness
 
     @cached_property
     def claim(self) -> Claim:
@@ -87,8 +88,8 @@ class Case:
         used = {name for spec in self.pod_specs for name in claimed_volumes(spec).values()} - {self.claim.name}
         return [self.storage.claims[name] for name in sorted(used) if name in self.storage.claims]
 
-    def agent_has_lapsed(self, node: str) -> bool:
-        return self.live_agents.get(names.label_value(node)) is False
+    def agent_has_lapsed(self, node: str, storage_class: str) -> bool:
+        return self.liveness.of(node, storage_class) is False
 
 
 def carried_over(claim: Json) -> Json:
@@ -116,7 +117,7 @@ def refusals(case: Case) -> Iterator[str]:
         yield f"{volume.name} is being deleted"
     if case.node not in case.storage.nodes.reaching(volume):
         yield f"no Node reaches {volume.name} as its own; see kubectl localpv explain pv/{volume.name}"
-    elif case.agent_has_lapsed(case.node):
+    elif case.agent_has_lapsed(case.node, volume.storage_class):
         yield f"{case.node} has no live agent; see kubectl localpv explain node/{case.node}"
     if any(owner["kind"] == "Pod" for owner in meta.get("ownerReferences", ())):
         yield f"{claim} belongs to a pod, and is deleted when that stops"
@@ -221,7 +222,7 @@ def _against_node(node: Node, case: Case, wish: Wish) -> str:
     """Why the workload could not come back there. CPU and memory are not considered."""
     if node.name in wish.off_nodes:
         return "is the node that is being emptied"
-    if case.agent_has_lapsed(node.name):
+    if case.agent_has_lapsed(node.name, wish.storage_class or case.claim.storage_class):
         return "has no live agent"
     for other in case.other_claims:
         if (volume := case.storage.volumes.get(other.volume)) and not fit.reaches(node, volume):

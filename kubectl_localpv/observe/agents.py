@@ -8,7 +8,7 @@ from common.contract.self_report import SelfReport
 from common.kube.api import Api
 from common.kube.errors import Forbidden
 from common.kube.resources import LEASES
-from kubectl_localpv.model.holder import Holder, live_by_node
+from kubectl_localpv.model.holder import Holder, Liveness
 
 CLOCKS_MAY_DIFFER_BY = 60  # seconds. An agent's Lease has more than this to spare by itself.
 
@@ -32,9 +32,9 @@ def read_holders(api: Api, label: str) -> list[Holder]:
     return found
 
 
-def read_live_agents(api: Api) -> dict[str, bool]:
-    """Whether an agent holds a fresh Lease, by the Lease's node label."""
-    return live_by_node(read_holders(api, names.NODE))
+def read_liveness(api: Api) -> Liveness:
+    """It knows of no Lease if the user may not list them."""
+    return Liveness(read_agents_if_allowed(api, lambda _: None) or ())
 
 
 def read_agents_if_allowed(api: Api, warn: Callable[[str], None]) -> list[Holder] | None:

@@ -1,6 +1,6 @@
 """Reads everything that `status` judges. What the user may not read is noted, and the rest is still read."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -16,6 +16,7 @@ from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import Forbidden, NotFound
 from common.kube.resources import (
+    CAPACITIES,
     CLAIMS,
     CONFIG_MAPS,
     DAEMON_SETS,
@@ -33,6 +34,7 @@ from kubectl_localpv.model.installation import Installation, WaitingPod, Workloa
 from kubectl_localpv.model.storage import NodeIndex, Storage
 from kubectl_localpv.observe.agents import read_holders
 from kubectl_localpv.observe.fullness import read_fullness
+from kubectl_localpv.observe.permissions import Need
 from kubectl_localpv.observe.rejections import last_agent_write, read_rejections
 from kubectl_localpv.observe.storage import read_advertised, read_classes
 from kubectl_localpv.text import listing
@@ -43,20 +45,24 @@ OURS = {"labelSelector": own_names.PART_OF}
 WAITING_AFTER = timedelta(minutes=2)  # A pod that has had no node for less time is not a problem yet.
 MOST_NAMESPACES = 5  # Explaining a waiting pod takes two lists of its namespace, and then a pass over all volumes.
 MOST_WAITING_PODS = 10
-_BINDINGS = Resource(
-    "admissionregistration.k8s.io", "v1", "validatingadmissionpolicybindings", "ValidatingAdmissionPolicyBinding"
+_POLICIES, _BINDINGS = (
+    Resource("admissionregistration.k8s.io", "v1", plural, kind)
+    for plural, kind in (
+        ("validatingadmissionpolicies", "ValidatingAdmissionPolicy"),
+        ("validatingadmissionpolicybindings", "ValidatingAdmissionPolicyBinding"),
+    )
 )
 _REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews", "SubjectAccessReview")
-# An agent may go for days without using one of these, and so cannot report that it lacks it.
-_AGENT_NEEDS = {
-    VOLUMES: "get list watch create patch delete",
-    CLAIMS: "get",
-    NODES: "get list watch",
-    STORAGE_CLASSES: "list watch",
-    EVENTS: "create",
-    DRIVES: "get list watch create patch delete",
-    LEASES: "create",
-}
+# A daemon may go for days without using one of these, and so cannot report that it lacks it.
+_AGENT_NEEDS = (
+    Need("get list watch create patch delete", VOLUMES),
+    Need("get", CLAIMS),
+    Need("get list watch", NODES),
+    Need("list watch", STORAGE_CLASSES),
+    Need("create", EVENTS),
+    Need("get list watch create patch delete", DRIVES),
+    Need("patch", DRIVES, subresource="status"),
+)
 
 
 def read_installation(api: Api) -> Installation:
@@ -77,7 +83,7 @@ def read_installation(api: Api) -> Installation:
         deleted, drives = start(_read_deleted_claims, api), start(_read_drives, api)
         agents, controllers = start(read_holders, api, names.NODE), start(read_holders, api, names.CONTROLLER)
         daemon_sets, deployments = start(_read_workloads, api, DAEMON_SETS), start(_read_workloads, api, DEPLOYMENTS)
-        bindings, rejections = start(_read_bindings, api), start(read_rejections, api)
+        policies, rejections = start(_read_policies, api), start(read_rejections, api)
         moves = start(lambda: list(api.items(CONFIG_MAPS, query={"labelSelector": own_names.MOVE})))
 
         by_name, agent_writes = volumes.result()
@@ -98,18 +104,20 @@ def read_installation(api: Api) -> Installation:
             )
         waiting = start(_read_waiting_pods, api, storage, local, gaps.append)
         found_sets = allowed("the agents' DaemonSets", daemon_sets)
-        checked = start(lambda: [replace(each, denied=list(_denied(api, each))) for each in found_sets or ()])
+        found_deployments = allowed("the controller's Deployment", deployments)
+        checked_sets = start(_with_denials, api, found_sets or (), _needs_of_agents)
+        checked_deployments = start(_with_denials, api, found_deployments or (), _needs_of_controller)
         found_drives = allowed("the drives", drives)
         return Installation(
             storage=storage,
             local_classes=local,
-            daemon_sets=allowed("the agents' permissions", checked) or found_sets,
-            deployments=allowed("the controller's Deployment", deployments),
+            daemon_sets=allowed("the agents' permissions", checked_sets) or found_sets,
+            deployments=allowed("the controller's permissions", checked_deployments) or found_deployments,
             agents=holders,
             controllers=allowed("whether the controller is live", controllers),
             drives=found_drives or (),
             lacks_crd=found_drives is None and not drives.exception(),
-            policy_bindings=allowed("whether node restriction is on", bindings),
+            policies=allowed("whether node restriction is on", policies),
             rejections=allowed("the agents' refused writes", rejections) or (),
             agent_writes=agent_writes,
             fullness=fullness.result().volumes,
@@ -153,22 +161,50 @@ def _read_workloads(api: Api, resource: Resource) -> list[Workload]:
     return list(map(workload, api.items(resource, query=OURS)))
 
 
-def _read_bindings(api: Api) -> list[str]:
+def _read_policies(api: Api) -> list[str]:
     try:
-        return [each["metadata"]["name"] for each in api.items(_BINDINGS, query=OURS, metadata_only=True)]
+        policies, bindings = (
+            {each["metadata"]["name"] for each in api.items(kind, query=OURS, metadata_only=True)}
+            for kind in (_POLICIES, _BINDINGS)
+        )
     except NotFound:  # Kubernetes has them from 1.30 on.
         return []
+    return sorted(policies & bindings)
 
 
-def _denied(api: Api, agents: Workload) -> Iterator[str]:
-    groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{agents.namespace}"]
-    who = {"user": f"system:serviceaccount:{agents.namespace}:{agents.account}", "groups": groups}
-    for resource, verbs in _AGENT_NEEDS.items():
-        where = {"namespace": agents.namespace} if resource is LEASES else {}
-        for verb in verbs.split():
-            asked = {"group": resource.group, "resource": resource.plural, "verb": verb, **where}
-            if not api.create(_REVIEWS, {"spec": who | {"resourceAttributes": asked}})["status"]["allowed"]:
-                yield f"{verb} {resource}"
+def _needs_of_agents(agents: Workload) -> Iterator[Need]:
+    yield from (*_AGENT_NEEDS, Need("create", LEASES, agents.namespace))
+
+
+def _needs_of_controller(controller: Workload) -> Iterator[Need]:
+    """It reports by itself if it may not list or watch."""
+    flags = controller.flags
+    yield Need("create", EVENTS)
+    if flags.get("storageclass-names") and flags.get("dry-run") != "true":
+        yield from (Need("get patch delete", VOLUMES), Need("delete", CLAIMS), Need("get", NODES))
+    if flags.get("on-demand-classes"):
+        yield from (
+            Need("patch", CLAIMS),
+            Need("patch", NODES),
+            Need("create delete", CAPACITIES, controller.namespace),
+        )
+
+
+def _with_denials(
+    api: Api, found: Iterable[Workload], needs_of: Callable[[Workload], Iterable[Need]]
+) -> list[Workload]:
+    return [replace(each, denied=list(_denied(api, each, needs_of(each)))) for each in found]
+
+
+def _denied(api: Api, pods: Workload, needs: Iterable[Need]) -> Iterator[str]:
+    groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{pods.namespace}"]
+    who = {"user": f"system:serviceaccount:{pods.namespace}:{pods.account}", "groups": groups}
+    for need in needs:
+        for verb in need.verbs.split():
+            if not api.create(_REVIEWS, {"spec": who | {"resourceAttributes": need.attributes(verb)}})["status"][
+                "allowed"
+            ]:
+                yield f"{verb} {need.what}"
 
 
 def _read_waiting_pods(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from common.kube.api import Api
+from common.kube.documents import Json
 from common.kube.resources import ACCESS_REVIEWS, Resource
 
 
@@ -14,14 +15,22 @@ class Need(NamedTuple):
     subresource: str = ""
     name: str = ""
 
+    @property
+    def what(self) -> str:
+        return f"{self.resource}/{self.subresource}" if self.subresource else str(self.resource)
+
+    def attributes(self, verb: str) -> Json:
+        """As an access review takes them."""
+        kind = {"group": self.resource.group, "resource": self.resource.plural, "subresource": self.subresource}
+        return kind | {"namespace": self.namespace, "name": self.name, "verb": verb}
+
 
 def denied(api: Api, needs: Iterable[Need]) -> Iterator[str]:
     """A sentence for each permission that the user lacks."""
-    for verbs, resource, namespace, subresource, name in needs:
-        for verb in verbs.split():
-            attributes = {"group": resource.group, "resource": resource.plural, "subresource": subresource}
-            attributes |= {"namespace": namespace, "name": name, "verb": verb}
-            if not api.create(ACCESS_REVIEWS, {"spec": {"resourceAttributes": attributes}})["status"]["allowed"]:
-                what = f"{resource}/{subresource}" if subresource else str(resource)
-                where = f"in the namespace {namespace}" if namespace else "in a ClusterRole"
-                yield f'you need the verb "{verb}" on "{what}" {where}'
+    for need in needs:
+        for verb in need.verbs.split():
+            if not api.create(ACCESS_REVIEWS, {"spec": {"resourceAttributes": need.attributes(verb)}})["status"][
+                "allowed"
+            ]:
+                where = f"in the namespace {need.namespace}" if need.namespace else "in a ClusterRole"
+                yield f'you need the verb "{verb}" on "{need.what}" {where}'

@@ -40,6 +40,9 @@ def test_the_server_accepts_the_plain_manifests(plane, folder, workloads):
     made = try_apply(plane, "--kustomize", ROOT / "deploy/manifests" / folder)
     assert {item["kind"] for item in made if item["apiVersion"] == "apps/v1"} == workloads
     assert [item["spec"]["names"]["kind"] for item in made if item["kind"] == CRDS.kind] == ["LocalDrive"]
+    (kept,) = (item["metadata"]["annotations"] for item in made if item["kind"] == CRDS.kind)
+    assert kept["argocd.argoproj.io/sync-options"] == "Delete=false,Prune=false"
+    assert kept["kustomize.toolkit.fluxcd.io/prune"] == "disabled"
 
 
 def test_the_controller_meets_the_restricted_pod_security_standard(plane, cluster, unique):

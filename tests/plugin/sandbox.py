@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from common.contract import names
+from common.contract.self_report import SelfReport
 from common.kube.errors import Conflict, NotFound
 from common.kube.resources import CLAIMS, LEASES, NODES, PODS, VOLUMES
 from kubectl_localpv.main import run
@@ -98,10 +99,11 @@ class Sandbox:
             self.lease(name)
         return name
 
-    def lease(self, node, holder="agent", renewed=None):
+    def lease(self, node, holder="agent", renewed=None, classes=()):
         stamp = (renewed or datetime.now(UTC)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": 3600, "renewTime": stamp}
         metadata = {"generateName": "agent-", "labels": {names.NODE: node}}
+        metadata["annotations"] = SelfReport(version="0", classes=classes).annotations() if classes else {}
         self.api.create(LEASES, {"metadata": metadata, "spec": spec}, self.name)
 
     def volume(self, node, size="1Gi", notes=None, **spec):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -9,7 +10,8 @@ from agent.config.model import ClassSettings, Config
 from common.contract import names
 from common.contract.conditions import WIPE_IS_QUEUED
 from common.contract.drive import DRIVES
-from common.kube.resources import CLAIMS, CONFIG_MAPS, DAEMON_SETS, NODES, PODS, STORAGE_CLASSES, VOLUMES
+from common.contract.objects import Node
+from common.kube.resources import CLAIMS, CONFIG_MAPS, DAEMON_SETS, DEPLOYMENTS, NODES, PODS, STORAGE_CLASSES, VOLUMES
 from kubectl_localpv.commands.report import CONFIG_KEYS, LEFT_OUT, PLAIN_SETTINGS
 from lab.cluster import rule
 from lab.wait import until
@@ -84,6 +86,46 @@ def test_a_rule_that_selects_no_drive_is_named_with_the_drives(sandbox, rig):
     until(lambda: "NoDriveSelected" not in problems(sandbox), "the rule to select the drive", pause=0.2)
 
 
+@pytest.mark.parametrize("kind", ["on demand", "beside a mount"])
+def test_a_rule_that_selects_no_drive_is_not_hidden_by_an_empty_pool_or_by_other_volumes(sandbox, rig, kind):
+    rule = {"types": ["loop"], "paths": [str(rig.disks.device(12 * MIB))], "models": ["Mistyped"]}
+    rig.configure(deviceSelector=rule, **({"prepare": {"onDemand": True}} if kind == "on demand" else {}))
+    rig.start()
+    if kind == "on demand":
+        until(lambda: Node.decode(sandbox.api.get(NODES, rig.node)).pools, "the agent to tell of its empty pools")
+    else:
+        sandbox.cluster.bind("data", rig.offered(rig.disks.mount(rig.disks.filesystem(), rig.folder / "ssd0")))
+    assert "Mistyped" in wait_for(sandbox, "NoDriveSelected")["message"]
+    if kind == "beside a mount":
+        sandbox.claim("db", "1Mi", storageClassName=rig.storage_class)
+        sandbox.pod("app", "db")
+        assert list(sandbox.explain("pod/app")) == ["NoDriveSelected", "NoneFree"]
+
+
+def test_one_releases_agent_does_not_vouch_for_the_volumes_of_another(sandbox):
+    node = sandbox.node("a", agent=False)
+    sandbox.bound(node, "data")
+    sandbox.lease(node, classes=["another"])
+    assert "NoAgent" not in problems(sandbox)
+    sandbox.lease(node, holder="", classes=[sandbox.name])
+    assert f"no live agent for the class {sandbox.name}" in problems(sandbox)["NoAgent"]["message"]
+    assert list(sandbox.explain("pvc/data")) == ["NoAgent"]
+    assert [item["reportIsOld"] for command in ("list", "capacity") for item in sandbox.items(command)] == [True] * 2
+
+
+def test_workloads_with_no_ready_pod_and_no_permissions_need_a_person(sandbox, request):
+    values = {"fullnameOverride": sandbox.name, "cleanup": {"enabled": True, "storageClassNames": [sandbox.name]}}
+    rendered = render(values, namespace=sandbox.name)
+    for resource in DAEMON_SETS, DEPLOYMENTS:
+        name = sandbox.api.create(resource, rendered.one(resource.kind), sandbox.name)["metadata"]["name"]
+        request.addfinalizer(partial(sandbox.cluster.delete, resource, name, sandbox.name))
+    found = json.loads(sandbox.run("status", "-ojson").out)["problems"]
+    assert {"AgentsNotReady", "NoController", "NodeRestrictionOff"} <= {each["cause"] for each in found}
+    denied = {each["subject"]: each["message"] for each in found if each["cause"] == "PermissionMissing"}
+    assert "get persistentvolumes" in denied[f"daemonset/{sandbox.name}"]
+    assert "delete persistentvolumes" in denied[f"deployment/{name}"]
+
+
 def test_a_held_volume_needs_a_person_and_a_retained_one_does_not(sandbox):
     node = sandbox.node("a")
     sandbox.released(node)
@@ -128,6 +170,8 @@ def test_what_it_may_not_read_is_not_called_sound(sandbox, plane, tmp_path):
     for gap in "whether the agents are live", "the drives", "whether node restriction is on", "how full the volumes":
         assert f"Not checked: {gap}" in result.out
     assert "Nothing needs a person" not in result.out
+    listed = sandbox.run("list", "--class", sandbox.name, "-ojson", kubeconfig=tmp_path / "viewer")
+    assert [item["reportIsOld"] for item in json.loads(listed.ok)["items"]] == [None]
 
 
 def test_a_drained_node_comes_before_its_retiring_drive(sandbox, rig):
@@ -146,8 +190,8 @@ def test_a_drained_node_comes_before_its_retiring_drive(sandbox, rig):
     until(lambda: sandbox.api.get(PODS, "app", sandbox.name)["spec"].get("nodeName"), "the pod to be scheduled")
 
 
-@pytest.mark.parametrize("repelling", ["app", "rival"])
-def test_a_pod_that_anti_affinity_keeps_from_its_volume_is_told_the_node(sandbox, repelling):
+@pytest.mark.parametrize(("repelling", "names_its_namespace"), [("app", False), ("rival", False), ("app", True)])
+def test_a_pod_that_anti_affinity_keeps_from_its_volume_is_told_the_node(sandbox, repelling, names_its_namespace):
     node, _ = sandbox.node("a"), sandbox.node("b")
     sandbox.bound(node, "data")
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
@@ -155,6 +199,7 @@ def test_a_pod_that_anti_affinity_keeps_from_its_volume_is_told_the_node(sandbox
     owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": uid, "controller": True}
     for name, spec in ("rival", {"nodeName": node}), ("app", {"volumes": volumes}):
         term = {"topologyKey": names.HOSTNAME, "labelSelector": {"matchLabels": {"app": "db"}}}
+        term["namespaces"] = [sandbox.name] * names_its_namespace
         affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
         spec |= {"containers": [{"name": "c", "image": "app"}], "affinity": affinity if name == repelling else {}}
         metadata = {"name": name, "labels": {"app": "db"}, "ownerReferences": [owner]}
@@ -186,7 +231,7 @@ def test_a_report_has_no_token_and_nothing_of_a_tenants(sandbox, rig, tmp_path, 
     sandbox.cluster.release("data")
     until(lambda: secret in sandbox.run("explain", f"pv/{pv.name}").ok, "the cleaner's words", pause=0.1)
     until(lambda: any(secret in event["message"] for event in sandbox.cluster.events(pv.uid)), "the Event")
-    (drive,) = (each for each in sandbox.cluster.drives(rig.node) if each.status.served)
+    (drive,) = until(lambda: [each for each in sandbox.cluster.drives(rig.node) if each.status.served], "the drive")
     token = sandbox.api.get(DRIVES, drive.name)["status"]["token"]
 
     file = tmp_path / "report.json"
@@ -200,6 +245,16 @@ def test_a_report_has_no_token_and_nothing_of_a_tenants(sandbox, rig, tmp_path, 
     assert secret not in text and token not in text
     assert "name another file" in sandbox.run("report", "-f", file).error
     assert file.read_text() == text
+
+
+def test_a_report_has_no_argument_that_was_written_into_a_cleaners_name(sandbox, rig):
+    mount = rig.disks.mount(rig.disks.filesystem(), rig.folder / "ssd0")
+    rig.configure(filesystemCleanerCommand=["/opt/wipe --password hunter2"])
+    agent = rig.start()
+    sandbox.cluster.bind("data", rig.offered(mount))
+    sandbox.cluster.release("data")
+    rig.says(mount, "cannot run /opt/wipe: No such file or directory; give each of its arguments as an item")
+    assert "hunter2" not in sandbox.run("report", "-f", "-").ok + agent.log()
 
 
 def test_a_report_knows_every_key_of_the_config():
