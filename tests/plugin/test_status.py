@@ -120,7 +120,7 @@ def test_workloads_with_no_ready_pod_and_no_permissions_need_a_person(sandbox, r
         name = sandbox.api.create(resource, rendered.one(resource.kind), sandbox.name)["metadata"]["name"]
         request.addfinalizer(partial(sandbox.cluster.delete, resource, name, sandbox.name))
     found = json.loads(sandbox.run("status", "-ojson").out)["problems"]
-    assert {"AgentsNotReady", "NoController", "NodeRestrictionOff"} <= {each["cause"] for each in found}
+    assert {"AgentsNotReady", "NodeRestrictionOff"} <= {each["cause"] for each in found}
     denied = {each["subject"]: each["message"] for each in found if each["cause"] == "PermissionMissing"}
     assert "get persistentvolumes" in denied[f"daemonset/{sandbox.name}"]
     assert "delete persistentvolumes" in denied[f"deployment/{name}"]

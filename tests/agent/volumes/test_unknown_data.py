@@ -376,8 +376,13 @@ def test_a_device_with_data_between_its_ends_does_not_pass_for_a_blank_replaceme
     rig.held(rig.link("b", foreign))
 
 
-@pytest.mark.parametrize("kind", ["mount", "device"])
-def test_a_bound_disk_is_held_on_another_node_though_its_claim_has_written_nothing(rig, other, cluster, history, kind):
+@pytest.mark.parametrize(("kind", "conflicts"), [("mount", 0), ("device", 0), ("device", 3)])
+def test_a_bound_disk_is_held_on_another_node_though_its_claim_has_written_nothing(
+    rig, other, cluster, history, proxy, kind, conflicts
+):
+    """A device's hold is a patch, which can lose a race with the first status that Kubernetes gives the PV."""
+    other.behind(proxy)
+    proxy.fail("PATCH /api/v1/persistentvolumes/", 409, times=conflicts)
     device = rig.disks.filesystem() if kind == "mount" else rig.disks.device()
 
     def attach(node):
