@@ -272,6 +272,26 @@ def move_files_without_root(lab, chart, tenants, localpv, old, new):
 
 
 @pytest.mark.thorough
+def test_a_volume_for_one_pod_is_copied_once_and_shows_its_progress(lab, chart, tenants, localpv, monkeypatch):
+    here, there = lab.nodes
+    here.add_filesystem(f"{chart.folder}/old", 1024 * MIB)
+    chart.install({"accessMode": "ReadWriteOncePod"})
+    (old,) = chart.available()
+    spec = tenants.claim_spec() | {"accessModes": ["ReadWriteOncePod"]}
+    monkeypatch.setattr(tenants, "claim_spec", lambda: spec)
+    database = Database(chart, tenants)
+    database.check(here, old)
+    here.run("sh", "-ec", 'head -c 700M /dev/urandom >"$0/ballast"', old.path)
+    there.add_filesystem(f"{chart.folder}/new", 1024 * MIB)
+    (new,) = chart.available()
+    output = localpv("move", f"pvc/{database.claim}", f"--to-node={there.name}").ok
+    assert "the whole copy" in output and "First copy" not in output
+    assert re.search(r"\r.* \d+%", output)
+    database.check(there, new)
+    chart.kubectl("delete", "statefulset/db")
+
+
+@pytest.mark.thorough
 def test_a_blocked_network_and_a_read_error_leave_the_claim_on_its_source(lab, cluster, chart, localpv):
     here, there = lab.nodes
     device = here.add_filesystem(f"{chart.folder}/old")
