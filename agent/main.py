@@ -92,13 +92,16 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
     def lease_metadata() -> Mapping[str, object] | None:
         if (node := view.node) is None:
             return None
+        classes = config.current.classes
         report = SelfReport(
             version=version,
             problems=tuple(problems_as_leader()),
-            classes=tuple(sorted(config.current.classes)),
+            classes=tuple(sorted(classes)),
             config_error=config.error,
             notices=(*config.warnings, *reconciler.reporter.noticed),
-            idle_rules={} if STARTING in loop.problems else idle_rules(config.current.classes, discovery.verdicts),
+            idle_rules={}
+            if STARTING in loop.problems
+            else idle_rules(classes, discovery.verdicts, discovery.scan.entries),
         )
         labels = {names.NODE: names.label_value(node_name)}
         return {"labels": labels, "annotations": report.annotations(), "ownerReferences": [node.owner_reference]}

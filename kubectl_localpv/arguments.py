@@ -201,6 +201,7 @@ def _parser() -> argparse.ArgumentParser:
     restore = add("restore", "bring deleted claims back, bound to their data")
     restore.add_argument("subjects", nargs="*", metavar="pvc/NAME|pv/NAME")
     restore.add_argument("--all", action="store_true", help="every deleted claim of the namespace")
+    restore.add_argument("--partial", action="store_true", help="even if another claim of the pod cannot be restored")
 
     move = add("move", "copy a claim's data to another drive, node or class, and bring its workload back there")
     move.add_argument("target", nargs="+", metavar="TARGET", help="pvc/NAME, or node/NAME or drive/NAME for its claims")
@@ -208,7 +209,9 @@ def _parser() -> argparse.ArgumentParser:
     move.add_argument("--class", dest="storage_class", type=_name, metavar="CLASS", help="otherwise the claim's own")
     move.add_argument("--size", type=_size, default=0, help="of the destination; otherwise that of the source")
     move.add_argument("--keep-source", action="store_true", help="retain the source, whatever its reclaim policy is")
-    move.add_argument("--abort", action="store_true", help="undo a move that was interrupted")
+    ending = move.add_mutually_exclusive_group()
+    ending.add_argument("--abort", action="store_true", help="undo a move that was interrupted")
+    ending.add_argument("--use-copy", action="store_true", help="end a move whose source died, with what was copied")
     move.add_argument("--force", action="store_true", help="even if another replica is down, or an operator owns it")
     move.add_argument("--image", default="", help="for the pods that copy; otherwise the agent's")
     move.add_argument("--run-as", type=_user, metavar="UID", help="copy as this user; otherwise root, where allowed")

@@ -88,7 +88,7 @@ def _restore(options: argparse.Namespace, terminal: Terminal) -> None:
     if options.all == bool(options.subjects):
         raise UsageError("give either pvc/NAME or pv/NAME, or --all with -n; see kubectl localpv restore --help")
     chosen = of_kinds(options.subjects, Kind.CLAIM, Kind.VOLUME)
-    restore(_connect(options, terminal), chosen, options.timeout)
+    restore(_connect(options, terminal), chosen, options.timeout, options.partial)
 
 
 def _move(options: argparse.Namespace, terminal: Terminal) -> None:
@@ -99,6 +99,7 @@ def _move(options: argparse.Namespace, terminal: Terminal) -> None:
         wish=Wish(node=options.to_node or "", storage_class=options.storage_class or "", size=options.size),
         keep_source=options.keep_source,
         abort=options.abort,
+        use_copy=options.use_copy,
         dry_run=options.dry_run != "none",
         force=options.force,
         image=options.image,

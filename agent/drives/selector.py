@@ -286,15 +286,23 @@ class Selector:
         return found
 
 
-def idle_rules(classes: Mapping[str, ClassSettings], verdicts: Sequence[Verdict]) -> dict[str, str]:
-    """For each class whose rules select none of the node's drives: those rules, and why each drive is left out."""
+def idle_rules(
+    classes: Mapping[str, ClassSettings], verdicts: Sequence[Verdict], entries: Collection[Entry]
+) -> dict[str, str]:
+    """For each class whose rules select none of the node's drives: those rules, and why each drive is left out.
+
+    A rule is not idle if its class has volumes and it matches one, as when the drives were linked by hand before.
+    """
+    serving = {entry.storage_class for entry in entries if entry.volume}
+    at_work = {each.storage_class for each in verdicts if each.code in _IN_USE_OR_ABOUT_TO_BE}
+    at_work |= serving & {each.storage_class for each in verdicts if each.code == ALREADY_A_VOLUME}
     rules: dict[str, list[str]] = {}
     for name, _, settings in sources(classes):
         if rule := settings.device_selector:
             given = rule.model_dump(mode="json", exclude_unset=True, exclude={"settle_time"})
             rules.setdefault(name, []).append(json.dumps({to_camel(key): value for key, value in given.items()}))
     found = {}
-    for name in rules.keys() - {each.storage_class for each in verdicts if each.code in _IN_USE_OR_ABOUT_TO_BE}:
+    for name in rules.keys() - at_work:
         drives = [each for each in verdicts if each.storage_class == name and each.model]
         told = (
             f'{each.device} (model "{each.model}") is left out because {each.detail}' for each in drives[:_MOST_TOLD]

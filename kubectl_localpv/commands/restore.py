@@ -90,7 +90,7 @@ class _Restore:
         return self.replica.pod if self.replica else min((pod.name for pod in self.pods), default=self.claim.name)
 
 
-def restore(session: Session, subjects: Sequence[Subject], timeout: float) -> None:
+def restore(session: Session, subjects: Sequence[Subject], timeout: float, partial: bool) -> None:
     """With no subjects, it restores every deleted claim of the namespace."""
     named = [read_local_volume(session.api, each.name) for each in subjects if each.kind is Kind.VOLUME]
     wanted = [each.name for each in subjects if each.kind is Kind.CLAIM]
@@ -107,7 +107,7 @@ def restore(session: Session, subjects: Sequence[Subject], timeout: float) -> No
             restores.append(_keep(session, namespace, volume, timeout))
         except UsageError as error:
             problems[volume.claim.name if volume.claim else volume.name] = str(error)
-    restores = [each for each in restores if _has_all_its_data(session, namespace, each, problems)]
+    restores = [each for each in restores if partial or _has_all_its_data(session, namespace, each, problems)]
     if restores:
         try:
             _check_and_ask(session, namespace, restores)
@@ -124,10 +124,9 @@ def restore(session: Session, subjects: Sequence[Subject], timeout: float) -> No
 def _has_all_its_data(session: Session, namespace: _Namespace, each: _Restore, problems: Collection[str]) -> bool:
     """A pod must not start with only some of its data. `problems` names the claims that cannot be restored."""
     if lacking := sorted(namespace.used_with(each.claim.name).intersection(problems)):
-        alone = session.kubectl("localpv", "release", each.volume.name, "--keep-data", "--claim", str(each.claim))
         session.terminal.warn(
             f"Warning: {each.volume.name} is retained, but {each.claim} is not restored without its pod's other claim "
-            f"{lacking[0]}. To do without that one, run {alone}"
+            f"{lacking[0]}. To do without that one, pass --partial"
         )
     return not lacking
 
@@ -243,18 +242,19 @@ def _keep(session: Session, namespace: _Namespace, volume: PersistentVolume, tim
         raise UsageError(reason)
     assert volume.claim
     name = volume.claim.name
+    rebinding = Rebinding(
+        session=session, namespace=namespace.name, volumes={volume.name: volume.uid}, claims=[name], timeout=timeout
+    )
     if own_names.source_claim(name) in namespace.claims:
+        rebinding.set_policy(volume.name, "Retain")
         abort = session.kubectl("localpv", "move", f"pvc/{name}", "-n", namespace.name, "--abort")
-        raise UsageError(f"{volume.claim} is being moved; finish that, or run {abort}")
+        raise UsageError(f"{volume.name} is retained, but {volume.claim} is being moved; finish that, or run {abort}")
     replica = replica_of(name, namespace.sets)
     if not saved:
         own = namespace.claims[name] if claim and claim.uid == volume.claim_uid else None
         manifest = reusable(own) if own else _manifest_for(volume, name, replica)
         saved = {"version": VERSION, "uid": volume.claim_uid, "policy": volume.policy, "claim": manifest}
         saved["together"] = sorted(namespace.used_with(name))
-    rebinding = Rebinding(
-        session=session, namespace=namespace.name, volumes={volume.name: volume.uid}, claims=[name], timeout=timeout
-    )
     is_back = claim and claim.volume == volume.name and not claim.deleting and claim.phase != "Lost"
     if not (is_back and claim and claim.uid == volume.claim_uid):
         rebinding.set_policy(volume.name, "Retain", {own_names.RESTORE: json.dumps(saved), names.WIPE_NOW: None})

@@ -27,6 +27,7 @@ class Options:
     wish: Wish
     keep_source: bool
     abort: bool
+    use_copy: bool
     dry_run: bool
     force: bool
     image: str
@@ -39,6 +40,8 @@ def move(session: Session, target: Subject, options: Options) -> None:
     if options.abort:
         _abort(session, target, begun, options)
         return
+    if options.use_copy and not begun:
+        raise UsageError(f"no move of {target} is under way, so there is no copy to use")
     for saved in begun:
         if _resume(session, saved, options) and (target.kind is Kind.CLAIM or options.dry_run):
             claims = [claim for claim in claims if claim != ClaimRef(saved.namespace, saved.name)]
@@ -118,10 +121,7 @@ def _abort(session: Session, target: Subject, begun: Sequence[Move], options: Op
         if options.dry_run:
             session.terminal.say(f"The move of {saved.namespace}/{saved.name} can be undone.")
             continue
-        mover = Mover(session, saved, options.timeout)
-        if saved.phase is not Phase.UNDOING:
-            mover.save(phase=Phase.UNDOING)
-        mover.run()
+        Mover(session, saved, options.timeout).abort()
 
 
 def _resume(session: Session, saved: Move, options: Options) -> bool:
@@ -153,8 +153,10 @@ def _resume(session: Session, saved: Move, options: Options) -> bool:
     mover = Mover(session, saved, options.timeout)
     if changed != saved:
         mover.save(keep_source=changed.keep_source, force=changed.force, awaited=changed.awaited)
+    if options.use_copy and saved.phase.can_be_undone:
+        mover.use_copy()
     mover.run()
-    return same and saved.phase is not Phase.UNDOING
+    return same and mover.move.phase is not Phase.UNDOING
 
 
 def _plan(

@@ -58,6 +58,7 @@ class Move:
     retaining: bool = False  # The move has begun to set Retain on the source, whose own policy is in `source`.
     stopped: str = ""  # The stop of the workload began at this time.
     awaited: bool = False  # There was a workload then, so one is to become Ready on the destination.
+    keep_copy: bool = False  # The move failed after that stop, so undoing it retains the destination.
     namespace: str
     uid: str = ""  # This and the next field are the ConfigMap's.
     version: str = ""

@@ -36,7 +36,7 @@ from kubectl_localpv.move import manifests
 from kubectl_localpv.move.copying import Copying, DestinationNotEmpty
 from kubectl_localpv.move.plan import SOURCE_HEALTH, carried_over
 from kubectl_localpv.move.record import Move, Phase
-from kubectl_localpv.observe.storage import read_claim, read_claim_document, read_local_volume
+from kubectl_localpv.observe.storage import is_being_deleted, read_claim, read_claim_document, read_local_volume
 from kubectl_localpv.rebind import Rebinding
 from kubectl_localpv.session import Session
 from kubectl_localpv.text import listing
@@ -71,10 +71,12 @@ class Mover:
                     raise
                 if not self.move.phase.can_be_undone:
                     raise UsageError(f"{error}; the source is kept, so run this again to go on") from None
+                self._pause_without_source(f"{error}; ")
                 self._session.terminal.warn(f"Warning: the move failed, and is being undone: {error}")
                 if isinstance(error, DestinationNotEmpty):
                     self._keep_destination()
-                self.save(phase=Phase.UNDOING)
+                # The source's drive may be dying, which its agent can take minutes to report.
+                self.save(phase=Phase.UNDOING, keep_copy=bool(self.move.stopped))
                 self._undo()
                 raise UsageError(
                     f"{self._claim} was not moved, and is still on {self.move.source.volume}: {error}"
@@ -83,6 +85,24 @@ class Mover:
             raise UsageError(
                 f"another command has taken over the move of {self._claim}; this one has stopped"
             ) from None
+
+    def abort(self) -> None:
+        if self.move.phase is not Phase.UNDOING:
+            self._pause_without_source()
+            self.save(phase=Phase.UNDOING)
+        self.run()
+
+    def use_copy(self) -> None:
+        """Has the next `run` take the destination as it is, although no last copy has been verified."""
+        if not self._source_problem():
+            raise UsageError("--use-copy is only for a move whose source was lost while its workload was stopped")
+        self._session.confirm(
+            f"{self.move.destination.volume} may lack recent writes, or have half of them. Give it to {self._claim}?"
+        )
+        self._check_destination()
+        self._copying.stop("receive")
+        self._copying.discard("first", "last")
+        self.save(phase=Phase.VERIFIED, keep_source=True)
 
     def save(self, **changes: Any) -> None:
         """The write fails if another run has saved something since this one read the record."""
@@ -184,6 +204,7 @@ class Mover:
         rebinding.replace_claim(manifests.claim_on_destination(move))
         rebinding.admit_replica(move.name)  # Its new pod stays Pending for now.
         rebinding.hand_over(move.source.volume, own_names.source_claim(move.name))
+        self._check_source()  # Copying from an empty mount point would empty the destination too.
         self._say(f"Last copy: {self._copying.copy(last=True)}.")
         self._check_source()
         self._check_destination()
@@ -249,40 +270,47 @@ class Mover:
     def _undo(self) -> None:
         move, rebinding = self.move, self._rebinding
         source = move.source
-        is_orphaned = not move.stopped and not self._find_original_claim()
+        self._pause_without_source()
+        is_orphaned = not move.stopped and (
+            not self._find_original_claim() or is_being_deleted(self._session.api, move.namespace)
+        )
         if is_orphaned and self._source_is_whole():  # The move's own pod may be all that still keeps the claim.
             rebinding.set_policy(source.volume, "Retain")
             self._session.terminal.warn(f"Warning: {self._claim} was deleted, so {source.volume} is retained")
         self._copying.discard("first", "last", "receive")
         if move.stopped:
-            rebinding.read(source.volume)  # Without its source, the move must not throw its copy away.
             rebinding.replace_claim(manifests.claim_on_source(move))
         self._delete_claim(own_names.source_claim(move.name))
-        obstacle = self._go_back() if move.stopped else ""
+        if move.stopped:
+            rebinding.hand_over(source.volume, move.name)
+            rebinding.admit_replica(move.name)
         volume = rebinding.find(source.volume)
-        if move.retaining and not (is_orphaned or obstacle) and volume and not volume.released:
+        if move.retaining and not is_orphaned and volume and not volume.released:
             rebinding.set_policy(source.volume, source.policy)
-        is_spare = not move.destination.uid or (volume and not volume.health and self._source_is_whole())
-        (self._wipe_destination if is_spare else self._keep_destination)()
+        is_spare = not move.keep_copy and volume and not volume.health and self._source_is_whole()
+        (self._wipe_destination if is_spare or not move.destination.uid else self._keep_destination)()
         self._delete_claim(own_names.destination_claim(move.name))
         self._copying.discard_key()
         self._delete_record()
-        if obstacle:
-            raise UsageError(obstacle)
         self._say(f"The move is undone, and {self._claim} is on {source.volume}.")
 
-    def _go_back(self) -> str:
-        """Gives the source to the workload again, or says why its pod would not find its data there."""
-        rebinding, name = self._rebinding, self.move.source.volume
-        health, claim = rebinding.read(name).health, read_claim(self._session.api, self._claim)
-        is_away = health.code not in (*SOURCE_HEALTH, Health.UNKNOWN) and not (claim and claim.phase == "Bound")
-        if not is_away:
-            rebinding.hand_over(name, self.move.name)
-        rebinding.admit_replica(self.move.name)
-        give = self._session.kubectl("localpv", "release", name, "--keep-data", "--claim", str(self._claim))
-        return (
-            f"{name} is {health}, so {self._claim} is left Pending; once that is mended, run {give}" if is_away else ""
-        )
+    def _source_problem(self) -> str:
+        """Why a workload that has been stopped would not find its data on the source."""
+        name = self.move.source.volume
+        if not self.move.stopped:
+            return ""
+        if not (volume := self._rebinding.find(name)) or volume.deleting:
+            return f"{name} was deleted"
+        return "" if volume.health.code in (*SOURCE_HEALTH, Health.UNKNOWN) else f"{name} is {volume.health}"
+
+    def _pause_without_source(self, cause: str = "") -> None:
+        if not (problem := self._source_problem()):
+            return
+        again = self._session.kubectl("localpv", "move", f"pvc/{self.move.name}", "-n", self.move.namespace)
+        way_out = f"Run this again once that is mended, or take the unverified copy with {again} --use-copy"
+        if self.move.phase is Phase.VERIFIED:
+            way_out = f"The copy is verified, so go on with {again}"
+        raise _Paused(f"{cause}the move is not undone, because {problem}. {way_out}")
 
     def _source_is_whole(self) -> bool:
         return (volume := self._rebinding.find(self.move.source.volume)) is not None and not may_be_partly_wiped(volume)
@@ -302,7 +330,10 @@ class Mover:
         if (volume := self._destination()) and not may_be_partly_wiped(volume):
             rebinding = replace(self._rebinding, volumes={volume.name: volume.uid})
             rebinding.set_policy(volume.name, "Retain", {names.WIPE_NOW: None})
-            self._session.terminal.warn(f"Warning: {volume.name} is left retained, with the data that it has")
+            wipe = self._session.kubectl("localpv", "release", volume.name, "--wipe")
+            self._session.terminal.warn(
+                f"Warning: {volume.name} is left retained, with the data that it has; to give that up, run {wipe}"
+            )
 
     def _destination(self) -> PersistentVolume | None:
         return self._bound_destination() or self._rebinding.find(self.move.destination.volume)

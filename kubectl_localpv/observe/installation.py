@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import islice
@@ -23,6 +24,7 @@ from common.kube.resources import (
     DEPLOYMENTS,
     EVENTS,
     LEASES,
+    NAMESPACES,
     NODES,
     PODS,
     STORAGE_CLASSES,
@@ -143,10 +145,15 @@ def _read_drives(api: Api) -> list[LocalDrive] | None:
 
 
 def _read_deleted_claims(api: Api) -> Mapping[str, Claim]:
-    """No selector finds those, so this lists the metadata of all claims."""
+    """No selector finds those, so this lists the metadata of all claims. One whose namespace is deleted counts."""
+    doomed: set[str] = set()
+    with suppress(Forbidden):
+        terminating = api.items(NAMESPACES, query={"fieldSelector": "status.phase=Terminating"}, metadata_only=True)
+        doomed = {each["metadata"]["name"] for each in terminating}
     listed = (each["metadata"] for each in api.items_quickly(CLAIMS, metadata_only=True))
-    documents = (api.get(CLAIMS, meta["name"], meta["namespace"]) for meta in listed if "deletionTimestamp" in meta)
-    return {claim.volume: claim for claim in map(Claim.decode, filter(None, documents))}
+    deleted = (meta for meta in listed if "deletionTimestamp" in meta or meta["namespace"] in doomed)
+    documents = (api.get(CLAIMS, meta["name"], meta["namespace"]) for meta in deleted)
+    return {claim.volume: replace(claim, deleting=True) for claim in map(Claim.decode, filter(None, documents))}
 
 
 def _read_workloads(api: Api, resource: Resource) -> list[Workload]:

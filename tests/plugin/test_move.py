@@ -7,7 +7,7 @@ import pytest
 
 from common.contract import names
 from common.contract.on_demand import Pools, pools_annotation, room_label
-from common.kube.resources import CLAIMS, CONFIG_MAPS, NODES, STATEFUL_SETS, VOLUMES, Resource
+from common.kube.resources import CLAIMS, CONFIG_MAPS, NODES, PODS, STATEFUL_SETS, VOLUMES, Resource
 from kubectl_localpv.model import own_names
 from kubectl_localpv.move.plan import carried_over
 from kubectl_localpv.move.record import End, Move, Phase
@@ -104,7 +104,7 @@ def saved_move(sandbox, source, destination, phase, claim="db", **fields):
     claim = sandbox.api.get(CLAIMS, claim, sandbox.name)
     fields = {"request": 1, "first_copy": True, "keep_source": False, "force": False, "image": "agent"} | fields
     fields |= {"claim": carried_over(claim), "claim_uid": claim["metadata"]["uid"], "namespace": sandbox.name}
-    pod = {"securityContext": {"runAsUser": 0}}
+    pod = {"securityContext": {"runAsUser": 0}, "resources": {}, "tolerations": [], "imagePullSecrets": []}
     record = Move(phase=phase, source=end(source), destination=end(destination), pod=pod, **fields)
     sandbox.api.create(CONFIG_MAPS, record.encode(), sandbox.name)
 
@@ -151,14 +151,17 @@ def test_the_copy_of_an_unfinished_move_is_neither_released_nor_restored(sandbox
 
 
 def stopped_move(sandbox, phase, health):
-    """A move whose workload is down, and whose source has that health. Returns the names of both PVs."""
+    """A move whose workload is down, and whose source has that health. Returns the names of both PVs.
+
+    The server refuses its image, so a last copy fails.
+    """
     node, cluster = sandbox.node("a"), sandbox.cluster
     source, copy = (
         sandbox.bound(node, name("db"), persistentVolumeReclaimPolicy="Retain")
         for name in (own_names.source_claim, own_names.destination_claim)
     )
     sandbox.claim("db", volumeName=copy)
-    saved_move(sandbox, source, copy, phase, stopped="2030-01-01T00:00:00+00:00", retaining=True)
+    saved_move(sandbox, source, copy, phase, stopped="2030-01-01T00:00:00+00:00", retaining=True, image=" no pod ")
     until(lambda: cluster.volume(source).phase == cluster.volume(copy).phase == "Bound", "both to be bound")
     sandbox.api.patch(VOLUMES, source, {"metadata": {"annotations": {names.HEALTH: health}}})
     return source, copy
@@ -166,29 +169,43 @@ def stopped_move(sandbox, phase, health):
 
 def test_a_verified_copy_is_used_although_the_source_has_died_since(sandbox):
     _, copy = stopped_move(sandbox, Phase.VERIFIED, "Missing: its disk is gone")
+    assert "The copy is verified" in move(sandbox, "db", "--abort").error
     assert move(sandbox, "db", "--yes").ok
     assert (sandbox.cluster.volume(copy).claim.name, sandbox.cluster.claim_phase("db")) == ("db", "Bound")
 
 
 @pytest.mark.parametrize(
-    ("health", "claim_phase", "copy_policy"),
-    [(None, "Bound", "Delete"), ("Failing: errors", "Bound", "Retain"), ("Missing: unmounted", "Pending", "Retain")],
+    ("health", "flag", "copy_policy"),
+    [(None, "--abort", "Delete"), ("Failing: errors", "--abort", "Retain"), (None, "--yes", "Retain")],
+    ids=["aborted", "aborted with a failing source", "the last copy fails"],
 )
-def test_an_undone_move_wipes_its_copy_only_for_a_sound_source_and_binds_none_that_is_away(
-    sandbox, health, claim_phase, copy_policy
-):
+def test_an_undone_move_wipes_its_copy_only_if_nothing_speaks_against_the_source(sandbox, health, flag, copy_policy):
     source, copy = stopped_move(sandbox, Phase.STOPPING, health)
-    result, cluster = move(sandbox, "db", "--abort"), sandbox.cluster
-    assert (cluster.claim_phase("db"), cluster.volume(copy).policy) == (claim_phase, copy_policy)
+    cluster = sandbox.cluster
+    assert "--use-copy is only for" in move(sandbox, "db", "--use-copy", "--yes").error
+    result = move(sandbox, "db", flag)
+    assert (result.status, cluster.claim_phase("db")) == (flag == "--yes", "Bound")
+    assert (cluster.volume(source).claim.name, cluster.volume(copy).policy) == ("db", copy_policy)
     assert (names.WIPE_NOW in cluster.volume(copy).annotations) is (copy_policy == "Delete")
-    if claim_phase == "Pending":
-        assert cluster.volume(source).policy == "Retain"
+
+
+@pytest.mark.parametrize("fate", ["comes back", "stays away", "is deleted"])
+def test_a_move_whose_source_is_lost_during_the_stop_waits_with_both_volumes(sandbox, fate):
+    source, copy = stopped_move(sandbox, Phase.STOPPING, None if fate == "is deleted" else "Missing: unmounted")
+    cluster = sandbox.cluster
+    if fate == "is deleted":
+        cluster.delete(VOLUMES, source)
+    assert "--use-copy" in move(sandbox, "db", "--yes").error
+    assert not list(sandbox.api.items(PODS, sandbox.name)), "no last copy may begin"
+    refusal = move(sandbox, "db", "--abort").error
+    assert (cluster.claim_phase("db"), cluster.volume(copy).phase) == ("Pending", "Bound")
+    if fate == "comes back":
         sandbox.api.patch(VOLUMES, source, {"metadata": {"annotations": {names.HEALTH: None}}})
-        assert sandbox.shell(f"{result.error.rpartition(', run ')[2]} --yes").ok
-        until(lambda: cluster.claim_phase("db") == "Bound", "the claim to get its source")
+        assert move(sandbox, "db", "--abort").ok
     else:
-        assert result.ok
-    assert cluster.volume(source).claim.name == "db"
+        assert sandbox.shell(f"{refusal.rpartition(' with ')[2]} --yes").ok
+    assert cluster.volume(source if fate == "comes back" else copy).claim.name == "db"
+    assert (cluster.claim_phase("db"), list(sandbox.api.items(CONFIG_MAPS, sandbox.name))) == ("Bound", [])
 
 
 def test_a_move_that_goes_on_later_checks_again_before_it_evicts(sandbox):
@@ -203,6 +220,8 @@ def test_a_move_that_goes_on_later_checks_again_before_it_evicts(sandbox):
     sandbox.claim(own_names.source_claim("data-web-0"), volumeName=source)
     sandbox.cluster.release("data-web-0")
     assert list(sandbox.explain("pvc/data-web-0")) == ["DataAtRisk", "Moving"]
+    assert "is being moved" in sandbox.run("restore", f"pv/{source}").error
+    assert sandbox.cluster.volume(source).policy == "Retain"
 
 
 def test_a_quota_with_room_for_only_one_temporary_claim_is_found_before_anything_changes(sandbox):

@@ -159,6 +159,8 @@ def test_the_claims_of_a_namespace_that_is_being_deleted_are_kept_before_their_o
     doomed.delete(NAMESPACES, doomed.namespace)
     for subject in f"pv/{name}", "pvc/db":
         assert sandbox.run("explain", subject, "-n", doomed.namespace).ok.startswith("DataAtRisk")
+    problems = json.loads(sandbox.run("status", "-ojson").out)["problems"]
+    assert (f"pv/{name}", "DataAtRisk") in {(each["subject"], each["cause"]) for each in problems}
     assert "is being deleted; run" in sandbox.run("restore", "--all", "-n", doomed.namespace, "--yes").error
     assert doomed.volume(name).policy == "Retain"
 
@@ -171,7 +173,8 @@ def test_the_claims_of_a_namespace_that_is_being_deleted_are_kept_before_their_o
     assert (doomed.volume(name).phase, doomed.volume(name).policy) == ("Bound", "Delete")
 
 
-def test_a_pod_whose_claims_were_all_made_again_gets_all_its_old_data_or_none(sandbox):
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_pod_whose_claims_were_all_made_again_gets_all_its_old_data_unless_told_otherwise(sandbox, partial):
     web, cluster = Web(sandbox, 1, volumes=("data", "wal")), sandbox.cluster
     older = {
         name: sandbox.volume(
@@ -185,6 +188,10 @@ def test_a_pod_whose_claims_were_all_made_again_gets_all_its_old_data_or_none(sa
     refused = sandbox.run("restore", "pvc/data-web-0", "--yes")
     assert "once its disk is back" in refused.error and "without its pod's other claim wal-web-0" in refused.err
     assert (web.pod_uids, [cluster.volume(name).policy for name in older.values()]) == (pods, ["Retain"] * 2)
+    if partial:
+        assert "once its disk is back" in sandbox.run("restore", "pvc/data-web-0", "--yes", "--partial").error
+        assert [claim["spec"]["volumeName"] == older[name] for name, claim in web.claims.items()] == [True, False]
+        return
 
     sandbox.api.patch(VOLUMES, older["wal-web-0"], {"metadata": {"annotations": {names.HEALTH: None}}})
     assert sandbox.run("restore", "pvc/data-web-0", "--yes").ok

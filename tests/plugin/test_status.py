@@ -14,7 +14,7 @@ from common.contract.objects import Node
 from common.kube.resources import CLAIMS, CONFIG_MAPS, DAEMON_SETS, DEPLOYMENTS, NODES, PODS, STORAGE_CLASSES, VOLUMES
 from kubectl_localpv.commands.report import CONFIG_KEYS, LEFT_OUT, PLAIN_SETTINGS
 from lab.cluster import rule
-from lab.wait import until
+from lab.wait import stays, until
 from tests.agent.rig import MIB, Rig
 from tests.deploy.chart import render
 
@@ -100,6 +100,15 @@ def test_a_rule_that_selects_no_drive_is_not_hidden_by_an_empty_pool_or_by_other
         sandbox.claim("db", "1Mi", storageClassName=rig.storage_class)
         sandbox.pod("app", "db")
         assert list(sandbox.explain("pod/app")) == ["NoDriveSelected", "NoneFree"]
+
+
+def test_a_rule_whose_drives_were_linked_by_hand_needs_nobody(sandbox, rig):
+    link = rig.link(device=(device := rig.disks.device(12 * MIB)))
+    rig.configure(deviceSelector={"types": ["loop"], "paths": [str(device)]})
+    rig.start()
+    sandbox.cluster.bind("data", rig.offered(link))
+    until(lambda: not problems(sandbox), "nothing to be wrong", pause=0.2)
+    stays(lambda: "NoDriveSelected" not in problems(sandbox))
 
 
 def test_one_releases_agent_does_not_vouch_for_the_volumes_of_another(sandbox):
