@@ -33,6 +33,7 @@ class Allocation:
     settling: Collection[str] = ()  # those whose room is about to be known
     wanted: dict[int, ClaimRef] = field(default_factory=dict)  # by its number: the claim that is to get each volume
     refused: dict[str, tuple[Claim, str]] = field(default_factory=dict)  # by UID: those to send back, and why
+    would_fit: set[str] = field(default_factory=set)  # those of them whose pods lack room only in another class
     unserved: list[tuple[Claim, str]] = field(default_factory=list)  # no node would serve these
     too_large: dict[str, str] = field(default_factory=dict)  # by a volume's identity: why it does not grow
 
@@ -40,6 +41,13 @@ class Allocation:
         """The size of the largest volume that the pool can make."""
         group = self.groups[name]
         return 0 if self.problems[name] or _is_full(group) else group.size_of(group.free_rows)
+
+    def obstacle(self, name: str) -> str:
+        """Why the pool takes no claims, whatever room it has."""
+        group = self.groups[name]
+        if self.problems[name] or not _is_full(group):
+            return self.problems[name]
+        return f"it has its limit of {most_volumes(group)} volumes; delete a claim there, or add a drive"
 
 
 def on_demand_pools(node: NodeFacts) -> dict[str, GroupFacts]:
@@ -203,30 +211,49 @@ def size_needed(claim: Claim, settings: ClassSettings) -> int:
 def _place(
     node: NodeFacts, demand: Demand, claims: Sequence[Claim], result: Allocation, new_number: Callable[[], int]
 ) -> set[str]:
-    """Places all of one pod's claims or none, each in the pool with the most room. Returns the UIDs that it placed."""
-    trial = replace(result, groups=dict(result.groups))
-    for claim in sorted(claims, key=lambda claim: -claim.size):
-        size = size_needed(claim, node.config.classes[claim.storage_class])
-        pools = [name for name, group in trial.groups.items() if class_of(node, group) == claim.storage_class]
-        if not pools or trial.room_in(best := max(pools, key=trial.room_in)) < size:
-            if not any(name in result.settling for name in pools):
-                why = problem_of_class(node, demand, claim.storage_class) or _why_no_room(result, pools, size)
-                others = f"its pod's claim {claim.name} cannot be served there: {why}"
-                result.refused |= {each.uid: (each, why if each is claim else others) for each in claims}
-            return set()
-        group, number = trial.groups[best], new_number()
-        volume = Slice(
-            group=group.name,
-            number=number,
-            link=f"{group.stem}-{number}",
-            size=group.size_of(group.rows_for(size)),
-            encrypted=group.layout.encrypt,
-            logical_uuid="",
-            order=Order(claim_uid=claim.uid, mode=claim.mode, access_mode=claim.access_modes[0]),
-        )
-        trial.groups[best] = replace(group, unmade=(*group.unmade, volume))
-    result.groups = trial.groups
-    return {claim.uid for claim in claims}
+    """Places all of one pod's claims or none. Returns the UIDs that it placed.
+
+    Each goes to the pool with the most room. If they do not all fit so, each goes to the fullest that can take it.
+    """
+    for choose in max, min:
+        trial = replace(result, groups=dict(result.groups))
+        largest_first = sorted(claims, key=lambda claim: -claim.size)
+        if not (left := next((c for c in largest_first if not _reserve(node, c, trial, choose, new_number)), None)):
+            result.groups = trial.groups
+            return {claim.uid for claim in claims}
+    assert left
+    pools = _pools_for(node, left, result)
+    if not any(name in result.settling for name in pools):
+        size = size_needed(left, node.config.classes[left.storage_class])
+        why = problem_of_class(node, demand, left.storage_class) or _why_no_room(result, pools, size)
+        others = f"its pod's claim {left.name} cannot be served there: {why}"
+        result.refused |= {each.uid: (each, why if each is left else others) for each in claims}
+        result.would_fit |= {each.uid for each in claims if each.storage_class != left.storage_class}
+    return set()
+
+
+def _pools_for(node: NodeFacts, claim: Claim, result: Allocation) -> list[str]:
+    return [name for name, group in result.groups.items() if class_of(node, group) == claim.storage_class]
+
+
+def _reserve(
+    node: NodeFacts, claim: Claim, trial: Allocation, choose: Callable[..., str], new_number: Callable[[], int]
+) -> bool:
+    size = size_needed(claim, node.config.classes[claim.storage_class])
+    if not (pools := [name for name in _pools_for(node, claim, trial) if trial.room_in(name) >= size]):
+        return False
+    group, number = trial.groups[choose(pools, key=trial.room_in)], new_number()
+    volume = Slice(
+        group=group.name,
+        number=number,
+        link=f"{group.stem}-{number}",
+        size=group.size_of(group.rows_for(size)),
+        encrypted=group.layout.encrypt,
+        logical_uuid="",
+        order=Order(claim_uid=claim.uid, mode=claim.mode, access_mode=claim.access_modes[0]),
+    )
+    trial.groups[group.name] = replace(group, unmade=(*group.unmade, volume))
+    return True
 
 
 def _why_no_room(result: Allocation, pools: Sequence[str], size: int) -> str:
@@ -237,8 +264,7 @@ def _why_no_room(result: Allocation, pools: Sequence[str], size: int) -> str:
     for name in pools:
         group = result.groups[name]
         if group.size_of(group.free_rows) >= size:
-            full = f"it has its limit of {most_volumes(group)} volumes; delete a claim there, or add a drive"
-            return f"the pool {name} takes no claims, since {result.problems[name] or full}"
+            return f"the pool {name} takes no claims, since {result.obstacle(name)}"
     return f"it needs {format_bytes(size)}, and the largest volume that the node can make is {format_bytes(largest)}"
 
 

@@ -154,7 +154,8 @@ class Allocator:
         for name in node.config.on_demand_classes:
             own = [space for space in spaces if space.storage_class == name]
             refused = [claim for claim, _ in found.refused.values() if claim.storage_class == name]
-            problems = (f"the pool {each.name} takes no claims, since {each.problem}" for each in own if each.problem)
+            obstacles = {each.name: found.obstacle(each.name) for each in own}
+            problems = (f"the pool {pool} takes no claims, since {why}" for pool, why in obstacles.items() if why)
             pools = Pools(
                 size=sum(space.size for space in own),
                 free=sum(space.free for space in own),
@@ -164,7 +165,7 @@ class Allocator:
                 refused=tuple(sorted(claim.uid for claim in refused)[:MOST_REFUSED]),
             )
             # The scheduler checks each claim alone, so it would send the same claims to this node again.
-            if new := [claim.size for claim in refused if claim.uid not in self._refused]:
+            if new := [claim.size for claim in refused if claim.uid not in self._refused | found.would_fit]:
                 last = self._offering_less.get(name)
                 still_below = [last.below] if last and self._clock.monotonic() < last.until else []
                 self._offering_less[name] = self._pause(last, below=min([max(new), *still_below]), free=pools.free)

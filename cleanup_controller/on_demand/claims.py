@@ -12,7 +12,7 @@ from cleanup_controller.metrics import Metrics
 from cleanup_controller.on_demand.nodes import NodeOffers
 from common.contract import names
 from common.contract.objects import Claim, StorageClass
-from common.contract.on_demand import room_label, why_not_served
+from common.contract.on_demand import offered_bytes, room_label, why_not_served
 from common.contract.pod import Pod
 from common.kube.api import Api
 from common.kube.cache import WatchCache
@@ -20,7 +20,7 @@ from common.kube.documents import Json
 from common.kube.errors import NotFound
 from common.kube.events import REPEAT_AFTER, Recorder, Subject
 from common.kube.resources import CLAIMS, NODES, PODS, VOLUMES
-from common.runtime.units import parse_bytes
+from common.runtime.units import format_bytes, parse_bytes
 
 # The scheduler selects the node for a pod's claims one after another. This is how long the first waits for the others.
 SIBLING_PATIENCE = 10.0
@@ -99,7 +99,8 @@ class Dispatcher:
         if not claim.selected_node:
             if waiting.label:
                 self._patch(claim, _UNROUTED)
-            return None
+            self._warn_if_too_large(claim)
+            return REPEAT_AFTER
         wait = self._waits.get(key)
         if not wait or (wait.uid, wait.node) != (claim.uid, claim.selected_node):
             wait = self._waits[key] = _Wait(uid=claim.uid, node=claim.selected_node, since=self._now())
@@ -111,6 +112,14 @@ class Dispatcher:
         is_new = not claim.volume and claim.storage_class in self._class_names
         label = document["metadata"].get("labels", {}).get(names.NODE, "")
         return Waiting(claim, label) if (is_growing or is_new) and not claim.deleting else None
+
+    def _warn_if_too_large(self, claim: Claim) -> None:
+        """The scheduler tells only the pod, and not how much there is. It selects no node, so no agent hears of it."""
+        offers = [offered_bytes(size) for name, size in self._nodes.sizes_in_use() if name == claim.storage_class]
+        if offers and claim.size > max(offers):
+            largest = f"the largest new volume that any node offers now is {format_bytes(max(offers))}"
+            way_out = "it waits for space; ask for less, add a drive, or delete a claim"
+            self._warn(claim, f"it asks for {format_bytes(claim.size)}, and {largest}, so {way_out}")
 
     def _pass_on_growth(self, waiting: Waiting) -> None:
         """This is for claims of any class, so that no agent of this installation has to read its claims by name."""
@@ -136,7 +145,8 @@ class Dispatcher:
         # The pod is read again now and then, because one of its other claims may have been deleted or bound.
         if is_passed_on and wait.pod_read_at is None:
             wait.pod_read_at = now
-        if is_passed_on and wait.pod_read_at and (len(claim.together) < 2 or now - wait.pod_read_at < SIBLING_PATIENCE):
+        is_current = is_passed_on and claim.uid in claim.together  # one from a backup names its earlier UID
+        if is_current and wait.pod_read_at and (len(claim.together) < 2 or now - wait.pod_read_at < SIBLING_PATIENCE):
             return min(self._timeout, SIBLING_PATIENCE) / 2
         return self._pass_on(waiting, wait, classes)
 

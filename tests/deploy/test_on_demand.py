@@ -71,7 +71,16 @@ def test_a_pod_goes_to_a_node_with_room_for_all_its_claims(cluster, kubelet, wor
     until(lambda: len(list(cluster.api.items(CAPACITIES, unique))) == 1, "one object for both Nodes")
     workloads.add_pod("too-large", "102Gi")
     workloads.wait_unschedulable("too-large", "did not have enough free storage")
+    wait_told(cluster.api.get(CLAIMS, "too-large-0", unique)["metadata"]["uid"], "the largest new volume that any node")
     workloads.remove_pod("too-large")
+
+    # A claim from a backup has the keys by which an earlier claim was passed on.
+    restored = cluster.add_claim("restored", unique)["metadata"]
+    keys = {"labels": {names.NODE: small.node}, "annotations": {names.SELECTED_NODE: small.node, names.TOGETHER: "old"}}
+    cluster.api.patch(CLAIMS, "restored", {"metadata": keys}, unique)
+    until(lambda: small.hears_of(1)[0].together == (restored["uid"],), "the claim to name itself")
+    cluster.release("restored")
+    until(lambda: not cluster.claim_phase("restored"), "the claim to go")
 
     # The scheduler checks each claim alone. The agent hears of both at once, and refuses.
     workloads.add_pod("two", "95Gi", "60Gi")

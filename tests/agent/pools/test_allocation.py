@@ -117,6 +117,52 @@ def test_a_pool_refuses_a_claim_beyond_its_limit(metadata, limit):
     full = allocated(with_volumes(limit), claim(1))
     assert not unmade(full) and not full.room_in(A.name)
     assert f"its limit of {limit} volumes; delete a claim there, or add a drive" in full.refused[UID][1]
+    assert f"its limit of {limit} volumes" in full.obstacle(A.name)
+
+
+def of_one_pod(node, *wishes):
+    uids = tuple(f"uid-{number}" for number in range(len(wishes)))
+    claims = [
+        replace(claim(size * GIB), uid=uid, storage_class=name, together=uids)
+        for uid, (name, size) in zip(uids, wishes, strict=True)
+    ]
+    classes = {name: StorageClass(name=name, provisioner=provisioner_of(name)) for name, _ in wishes}
+    demand = Demand(node=NODE, classes=classes, claims=claims)
+    return allocation.allocate(node, demand, dict.fromkeys(node.groups, ""), (), (), lambda: next(NUMBERS))
+
+
+def test_a_pods_claims_are_packed_if_they_do_not_fit_in_the_pools_with_the_most_room():
+    large, small = pool("a", 101 * GIB), pool("b", 61 * GIB)
+    result = of_one_pod(facts_of(large, small), ("fast", 60), ("fast", 50), ("fast", 50))
+    assert sorted((each.group, each.size // GIB) for each in unmade(result)) == [
+        *[(large.name, 50)] * 2,
+        (small.name, 60),
+    ]
+
+
+def test_a_refusal_tells_which_claims_had_room_in_their_own_class():
+    classes = {"fast": SETTINGS, "logs": SETTINGS | {"hostDir": "/mnt/logs"}}
+    node = facts_of(A, replace(B, host_dir="/mnt/logs"))
+    node = replace(node, config=Config.model_validate({"storageClassMap": classes}))
+    result = of_one_pod(node, ("fast", 6), ("fast", 6), ("logs", 1))
+    assert (unmade(result), len(result.refused), result.would_fit) == ([], 3, {"uid-2"})
+
+
+@pytest.mark.parametrize(
+    ("of_claim", "of_class", "words"),
+    [
+        ({}, {"waits_for_pod": False}, "volumeBindingMode: WaitForFirstConsumer"),
+        ({"selector": {"matchLabels": {"a": "b"}}}, {}, "it has a selector"),
+        ({"attributes_class": "gold"}, {}, "volumeAttributesClassName"),
+        ({}, {"topologies": [{"matchExpressions": [{"key": "zone", "operator": "Exists"}]}]}, "allowedTopologies"),
+    ],
+)
+def test_a_claim_that_may_not_be_served_here_is_told_why(of_claim, of_class, words):
+    classes = {"fast": replace(CLASSES["fast"], **of_class)}
+    demand = Demand(node=NODE, classes=classes, claims=[replace(claim(1), **of_claim)])
+    result = allocation.allocate(facts_of(A), demand, {A.name: ""}, (), (), lambda: next(NUMBERS))
+    ((_, why),) = *result.unserved, *result.refused.values()
+    assert words in why and not unmade(result)
 
 
 def test_a_claim_waits_for_a_pool_that_is_being_listed_but_not_for_one_whose_listing_fails():
