@@ -1,8 +1,9 @@
 """The one runner of slow work: wipes, erases, and building, opening and removing pools.
 
 Each try runs on a thread of its own, and all follow the same back-off rule. Heavy work shares one concurrency limit.
-Work that calls `Control.tick` also shows its progress, can be stopped, and can time out. The ledger records the work
-before it starts, so the next agent takes up what a crash cut short.
+Work that calls `Control.tick` also shows its progress and can be stopped, and a wipe ends at its class's wipeTimeout.
+The ledger records the work before it starts, so the next agent takes up what a crash cut short. Reading a new device
+through changes nothing, so it is not work of this kind; see `WholeReads` in host/samples.py.
 """
 
 import ctypes

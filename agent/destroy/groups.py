@@ -9,7 +9,7 @@ from agent.config.model import ClassSettings
 from agent.destroy import keys
 from agent.destroy.device import DeviceWiper
 from agent.destroy.keys import zero_places
-from agent.destroy.sweep import SweepSettings
+from agent.destroy.sweep import Sweeper, SweepSettings
 from agent.host import device_mapper, lvm, mappings
 from agent.host.contents import DIRECT, PAGE, device_is_blank, has_any_signature, signature_places
 from agent.host.identify import open_volume
@@ -18,11 +18,12 @@ from agent.host.sysfs import Sysfs
 from agent.ledger.locks import CheckpointFile
 from agent.model.marks import agree
 from agent.model.volume import MIB, NotAVolume, Volume
-from agent.model.wipe import Refused, Tick
+from agent.model.wipe import Refused, Tick, part_of
 from agent.pools.record import Group, Member, Slice, Stage
 from agent.volumes.record import Record
 
 Drives = Mapping[Member, str]  # the nodes of those members that are attached
+_ZEROING_STEP = 64 * MIB  # each is flushed
 
 
 def label_drive(member: Member, node: str, metadata_size: int, takes_noise: bool) -> None:
@@ -98,8 +99,8 @@ def check_unused(group: Group, drives: Drives, wiped: Collection[str]) -> None:
             raise Refused(f"{path} is still open; see lsblk on the node")
 
 
-def remove_group(state_dir: Path, group: Group, drives: Drives) -> None:
-    """Leaves its drives blank. It can start again from wherever a crash left it."""
+def remove_group(state_dir: Path, group: Group, drives: Drives, rate: int, tick: Tick) -> None:
+    """Leaves its drives blank. It can start again from wherever a crash left it. An unwiped group is zeroed whole."""
     assert group.stage is not Stage.READY
     _check_only_ours(group, drives)
     found = mappings.read_mappings()
@@ -108,8 +109,8 @@ def remove_group(state_dir: Path, group: Group, drives: Drives) -> None:
         mappings.remove(mapping)
     lvm.remove_links(group.name)
     keys.destroy_key_files(state_dir, group.name)
-    for member, node in drives.items():
-        _unlabel(member, node, group.unwiped)
+    for number, (member, node) in enumerate(drives.items()):
+        _unlabel(member, node, group.unwiped, rate, part_of(tick, number, len(drives)))
 
 
 def _check_only_ours(group: Group, drives: Drives) -> None:
@@ -127,17 +128,30 @@ def _check_only_ours(group: Group, drives: Drives) -> None:
             )
 
 
-def _unlabel(member: Member, node: str, whole: bool) -> None:
+def _unlabel(member: Member, node: str, whole: bool, rate: int, tick: Tick) -> None:
     """The label goes last, since it is the proof that the rest is the agent's to destroy."""
     with _exclusively(node, os.O_RDWR) as (descriptor, drive):
         found = lvm.contents(descriptor, drive.size)
         if found.label != member.label and not (found.torn and agree(member.marks, drive.marks)):
             raise Refused(f"{node} no longer has the agent's label")
         if whole:
-            zero_places(descriptor, ((at, min(MIB, drive.size - at)) for at in range(MIB, drive.size, MIB)))
+            _zero_past_the_first_mib(descriptor, drive, rate, tick)
         _, *past_the_first_mib = signature_places(drive.size)
         zero_places(descriptor, [*past_the_first_mib, (PAGE, MIB - PAGE)])
         zero_places(descriptor, [(0, PAGE)])
+
+
+def _zero_past_the_first_mib(descriptor: int, drive: Volume, rate: int, tick: Tick) -> None:
+    """A sweep leaves the last page, which is among the places of signatures."""
+
+    def zero(offset: int, length: int) -> None:
+        end = offset + length
+        zero_places(descriptor, ((at, min(MIB, end - at)) for at in range(max(offset, MIB), end, MIB)))
+
+    if not (device := Sysfs().by_number(drive.device)):
+        raise Refused("the drive has just gone")
+    sweeper = Sweeper(descriptor, device, tick, SweepSettings(rate=rate))
+    sweeper.sweep("zero", sweeper.step(_ZEROING_STEP), zero)
 
 
 @contextmanager

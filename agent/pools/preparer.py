@@ -230,15 +230,18 @@ class Preparer:
         wiped = {identity for identity, record in node.history.volumes.items() if record.last_wipe}
         records = (node.history.volumes.get(volume.identity) for volume in group.slices)
         claims, work = {claim for record in records if record for claim in record.claims}, self._workshop
+        if action is Action.REMOVE:
+            rate = source[2].wipe_rate if (source := source_of(node.config, group)) else 0
+            self._steps.start(group.name, key, partial(work.remove, group, drives, claims, rate), heavy)
+            return str(step.error or "")
         to_check, queues = unchecked or plan.to_check(node, facts), keeps_crypt_queues(node.config, group)
         call = {
             Action.ACTIVATE: partial(work.activate, group, drives, plan.to_activate(node, facts), queues),
             Action.CHECK_KEYS: partial(work.check_keys, group, to_check, wants_recovery(node.config, group), queues),
             Action.RECOVER: partial(work.recover, group, drives),
             Action.GIVE_UP: partial(work.give_up, group, drives, wiped, claims, not plan.is_vacant(node, group)),
-            Action.REMOVE: partial(work.remove, group, drives, claims),
         }[action]
-        self._steps.start(group.name, key, lambda _: call(), heavy)
+        self._steps.start(group.name, key, lambda _: call())
         return str(step.error or "")
 
     def _follow_proposal(self, done: Preparation, proposal: Proposal) -> None:

@@ -36,8 +36,7 @@ class Workshop:
 
     def build(self, group: Group, drives: Drives, cut: Cut, settings: ClassSettings, tick: Tick) -> Result:
         nodes = list(drives.values())
-        # A drive with blank ends may still be a bound raw volume, as of the node that it was moved from.
-        live_check.before_destroying(self.other_pvs, tuple(mark for member in drives for mark in member.marks), nodes)
+        self._ask_about_drives(drives)
         for member, node in drives.items():
             groups.label_drive(member, node, group.metadata_size, settings.wipes_unknown_data)
         lvm.flush(nodes)
@@ -71,6 +70,7 @@ class Workshop:
         """No tenant gets a volume before every drive has the ready tag. If they all do, the ledger may be behind."""
         reports = [lvm.report([node]) for member, node in drives.items() if lvm.contents_of(node, member.size).label]
         if not reports or not all(lvm.READY_TAG in found.tags for found in reports):
+            self._ask_about_drives(drives)
             return self._remove(group, drives)
         if len(reports) < len(group.members):
             raise Refused("it may be a finished pool with data, and one of its drives is missing; attach that drive")
@@ -136,17 +136,22 @@ class Workshop:
         self._ask_server(group, claims)
         return Result(replace(group, stage=Stage.REMOVING, unwiped=unwiped))
 
-    def remove(self, group: Group, drives: Drives, claims: Collection[ClaimRef]) -> Result:
+    def remove(self, group: Group, drives: Drives, claims: Collection[ClaimRef], rate: int, tick: Tick) -> Result:
         self._ask_server(group, claims)
-        return self._remove(group, drives)
+        return self._remove(group, drives, rate, tick)
 
     # The model test replaces these two, and keeps the checks that stand before them.
     def _check_unused(self, group: Group, drives: Drives, wiped: Collection[str]) -> None:
         groups.check_unused(group, drives, wiped)
 
-    def _remove(self, group: Group, drives: Drives) -> Result:
-        groups.remove_group(self.state_dir, group, drives)
+    def _remove(self, group: Group, drives: Drives, rate: int = 0, tick: Tick = lambda _: None) -> Result:
+        groups.remove_group(self.state_dir, group, drives, rate, tick)
         return Result(None)
+
+    def _ask_about_drives(self, drives: Drives) -> None:
+        """A drive with blank ends may still be a bound raw volume, as of the node that it was moved from."""
+        marks = tuple(mark for member in drives for mark in member.marks)
+        live_check.before_destroying(self.other_pvs, marks, list(drives.values()))
 
     def _ask_server(self, group: Group, claims: Collection[ClaimRef]) -> None:
         paths = {path for each in group.slices for path in (group.path_of(each), f"{MAPPER}/{each.name}")}

@@ -269,7 +269,7 @@ class ModelWorkshop(Workshop):
             if each.name in {volume.identity for volume in group.slices} - set(wiped) and not each.looks_blank:
                 raise Refused("it has data of no known claim")
 
-    def _remove(self, group, drives):
+    def _remove(self, group, drives, *_):
         if drives:
             self.api.world.destroy(self._drive(drives, group))
         self._done(f"removed the pool on {list(drives.values())}", "pools removed")

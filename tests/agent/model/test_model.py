@@ -37,11 +37,13 @@ The exceptions, each with why no agent could do better. They are limits in docs/
    No manifest is applied between the loss of the ledger and the next rest, because nothing then has the current token.
    A restore erases all trace of a claim that the agent never saw, if its disk is away. A blank replacement has the
    policy that its PV shows.
-9. A webhook that denies, alters or holds up the agent's writes stays until the agent has had a few passes.
+9. A webhook that denies, alters or holds up the agent's writes stays until the agent has had a few passes. What the
+   server makes of a write shows only in its answer, so one that changes with each request could mislead any agent.
 10. If a restore or a forced deletion leaves two claims that name one PV, it is held for the one that last had the disk
     at its path. Only one can have it, and the other must not get that one's data.
 
-Not modelled: stripes, encryption, shared disks, upstream's PVs, Jobs' pods, and other changes to the config.
+Not modelled: stripes, encryption, shared disks, upstream's PVs, Jobs' pods, other changes to the config, and the agents
+of other nodes, of which only the PVs appear.
 """
 
 import json
