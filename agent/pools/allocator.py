@@ -151,6 +151,7 @@ class Allocator:
     def offers(self, node: NodeFacts, demand: Demand, found: Allocation) -> dict[str, Offer]:
         """By class: what the Node is to tell the scheduler and the controller."""
         offers, spaces = {}, list(self.spaces(node, found))
+        no_reason_to_pause = self._refused | found.would_fit
         for name in node.config.on_demand_classes:
             own = [space for space in spaces if space.storage_class == name]
             refused = [claim for claim, _ in found.refused.values() if claim.storage_class == name]
@@ -165,7 +166,7 @@ class Allocator:
                 refused=tuple(sorted(claim.uid for claim in refused)[:MOST_REFUSED]),
             )
             # The scheduler checks each claim alone, so it would send the same claims to this node again.
-            if new := [claim.size for claim in refused if claim.uid not in self._refused | found.would_fit]:
+            if new := [claim.size for claim in refused if claim.uid not in no_reason_to_pause]:
                 last = self._offering_less.get(name)
                 still_below = [last.below] if last and self._clock.monotonic() < last.until else []
                 self._offering_less[name] = self._pause(last, below=min([max(new), *still_below]), free=pools.free)

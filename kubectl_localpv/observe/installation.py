@@ -208,9 +208,8 @@ def _denied(api: Api, pods: Workload, needs: Iterable[Need]) -> Iterator[str]:
     who = {"user": f"system:serviceaccount:{pods.namespace}:{pods.account}", "groups": groups}
     for need in needs:
         for verb in need.verbs.split():
-            if not api.create(_REVIEWS, {"spec": who | {"resourceAttributes": need.attributes(verb)}})["status"][
-                "allowed"
-            ]:
+            review = api.create(_REVIEWS, {"spec": who | {"resourceAttributes": need.attributes(verb)}})
+            if not review["status"]["allowed"]:
                 yield f"{verb} {need.what}"
 
 
