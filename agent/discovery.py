@@ -48,6 +48,7 @@ class Discovery:
         self.settles_in: float | None = None  # when a selected drive will have been left alone for long enough
         self.next_due = math.inf  # as in Preparation
         self._folders = Scan()  # as they were last read, without what the pools add
+        self._selection: Selection | None = None
         self._scanner = scanner
         self._selector = selector
         self._view = view
@@ -66,8 +67,10 @@ class Discovery:
         pvs, _ = self._view.snapshot()
         afresh = depth is Depth.EVERYTHING
         scan = self._folders if depth is Depth.POOLS else self._observe_folders(config, pvs, afresh)
-        taken = Taken.of(self._ledger.history, scan.entries, pvs, config, self._ledger.lost)
-        selection = self._selector.select(config.classes, taken, afresh)
+        if not (depth is Depth.POOLS and self._selection and self._selection.is_settled):
+            taken = Taken.of(self._ledger.history, scan.entries, pvs, config, self._ledger.lost)
+            self._selection = self._selector.select(config.classes, taken, afresh)
+        selection = self._selection
         verdicts, self.settles_in = selection.verdicts, selection.settles_in
         links, preparation = self._record_links(config, selection), None
         if selection.to_prepare or self._ledger.history.groups:

@@ -50,6 +50,6 @@ need_tools() {
 
 # need_guest  Installs QEMU, and builds the image of the guest in lab/guest.
 need_guest() {
-  need qemu-system-x86_64:qemu-system-x86 mmdebstrap:mmdebstrap socat:socat cpio:cpio mkfs.ext4:e2fsprogs
+  need qemu-system-x86_64:qemu-system-x86 mmdebstrap:mmdebstrap cpio:cpio mkfs.ext4:e2fsprogs
   python -m lab.guest.image
 }

@@ -61,6 +61,11 @@ class Selection:
     kept: list[BlockDevice] = field(default_factory=list)  # those that a class has taken without linking them
     host: HostDevices | None = None  # unless there was no need to look
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether no device is on its way to being taken, so that only a change on the host would change this."""
+        return not (self.slow or self.settles_in or any(found.blank for found in self.to_prepare.values()))
+
 
 @dataclass(frozen=True, slots=True)
 class Taken:

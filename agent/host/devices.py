@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from agent.drives.record import WHOLE, AttachedDrive, Placement
 from agent.host.sysfs import BlockDevice, Sysfs, attribute, required
@@ -23,7 +23,6 @@ class HostDevices:
     def __init__(self, sysfs: Sysfs, tasks: Tasks[str, BlockDevice]) -> None:
         self.sysfs = sysfs
         self._names_at: dict[str, str] = {}
-        self._aliases = {kind: sysfs.aliases(kind) for kind in _ALIAS_FOLDERS}
         # A virtio drive's serial is a request to the drive, so even this can hang.
         readings = {name: partial(sysfs.by_name, name) for name in sysfs.names()}
         found = tasks.run(readings)
@@ -38,6 +37,10 @@ class HostDevices:
         drives = [device for device in self.devices if device.number and device.type not in ("mpath", "dm")]
         counts = Counter(mark for device in drives for mark in device.marks if not mark.startswith(WEAK))
         self.duplicated = frozenset(mark for mark, count in counts.items() if count > 1)
+
+    @cached_property
+    def _aliases(self) -> dict[str, dict[str, list[str]]]:
+        return {kind: self.sysfs.aliases(kind) for kind in _ALIAS_FOLDERS}
 
     def paths(self, device: BlockDevice) -> list[str]:
         """Its node, and every link to that."""
@@ -127,12 +130,18 @@ def _hardware(host: HostDevices) -> Hardware:
     devices = {device.number: device for device in host.devices if device.number and device.size}
     multipath = {path: device.number for device in devices.values() if device.type == "mpath" for path in device.below}
     placements, starts = {}, {}
+    of_slices: dict[frozenset[int], tuple[Placement, ...]] = {}  # A pool's thousand slices lie on the same drives.
     for number, device in devices.items():
+        if device.is_slice and device.below and device.below in of_slices:
+            placements[number] = of_slices[device.below]
+            continue
         try:
             found = _placements(host.sysfs, device)
         except OSError:
             continue  # it is just going away
         placements[number] = tuple(replace(each, drive=multipath.get(each.drive, each.drive)) for each in found)
+        if device.is_slice:
+            of_slices[device.below] = placements[number]
         if device.type == "part":
             starts[number] = found[0]
     drives = tuple(

@@ -161,7 +161,7 @@ class Scanner:
             self._finish(e, classes[e.storage_class], probed[e.path]) if e.path in probed and not e.volume else e
             for e in entries
         ]
-        entries = self._spot_checks.annotate(entries, published, bound, table, afresh)
+        entries = self._spot_checks.annotate(entries, published, bound, table, None if afresh else wanted)
         self._last_volume = {entry.path: entry.volume for entry in entries if entry.volume}
         sound = (entry for entry in entries if entry.volume and not (entry.pending or entry.fault or entry.skip))
         self._sound = {(entry.storage_class, entry.source, entry.name): entry for entry in sound}

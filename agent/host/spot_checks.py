@@ -32,9 +32,14 @@ class SpotChecks:
         self._late: set[_Key] = set()
 
     def annotate(
-        self, entries: list[Entry], published: Collection[str], bound: Collection[str], table: MountTable, afresh: bool
+        self,
+        entries: list[Entry],
+        published: Collection[str],
+        bound: Collection[str],
+        table: MountTable,
+        only: Collection[str] | None,
     ) -> list[Entry]:
-        """Unless `afresh`, it only takes in late answers, and asks what is new."""
+        """With `only`, it takes in late answers, and asks only what is new of the entries at those paths."""
         questions: dict[_Key, Callable[[], bool]] = {}
         for entry in entries:
             volume = entry.volume if not (entry.pending or entry.fault) else None
@@ -47,8 +52,11 @@ class SpotChecks:
 
         now = self._clock.monotonic()
         answers = {key: answer for key, answer in self._answers.items() if key in questions}
-        stale = {key for key, answer in answers.items() if answer.ask_again <= now} if afresh else self._late
-        results = self._tasks.run({key: ask for key, ask in questions.items() if key not in answers or key in stale})
+        if only is None:
+            due = {key for key in questions if key not in answers or answers[key].ask_again <= now}
+        else:
+            due = {key for key in questions if key in self._late or (key[1] in only and key not in answers)}
+        results = self._tasks.run({key: ask for key, ask in questions.items() if key in due})
         self._late = {key for key, result in results.items() if isinstance(result, Late)}
         for key, yes in results.items():
             if isinstance(yes, bool):

@@ -213,9 +213,11 @@ def _overwrite(path: Path, data: bytes, whole: bool) -> None:
     """
     path.touch()
     with path.open("r+b") as file:
-        used = path.stat().st_size if whole else len(file.read().rstrip(b" "))
-        file.seek(0)
-        file.write(data.ljust(used))
+        used = file.write(data)
+        while (page := file.read(LEAST_ROOM)) and (whole or page != b" " * len(page)):
+            used += len(page)
+        file.seek(len(data))
+        file.write(b" " * (used - len(data)))
         file.flush()
         os.fsync(file.fileno())
 

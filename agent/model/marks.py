@@ -86,6 +86,8 @@ def marks_of_drive(marks: Marks) -> Marks:
 
 def merged(recorded: Marks, found: Marks) -> Marks:
     """Keeps recorded marks of kinds that were not found, because one kernel may hide a mark that the next shows."""
+    if recorded == found and len(found) == 1:
+        return recorded
     return tuple(sorted((by_kind(recorded) | by_kind(found)).values()))
 
 
@@ -110,16 +112,19 @@ class KnownVolumes:
 
         `duplicated` are the marks that several present drives have, and that therefore need the slot to agree too.
         """
-        if known := self._agreeing(marks, same_slot=any(mark in duplicated for mark in marks)):
+        if known := self._agreeing(marks, same_slot=bool(duplicated) and any(mark in duplicated for mark in marks)):
             return known
         names_for_it = (own_identity, *marks, f"{own_identity}@{names.digest(*marks)[:8]}")
         return next((name for name in names_for_it if name not in self._marks), names_for_it[-1])
 
     def changed_slot(self, marks: Marks) -> bool:
         """Whether the volume matches a known serial in another slot, and so may be a second drive with that serial."""
-        return self._agreeing(marks, same_slot=False) != self._agreeing(marks, same_slot=True)
+        return len(marks) > 1 and self._agreeing(marks, same_slot=False) != self._agreeing(marks, same_slot=True)
 
     def _agreeing(self, marks: Marks, same_slot: bool) -> str:
+        named = self._with_mark.get(marks[0], []) if len(marks) == 1 else []
+        if len(named) == 1 and self._marks[named[0]] == marks:  # Each pass asks this of every mount and every slice.
+            return named[0]
         candidates = {identity for mark in marks for identity in self._with_mark.get(mark, ())}
         fitting = (identity for identity in candidates if agree(self._marks[identity], marks, same_slot))
         return min(fitting, key=self._rank.__getitem__, default="")

@@ -32,10 +32,11 @@ class Allocation:
     problems: Mapping[str, str]  # why each of those takes no claims, if it does not
     settling: Collection[str] = ()  # those whose room is about to be known
     wanted: dict[int, ClaimRef] = field(default_factory=dict)  # by its number: the claim that is to get each volume
+    put_off: set[int] = field(default_factory=set)  # those of them that get no PV until their pods' others are made
     refused: dict[str, tuple[Claim, str]] = field(default_factory=dict)  # by UID: those to send back, and why
-    would_fit: set[str] = field(default_factory=set)  # those of them whose pods lack room only in another class
+    would_fit: set[str] = field(default_factory=set)  # those of them that are refused only for their pods' other claims
     unserved: list[tuple[Claim, str]] = field(default_factory=list)  # no node would serve these
-    too_large: dict[str, str] = field(default_factory=dict)  # by a volume's identity: why it does not grow
+    growth_problems: dict[str, str] = field(default_factory=dict)  # by a volume's identity: why it does not grow
 
     def room_in(self, name: str) -> int:
         """The size of the largest volume that the pool can make."""
@@ -121,6 +122,7 @@ def allocate(
         if claim.uid not in served and claim.uid not in result.refused and heard_of.issuperset(claim.together):
             together = [each for each in claims if each.uid in (claim.uid, *claim.together) and each.uid not in served]
             served |= _place(node, demand, together, result, new_number)
+    _keep_pods_together(node, claims, result)
     return result
 
 
@@ -191,15 +193,16 @@ def _grow(node: NodeFacts, demand: Demand, result: Allocation) -> None:
     }
     for name in result.groups if asked else ():
         for volume in result.groups[name].slices:
-            if not volume.order or (size := asked.get(volume.identity, 0)) <= volume.size:
+            if not (volume.order and (size := asked.get(volume.identity))):
                 continue
             group, facts = result.groups[name], node.groups[name]
             most = group.size_of(group.rows_for(volume.size) + group.free_rows)
             if not (facts.complete and facts.surveyed) or group.has_unknown_bytes:
-                result.too_large[volume.identity] = "" if name in result.settling else result.problems[name]
+                result.growth_problems[volume.identity] = "" if name in result.settling else result.problems[name]
             elif size > most:
-                result.too_large[volume.identity] = f"the most that it can have is {format_bytes(most)}"
-            else:
+                problem = f"the most that it can have is {format_bytes(most)}; make room there"
+                result.growth_problems[volume.identity] = problem
+            elif size > volume.size:
                 grown = replace(volume, size=group.size_of(group.rows_for(size)))
                 result.groups[name] = replace(group, slices=tuple(grown if v is volume else v for v in group.slices))
 
@@ -226,10 +229,32 @@ def _place(
     if not any(name in result.settling for name in pools):
         size = size_needed(left, node.config.classes[left.storage_class])
         why = problem_of_class(node, demand, left.storage_class) or _why_no_room(result, pools, size)
-        others = f"its pod's claim {left.name} cannot be served there: {why}"
-        result.refused |= {each.uid: (each, why if each is left else others) for each in claims}
+        result.refused |= {each.uid: (each, why if each is left else _because_of(left, why)) for each in claims}
         result.would_fit |= {each.uid for each in claims if each.storage_class != left.storage_class}
     return set()
+
+
+def _keep_pods_together(node: NodeFacts, claims: Sequence[Claim], result: Allocation) -> None:
+    """A pod's first PV ties it to this node, and the making of another of its volumes can still fail."""
+    if not (with_others := {claim.uid: claim for claim in claims if len(claim.together) > 1}):
+        return
+    made = {volume.number: volume for group in result.groups.values() for volume in group.slices}
+    have_theirs = {claim.uid for number, claim in result.wanted.items() if number in made}
+    have_theirs |= {pv.claim_uid for pv in node.pvs}
+    refused = dict(result.refused)
+    for number, reference in result.wanted.items():
+        is_published = number in made and made[number].identity in node.history.volumes
+        if is_published or not (claim := with_others.get(reference.uid)) or have_theirs.issuperset(claim.together):
+            continue
+        result.put_off.add(number)
+        if refusals := [refused[uid] for uid in claim.together if uid in refused]:
+            other, why = refusals[0]
+            result.refused[claim.uid] = claim, _because_of(other, why)
+            result.would_fit.add(claim.uid)
+
+
+def _because_of(other: Claim, why: str) -> str:
+    return f"its pod's claim {other.name} cannot be served there: {why}"
 
 
 def _pools_for(node: NodeFacts, claim: Claim, result: Allocation) -> list[str]:

@@ -111,6 +111,9 @@ class Allocator:
         found = allocation.allocate(node, demand, problems, settling, busy, self.new_number)
         for group in found.groups.values():
             self._ledger.put_group(group)
+            for volume in _growing(group, node.groups[group.name]):
+                if error := self._steps.error((Work.GROW, group.name, volume)):
+                    found.growth_problems[volume.identity] = f"{error}; wait for the next try"
         groups = {name: replace(f, group=found.groups.get(name, f.group)) for name, f in node.groups.items()}
         return replace(node, groups=groups, history=self._ledger.history), found
 
@@ -218,9 +221,8 @@ class Allocator:
             if unmade := group.unmade[:MADE_AT_ONCE]:
                 keep_queues = keeps_crypt_queues(node.config, group)
                 yield Work.MAKE, unmade, partial(work.make, group, drives, unmade, keep_queues)
-            for volume in group.slices:
-                if facts.sizes.get(volume.number, volume.size) < volume.size and volume.order:
-                    yield Work.GROW, (volume,), partial(work.grow, group, drives, volume)
+            for volume in _growing(group, facts):
+                yield Work.GROW, (volume,), partial(work.grow, group, drives, volume)
         if cleared := tuple(volume for volume in group.spent if (group.name, volume.number) in self._cleared):
             yield Work.REMOVE, cleared, partial(work.remove, group, drives, cleared)
 
@@ -244,6 +246,11 @@ class Allocator:
             work = partial(self._work.clear, group, volume, record, source[2].wipe_rate if source else 0)
             self._steps.start(lane, key, work, heavy=True)
         return str(step.error or "")
+
+
+def _growing(group: Group, facts: GroupFacts) -> list[Slice]:
+    """The volumes that have been promised more than their devices have."""
+    return [each for each in group.slices if facts.sizes.get(each.number, each.size) < each.size and each.order]
 
 
 def _without_progress(work: Callable[[], Result], _: Tick) -> Result:

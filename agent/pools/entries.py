@@ -1,15 +1,16 @@
 """Adds to the entries what a scan of the folders cannot tell: why a slice is not there, and what is out of date."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from agent.model.marks import as_mark
 from agent.model.volume import Entry, Skip, SkipReason
+from agent.pools.allocation import Allocation
 from agent.pools.facts import GroupFacts, NodeFacts, SliceState, source_of
 from agent.pools.plan import is_being_rekeyed, is_outdated, unchecked
 from agent.pools.record import Prepared, Slice, Stage
 from common.contract.conditions import Condition, Health
-from common.contract.volume import ClaimRef
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,8 +20,7 @@ class Standing:
     facts: GroupFacts
     problem: Skip | None = None  # why it stays inactive. With none, it is about to be active
     closing: bool = False  # the last checks before it is taken down are under way
-    wanted: Mapping[int, ClaimRef] = field(default_factory=dict)  # by a volume's number: the claim that is to get it
-    too_large: Mapping[str, str] = field(default_factory=dict)  # by a volume's identity: why it does not grow
+    allocation: Allocation
 
 
 def prepared_entries(
@@ -63,18 +63,17 @@ def _slices(node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str
     too_weak = bool(settings.prepare and settings.prepare.encrypt and not group.layout.encrypt)
     waiting_for_check = unchecked(node, standing.facts)
     for volume in group.slices:
-        link, host_path = volume.link, group.path_of(volume)
-        bare = Entry(
-            storage_class=name, source=number, name=link, host_path=host_path, path=f"{settings.folder}/{link}"
-        )
+        host_path = group.path_of(volume)
+        path = f"{settings.folder}/{volume.link}"
+        bare = partial(Entry, storage_class=name, source=number, name=volume.link, host_path=host_path, path=path)
         entry = _slice(node, standing, volume, bare, scanned.get((name, host_path)))
         prepared = Prepared(
             slice=volume,
             rebuilt_with=paths,
             too_weak=too_weak,
             on_demand=group.layout.on_demand,
-            wanted_by=standing.wanted.get(volume.number),
-            growth_problem=standing.too_large.get(volume.identity, ""),
+            wanted_by=standing.allocation.wanted.get(volume.number),
+            growth_problem=standing.allocation.growth_problems.get(volume.identity, ""),
         )
         if (check := standing.facts.key_checks.get(volume.number)) and not is_being_rekeyed(node, volume):
             prepared = replace(prepared, key_problem=check.problem, recovery_problem=check.recovery_problem)
@@ -87,15 +86,17 @@ def _slices(node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str
         yield replace(entry, prepared=prepared)
 
 
-def _slice(node: NodeFacts, standing: Standing, volume: Slice, bare: Entry, scanned: Entry | None) -> Entry:
+def _slice(
+    node: NodeFacts, standing: Standing, volume: Slice, bare: Callable[..., Entry], scanned: Entry | None
+) -> Entry:
     state, check = standing.facts.slices[volume.number], standing.facts.key_checks.get(volume.number)
     if scanned and (
         scanned.host_path in node.others_paths or (scanned.skip and scanned.skip.reason is SkipReason.PATTERN)
     ):
         problem = "another file has the name that its link needs"
-        return replace(bare, skip=scanned.skip or Skip(SkipReason.PREPARING, problem, "remove that"))
-    if standing.closing:
-        return replace(bare, pending=True)
+        return bare(skip=scanned.skip or Skip(SkipReason.PREPARING, problem, "remove that"))
+    if standing.closing or volume.number in standing.allocation.put_off:
+        return bare(pending=True)
     marks = (as_mark(volume.identity),)
     if state is SliceState.OPEN and scanned and (scanned.volume.marks == marks if scanned.volume else scanned.fault):
         return scanned
@@ -104,9 +105,9 @@ def _slice(node: NodeFacts, standing: Standing, volume: Slice, bare: Entry, scan
         node, volume
     )
     if stays_closed and (logical := standing.facts.logical_volumes.get(volume.number)):
-        return replace(bare, volume=replace(logical, identity=volume.identity, marks=marks, size=volume.size))
+        return bare(volume=replace(logical, identity=volume.identity, marks=marks, size=volume.size))
     if state is SliceState.CLOSED and check and check.recovery_problem:
-        return replace(bare, skip=Skip(SkipReason.PREPARING, check.recovery_problem))
+        return bare(skip=Skip(SkipReason.PREPARING, check.recovery_problem))
     if standing.problem and (state is not SliceState.OPEN or volume.number in standing.facts.misleading):
-        return replace(bare, skip=standing.problem)
-    return replace(bare, pending=True)
+        return bare(skip=standing.problem)
+    return bare(pending=True)

@@ -19,16 +19,13 @@ from common.contract.volume import PersistentVolume
 class _Place(NamedTuple):
     facts: GroupFacts
     volume: Slice
-
-    @property
-    def path(self) -> str:
-        return self.facts.group.path_of(self.volume)
+    path: str
 
 
 def relinked(node: NodeFacts) -> dict[str, Group]:
     """The groups, each with the names that its links are to have."""
     ready = [facts for facts in node.groups.values() if facts.group.stage is Stage.READY]
-    places = {volume.identity: _Place(facts, volume) for facts in ready for volume in facts.group.slices}
+    places = {v.identity: _Place(facts, v, facts.group.path_of(v)) for facts in ready for v in facts.group.slices}
     pvs = {posixpath.normpath(pv.path): pv for pv in node.pvs}
     staying = ((identity, place.path) for identity, place in places.items())
     wishes = [
@@ -98,5 +95,8 @@ def _spare_paths(node: NodeFacts, place: _Place) -> Iterator[str]:
 
 
 def _with_paths(group: Group, paths: dict[str, str]) -> Group:
-    links = ((volume, posixpath.basename(paths[volume.identity])) for volume in group.slices)
-    return replace(group, slices=tuple(v if v.link == link else replace(v, link=link) for v, link in links))
+    def linked(volume: Slice) -> Slice:
+        path = paths[volume.identity]
+        return volume if path == group.path_of(volume) else replace(volume, link=posixpath.basename(path))
+
+    return replace(group, slices=tuple(map(linked, group.slices)))

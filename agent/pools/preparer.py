@@ -38,7 +38,8 @@ class Preparation:
     node: NodeFacts
     allocation: Allocation
     standings: list[Standing] = field(default_factory=list)
-    links: dict[str, Link] = field(default_factory=dict)
+    links: dict[str, Link] = field(default_factory=dict)  # by host path: those to make, change or remove
+    right_links: set[str] = field(default_factory=set)  # the host paths of those that already lead to their slices
     old_links: Collection[str] = ()  # to whole drives, in a class that now has `prepare`
     verdicts: dict[tuple[str, str], Verdict] = field(default_factory=dict)  # by class and device
     notices: list[str] = field(default_factory=list)
@@ -191,10 +192,7 @@ class Preparer:
             self._steps.control(group.name),
             self._steps.running.get(group.name) == (Action.GIVE_UP, group.name),
         )
-        wanted, too_large = done.allocation.wanted, done.allocation.too_large
-        done.standings.append(
-            Standing(facts=facts, problem=problem, closing=closing, wanted=wanted, too_large=too_large)
-        )
+        done.standings.append(Standing(facts=facts, problem=problem, closing=closing, allocation=done.allocation))
         detail = problem.detail if problem else messages.membership(group, running.share_done if running else None)
         done.tell(storage_class, [each.device.node for each in facts.members if each.device], SELECTED, detail)
 
@@ -306,7 +304,11 @@ class Preparer:
             return
         for volume in group.slices:
             safe = volume.number not in facts.misleading or plan.is_being_rekeyed(done.node, volume)
-            if (host_path := group.path_of(volume)) not in done.node.others_paths:
+            host_path = group.path_of(volume)
+            if wanted and safe and done.node.slice_links.get(host_path) == volume.name:
+                done.right_links.add(host_path)
+                done.links.pop(host_path, None)
+            elif host_path not in done.node.others_paths:
                 path = f"{source[2].folder}/{volume.link}"
                 done.links[host_path] = Link(
                     volume.identity, path, f"{MAPPER}/{volume.name}" if wanted and safe else ""
@@ -317,9 +319,9 @@ class Preparer:
         node = done.node
         groups = {facts.group.mapping_prefix: facts.group for facts in node.groups.values()}
         for host_path, mapping in node.slice_links.items():
-            if host_path in done.links or not (
-                group := groups.get(mapping.removesuffix("-crypt").rstrip(string.digits))
-            ):
+            if host_path in done.links or host_path in done.right_links:
+                continue
+            if not (group := groups.get(mapping.removesuffix("-crypt").rstrip(string.digits))):
                 continue
             folder, name = posixpath.split(host_path)
             is_known = group.stage is Stage.READY and (node.groups[group.name].surveyed or not group.layout.on_demand)

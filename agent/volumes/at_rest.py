@@ -98,7 +98,7 @@ def _at_rest(step: Step) -> _Resting | None:
         (step.action, step.record, facts.fetched) == (_KEEP, None, Fetched())
         and step.pv_record is None
         and tokens.observed(step.wanted, pv, "") == step.wanted
-        and not (health(step) or entry.stranded_files or may_expand(step))
+        and not (health(step) or pv.held or entry.stranded_files or may_expand(step))
         and not (entry.prepared and entry.prepared.rebuilt_with)  # it depends on its neighbours becoming free
         and not manifest.patch(step, _KEEP, Condition())
         and transitions.follow(facts.record, pv) == facts.record

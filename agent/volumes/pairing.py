@@ -75,7 +75,7 @@ def pair(snapshot: Snapshot) -> list[VolumeFacts]:
         its_folders = folders.get(pv.storage_class) if pv else None
         claim = snapshot.claims.get(pv.claim_uid) if pv else None
         shared_with = shares_drive(entry.volume) if missing and entry and entry.volume else {}
-        siblings = (other for each in (identity, *shared_with) if each for other in pvs_of[each] if other is not pv)
+        siblings = [other for each in (identity, *shared_with) if each for other in pvs_of[each] if other is not pv]
         return VolumeFacts(
             snapshot=snapshot,
             path=path,
@@ -98,8 +98,9 @@ def pair(snapshot: Snapshot) -> list[VolumeFacts]:
         path = posixpath.normpath(pv.path)
         if path in entries_at or is_ours(pv):
             # Classes that share a folder each have an entry at this path.
-            best = sorted(entries_at.get(path, ()), key=lambda e: (bool(e.skip), e.storage_class != pv.storage_class))
-            volumes.append(facts(path, best[0] if best else None, pv))
+            here = entries_at.get(path, ())
+            best = min(here, key=lambda e: (bool(e.skip), e.storage_class != pv.storage_class), default=None)
+            volumes.append(facts(path, best, pv))
     paired = {id(each.entry) for each in volumes}
     volumes += [facts(entry.host_path, entry, None) for entry in snapshot.entries if id(entry) not in paired]
     return mark_overlaps(volumes)
@@ -146,17 +147,25 @@ class Precedence(IntEnum):
 
 
 def mark_overlaps(volumes: list[VolumeFacts]) -> list[VolumeFacts]:
-    """The same volumes in order of precedence, each loser with the winner's path in `overlaps`."""
-    occupied: dict[object, str] = {}
+    """The same volumes in order of precedence, each loser with the winner's path in `overlaps`.
+
+    Two volumes may each use a part of one thing, but not the whole and a part.
+    """
+    whole: dict[object, str] = {}  # what is used, with the path of its first user
+    in_part: dict[object, str] = {}
     marked = []
     for facts in sorted(volumes, key=_sort_key):
-        if facts.entry and (volume := facts.volume) and (facts.pv or not facts.entry.skip):
-            if winner := next((occupied[key] for key in _conflicts(facts.path, volume) if key in occupied), ""):
+        if facts.entry and (volume := facts.entry.volume) and (facts.pv or not facts.entry.skip):
+            names = (facts.path, volume.identity, _name(volume))
+            itself, containers = _itself(volume), tuple(_containers(volume))
+            if winner := next(filter(None, map(whole.get, (*names, *containers, itself))), in_part.get(itself)):
                 facts = replace(facts, overlaps=winner)
             # A loser that has a tenant is still in use, so it goes on standing in the way of others.
             if not winner or (facts.pv and (facts.pv.claim_uid or not facts.ours)):
-                for key in _occupies(facts.path, volume):
-                    occupied.setdefault(key, facts.path)
+                for key in (*names, itself):
+                    whole.setdefault(key, facts.path)
+                for key in containers:
+                    in_part.setdefault(key, facts.path)
         marked.append(facts)
     return marked
 
@@ -180,22 +189,9 @@ def _precedence(facts: VolumeFacts) -> Precedence:
     return Precedence.AVAILABLE if pv.unclaimed else Precedence.RESERVED
 
 
-def _occupies(path: str, volume: Volume) -> Iterator[object]:
-    """What a volume uses. Two volumes may each use a part of one thing, but not the whole and a part."""
-    yield from (("whole", path), ("whole", volume.identity), ("whole", _name(volume)), ("whole", _itself(volume)))
-    yield from (("part", container) for container in _containers(volume))
-
-
-def _conflicts(path: str, volume: Volume) -> Iterator[object]:
-    """What no other volume may use."""
-    yield from (("whole", path), ("whole", volume.identity), ("whole", _name(volume)))
-    yield from (("whole", container) for container in _containers(volume))
-    yield from (("whole", _itself(volume)), ("part", _itself(volume)))
-
-
 def _name(volume: Volume) -> object:
     """The marks without the slot, because two devices that differ only in their slots may be two paths to one drive."""
-    return tuple(lasting(volume.marks)) or volume.marks
+    return (len(volume.marks) > 1 and tuple(lasting(volume.marks))) or volume.marks
 
 
 def _itself(volume: Volume) -> object:

@@ -209,7 +209,8 @@ class Reconciler:
 
     def _apply(self, snapshot: Snapshot, steps: Sequence[Step], began: float) -> None:
         self.wipes.prepare(set(self.ledger.history.volumes))
-        writes = self.applier.writes_for(self.at_rest.leave_out(steps), began, self.ledger.problem)
+        steps = self.at_rest.leave_out(steps)
+        writes = self.applier.writes_for(steps, began, self.ledger.problem)
         # A volume that is undecided for now keeps what is known of its wipe, such as that it keeps failing.
         wiping = {
             s.facts.volume.identity for s in steps if s.facts.volume and isinstance(s.action, Wipe | Fetch | Idle)

@@ -261,8 +261,14 @@ def move_files_without_root(lab, chart, tenants, localpv, old, new):
     deployment["spec"] = {"selector": {"matchLabels": {"app": "files"}}, "template": template}
     lab.kubectl("apply", "--filename=-", "-n", strict.namespace, stdin=json.dumps(deployment))
     lab.kubectl("rollout", "status", "deployment/files", "-n", strict.namespace, f"--timeout={PATIENCE}s")
-    assert "roots" in localpv(*move, namespace=strict.namespace).error  # Only root could give a file to root.
+    failed = localpv(*move, namespace=strict.namespace)
+    assert "roots" in failed.error  # Only root could give a file to root.
 
+    # It was the last copy that failed, so what was copied stays until it is given up as the warning says.
+    assert f"{new.name} is left retained" in failed.err and f"release {new.name} --wipe" in failed.err
+    assert strict.volume(new.name).policy == "Retain" and ".mine" in there.run("ls", "-A", new.path)
+    until(lambda: strict.volume(new.name).phase == "Released", "the destination to be released", PATIENCE)
+    assert localpv("release", new.name, "--wipe", "--yes").ok
     until(lambda: (volume := strict.volume(new.name)) and not volume.claim, "the destination to be free", PATIENCE)
     here.run("rm", f"{old.path}/roots")
     digest = here.run("sha256sum", f"{old.path}/.mine").split()[0]

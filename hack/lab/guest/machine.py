@@ -1,8 +1,10 @@
 """The guest as its owner sees it: a power switch, drive bays and a root shell."""
 
 import json
+import shlex
 import shutil
 import socket
+import sys
 import tempfile
 import threading
 from contextlib import ExitStack
@@ -142,7 +144,8 @@ class Machine:
 
     def _command(self) -> list[str]:
         # With `restrict`, the guest has no way out but the one that is forwarded.
-        forward = f"guestfwd=tcp:{API_ADDRESS}-cmd:socat FD:0,,nodelay TCP:127.0.0.1:{self._api_port},,nodelay"
+        relay = shlex.join((sys.executable, "-IS", str(Path(__file__).with_name("relay.py")), str(self._api_port)))
+        forward = f"guestfwd=tcp:{API_ADDRESS}-cmd:{relay.replace(',', ',,')}"
         command = [
             *("qemu-system-x86_64", "-machine", "pc", "-accel", "tcg", "-cpu", "Nehalem"),
             # Linux patches its own code as it runs. With a second CPU, QEMU before 8.1 can keep a translation that was

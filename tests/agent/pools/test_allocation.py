@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 import uuid
 from dataclasses import replace
 
@@ -11,11 +12,14 @@ from hypothesis import strategies as st
 
 from agent.config.model import Config
 from agent.host import lvm
+from agent.ledger.file import Ledger
 from agent.ledger.history import History
 from agent.model.volume import GIB, MIB
+from agent.model.wipe import WipeError
 from agent.operations import Operations
 from agent.pools import allocation
-from agent.pools.facts import GroupFacts, NodeFacts, Result
+from agent.pools.allocator import Allocator
+from agent.pools.facts import GroupFacts, NodeFacts, Result, SliceState
 from agent.pools.record import ON_DEMAND_METADATA, Demand, Group, Layout, Member, Order, Slice, Stage
 from agent.pools.steps import Steps
 from agent.volumes.eligibility import awaits_its_pools_list, is_gone_from_its_pool
@@ -120,7 +124,7 @@ def test_a_pool_refuses_a_claim_beyond_its_limit(metadata, limit):
     assert f"its limit of {limit} volumes" in full.obstacle(A.name)
 
 
-def of_one_pod(node, *wishes):
+def of_one_pod(node, *wishes, troubled=()):
     uids = tuple(f"uid-{number}" for number in range(len(wishes)))
     claims = [
         replace(claim(size * GIB), uid=uid, storage_class=name, together=uids)
@@ -128,7 +132,8 @@ def of_one_pod(node, *wishes):
     ]
     classes = {name: StorageClass(name=name, provisioner=provisioner_of(name)) for name, _ in wishes}
     demand = Demand(node=NODE, classes=classes, claims=claims)
-    return allocation.allocate(node, demand, dict.fromkeys(node.groups, ""), (), (), lambda: next(NUMBERS))
+    problems = {name: "it has trouble" * (name in troubled) for name in node.groups}
+    return allocation.allocate(node, demand, problems, (), (), lambda: next(NUMBERS))
 
 
 def test_a_pods_claims_are_packed_if_they_do_not_fit_in_the_pools_with_the_most_room():
@@ -138,6 +143,62 @@ def test_a_pods_claims_are_packed_if_they_do_not_fit_in_the_pools_with_the_most_
         *[(large.name, 50)] * 2,
         (small.name, 60),
     ]
+
+
+def test_a_pod_gets_no_pv_until_all_its_volumes_are_made_and_is_refused_whole_if_one_cannot_be():
+    first, second = volume(A, 1, "uid-0", size=9 * GIB), volume(B, 2, "uid-1", size=9 * GIB)
+    with_first, wishes = replace(A, slices=(first,)), [("fast", 9)] * 2
+
+    waiting = of_one_pod(facts_of(with_first, replace(B, unmade=(second,))), *wishes)
+    assert (set(waiting.wanted), 1 in waiting.put_off, waiting.refused) == ({1, 2}, True, {})
+    made = of_one_pod(facts_of(with_first, replace(B, slices=(second,))), *wishes)
+    assert (set(made.wanted), made.put_off) == ({1, 2}, set())
+
+    failed = of_one_pod(facts_of(with_first, B), *wishes, troubled=[B.name])
+    assert (failed.put_off, set(failed.refused), failed.would_fit) == ({1}, {"uid-0", "uid-1"}, {"uid-0"})
+    assert "its pod's claim data cannot be served there: the pool" in failed.refused["uid-0"][1]
+
+    # A volume that may have had a PV already is not taken from its claim.
+    published = facts_of(with_first, B, records={first.identity: Record(state=Offered())})
+    late = of_one_pod(published, *wishes, troubled=[B.name])
+    assert (late.put_off, set(late.refused)) == (set(), {"uid-1"})
+
+
+class CannotGrow:
+    def survey(self, group, drives):
+        return Result(group, volumes=group.slices)
+
+    def grow(self, group, drives, volume):
+        raise WipeError("lvextend exited with 5")
+
+
+def test_a_growth_that_fails_or_cannot_begin_is_told_for_its_volume(tmp_path):
+    (growing,), clock, ended = IN_A.slices, Clock(), threading.Semaphore(0)
+    ledger, steps = Ledger(tmp_path, clock), Steps(clock, Operations(clock, 1), ended.release, ended.release)
+    allocator = Allocator(ledger, CannotGrow(), steps, clock)
+    pv = pv_of(growing, phase="Bound", claim=ClaimRef("db", "data", UID), capacity=growing.size)
+    demand = Demand(node=NODE, classes=CLASSES, claims=[replace(claim(GIB), volume=pv.name)])
+
+    def allocate():
+        allocator.take_in_surveys([pv])
+        node = facts_of(ledger.history.groups[A.name], pvs=[pv])
+        facts = replace(node.groups[A.name], slices={1: SliceState.OPEN}, sizes={1: growing.size})
+        return allocator.allocate(replace(node, groups={A.name: facts}), demand)
+
+    ledger.put_group(IN_A)
+    for _ in "survey", "grow":
+        node, found = allocate()
+        assert not found.growth_problems.get(growing.identity)
+        allocator.work_on(node, node.groups[A.name])
+        assert ended.acquire(timeout=60)
+        for _, key, result in steps.collect():
+            allocator.record(A.name, key, result)
+    assert "lvextend exited with 5" in allocate()[1].growth_problems[growing.identity]
+
+    # Its space was promised before someone used LVM by hand.
+    blocked = replace(ledger.history.groups[A.name], has_unknown_bytes=True)
+    found = allocation.allocate(facts_of(blocked, pvs=[pv]), demand, {A.name: "by hand"}, (), (), None)
+    assert (blocked.slices[0].size, found.growth_problems) == (GIB, {growing.identity: "by hand"})
 
 
 def test_a_refusal_tells_which_claims_had_room_in_their_own_class():
