@@ -87,7 +87,7 @@ class Discovery:
         if changed:
             scan = self._observe_folders(config, pvs, afresh=any(entry.host_path in changed for entry in scan.entries))
         if preparation:
-            scan = preparation.amend(scan)
+            scan = preparation.amend(scan, self.scan.entries)
         self.scan = replace(
             scan,
             problems=(*scan.problems, *link_problems, *filter(None, [self._offers.problem])),

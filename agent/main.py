@@ -146,7 +146,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         return Preparer(ledger, workshop, observer, steps, allocator, signals.host_changed)
 
     offers = Offers(api, view, events)
-    selector = Selector(clock, signals.host_changed, sysfs=scanner.readings)
+    selector = Selector(clock, signals.host_changed, sysfs=scanner.readings.since_the_scan)
     discovery = Discovery(scanner, selector, view, ledger, offers, new_preparer)
     reconciler = build_reconciler(
         api=api,
@@ -171,7 +171,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         health_period=options.health_check_period,
         wake=signals.wake,
         rescan=signals.host_changed,
-        sysfs=scanner.readings,
+        sysfs=scanner.readings.since_the_scan,
     )
     daemon.registry.register(Gauges(config, reconciler, discovery))
     daemon.registry.register(DriveGauges(inventory))

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import structlog
 
-from agent.model.pvs import PvChange, is_on, labelled_for, long_name, shared_disk_label, upstream_name
+from agent.model.pvs import PvChange, is_on, labelled_for, long_name, on_demand_name, shared_disk_label, upstream_name
 from agent.model.volume import Entry
 from agent.pools.record import Demand
 from common.contract import names
@@ -230,7 +230,7 @@ def free_name(view: ClusterView, node: Node, entry: Entry, last_name: str) -> st
     parts = (entry.name, node.name, entry.storage_class)
     short, long = upstream_name(*parts), long_name(*parts, entry.host_path)
     if entry.prepared and entry.prepared.slice and (order := entry.prepared.slice.order):
-        short = f"pvc-{order.claim_uid}"
+        short = on_demand_name(order.claim_uid)
     found = {name: view.read(name) for name in dict.fromkeys((short, last_name)) if name}
     name = long if found[short] or last_name == long else short
     if name not in found:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from agent.host import tools
 from agent.host.identify import open_volume
 from agent.host.mounts import MountTable
+from agent.host.sysfs import Sysfs
 from agent.model.volume import BLOCK, GIB, KIB, MIB, Marks, NotAVolume, SkipReason, Volume
 from agent.model.wipe import Tick
 
@@ -129,16 +130,18 @@ def folder_is_blank(descriptor: int) -> bool:
 
 
 @contextmanager
-def reading(path: str, marks: Marks, table: MountTable | None = None) -> Iterator[tuple[int, Volume]]:
+def reading(
+    path: str, marks: Marks, table: MountTable | None = None, sysfs: Sysfs | None = None
+) -> Iterator[tuple[int, Volume]]:
     """Opens the volume at that path, provided that it is still the one with those marks."""
-    with open_volume(path, os.O_RDONLY | DIRECT, table) as (descriptor, volume):
+    with open_volume(path, os.O_RDONLY | DIRECT, table, sysfs) as (descriptor, volume):
         if volume.marks != marks:
             raise NotAVolume(SkipReason.UNREADABLE, "it changed while it was being read")
         yield descriptor, volume
 
 
-def is_blank(path: str, marks: Marks, table: MountTable | None = None) -> bool:
-    with reading(path, marks, table) as (descriptor, volume):
+def is_blank(path: str, marks: Marks, table: MountTable | None = None, sysfs: Sysfs | None = None) -> bool:
+    with reading(path, marks, table, sysfs) as (descriptor, volume):
         return device_is_blank(descriptor, volume.size) if volume.kind == BLOCK else folder_is_blank(descriptor)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from agent.drives.record import WHOLE, AttachedDrive, Placement
-from agent.host.sysfs import BlockDevice, Sysfs, attribute, required
+from agent.host.sysfs import BlockDevice, Sysfs, attribute, device_events, required
 from agent.model.volume import WEAK, Marks
 from common.runtime.clock import Clock
 from common.runtime.tasks import Late, Tasks
@@ -106,13 +106,13 @@ class DriveReader:
         self._sysfs = sysfs
         self._tasks: Tasks[str, BlockDevice] = Tasks(clock, wake)
         self._last = Hardware()
-        self._events: tuple[str, int] | None = None
+        self._events: tuple[str, str | None, int] | None = None
         self._read_at = 0.0
 
     def read(self) -> Hardware:
         """The same object as the last time, if nothing has changed."""
         sysfs, now = self._sysfs(), self._clock.monotonic()
-        events = (attribute(sysfs.root, "kernel/uevent_seqnum"), os.stat(sysfs.dev).st_mtime_ns)
+        events = (device_events(sysfs.root), sysfs.as_of, os.stat(sysfs.dev).st_mtime_ns)
         if events == self._events and now - self._read_at < REREAD_AFTER:
             return self._last
         host = HostDevices(sysfs, self._tasks)

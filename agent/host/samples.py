@@ -13,7 +13,7 @@ from pathlib import Path
 from agent.host import contents
 from agent.host.contents import PAGE, folder_is_blank, is_zero, pieces, read_at, sample_places
 from agent.host.mounts import MountTable
-from agent.host.sysfs import attribute
+from agent.host.sysfs import Sysfs, attribute
 from agent.model.volume import BLOCK, Entry, Marks, NotAVolume, Sample, Skip, SkipReason, Volume
 from common.runtime.clock import Clock
 from common.runtime.tasks import Late, Tasks
@@ -69,8 +69,8 @@ class Samples:
                 return
         self._take(descriptor, volume)
 
-    def take(self, path: str, marks: Marks, table: MountTable | None) -> Sample:
-        with contents.reading(path, marks, table) as (descriptor, volume):
+    def take(self, path: str, marks: Marks, table: MountTable | None, sysfs: Sysfs) -> Sample:
+        with contents.reading(path, marks, table, sysfs) as (descriptor, volume):
             return self._take(descriptor, volume)
 
     def _take(self, descriptor: int, volume: Volume) -> Sample:

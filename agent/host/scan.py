@@ -146,7 +146,7 @@ class Scanner:
         self.mount_events.note(wanted)
         self._table, self._table_read_at = None, self._clock.monotonic()  # so that two are never in memory at once
         table = self._table = mounts.read()
-        fresh = self.readings()
+        fresh = self.readings.since_the_scan() if afresh else self.readings.current()
         if self.mount_events.moved:
             self._under_mounts = Sysfs()
         sysfs = {path: self._under_mounts for path, volume in self._last_volume.items() if volume.kind == FILESYSTEM}
@@ -197,7 +197,7 @@ class Scanner:
         return self._read_each(entries, self._sampling, self.samples.take)
 
     def signature(self, entries: Mapping[Hashable, Entry]) -> dict[str, bool | Skip]:
-        return self._read_each(entries, self._signatures, lambda path, marks, _: contents.has_signature(path, marks))
+        return self._read_each(entries, self._signatures, lambda path, marks, *_: contents.has_signature(path, marks))
 
     def partitions(self, volume: Volume) -> list[Marks]:
         """The marks of each. This may hang, so call it from a task."""
@@ -213,10 +213,16 @@ class Scanner:
         self,
         entries: Mapping[Hashable, Entry],
         tasks: Tasks[Hashable, T],
-        read: Callable[[str, Marks, MountTable | None], T],
+        read: Callable[[str, Marks, MountTable | None, Sysfs], T],
     ) -> dict[str, T | Skip]:
         table = self._table_for([e.path for e in entries.values() if e.volume and e.volume.kind == FILESYSTEM])
-        found = tasks.run({key: partial(read, e.path, e.volume.marks, table) for key, e in entries.items() if e.volume})
+        found = tasks.run(
+            {
+                key: partial(read, e.path, e.volume.marks, table, self.readings.current())
+                for key, e in entries.items()
+                if e.volume
+            }
+        )
         return {
             entries[k].host_path: _unreadable(r) if isinstance(r, Exception | Late) else r for k, r in found.items()
         }

@@ -81,32 +81,48 @@ class BlockDevice:
         return self.mapper_name.startswith(MAPPING_PREFIX)
 
 
-_Slices = dict[tuple[str, int], BlockDevice]  # by its folder in sysfs and the inode of that, which is never reused
+_Described = dict[tuple[str, int], BlockDevice]  # by its folder in sysfs and the inode of that, which is never reused
+
+
+def device_events(root: str = "/sys") -> str:
+    """It changes with each event that the kernel raises for a device."""
+    return attribute(root, "kernel/uevent_seqnum")
 
 
 class Readings:
-    """Makes readings that share their descriptions of slices until `forget`, since a pool can have a thousand.
+    """Makes readings that share their descriptions of devices until `forget`, since a node can have a thousand.
 
     Whatever destroys data makes a reading of its own.
     """
 
     def __init__(self) -> None:
-        self._slices: _Slices = {}
+        self.forget()
 
-    def __call__(self) -> "Sysfs":
-        return Sysfs(slices=self._slices)
+    def since_the_scan(self) -> "Sysfs":
+        return Sysfs(shared=self._described, as_of=self._as_of)
+
+    def current(self) -> "Sysfs":
+        """It shares only the slices, each of which stays what it is for as long as it exists."""
+        return Sysfs(shared=self._described)
 
     def forget(self) -> None:
-        self._slices = {}
+        self._described: _Described = {}
+        self._as_of = device_events()
 
 
 class Sysfs:
-    """A reading of the devices, each made once. Make a new one to read them again."""
+    """A reading of the devices, each made once. Make a new one to read them again.
 
-    def __init__(self, root: str = "/sys", dev: str = "/dev", slices: _Slices | None = None) -> None:
+    With `as_of`, any device may be described as it was at that value of `device_events`.
+    """
+
+    def __init__(
+        self, root: str = "/sys", dev: str = "/dev", shared: _Described | None = None, as_of: str | None = None
+    ) -> None:
         self.root = root
         self.dev = dev
-        self._slices = slices
+        self.as_of = as_of
+        self._shared = shared
         self._read: dict[str, BlockDevice] = {}  # by its folder, and by each link to that
 
     def names(self) -> list[str]:
@@ -173,12 +189,13 @@ class Sysfs:
         return self._read[link]
 
     def _shared_or_described(self, folder: str) -> BlockDevice:
-        if self._slices is None or "/dm-" not in folder:
+        if self._shared is None or (self.as_of is None and "/dm-" not in folder):
             return self._describe(folder)
         key = folder, os.stat(folder).st_ino
-        device = self._slices.get(key) or self._describe(folder)
-        if device.is_slice and device.size:  # One that LVM is still making has no size yet.
-            self._slices[key] = device
+        if (known := self._shared.get(key)) and (known.is_slice or self.as_of is not None):
+            return known
+        if (device := self._describe(folder)).size:  # One that LVM is still making has no size yet.
+            self._shared[key] = device
         return device
 
     def _describe(self, folder: str) -> BlockDevice:

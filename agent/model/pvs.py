@@ -61,6 +61,11 @@ def upstream_name(entry: str, node: str, storage_class: str) -> str:
     return f"local-pv-{value:x}"
 
 
+def on_demand_name(claim_uid: str) -> str:
+    """The PV name for a volume that was made for that claim."""
+    return f"pvc-{claim_uid}"
+
+
 def long_name(entry: str, node: str, storage_class: str, host_path: str) -> str:
     """The PV name for a volume whose upstream name is taken by another PV."""
     return f"{upstream_name(entry, node, storage_class)}-{names.digest(node, storage_class, host_path)[:16]}"

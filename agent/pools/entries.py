@@ -1,8 +1,9 @@
 """Adds to the entries what a scan of the folders cannot tell: why a slice is not there, and what is out of date."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
+from operator import attrgetter
 
 from agent.model.marks import as_mark
 from agent.model.volume import Entry, Skip, SkipReason
@@ -11,6 +12,8 @@ from agent.pools.facts import GroupFacts, NodeFacts, SliceState, source_of
 from agent.pools.plan import is_being_rekeyed, is_outdated, unchecked
 from agent.pools.record import Prepared, Slice, Stage
 from common.contract.conditions import Condition, Health
+
+_AS_SCANNED = attrgetter(*(each.name for each in fields(Entry) if each.name != "prepared"))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,10 +32,18 @@ def prepared_entries(
     standings: Sequence[Standing],
     old_links: Collection[str],
     slice_links: Collection[str],
+    before: Sequence[Entry],
 ) -> tuple[Entry, ...]:
-    """`old_links` are those to whole drives that are to be prepared, and `slice_links` those that lead to a slice."""
+    """`old_links` are those to whole drives that are to be prepared, and `slice_links` those that lead to a slice.
+
+    A slice that is unchanged keeps its entry from `before`, which is quicker both to get and to compare.
+    """
     found = {(entry.storage_class, entry.host_path): entry for entry in scanned}
-    own = {(e.storage_class, e.host_path): e for each in standings for e in _slices(node, each, found)}
+    last, own = {entry.host_path: entry for entry in before}, {}
+    for entry, prepared in (pair for each in standings for pair in _slices(node, each, found)):
+        old = last.get(entry.host_path, entry)
+        is_unchanged = old.prepared == prepared and _AS_SCANNED(old) == _AS_SCANNED(entry)
+        own[entry.storage_class, entry.host_path] = old if is_unchanged else replace(entry, prepared=prepared)
     members = {m.device.number: each.facts.group for each in standings for m in each.facts.members if m.device}
 
     def other(entry: Entry) -> Entry:
@@ -54,7 +65,9 @@ def prepared_entries(
     return (*(other(entry) for key, entry in found.items() if key not in own), *own.values())
 
 
-def _slices(node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str], Entry]) -> Iterator[Entry]:
+def _slices(
+    node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str], Entry]
+) -> Iterator[tuple[Entry, Prepared]]:
     group = standing.facts.group
     if group.stage is not Stage.READY or not (source := source_of(node.config, group)):
         return
@@ -83,7 +96,7 @@ def _slices(node: NodeFacts, standing: Standing, scanned: Mapping[tuple[str, str
             prepared = replace(prepared, recovery_problem=standing.problem.problem)
         elif volume.number in waiting_for_check and not (entry.fault or entry.skip):
             entry = replace(entry, pending=True)
-        yield replace(entry, prepared=prepared)
+        yield entry, prepared
 
 
 def _slice(

@@ -48,13 +48,13 @@ class Preparation:
     busy: bool = False  # volumes may be about to appear
     next_due: float = math.inf  # the time at which a step that was put off can start
 
-    def amend(self, scan: Scan) -> Scan:
-        """For a scan that was made after the links were."""
+    def amend(self, scan: Scan, before: Sequence[Entry] = ()) -> Scan:
+        """For a scan that was made after the links were. `before` are the entries that the last call returned."""
         slice_links = {path for path in self.node.slice_links if path not in self.links}
         slice_links |= {path for path, link in self.links.items() if link.target}
         return replace(
             scan,
-            entries=prepared_entries(scan.entries, self.node, self.standings, self.old_links, slice_links),
+            entries=prepared_entries(scan.entries, self.node, self.standings, self.old_links, slice_links, before),
             notices=(*scan.notices, *self.notices),
             pools=self.pools,
             more_to_come=scan.more_to_come or self.busy,

@@ -11,7 +11,7 @@ from typing import NamedTuple, assert_never
 
 from agent.drives.record import Withheld
 from agent.model.marks import lasting, resemble
-from agent.model.pvs import labelled_for, upstream_name
+from agent.model.pvs import labelled_for, on_demand_name, upstream_name
 from agent.model.volume import BLOCK, Entry, Sample, SkipReason
 from agent.volumes import eligibility, health, messages, tokens, transitions
 from agent.volumes import situations as s
@@ -93,18 +93,29 @@ def _without_pv(facts: VolumeFacts, entry: Entry) -> s.Situation:
     if peers.recent and record and not record.pv_name:
         return s.Ineligible(SkipReason.SHARED)
 
-    if record is None:
-        if not isinstance(blank := never_written(facts), bool):
-            return blank
-        if not blank and fetched.searched is None:  # the data may be that of a claim whose PV the agent cannot see
-            return s.Needs(Fact.SEARCHED)
-        if blank and entry.volume and entry.volume.kind != BLOCK and not (facts.settings.shared or facts.siblings):
-            # Skip checking that the name is free, to save a request. If it is taken, the next pass has a record, and
-            # checks.
-            return _blank(facts, upstream_name(entry.name, facts.snapshot.node.name, entry.storage_class))
+    if record is None and (situation := _first_look(facts, entry)):
+        return situation
     if fetched.free_name is None:
         return s.Needs(Fact.FREE_NAME)
     return _by_contents(facts, fetched.free_name) if fetched.free_name else s.Unsettled()
+
+
+def _first_look(facts: VolumeFacts, entry: Entry) -> s.Situation | None:
+    """For a volume with no record. None leaves the decision to `_by_contents`.
+
+    A blank mount, and a volume that was just made for a claim, skip the request that checks whether the PV's name is
+    free. If it is taken, the next pass has a record, and checks.
+    """
+    if not isinstance(blank := never_written(facts), bool):
+        return blank
+    if not blank:  # the data may be that of a claim whose PV the agent cannot see
+        return s.Needs(Fact.SEARCHED) if facts.fetched.searched is None else None
+    if not entry.volume or facts.settings.shared or facts.siblings:
+        return None
+    if entry.volume.kind != BLOCK:
+        return _blank(facts, upstream_name(entry.name, facts.snapshot.node.name, entry.storage_class))
+    is_fit = not (eligibility.withheld(facts) or eligibility.key_problem(facts))
+    return s.Blank(on_demand_name(claim.uid)) if is_fit and (claim := eligibility.wanted_by(facts)) else None
 
 
 def _may_need_wipe_or_hold(facts: VolumeFacts, entry: Entry, skip: SkipReason) -> bool:
