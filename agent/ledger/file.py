@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import structlog
 from pydantic import TypeAdapter
@@ -24,6 +25,7 @@ log = structlog.get_logger()
 FILE = "ledger.json"
 SET_ASIDE = "ledger.unreadable-"
 LEAST_ROOM = 16 * 1024
+_LARGE = ("volumes", "pvs", "drives", "groups")  # the fields of the history that hold records
 
 
 class LedgerError(Exception):
@@ -45,6 +47,7 @@ class Ledger:
         self._spare = folder / "ledger.spare"
         self._clock = clock
         self._saved: History | None = None
+        self._encoded: dict[str, dict[str, tuple[object, bytes]]] = {name: {} for name in _LARGE}
 
     @property
     def history(self) -> History:
@@ -125,7 +128,7 @@ class Ledger:
         """Whether the history is on disk now. If it is not, `problem` says why."""
         if self._history == self._saved:
             return True
-        data = _adapter().dump_json(self._history)
+        data = self._encode()
         try:
             if is_unsure := self._saved is None:
                 self._sync_folder()  # if the last swap is not on disk, the spare is still the ledger there
@@ -139,6 +142,19 @@ class Ledger:
         for file in (self._file, self._spare):
             _reserve_room(file, len(data))
         return True
+
+    def _encode(self) -> bytes:
+        """Only the records that have changed since the last call are encoded, since a node can have thousands."""
+        parts = [_adapter().dump_json(self._history, exclude=set(_LARGE))[:-1]]
+        for name, before in self._encoded.items():
+            self._encoded[name] = now = {
+                key: known
+                if (known := before.get(key)) and known[0] is record
+                else (record, _member(name, key, record))
+                for key, record in getattr(self._history, name).items()
+            }
+            parts.append(b',"%s":{%s}' % (name.encode(), b",".join([text for _, text in now.values()])))
+        return b"".join((*parts, b"}"))
 
     def _parse(self, data: bytes) -> tuple[int, History]:
         """The format that was found, and the contents. A field that this release does not know is left out."""
@@ -204,6 +220,12 @@ class Ledger:
 @cache
 def _adapter() -> TypeAdapter[History]:
     return TypeAdapter(History)
+
+
+def _member(name: str, key: str, record: object) -> bytes:
+    """`"key":record`, as it stands in the JSON of the history's field of that name."""
+    alone: dict[str, Any] = {name: {key: record}}
+    return _adapter().dump_json(History(**alone), include={name})[len(f'{{"{name}":{{') : -2]
 
 
 def _overwrite(path: Path, data: bytes, whole: bool) -> None:

@@ -1,7 +1,6 @@
 """Brings the ledger's records up to date with every state of the node's PVs that was seen since the last pass."""
 
 import posixpath
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from agent.ledger.history import History
@@ -16,9 +15,7 @@ from common.contract import names
 from common.contract.volume import ClaimRef, PersistentVolume
 
 
-def catch_up(
-    snapshot: Snapshot, is_unchanged: Callable[[History, PersistentVolume], bool] = lambda *_: False
-) -> History:
+def catch_up(snapshot: Snapshot) -> History:
     """Returns the history with the PVs' changes applied.
 
     A change that needs a check, or is from the past, is left to disputes.py. Here it only marks the token as spent.
@@ -41,7 +38,7 @@ def catch_up(
                 ledger.volumes.pop(identity, None)
 
     for pv in snapshot.pvs:
-        if not is_unchanged(history, pv) and is_ours(pv):
+        if is_ours(pv):
             identity = (ledger.recognise(pv) or ledger.adopt(pv)).identity
             # If the volume has no record and is not at the PV's path, only this PV shows who used it, so add a record.
             ledger.take_in(pv, nonce, may_add_volume=(pv.path, identity) not in places)

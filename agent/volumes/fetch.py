@@ -1,6 +1,6 @@
 """Plans each volume, fetching the costly facts that its classification asks for."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from agent.model.volume import Skip, SkipReason
 from agent.volumes.actions import Fetch, Idle, SkipEntry, Step
 from agent.volumes.applier import FETCH
 from agent.volumes.facts import NOTHING_FETCHED, Fact, Fetched, Peers, Snapshot, VolumeFacts
+from agent.volumes.plan import plan
 from agent.volumes.pv_writes import retry_key
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
@@ -76,12 +77,12 @@ class Fetcher:
     def unshared(self) -> frozenset[str]:
         return frozenset(identity for identity, pvs in self._found_elsewhere.copy().items() if not pvs)
 
-    def plan_all(self, volumes: Sequence[VolumeFacts], plan: Callable[[VolumeFacts], Step]) -> list[Step]:
+    def plan_all(self, volumes: Sequence[VolumeFacts], at_rest: Collection[str]) -> list[Step]:
         """A step for each volume. Its action is `Fetch` only if that fact is slow to come, or failed."""
         now = self._clock.monotonic()
         self._kept = {key: kept for key, kept in self._kept.items() if now < kept.until}
         steps = [plan(self._with_kept(facts)) for facts in volumes]
-        present = {facts.volume.identity for facts in volumes if facts.volume}
+        present = {*at_rest, *(facts.volume.identity for facts in volumes if facts.volume)}
         self._searched_at = {identity: at for identity, at in self._searched_at.copy().items() if identity in present}
         self._found_elsewhere = {key: pvs for key, pvs in self._found_elsewhere.copy().items() if key in present}
         if self._searches_before:
@@ -234,7 +235,7 @@ class Fetcher:
         self._searches_begun = number = self._searches_begun + 1
         self._view.search()
         self._last_finished_search = number
-        present = [entry.volume.identity for entry in snapshot.entries if entry.volume]
+        present = [*snapshot.at_rest, *(entry.volume.identity for entry in snapshot.entries if entry.volume)]
         self._searched_at.update(dict.fromkeys(present, self._clock.monotonic()))
         return True
 

@@ -157,14 +157,14 @@ def mark_overlaps(volumes: list[VolumeFacts]) -> list[VolumeFacts]:
     for facts in sorted(volumes, key=_sort_key):
         if facts.entry and (volume := facts.entry.volume) and (facts.pv or not facts.entry.skip):
             names = (facts.path, volume.identity, _name(volume))
-            itself, containers = _itself(volume), tuple(_containers(volume))
-            if winner := next(filter(None, map(whole.get, (*names, *containers, itself))), in_part.get(itself)):
+            own, around = itself(volume), tuple(containers(volume))
+            if winner := next(filter(None, map(whole.get, (*names, *around, own))), in_part.get(own)):
                 facts = replace(facts, overlaps=winner)
             # A loser that has a tenant is still in use, so it goes on standing in the way of others.
             if not winner or (facts.pv and (facts.pv.claim_uid or not facts.ours)):
-                for key in (*names, itself):
+                for key in (*names, own):
                     whole.setdefault(key, facts.path)
-                for key in containers:
+                for key in around:
                     in_part.setdefault(key, facts.path)
         marked.append(facts)
     return marked
@@ -194,11 +194,12 @@ def _name(volume: Volume) -> object:
     return (len(volume.marks) > 1 and tuple(lasting(volume.marks))) or volume.marks
 
 
-def _itself(volume: Volume) -> object:
+def itself(volume: Volume) -> object:
+    """The volume, in the terms of `containers`."""
     return volume.device if volume.kind == BLOCK else (volume.filesystem, volume.root)
 
 
-def _containers(volume: Volume) -> Iterator[object]:
+def containers(volume: Volume) -> Iterator[object]:
     """Each thing that the volume is a part of: devices by number, and folders of a filesystem."""
     yield from volume.below
     if volume.kind != BLOCK:

@@ -2,10 +2,10 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import structlog
 from prometheus_client import CollectorRegistry
@@ -49,6 +49,7 @@ YOUNG_NODE = timedelta(minutes=10)
 ABANDONED_AFTER = 10.0
 WRITES_AT_ONCE = 4
 log = structlog.get_logger()
+T = TypeVar("T")
 
 
 @dataclass(kw_only=True)
@@ -68,35 +69,41 @@ class Reconciler:
     counters: Counters
     wake: Callable[[], None]
     new_nonce: Callable[[], str] = secrets.token_hex
-    steps: Sequence[Step] = ()  # of the last pass
+    steps: Sequence[Step] = ()  # of the last pass, with those of the volumes at rest
     _released_since: dict[tuple[str, int], float] = field(default_factory=dict)
 
     def reconcile(self, config: Config, scan: Scan, began: float) -> list[str] | None:
         """Returns what keeps the agent from being ready, or None if the pass has to be made again."""
         discoveries = self.view.discoveries
-        snapshot = self._observe(config, scan)
+        whole = self._observe(config, scan)
         self.retries.begin_pass()
-        if not self._first_search_is_done(snapshot):
+        if not self._first_search_is_done(whole):
             return None
 
-        self.at_rest.begin_pass(snapshot)
-        snapshot = replace(snapshot, history=catch_up(snapshot, self.at_rest.has_followed))
-        steps = self.fetcher.plan_all(pair(snapshot), self.at_rest.plan)
+        before = self.at_rest.leave_out(whole)
+        snapshot = replace(before, history=catch_up(before))
+        steps = self.fetcher.plan_all(pair(snapshot), snapshot.at_rest)
         if self.view.discoveries != discoveries:  # a PV has turned up that may overlap any of these volumes
             self.wake()
             return None
 
         steps = [self._without_old_report(step) for step in self.applier.wait_for_kubectl(snapshot.pv_changes, steps)]
-        pv_names = sorted(pv.name for pv in snapshot.pvs)
-        self.ledger.put_pass(*_next_records(snapshot, steps), pv_names, snapshot.boot_id)
+        volumes, pvs = _next_records(snapshot, steps)
+        self.ledger.put_pass(
+            _with_changes(whole.history.volumes, before.history.volumes, volumes),
+            _with_changes(whole.history.pvs, before.history.pvs, pvs),
+            sorted(pv.name for pv in whole.pvs),
+            whole.boot_id,
+        )
         self.view.forget(snapshot.pv_changes)
         self._save_ledger()
 
-        self.steps = steps
-        self._apply(snapshot, steps, began)
+        steps = self.at_rest.take_in(steps)
+        self.steps = [*steps, *self.at_rest.steps]
+        self._apply(whole, steps, began)
         if any(isinstance(step.action, Keep) and _changes_a_record(step) for step in steps):
             self.wake()  # a PV that has just been adopted needs another pass, even if no write to it causes one
-        return self._conclude(snapshot, scan, steps)
+        return self._conclude(whole, scan, self.steps)
 
     def resync(self) -> None:
         """Makes the next pass get each PV that the ledger knows by name but that is missing from the watch cache."""
@@ -209,7 +216,6 @@ class Reconciler:
 
     def _apply(self, snapshot: Snapshot, steps: Sequence[Step], began: float) -> None:
         self.wipes.prepare(set(self.ledger.history.volumes))
-        steps = self.at_rest.leave_out(steps)
         writes = self.applier.writes_for(steps, began, self.ledger.problem)
         # A volume that is undecided for now keeps what is known of its wipe, such as that it keeps failing.
         wiping = {
@@ -262,6 +268,14 @@ def _next_records(snapshot: Snapshot, steps: Sequence[Step]) -> tuple[dict[str, 
                 pvs.pop(earlier.stamp, None)
             pvs[step.pv_record.stamp] = step.pv_record
     return volumes, pvs
+
+
+def _with_changes(records: Mapping[str, T], before: Mapping[str, T], after: Mapping[str, T]) -> dict[str, T]:
+    """All the records, when a part of them has gone from `before` to `after`."""
+    changed = {**records, **after}
+    for key in before.keys() - after.keys():
+        del changed[key]
+    return changed
 
 
 def is_tainted(snapshot: Snapshot) -> bool:

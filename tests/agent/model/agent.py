@@ -9,6 +9,7 @@ import json
 import re
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 from uuid import UUID
@@ -23,8 +24,11 @@ from agent.ledger.file import Ledger
 from agent.model.volume import Entry, Skip, SkipReason, Volume
 from agent.model.wipe import Refused, WipeError
 from agent.operations import Operations
-from agent.volumes import manifest, tokens, transitions
+from agent.volumes import manifest
+from agent.volumes.actions import Keep
 from agent.volumes.at_rest import AtRest
+from agent.volumes.catch_up import catch_up
+from agent.volumes.pairing import pair
 from agent.volumes.plan import plan
 from agent.volumes.reconcile import build_reconciler
 from agent.volumes.wipes import Wipes
@@ -343,27 +347,40 @@ class InAgent(Wipes):
 
 
 class CheckedAtRest(AtRest):
-    """Whenever it spares the pass some work, this does that work anyway, and compares."""
+    """Whenever it leaves volumes out, this plans the whole node anyway, and compares."""
 
     def __init__(self, world):
         super().__init__()
         self.world = world
 
-    def has_followed(self, history, pv):
-        if known := super().has_followed(history, pv):
-            own = history.pvs[pv.uid]
-            assert tokens.observed(own, pv, "") == own
-            assert transitions.follow(history.volumes[own.identity], pv) == history.volumes[own.identity]
-        return known
+    def leave_out(self, whole):
+        if (rest := super().leave_out(whole)) is whole:
+            return rest
+        self.world.tally["volumes at rest"] += len(rest.at_rest)
+        (all_records, all_steps), (records, steps) = first_plans(whole), first_plans(rest)
+        assert all_records.volumes == {**records.volumes, **{key: whole.history.volumes[key] for key in rest.at_rest}}
+        assert all_records.pvs == {**records.pvs, **{each.facts.pv.uid: each.facts.pv_record for each in self.steps}}
+        active = [step for step in all_steps if not (step.facts.volume and step.facts.volume.identity in rest.at_rest)]
+        assert list(map(outcome, active)) == list(map(outcome, steps))
+        resting = {step.facts.path: (decision(step), {}) for step in self.steps}
+        assert resting == {step.facts.path: outcome(step) for step in all_steps if step.facts.path in resting}
+        return rest
 
-    def plan(self, facts):
-        step = super().plan(facts)
-        if self._unchanged(facts):
-            self.world.tally["volumes at rest"] += 1
-            anew = plan(facts)
-            assert (type(step.situation), step.action, step.record) == (type(anew.situation), anew.action, anew.record)
-            assert not manifest.patch(step, step.action, Condition())
-        return step
+
+def first_plans(snapshot):
+    """Before any fact is fetched."""
+    history = catch_up(snapshot)
+    return history, [plan(facts) for facts in pair(replace(snapshot, history=history))]
+
+
+def decision(step):
+    facts = step.facts
+    known = (facts.path, facts.pv, facts.record, facts.own_record, facts.overlaps, facts.siblings)
+    return known, type(step.situation), vars(step.situation), step.action, step.record, step.pv_record
+
+
+def outcome(step):
+    return decision(step), manifest.patch(step, step.action, Condition()) if isinstance(step.action, Keep) else {}
 
 
 class Agent:
