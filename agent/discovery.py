@@ -101,8 +101,8 @@ class Discovery:
         unwritten = {posixpath.normpath(pv.path) for pv in pvs if pv.unclaimed}
         unwritten |= {each.path for each in self._ledger.history.volumes.values() if each.is_unwritten_replacement}
         scan = self._scanner.scan(config.classes, published, bound, afresh, unwritten)
-        known = self._ledger.history.known_volumes(pvs)
-        if any(entry.volume and known.changed_slot(entry.volume.marks) for entry in scan.entries):
+        with_slots = [entry.volume.marks for entry in scan.entries if entry.volume and len(entry.volume.marks) > 1]
+        if with_slots and any(map(self._ledger.history.known_volumes(pvs).changed_slot, with_slots)):
             scan = replace(scan, duplicated_marks=self._selector.read_devices().duplicated)
         self._folders = scan
         return scan

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import stat
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ READY_TAG, PLACEHOLDER_TAG = "localpv.ready", "localpv.placeholder"
 STRIPE_SIZE = "256k"
 # The host's own LVM is to leave a volume alone. It needs no zeroing here, since the agent does that itself.
 NEW_VOLUME = ("--setactivationskip=y", "--zero=n", "--wipesignatures=n")
+_MOST_WORDS = 63  # in a line of LVM's shell, which a stripe of two dozen drives exceeds
 _VOLUME_NAME = re.compile(r"slice(0|[1-9]\d{0,14})")
 _ORDER_TAG = re.compile(r"localpv:claim=([-0-9a-f]{36}):(Filesystem|Block):(ReadWriteOnce|ReadWriteOncePod)")
 _TAG = re.compile(
@@ -53,10 +55,29 @@ _OTHER_SETTINGS = (
 
 
 def lvm(command: str, drives: Collection[str], *arguments: str, folder: str = "/dev") -> str:
+    return tools.run("lvm", *_words(command, drives, arguments, folder))
+
+
+def lvm_for_each(command: str, drives: Collection[str], argument_lists: Iterable[Sequence[str]], folder: str) -> str:
+    """Runs the command with each list in one LVM shell, since starting LVM is a third of what a command costs.
+
+    The shell hides whether a command failed, so the caller has to check each effect. It returns LVM's last complaints.
+    """
+    commands = [_words(command, drives, arguments, folder) for arguments in argument_lists]
+    if len(commands) == 1 or any(len(words) > _MOST_WORDS for words in commands):
+        for words in commands:
+            tools.run("lvm", *words)
+        return ""
+    with tempfile.TemporaryFile(dir=folder) as script:  # Through a pipe, a kill could cut a command short.
+        script.write("".join(f"{shlex.join(words)}\n" for words in commands).encode())
+        script.seek(0)
+        return tools.run_with_input(["lvm"], script)[2]
+
+
+def _words(command: str, drives: Collection[str], arguments: Sequence[str], folder: str) -> list[str]:
     """No lock is taken, since the host's LVM would not see it, and the agent runs one task at a time for a group."""
     settings = f'devices {{ scan="{folder}" {_DEVICE_SETTINGS} }} {_OTHER_SETTINGS}'
-    devices = (f"--devices={drive}" for drive in drives)
-    return tools.run("lvm", command, "--config", settings, "--nolocking", *devices, *arguments)
+    return [command, "--config", settings, "--nolocking", *(f"--devices={drive}" for drive in drives), *arguments]
 
 
 @contextmanager

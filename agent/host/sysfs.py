@@ -81,7 +81,9 @@ class BlockDevice:
         return self.mapper_name.startswith(MAPPING_PREFIX)
 
 
-_Described = dict[tuple[str, int], BlockDevice]  # by its folder in sysfs and the inode of that, which is never reused
+_Described = dict[
+    tuple[str, int], BlockDevice
+]  # by its folder or link in sysfs, with that inode, which is never reused
 
 
 def device_events(root: str = "/sys") -> str:
@@ -123,13 +125,22 @@ class Sysfs:
         self.dev = dev
         self.as_of = as_of
         self._shared = shared
+        self._listed: dict[str, int] = {}  # the inode of each name's link
         self._read: dict[str, BlockDevice] = {}  # by its folder, and by each link to that
 
     def names(self) -> list[str]:
-        return sorted(os.listdir(f"{self.root}/class/block"), key=lambda name: (len(name), name))
+        with os.scandir(f"{self.root}/class/block") as links:
+            self._listed = {link.name: link.inode() for link in links}
+        return sorted(self._listed, key=lambda name: (len(name), name))
 
     def by_name(self, name: str) -> BlockDevice:
-        return self._at(f"{self.root}/class/block/{name}")
+        if self._shared is None or self.as_of is None or name not in self._listed:
+            return self._at(f"{self.root}/class/block/{name}")
+        if known := self._shared.get(key := (name, self._listed[name])):  # This spares it two system calls.
+            return known
+        if (device := self._at(f"{self.root}/class/block/{name}")).size:
+            self._shared[key] = device
+        return device
 
     def by_number(self, number: int) -> BlockDevice | None:
         try:

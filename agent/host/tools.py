@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import threading
+from collections.abc import Sequence
+from typing import IO
 
 from agent.host import device_mapper
 from agent.model.wipe import WipeError
@@ -22,12 +24,23 @@ class ToolFailed(WipeError):
 
 
 def run(*command: str, timeout: float = 0, failure_is_an_answer: bool = False) -> str:
-    """Returns its output. It is killed if the agent dies, so that it never works beside the next agent's."""
+    """Returns its output."""
+    status, output, complaints = run_with_input(command, subprocess.DEVNULL, timeout)
+    if status and not failure_is_an_answer:
+        raise ToolFailed(f"{' '.join(command[:2])} exited with {status}: {complaints}", status)
+    return output
+
+
+def run_with_input(command: Sequence[str], stdin: int | IO[bytes], timeout: float = 0) -> tuple[int, str, str]:
+    """Returns its exit status, its output and its last complaints.
+
+    It is killed if the agent dies, so that it never works beside the next agent's.
+    """
     name, timeout = " ".join(command[:2]), timeout or TIMEOUT
     process = subprocess.Popen(
         ("setpriv", "--pdeathsig=KILL", *command),
         env={"PATH": _search_path(), **_ENVIRONMENT},
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -41,12 +54,8 @@ def run(*command: str, timeout: float = 0, failure_is_an_answer: bool = False) -
         raise ToolFailed(
             f"{name} did not finish within {timeout:g} s; see the kernel's log on the node", TIMED_OUT
         ) from None
-    if process.returncode and not failure_is_an_answer:
-        lines = [line for line in map(str.strip, errors.splitlines()) if not line.startswith(_CHATTER)]
-        raise ToolFailed(
-            f"{name} exited with {process.returncode}: {' '.join(lines[-3:]).rstrip('.')}", process.returncode
-        )
-    return output
+    lines = [line for line in map(str.strip, errors.splitlines()) if not line.startswith(_CHATTER)]
+    return process.returncode, output, " ".join(lines[-3:]).rstrip(".")
 
 
 def what_is_missing(encrypt: bool) -> str:

@@ -119,7 +119,7 @@ class KnownVolumes:
 
     def changed_slot(self, marks: Marks) -> bool:
         """Whether the volume matches a known serial in another slot, and so may be a second drive with that serial."""
-        return len(marks) > 1 and self._agreeing(marks, same_slot=False) != self._agreeing(marks, same_slot=True)
+        return self._agreeing(marks, same_slot=False) != self._agreeing(marks, same_slot=True)
 
     def _agreeing(self, marks: Marks, same_slot: bool) -> str:
         named = self._with_mark.get(marks[0], []) if len(marks) == 1 else []

@@ -128,9 +128,9 @@ def allocate(
 
 def _servable(node: NodeFacts, demand: Demand, result: Allocation) -> Iterator[Claim]:
     """The claims that wait for a volume on this node, oldest first. A claim's author can select any node."""
-    for claim in sorted(demand.claims, key=lambda claim: claim.version):
+    for claim in sorted((claim for claim in demand.claims if not claim.volume), key=lambda claim: claim.version):
         storage_class = demand.classes.get(claim.storage_class)
-        waits_here = claim.selected_node == demand.node.name and not (claim.volume or claim.deleting)
+        waits_here = claim.selected_node == demand.node.name and not claim.deleting
         if not (waits_here and storage_class and claim.storage_class in node.config.on_demand_classes):
             continue
         if problem := why_not_served(claim, storage_class):
@@ -152,9 +152,12 @@ def _wanted(node: NodeFacts, claims: Sequence[Claim], result: Allocation) -> dic
 
     pools = (group for name, group in result.groups.items() if not result.problems[name] or name in result.settling)
     chosen: dict[ClaimRef, int] = {}
-    for volume in sorted((each for group in pools for each in (*group.slices, *group.unmade)), key=is_unoffered):
-        if not (volume.order and (claim := waiting.get(volume.order.claim_uid))):
-            continue
+    volumes = (each for group in pools for each in (*group.slices, *group.unmade))
+    for volume in sorted(
+        (each for each in volumes if each.order and each.order.claim_uid in waiting), key=is_unoffered
+    ):
+        assert volume.order
+        claim = waiting[volume.order.claim_uid]
         if given.get(claim.uid, volume.identity) == volume.identity and _can_serve(node, volume, volume.order):
             chosen.setdefault(claim, volume.number)
     return {number: claim for claim, number in chosen.items()}
@@ -168,14 +171,14 @@ def _can_serve(node: NodeFacts, volume: Slice, order: Order) -> bool:
 
 def _without_unneeded(node: NodeFacts, group: Group, result: Allocation, busy: bool) -> Group:
     """A volume is spent once it has no PV, no claim waits for it, and the ledger says that it holds nothing."""
-    published = {each for pv in node.pvs for each in (pv.path, node.history.identity_of(pv))}
-
-    def is_spent(volume: Slice) -> bool:
-        record = node.history.volumes.get(volume.identity)
-        has_pv = volume.identity in published or group.path_of(volume) in published
-        return record is not None and is_free(record, None) and not has_pv and volume.number not in result.wanted
-
-    spent = tuple(filter(is_spent, group.slices))
+    records = node.history.volumes
+    empty = [each for each in group.slices if (record := records.get(each.identity)) and is_free(record, None)]
+    published = {each for pv in node.pvs for each in (pv.path, node.history.identity_of(pv))} if empty else set()
+    spent = tuple(
+        volume
+        for volume in empty
+        if published.isdisjoint((volume.identity, group.path_of(volume))) and volume.number not in result.wanted
+    )
     unmade = tuple(volume for volume in group.unmade if busy or volume.number in result.wanted)
     if not spent and unmade == group.unmade:
         return group

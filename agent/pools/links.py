@@ -6,7 +6,7 @@ a slice has in the ledger may also be lost with that.
 
 import itertools
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ class _Place(NamedTuple):
 def relinked(node: NodeFacts) -> dict[str, Group]:
     """The groups, each with the names that its links are to have."""
     ready = [facts for facts in node.groups.values() if facts.group.stage is Stage.READY]
+    if _nothing_is_disputed(node, ready):
+        return {name: facts.group for name, facts in node.groups.items()}
     places = {v.identity: _Place(facts, v, facts.group.path_of(v)) for facts in ready for v in facts.group.slices}
     pvs = {posixpath.normpath(pv.path): pv for pv in node.pvs}
     staying = ((identity, place.path) for identity, place in places.items())
@@ -45,6 +47,19 @@ def relinked(node: NodeFacts) -> dict[str, Group]:
         taken.add(paths[identity])
     named = {facts.group.name: _with_paths(facts.group, paths) for facts in ready}
     return {name: named.get(name, facts.group) for name, facts in node.groups.items()}
+
+
+def _nothing_is_disputed(node: NodeFacts, ready: Sequence[GroupFacts]) -> bool:
+    """As in nearly every pass: each slice has a path of its own, and is the volume of the PV that is there, if any."""
+    at = {facts.group.path_of(volume): volume.identity for facts in ready for volume in facts.group.slices}
+    identities = set(at.values())
+    if len(at) < sum(len(facts.group.slices) for facts in ready) or any(r.original for r in node.history.pvs.values()):
+        return False
+    named = ((pv.path, node.history.identity_of(pv)) for pv in node.pvs)
+    return all(
+        at.get(path) == identity or not (identity in identities or posixpath.normpath(path) in at)
+        for path, identity in named
+    )
 
 
 def _originals(node: NodeFacts, places: dict[str, _Place]) -> Iterator[tuple[str, str]]:

@@ -55,16 +55,21 @@ class LogicalVolumes:
         return Result(converted)
 
     def make(self, group: Group, drives: Drives, volumes: Sequence[Slice], keep_queues: bool) -> Result:
-        for volume in volumes:
-            assert volume.order
-            extents = str(group.rows_for(volume.size) * len(drives))
-            _create(group, drives, volume.number, extents, lvm.order_tag(volume.order), "--activate=y")
+        shapes = {
+            each.number: (str(group.rows_for(each.size) * len(drives)), lvm.order_tag(each.order))
+            for each in volumes
+            if each.order
+        }
+        with lvm.private_nodes(drives.values()) as (folder, nodes):
+            wishes = (_creation(group, nodes, number, *shape, "--activate=y") for number, shape in shapes.items())
+            complaints = lvm.lvm_for_each("lvcreate", nodes, wishes, folder)
         lvm.flush(drives.values())
-        return Result(group, volumes=tuple(self._finish(volume, keep_queues) for volume in volumes))
+        return Result(group, volumes=tuple(self._finish(volume, keep_queues, complaints) for volume in volumes))
 
-    def _finish(self, volume: Slice, keep_queues: bool) -> Slice:
-        if not (mapping := mappings.find(volume.logical_name)):
-            raise WipeError(f"LVM did not activate {volume.logical_name}; see the kernel's log on the node")
+    def _finish(self, volume: Slice, keep_queues: bool, complaints: str) -> Slice:
+        if not ((mapping := mappings.find(volume.logical_name)) and mapping.size):
+            why = complaints or "see the kernel's log on the node"
+            raise WipeError(f"LVM did not make and activate {volume.logical_name}: {why}")
         mappings.mend_node(volume.logical_name, mapping)
         made = replace(volume, logical_uuid=mapping.uuid)
         if made.encrypted:
@@ -120,8 +125,10 @@ def cover_free_space(group: Group, drives: Drives) -> None:
     if (found := _report(group, drives).volumes_of(group)) is None:
         raise Refused("it has a logical volume that the agent did not make; remove that with lvremove")
     rows = list(_placeholder_rows(group, group.rows - sum(group.rows_for(volume.size) for volume in found)))
-    for extents in [*(str(each * len(drives)) for each in rows[:-1]), *["100%FREE"][: len(rows)]]:
-        _create(group, drives, random_number(), extents, lvm.PLACEHOLDER_TAG, "--activate=n")
+    with lvm.private_nodes(drives.values()) as (folder, nodes):
+        for extents in [*(str(each * len(drives)) for each in rows[:-1]), *["100%FREE"][: len(rows)]]:
+            wish = _creation(group, nodes, random_number(), extents, lvm.PLACEHOLDER_TAG, "--activate=n")
+            lvm.lvm("lvcreate", nodes, *wish, folder=folder)
     lvm.flush(drives.values())
 
 
@@ -133,11 +140,10 @@ def _placeholder_rows(group: Group, free: int) -> Iterator[int]:
         free, rows = free - rows, min(4 * rows, most)
 
 
-def _create(group: Group, drives: Drives, number: int, extents: str, tag: str, activation: str) -> None:
-    shape = (*lvm.stripes(len(drives)), f"--extents={extents}", f"--name=slice{number}", f"--addtag={tag}")
-    options = (*lvm.NEW_VOLUME, "--ignoreactivationskip", activation)
-    with lvm.private_nodes(drives.values()) as (folder, nodes):
-        lvm.lvm("lvcreate", nodes, *options, *shape, group.name, *_usable_extents(group, nodes), folder=folder)
+def _creation(group: Group, nodes: Collection[str], number: int, extents: str, tag: str, activation: str) -> list[str]:
+    """The arguments of lvcreate."""
+    shape = (*lvm.stripes(len(nodes)), f"--extents={extents}", f"--name=slice{number}", f"--addtag={tag}")
+    return [*lvm.NEW_VOLUME, "--ignoreactivationskip", activation, *shape, group.name, *_usable_extents(group, nodes)]
 
 
 def _usable_extents(group: Group, nodes: Collection[str]) -> Collection[str]:

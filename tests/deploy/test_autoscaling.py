@@ -5,9 +5,9 @@ import pytest
 from common.kube.resources import NODES, STORAGE_CLASSES, Resource
 from lab.wait import until
 from tests.deploy.chart import Refused
+from tests.deploy.workloads import TEMPLATE
 
 CSI_DRIVERS = Resource("storage.k8s.io", "v1", "csidrivers", "CSIDriver")
-TEMPLATE = {"cluster-autoscaler.kubernetes.io/template-node": "true"}
 
 
 def test_a_real_node_needs_a_free_pv_and_a_template_node_does_not(cluster, release, kubelet, disks, workloads, unique):

@@ -16,6 +16,7 @@ from common.runtime.clock import Clock
 from lab.wait import until
 from tests.cleanup.harness import on_host, volume_body
 from tests.deploy.chart import DAEMON_SETS, DEPLOYMENTS, Refused, render
+from tests.deploy.workloads import TEMPLATE
 
 GIB = 1 << 30
 NO_SUCH_DRIVE = {"types": ["loop"], "minSize": "900Ti"}
@@ -43,12 +44,12 @@ class StandIn:
     def has_its_label(self):
         return room_label(self.storage_class) in Node.decode(self.api.get(NODES, self.node)).labels
 
-    def hears_of(self, count):
-        def claims():
-            found = self.api.items(CLAIMS, query={"labelSelector": f"{names.NODE}={self.node}"})
-            return [claim for claim in map(Claim.decode, found) if not claim.volume]
+    def waiting(self):
+        found = self.api.items(CLAIMS, query={"labelSelector": f"{names.NODE}={self.node}"})
+        return [claim for claim in map(Claim.decode, found) if not claim.volume]
 
-        return until(lambda: len(found := claims()) == count and found, f"{count} claims for {self.node}")
+    def hears_of(self, count):
+        return until(lambda: len(found := self.waiting()) == count and found, f"{count} claims for {self.node}")
 
     def serve(self, claim):
         reference = {"namespace": claim.namespace, "name": claim.name, "uid": claim.uid}
@@ -116,6 +117,42 @@ def test_a_pod_goes_to_a_node_with_room_for_all_its_claims(cluster, kubelet, wor
         workloads.add_pod(name, "1Gi", **fields)
         wait_told(cluster.api.get(CLAIMS, f"{name}-0", unique)["metadata"]["uid"], way_out)
         assert "labels" not in cluster.api.get(CLAIMS, f"{name}-0", unique)["metadata"]
+
+
+def test_a_burst_that_overbooks_the_nodes_settles_and_the_rest_asks_for_a_new_node(cluster, kubelet, workloads, unique):
+    kubelet.configure(values(unique, storageClass={"scaleUp": True}))
+    free = {StandIn(workloads, word, 4 * GIB): 4 * GIB for word in "abc"}
+    controller = kubelet.start_controller()
+    pods, refused = [f"pod{number}" for number in range(13)], set()
+    for pod in pods:
+        workloads.add_pod(pod, "1Gi")
+
+    def twelve_have_a_node():
+        for node in free:
+            waiting = [claim for claim in node.waiting() if not cluster.volume(f"pvc-{claim.uid}")]
+            served, excess = waiting[: free[node] // GIB], waiting[free[node] // GIB :]
+            free[node] -= len(served) * GIB
+            if waiting:
+                node.offer(free[node], refused=excess)
+            for claim in served:
+                node.serve(claim)
+            refused.update(claim.uid for claim in excess)
+        return not any(node.waiting() for node in free) and sum(bool(workloads.runs_on(pod)) for pod in pods) == 12
+
+    until(lambda: all(map(workloads.awaits_provisioner_on, pods)), "the scheduler to overbook a node")
+    until(twelve_have_a_node, "the burst to settle")
+    assert refused and set(free.values()) == {0}
+    (left,) = (pod for pod in pods if not workloads.runs_on(pod))
+    workloads.wait_unschedulable(left, "3 node(s) did not have enough free storage")
+
+    # The autoscaler runs the scheduler's filters on such a Node. If a selected Node goes, the claim is sent back.
+    workloads.add_node(template := f"{unique}-template", TEMPLATE)
+    assert until(lambda: workloads.awaits_provisioner_on(left)) == template
+    cluster.delete(NODES, template)
+    new = StandIn(workloads, "new", 4 * GIB)
+    new.serve(*new.hears_of(1))
+    until(lambda: workloads.runs_on(left) == new.node, "the last pod to be scheduled")
+    assert controller.metric("local_volume_node_cleanup_claims_sent_back_total", cause="no-node") >= 1
 
 
 @pytest.mark.oldest_kubernetes

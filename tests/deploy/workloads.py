@@ -4,6 +4,8 @@ from common.contract.names import SELECTED_NODE
 from common.kube.resources import CLAIMS, NODES, PODS
 from lab.wait import until
 
+TEMPLATE = {"cluster-autoscaler.kubernetes.io/template-node": "true"}  # the labels of a Node that is only simulated
+
 
 class Workloads:
     """Pods that run only on this test's Nodes, each with claims of the class that is named after the namespace."""

@@ -4,7 +4,7 @@ import pytest
 
 from common.contract import names
 from common.contract.on_demand import offered_bytes, room_label
-from common.kube.resources import VOLUMES
+from common.kube.resources import CLAIMS, VOLUMES
 from lab.guest.agent import STATE_DIR
 from tests.drives import demand, prepared
 from tests.drives.case import MIB, SECRET, is_zero
@@ -152,6 +152,9 @@ def test_slices_join_an_on_demand_pool_only_once_they_hold_nothing(case):
     rest = pools(case, lambda found: found.free == case.size - 3 * MIB - 40 * MIB, "the free slice to join").free
     new = served(case, rest)
     assert demand.reads_as_zero(case, new)
+    case.cluster.api.patch(CLAIMS, in_use.claim.name, {"metadata": {"labels": {names.NODE: case.node.name}}}, "default")
+    demand.ask_for_more(case, in_use, 30 * MIB)
+    assert "a slice cannot grow; move it" in told(case, case.now(in_use).claim_uid, "VolumeNotExpanded")
 
     reinstall(case)
     for pv in in_use, retained:
