@@ -3,12 +3,14 @@
 The functions at the end go to the server itself, because no cache can answer them or be trusted to.
 """
 
+import json
 import math
 import posixpath
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 import structlog
 
@@ -54,7 +56,7 @@ class ClusterView:
         self.pvs = WatchCache(
             api,
             VOLUMES,
-            PersistentVolume.decode,
+            _decode_to_keep,
             query={"labelSelector": f"{names.NODE}={names.label_value(node_name)}"},
             any_replica=True,
             relist_after_failure=True,
@@ -223,6 +225,23 @@ class ClusterView:
         # Neither the kubelet's status nor the agent's own report of free space needs a pass.
         if not (old and new and old.without_free_space() == new.without_free_space()):
             self._wake()
+
+
+def _decode_to_keep(document: Json) -> PersistentVolume:
+    """A node's PVs differ in a few strings. Sharing the others between them saves much of their memory."""
+    pv = PersistentVolume.decode(document)
+    labels, annotations = ({_shared(k): _shared(v) for k, v in each.items()} for each in (pv.labels, pv.annotations))
+    return replace(pv, labels=labels, annotations=annotations, terms=_shared_terms(json.dumps(pv.terms)))
+
+
+@lru_cache(maxsize=256)  # On Python 3.12, sys.intern would keep every token for good.
+def _shared(text: str) -> str:
+    return text
+
+
+@lru_cache(maxsize=16)
+def _shared_terms(text: str) -> tuple[Json, ...]:
+    return tuple(json.loads(text))
 
 
 def free_name(view: ClusterView, node: Node, entry: Entry, last_name: str) -> str:

@@ -47,6 +47,7 @@ class Ledger:
         self._spare = folder / "ledger.spare"
         self._clock = clock
         self._saved: History | None = None
+        self._longest = 0  # Neither file has a longer document, unless someone else has written it.
         self._encoded: dict[str, dict[str, tuple[object, bytes]]] = {name: {} for name in _LARGE}
 
     @property
@@ -110,7 +111,7 @@ class Ledger:
             return
         if found < FORMAT:
             self._keep_copy(found, data)
-        self._history = history
+        self._history, self._longest = history, len(data.rstrip())
 
     def read(self) -> History:
         """What is on disk, in today's format. Anyone may call this."""
@@ -133,7 +134,8 @@ class Ledger:
             if is_unsure := self._saved is None:
                 self._sync_folder()  # if the last swap is not on disk, the spare is still the ledger there
             self._saved = None
-            _overwrite(self._spare, data, whole=is_unsure)
+            self._longest = max(self._longest, len(data))
+            _overwrite(self._spare, data.ljust(self._longest), whole=is_unsure)
             self._swap()
         except OSError as error:
             self.problem = f"cannot write {self._file}: {error.strerror}; give the state folder room and write access"
@@ -231,7 +233,8 @@ def _member(name: str, key: str, record: object) -> bytes:
 def _overwrite(path: Path, data: bytes, whole: bool) -> None:
     """Writes and syncs a file without giving up its blocks. Spaces fill what is left of it.
 
-    Only with `whole` are the old spaces written again. After a failed sync, they may be in the page cache alone.
+    That ends at the first page of old spaces, except with `whole`. After a failed sync, they may be in the page cache
+    alone.
     """
     path.touch()
     with path.open("r+b") as file:

@@ -113,7 +113,7 @@ class Allocator:
             self._ledger.put_group(group)
             for volume in _growing(group, node.groups[group.name]):
                 if error := self._steps.error((Work.GROW, group.name, volume)):
-                    found.growth_problems[volume.identity] = f"{error}; wait for the next try"
+                    found.growth_problems[volume.identity] = f"the last try failed: {error}"
         groups = {name: replace(f, group=found.groups.get(name, f.group)) for name, f in node.groups.items()}
         return replace(node, groups=groups, history=self._ledger.history), found
 

@@ -147,7 +147,8 @@ def _is_unchanged(resting: _Resting, entry: Entry, pvs: Mapping[str, PersistentV
 
 def _without(whole: Snapshot, resting: Mapping[int, _Resting]) -> Snapshot:
     """`resting` goes by the `id` of each entry."""
-    identities, uids = {each.identity for each in resting.values()}, {each.pv.uid for each in resting.values()}
+    identities = {each.identity: each.pv.uid for each in resting.values()}
+    uids = set(identities.values())
     volumes = {identity: record for identity, record in whole.history.volumes.items() if identity not in identities}
     pv_records = {key: record for key, record in whole.history.pvs.items() if key not in uids}
     return replace(

@@ -1,6 +1,6 @@
 """Everything that a plan is made from: a snapshot of the node, and the facts about each of its volumes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum
@@ -24,7 +24,8 @@ class Snapshot:
     classes: Mapping[str, StorageClass] = field(default_factory=dict)
     history: History
     entries: Sequence[Entry]
-    at_rest: Collection[str] = ()  # the identities of the volumes that are left out of this; see at_rest.py
+    # The volumes that at_rest.py has left out of this: the identity of each, with its PV's UID.
+    at_rest: Mapping[str, str] = field(default_factory=dict)
     unlisted_folders: frozenset[str] = frozenset()  # host folders whose first listing is still under way
     unreadable_folders: Mapping[str, str] = field(default_factory=dict)  # host folders, each with its problem
     samples: Mapping[Marks, Sample] = field(default_factory=dict)  # the latest of each free or replacement volume

@@ -213,7 +213,7 @@ class Fetcher:
         A volume can wait days for such a PV to go, so one that was found is read by name at each rescan, with no
         search.
         """
-        volume, ours = facts.volume, facts.snapshot.history.pvs
+        volume, ours = facts.volume, {*facts.snapshot.history.pvs, *facts.snapshot.at_rest.values()}
         assert volume
 
         def with_data(pvs: Iterable[PersistentVolume]) -> tuple[PersistentVolume, ...]:

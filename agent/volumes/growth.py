@@ -32,7 +32,7 @@ def why_not_expanded(facts: VolumeFacts, size: int) -> str:
     move = f"move it with kubectl localpv move --size {asked}"
     if eligibility.order_of(facts):
         problem = entry.prepared.growth_problem if entry.prepared else ""
-        return problem and f"it asks for {asked}, but {where} cannot grow, since {problem}, or {move}"
+        return problem and f"it asks for {asked}, but {where} cannot grow, since {problem}. You can also {move}"
     has = f"it asks for {asked}, but {where} has {format_bytes(facts.capacity)}"
     if eligibility.is_a_slice(facts):
         return f"{has}, and a slice cannot grow; {move}"

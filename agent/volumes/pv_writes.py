@@ -49,9 +49,11 @@ class PvWrites:
         return self._deleting.pop(pv.name, None) == pv.uid
 
     def create(self, step: Step, action: Publish, began: float) -> Write:
-        body = manifest.new_pv(step, action)
-        send = partial(self._create, step, action, body, began)
-        return Write(key=retry_key(CREATE, step.facts), content=_as_content(body), send=send)
+        """The body is made again when it is sent, or a node with thousands of new volumes would hold them all."""
+        content = _as_content(manifest.new_pv(step, action))
+        return Write(
+            key=retry_key(CREATE, step.facts), content=content, send=partial(self._create, step, action, began)
+        )
 
     def patch(self, step: Step, action: Keep | Offer | Hold, patch: Json) -> Write:
         def send() -> None:
@@ -93,8 +95,8 @@ class PvWrites:
     def move_stranded_files(self, step: Step) -> Write:
         return _to_existing("move", step.facts, {}, partial(self._move_stranded_files, step.facts))
 
-    def _create(self, step: Step, action: Publish, body: Json, began: float) -> None:
-        facts, what = step.facts, f"create the PV {action.name}"
+    def _create(self, step: Step, action: Publish, began: float) -> None:
+        facts, body, what = step.facts, manifest.new_pv(step, action), f"create the PV {action.name}"
         if action.claim and action.claim.uid:
             # Without its claimRef, this PV would offer someone's data the moment that it exists.
             trial = self._api.create(VOLUMES, body, query=DRY_RUN)
@@ -160,11 +162,11 @@ class PvWrites:
 
 
 def _as_content(body: Json) -> str:
-    """The body without its random parts, so that a write which someone keeps undoing is a repeat, and backs off."""
+    """A digest without the body's random parts, so that a write which someone keeps undoing is a repeat."""
     text, annotations = json.dumps(body), body.get("metadata", {}).get("annotations", {})
     if stamp := annotations.get(names.LAST_CLAIM):
         text = text.replace(stamp, without_token(stamp))
-    return text.replace(held_for, "") if (held_for := annotations.get(names.HELD_FOR)) else text
+    return names.digest(text.replace(held_for, "") if (held_for := annotations.get(names.HELD_FOR)) else text)
 
 
 def _to_existing(kind: str, facts: VolumeFacts, patch: Json, send: Callable[[], object], quiet: bool = False) -> Write:

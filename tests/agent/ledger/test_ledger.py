@@ -1,6 +1,7 @@
 """The ledger's file, its migrations and the lifecycle. tests/upgrade has the same with the first release's agent."""
 
 import json
+import random
 import shutil
 from dataclasses import replace
 
@@ -121,6 +122,19 @@ def test_an_unknown_field_is_ignored(tmp_path):
 def test_a_damaged_ledger_is_set_aside(tmp_path, document):
     ledger = loaded(tmp_path, document)
     assert (ledger.history, json.loads((tmp_path / ledger.lost).read_text())) == (History(), document)
+
+
+def test_each_save_is_whole_whatever_the_last_ones_held(tmp_path):
+    """An operator's text can have more spaces in a row than the padding has."""
+    chosen, records = random.Random(0), {}
+    for _ in range(3):
+        ledger = Ledger(tmp_path, Clock())
+        ledger.load()
+        for _ in range(20):
+            records = {key: record for key, record in records.items() if chosen.random() < 0.6}
+            records[f'"ü{chosen.randrange(5)}'] = PvRecord(held=" " * chosen.choice([0, 1, 40_000, 100_000]))
+            ledger.put_pass({}, records, (), "")
+            assert ledger.save() and ledger.read() == ledger.history
 
 
 def test_a_ledger_can_triple_on_a_full_disk(disks, tmp_path):
