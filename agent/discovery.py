@@ -99,7 +99,8 @@ class Discovery:
         published = {posixpath.normpath(pv.path) for pv in pvs}
         bound = {posixpath.normpath(pv.path) for pv in pvs if pv.phase == "Bound"}
         unwritten = {posixpath.normpath(pv.path) for pv in pvs if pv.unclaimed}
-        unwritten |= {each.path for each in self._ledger.history.volumes.values() if each.is_unwritten_replacement}
+        replacements = (each for each in self._ledger.history.volumes.values() if each.is_unwritten_replacement)
+        unwritten |= {name for each in replacements for name in (each.path, *each.marks)}
         scan = self._scanner.scan(config.classes, published, bound, afresh, unwritten)
         with_slots = [entry.volume.marks for entry in scan.entries if entry.volume and len(entry.volume.marks) > 1]
         if with_slots and any(map(self._ledger.history.known_volumes(pvs).changed_slot, with_slots)):

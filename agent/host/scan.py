@@ -4,7 +4,7 @@ import errno
 import math
 import os
 import posixpath
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -99,7 +99,8 @@ class Scanner:
         unwritten: Collection[str] = (),
     ) -> Scan:
         """Entries that a name pattern leaves out are looked at only if their host path is in `published`.
-        Those in `bound` are also looked at for data, and those in `unwritten` for any change to their contents.
+        Those in `bound` are also looked at for data. Those in `unwritten`, which names each by its host path or by a
+        mark, are looked at for any change to their contents.
 
         Unless `afresh`, it only takes in the late answers to the last scan, and the entries that are new since.
         """
@@ -151,11 +152,9 @@ class Scanner:
             self._under_mounts = Sysfs()
         sysfs = {path: self._under_mounts for path, volume in self._last_volume.items() if volume.kind == FILESYSTEM}
         sampled = {entry.path for entry in entries if entry.host_path in unwritten}
+        sampled.update(name for name in unwritten if not name.startswith("/"))
         probed = self._volumes.run(
-            {
-                path: partial(self._probe, path, table, sysfs.get(path, fresh), path in sampled)
-                for path in sorted(wanted)
-            }
+            {path: partial(self._probe, path, table, sysfs.get(path, fresh), sampled) for path in sorted(wanted)}
         )
         entries = [
             self._finish(e, classes[e.storage_class], probed[e.path]) if e.path in probed and not e.volume else e
@@ -165,7 +164,8 @@ class Scanner:
         self._last_volume = {entry.path: entry.volume for entry in entries if entry.volume}
         sound = (entry for entry in entries if entry.volume and not (entry.pending or entry.fault or entry.skip))
         self._sound = {(entry.storage_class, entry.source, entry.name): entry for entry in sound}
-        self.samples.keep_only({volume.marks for path, volume in self._last_volume.items() if path in sampled})
+        seen = self._last_volume.items()
+        self.samples.keep_only({volume.marks for path, volume in seen if not sampled.isdisjoint((path, *volume.marks))})
         present = {volume.identity for volume in self._last_volume.values()}
         self._last_read = {key: at for key, at in self._last_read.copy().items() if key in present}
         notices = [
@@ -236,7 +236,7 @@ class Scanner:
             return self._table
         return mounts.read()
 
-    def _probe(self, path: str, table: MountTable, sysfs: Sysfs, sampled: bool) -> Volume:
+    def _probe(self, path: str, table: MountTable, sysfs: Sysfs, sampled: Set[str]) -> Volume:
         try:
             with open_volume(path, os.O_RDONLY | contents.DIRECT, table, sysfs) as (descriptor, volume):
                 now = self._clock.monotonic()
@@ -244,7 +244,7 @@ class Scanner:
                     device = sysfs.by_number(volume.device) if volume.device else None
                     check_health(descriptor, volume, sysfs.node(device) if device else "")
                     self._last_read[volume.identity] = now
-                if sampled:
+                if not sampled.isdisjoint((path, *volume.marks)):
                     self.samples.check(descriptor, volume, may_read=due)
                 return volume
         except OSError as error:

@@ -168,16 +168,24 @@ def _distrust_wipes_after_absence(snapshot: Snapshot, known: dict[str, Record], 
 
 
 def _free_unwritten_replacements(snapshot: Snapshot, known: dict[str, Record], places: set[tuple[str, str]]) -> None:
-    """Frees an unwritten replacement whose PV now has another volume. It is checked again before it is offered.
+    """Frees an unwritten replacement whose PV now has another volume, if a new sample shows it as it was.
 
-    One that is absent still counts as used, because its claim may have written to it since its last sample.
+    Its claim may have written to it just before it left the PV's path. It therefore counts as used while it is absent.
     """
     if not (unwritten := {identity: record for identity, record in known.items() if record.is_unwritten_replacement}):
         return
-    present = {identity for _, identity in places}
+    sound = (entry.volume for entry in snapshot.entries if entry.volume and not (entry.pending or entry.fault))
+    samples = {volume.identity: snapshot.samples.get(volume.marks) for volume in sound}
     in_place = {pv.uid: named for pv in snapshot.pvs if (pv.path, named := snapshot.identity_of(pv)) in places}
     for identity, record in unwritten.items():
-        if identity in present and in_place.get(record.pv_uid, identity) != identity:
+        if (
+            not (record.sample and (sample := samples.get(identity)))
+            or in_place.get(record.pv_uid, identity) == identity
+        ):
+            continue
+        if sample.shows_write_since(record.sample):
+            known[identity] = replace(record, sample=None)
+        else:
             free = replace(record.become(Clean()), claims=(), pv_name="", pv_uid="")
             known[identity] = replace(free, origin=Origin.UNKNOWN)
 
