@@ -22,7 +22,8 @@ from common.contract.volume import PersistentVolume
 from common.runtime.clock import Clock
 from common.runtime.pacing import backoff
 
-MADE_AT_ONCE = 16  # the claims of a burst get their PVs in batches of this many
+# The claims of a burst get their PVs in batches of this many. An encrypted volume takes longer to make.
+MADE_AT_ONCE, ENCRYPTED_AT_ONCE = 64, 16
 MOST_REFUSED = 200  # of the claims that one annotation lists; the others follow once those have been sent back
 FIRST_PAUSE, LONGEST_PAUSE = 30.0, 480.0  # for how long a node offers less after a refusal or a failure
 
@@ -218,7 +219,7 @@ class Allocator:
         if group.has_unknown_bytes:
             yield Work.COVER, (), partial(work.cover, group, drives)
         else:
-            if unmade := group.unmade[:MADE_AT_ONCE]:
+            if unmade := group.unmade[: ENCRYPTED_AT_ONCE if group.layout.encrypt else MADE_AT_ONCE]:
                 keep_queues = keeps_crypt_queues(node.config, group)
                 yield Work.MAKE, unmade, partial(work.make, group, drives, unmade, keep_queues)
             for volume in _growing(group, facts):

@@ -88,6 +88,8 @@ def before_offer(facts: VolumeFacts, record: Record) -> s.Situation:
     if earlier and (sample.digest or sample.counts_with(earlier)):
         return _offer_unread(facts, sample)
     just_built = eligibility.is_a_slice(facts) and not earlier
+    if just_built and eligibility.wanted_by(facts) and not (sample.digest or record.claims):
+        return s.ReadyToOffer(Origin.WIPED, sample)  # the sample has both of its ends, so they are not read again
     read_whole = not just_built and (facts.settings.reads_new_devices_whole or may_hide_a_missing_volume(facts))
     if read_whole and _is_device(facts) and facts.settings.wipes_unknown_data:  # a wipe is quicker than that reading
         if isinstance(reason := why_hold_unknown_data(facts), s.Needs):

@@ -33,7 +33,7 @@ def main() -> None:
         "--only",
         help="some of: publish,volumes,nodes,device,files,idle,rest,first,cluster,mounts,busy,recycle,shred,overwrite,"
         "encrypted,neighbour,io,provision,scheduler,claims,move,status; or start or controller, which are the quick "
-        "and the large end of cluster; or none",
+        "and the large end of cluster; or burst, which is provision without its pool of 500; or none",
     )
     parser.add_argument("--scale", type=count, nargs="+", default=[1], help="multiply each size by each of these")
     parser.add_argument("--runs", type=count, default=1, help="repeat each scenario, and report the medians")
@@ -69,6 +69,7 @@ def main() -> None:
     scenarios |= {
         "start": partial(cost.large_cluster, python=python, sizes=[0]),
         "controller": partial(cost.large_cluster, python=python, sizes=[50_000], agents=False),
+        "burst": partial(on_demand.provision, with_crowd=False),
         "none": lambda _pairs, _scale: iter(()),
     }
     if unknown := set(chosen) - scenarios.keys():

@@ -48,7 +48,7 @@ def is_for_its_claim(change: Change[PersistentVolume]) -> bool:
     return bool(change.new and change.new.claim_uid and not (change.old and change.old.claim_uid))
 
 
-def provision(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
+def provision(pairs: Sequence[Pair], _scale: int, with_crowd: bool = True) -> Iterator[Figure]:
     """It runs in the guest, whose kernel has the device mapper. The floor's lvcreate is the host's usual one."""
     with arena() as on, closing(Machine(on.folder, system_image(), agent_disk(on.folder), on.plane.port)) as machine:
         make_the_class_on_demand(on)
@@ -87,6 +87,8 @@ def provision(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
         yield Figure(row, "s", pairs[0].name, statistics.median(served(1, rest=4) for _ in range(SAMPLES)))
         yield Figure(row := f"{BURST} claims at once, in the guest", "s", "floor", burst)
         yield Figure(row, "s", pairs[0].name, served(BURST, rest=10))
+        if not with_crowd:
+            return
 
         for count in [BURST] * (CROWD // BURST - 2) + [BURST - SAMPLES]:
             served(count, rest=0)
