@@ -81,9 +81,8 @@ class BlockDevice:
         return self.mapper_name.startswith(MAPPING_PREFIX)
 
 
-_Described = dict[
-    tuple[str, int], BlockDevice
-]  # by its folder or link in sysfs, with that inode, which is never reused
+# By the device's folder or link in sysfs, with the inode of that, which is never reused.
+_Described = dict[tuple[str, int], BlockDevice]
 
 
 def device_events(root: str = "/sys") -> str:

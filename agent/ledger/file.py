@@ -1,6 +1,7 @@
 """The ledger file: replaced atomically, and synced before the step that it protects."""
 
 import json
+import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -135,7 +136,7 @@ class Ledger:
                 self._sync_folder()  # if the last swap is not on disk, the spare is still the ledger there
             self._saved = None
             self._longest = max(self._longest, len(data))
-            _overwrite(self._spare, data.ljust(self._longest), whole=is_unsure)
+            _overwrite(self._spare, data, math.inf if is_unsure else self._longest)
             self._swap()
         except OSError as error:
             self.problem = f"cannot write {self._file}: {error.strerror}; give the state folder room and write access"
@@ -189,7 +190,7 @@ class Ledger:
     def _keep_copy(self, found: int, data: bytes) -> None:
         copy = self._folder / f"ledger.format-{found}.json"
         try:
-            _overwrite(copy, data, whole=True)
+            _overwrite(copy, data, math.inf)
             os.truncate(copy, len(data))
             self._sync_folder()
         except OSError as error:
@@ -230,16 +231,16 @@ def _member(name: str, key: str, record: object) -> bytes:
     return _adapter().dump_json(History(**alone), include={name})[len(f'{{"{name}":{{') : -2]
 
 
-def _overwrite(path: Path, data: bytes, whole: bool) -> None:
+def _overwrite(path: Path, data: bytes, old_length: float) -> None:
     """Writes and syncs a file without giving up its blocks. Spaces fill what is left of it.
 
-    That ends at the first page of old spaces, except with `whole`. After a failed sync, they may be in the page cache
-    alone.
+    Beyond `old_length`, it stops at the first page of spaces. After a failed sync, old spaces may be in the page cache
+    alone, so that length is then infinite.
     """
     path.touch()
     with path.open("r+b") as file:
         used = file.write(data)
-        while (page := file.read(LEAST_ROOM)) and (whole or page != b" " * len(page)):
+        while (page := file.read(LEAST_ROOM)) and (used < old_length or page != b" " * len(page)):
             used += len(page)
         file.seek(len(data))
         file.write(b" " * (used - len(data)))

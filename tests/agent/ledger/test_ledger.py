@@ -153,6 +153,7 @@ def test_a_ledger_can_triple_on_a_full_disk(disks, tmp_path):
         assert len(ledger.read().volumes) == volumes
     assert not save(3000)
     assert ("No space" in ledger.problem, len(ledger.read().volumes)) == (True, 298)
+    assert save(297) and save(296) and len(ledger.read().volumes) == 296
 
 
 @pytest.mark.parametrize("state", [Clean(), Offered(), Wiped(claim=CLAIM, last_wipe="zeroed")])
