@@ -283,7 +283,8 @@ def _watch_replacement(facts: VolumeFacts, record: Record, pv: PersistentVolume)
     """
     assert facts.pv_record
     just_emptied = not facts.pv_record.replaced and health.is_blank_after_reboot(facts, pv)
-    if not just_emptied and (record.sample is None or facts.last_sample in (None, record.sample)):
+    # A free volume that is only set aside keeps its sample, so that a write shows if it is offered to all again.
+    if not just_emptied and (not record.is_unwritten_replacement or facts.last_sample in (None, record.sample)):
         return None
     if not isinstance(sample := fresh_sample(facts), Sample):
         return sample if isinstance(sample, s.Needs | s.Unsettled) else None

@@ -372,6 +372,13 @@ def test_a_stale_view_does_not_cause_a_hold(on_the_server, expected):
     assert outcome(step).startswith(expected)
 
 
+def test_a_free_volume_that_is_set_aside_keeps_the_sample_that_would_show_a_write():
+    pv = volume(disk=DEVICE, claim=HEIR)
+    step = planned(**case(DEVICE, pv, records=remembering(pv, origin=Origin.BLANK, sample=Sample())))[1][PATH]
+    after_a_write = plan(replace(step.facts, last_sample=DATA))
+    assert (outcome(after_a_write), after_a_write.record, step.facts.record.sample) == ("keep", None, Sample())
+
+
 def test_a_half_wiped_device_is_not_blank():
     pv = volume("Released", disk=DEVICE, annotations={**HELD.annotations, names.DISK: DEVICE.identity})
     records, _ = planned(**case(DEVICE, pv, records=remembering(pv, claims=())))
