@@ -19,7 +19,10 @@ from common.contract.volume import PersistentVolume
 class _Place(NamedTuple):
     facts: GroupFacts
     volume: Slice
-    path: str
+
+    @property
+    def path(self) -> str:
+        return self.facts.group.path_of(self.volume)
 
 
 def relinked(node: NodeFacts) -> dict[str, Group]:
@@ -27,7 +30,7 @@ def relinked(node: NodeFacts) -> dict[str, Group]:
     ready = [facts for facts in node.groups.values() if facts.group.stage is Stage.READY]
     if _nothing_is_disputed(node, ready):
         return {name: facts.group for name, facts in node.groups.items()}
-    places = {v.identity: _Place(facts, v, facts.group.path_of(v)) for facts in ready for v in facts.group.slices}
+    places = {volume.identity: _Place(facts, volume) for facts in ready for volume in facts.group.slices}
     pvs = {posixpath.normpath(pv.path): pv for pv in node.pvs}
     staying = ((identity, place.path) for identity, place in places.items())
     wishes = [
@@ -110,8 +113,5 @@ def _spare_paths(node: NodeFacts, place: _Place) -> Iterator[str]:
 
 
 def _with_paths(group: Group, paths: dict[str, str]) -> Group:
-    def linked(volume: Slice) -> Slice:
-        path = paths[volume.identity]
-        return volume if path == group.path_of(volume) else replace(volume, link=posixpath.basename(path))
-
-    return replace(group, slices=tuple(map(linked, group.slices)))
+    links = ((volume, posixpath.basename(paths[volume.identity])) for volume in group.slices)
+    return replace(group, slices=tuple(v if v.link == link else replace(v, link=link) for v, link in links))
