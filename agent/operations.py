@@ -11,7 +11,6 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
@@ -21,6 +20,7 @@ from agent.model.wipe import Refused, Stopped, WipeError
 from common.contract.conditions import WIPE_IS_QUEUED
 from common.kube.errors import ApiError
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
@@ -73,7 +73,7 @@ def percent(share_done: float) -> int:
     return int(share_done * 20) * 5
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Ended(Generic[T]):
     """How one try ended."""
 

@@ -15,7 +15,6 @@ Each step reads the cluster to see what is left to do, so all of them can be rep
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 
 from common.contract import names
 from common.contract.objects import LEGACY_CLASS, Claim
@@ -25,6 +24,7 @@ from common.kube.documents import Json
 from common.kube.errors import Forbidden, NotFound
 from common.kube.resources import CLAIMS, PODS, STATEFUL_SETS, VOLUMES, Resource
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from kubectl_localpv.apply import evict, hand_over_patch, patch_version
 from kubectl_localpv.classify.release import awaited_stamp, may_be_partly_wiped
 from kubectl_localpv.classify.workload import Replica, replica_of
@@ -85,7 +85,7 @@ def placeholder(name: str, replica: Replica) -> Json:
     return {"metadata": {"name": name, "labels": {own_names.REBINDING: "placeholder"}}, "spec": spec}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Rebinding:
     session: Session
     namespace: str

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from common.kube.api import Api
 from common.kube.errors import Conflict, NotFound, Unavailable
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from kubectl_localpv.terminal import Terminal
 from kubectl_localpv.text import Kubectl
 
@@ -15,7 +15,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0  # Within these bounds, a pause is a 
 _QUIET = 1.0  # A wait that is shorter than this is not printed.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Session:
     api: Api
     namespace: str

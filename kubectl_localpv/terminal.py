@@ -3,12 +3,12 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TextIO
 
 import yaml
 
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from common.runtime.logs import printable
 
 NOTHING = "<none>"
@@ -16,7 +16,7 @@ _BAR_WIDTH = 20
 DOCUMENT_FORMS = ("json", "yaml")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Terminal:
     input: TextIO
     output: TextIO

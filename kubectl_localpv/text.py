@@ -2,7 +2,8 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from common.runtime.frozen import frozen
 
 _UNITS = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 
@@ -18,7 +19,7 @@ def listing(items: Sequence[str], most: int = 5) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Kubectl:
     """Spells commands for the user to paste. They repeat the flags that chose the cluster, so they reach it too."""
 

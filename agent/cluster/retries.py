@@ -1,11 +1,11 @@
 """When each request may be made again. A repeated write backs off whatever the answer was, so none becomes a stream."""
 
 import threading
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from common.kube.errors import ApiError, Conflict, NotFound, NotLeading, Unavailable
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 from common.runtime.pacing import backoff
 
 FREE_REPEATS = 3  # an operator may well undo a write a few times
@@ -20,7 +20,7 @@ class RetryKey(NamedTuple):
     name: str = ""  # the object's, unless it is yet to be made
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class _Streak:
     count: int = 0
     not_before: float = 0

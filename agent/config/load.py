@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
@@ -12,6 +11,7 @@ from pydantic_core import ErrorDetails
 from agent.config.document import Document, Where, parse
 from agent.config.model import Config, speaks_of_prepare
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 
 MAX_BYTES = 1 << 20  # a ConfigMap's own limit
 
@@ -37,7 +37,7 @@ class BadClasses(UsageError):
         self.preparing = preparing
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loaded:
     config: Config
     warnings: tuple[str, ...]

@@ -8,7 +8,7 @@ commands that bypass the block layer, so what a checkpoint says is zero is read 
 import os
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
 import structlog
@@ -21,6 +21,7 @@ from agent.model.volume import GIB, MIB
 from agent.model.wipe import Tick
 from common.contract import names
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 
 log = structlog.get_logger()
 
@@ -32,7 +33,7 @@ YIELDING_SHARE, YIELDING_STEP = 0.1, 8 * MIB
 LONGEST_STEP, QUICK = 16 * GIB, 0.05
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class SweepSettings:
     rate: int = 0  # bytes a second, or no limit
     checkpoints: CheckpointFile | None = None

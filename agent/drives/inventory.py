@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import structlog
 
@@ -40,6 +40,7 @@ from common.contract.conditions import Condition
 from common.contract.drive import DriveHealth, DriveState, DriveStatus, LocalDrive
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
+from common.runtime.frozen import frozen
 
 log = structlog.get_logger()
 
@@ -48,7 +49,7 @@ PACE, PACE_PER_DRIVE = 0.5, 0.02
 _WITH_HEALTH_LOG = ("nvme", "scsi")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class _Observed:
     attached: Mapping[str, AttachedDrive]
     layout: usage.Layout

@@ -3,7 +3,6 @@
 import json
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 
 from agent.cluster.retries import Retries, RetryKey
@@ -15,11 +14,12 @@ from common.kube.api import Api
 from common.kube.cache import Change, WatchCache
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict
+from common.runtime.frozen import frozen
 
 ASK_FOR_CRD_EVERY = 30.0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Wanted:
     found: LocalDrive | None  # the object that this was planned for
     spec: DriveSpec

@@ -5,7 +5,7 @@ that object, which is the one with PVs on the drive; its health; and its state, 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from agent.drives.record import WHOLE, WORN_AT, AttachedDrive, DriveRecord, EraseProgress, EraseRequest, HealthLog
 from agent.drives.usage import Usage
@@ -18,6 +18,7 @@ from agent.volumes.record import Contents, WipeDue, Wiping
 from common.contract.conditions import Condition, Health
 from common.contract.drive import DriveHealth, DriveSpec, DriveState, DriveStatus, LocalDrive
 from common.contract.volume import PersistentVolume
+from common.runtime.frozen import frozen
 
 _NEW_MEDIA_ERRORS = "it has new media errors (to accept them, cordon and uncordon it)"
 MOST_NAMED = 5  # of the things that a drive waits for
@@ -103,7 +104,7 @@ def judged(record: DriveRecord, log: HealthLog) -> DriveRecord:
     return replace(record, health=health, media_errors=accepted)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class DriveFacts:
     name: str
     node_name: str
@@ -117,7 +118,7 @@ class DriveFacts:
     erase: EraseProgress | None = None  # while a thread works on that
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class DrivePlan:
     record: DriveRecord  # to be saved before the erase begins
     status: DriveStatus

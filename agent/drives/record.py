@@ -1,18 +1,19 @@
 """A drive, which is the hardware that a volume is on: its record in the ledger, its health log and its erase."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 
 from common.contract.conditions import Condition
 from common.contract.drive import DriveSpec, Erasure
 from common.contract.volume import ClaimRef
+from common.runtime.frozen import frozen
 
 WHOLE = 0  # a part of a drive goes by its first sector, and no partition starts here
 WORN_AT = 80  # per cent of a drive's rated endurance
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Drive:
     kind: str = ""  # nvme, scsi, virtio, loop, md, dm and so on, or the type of a filesystem that has no device
     model: str = ""
@@ -26,7 +27,7 @@ class Drive:
         return self.kind == "scsi" and bool(self.rotational)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class AttachedDrive:
     """A drive that the node has now. A filesystem with no device stands in for one, so that it can be cordoned."""
 
@@ -40,7 +41,7 @@ class AttachedDrive:
     listed_if_unused: bool = False  # it is not, say, a loop device of the kubelet's
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Placement:
     """A part of a drive that a device lies on."""
 
@@ -57,7 +58,7 @@ class Withheld(Enum):
     FAILING = auto()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class DriveRecord:
     """What the ledger knows of a drive that was served or cordoned. This is a part of its stored format."""
 
@@ -89,7 +90,7 @@ class DriveRecord:
         return self.spec.retire and self.spec.erase == self.token != "" and self.erasure is None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class HealthLog:
     """What a drive says of itself. A figure that it does not tell is None."""
 
@@ -102,7 +103,7 @@ class HealthLog:
     media_errors: int | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class EraseRequest:
     name: str  # the LocalDrive's
     token: str
@@ -116,7 +117,7 @@ class EraseRequest:
     claims: frozenset[ClaimRef]  # those that had one of its volumes since that was last wiped
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class EraseProgress:
     share_done: float | None = None  # None until the checks have passed
     problem: str = ""  # why the last try was refused, or failed

@@ -22,6 +22,7 @@ from agent.volumes.record import Record
 from common.contract import names
 from common.contract.volume import PersistentVolume
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 SELECTED, WAITING, ALREADY_A_VOLUME = "selected", "waiting", "already-a-volume"
@@ -31,7 +32,7 @@ _IN_USE_OR_ABOUT_TO_BE = (SELECTED, WAITING, MAX_COUNT, CORDONED, SETTLING)
 _MOST_TOLD = 6
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Verdict:
     storage_class: str
     device: str  # its node
@@ -67,7 +68,7 @@ class Selection:
         return not (self.slow or self.settles_in or any(found.blank for found in self.to_prepare.values()))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Taken:
     """What is already spoken for."""
 

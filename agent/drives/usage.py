@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from agent.drives.record import WHOLE, AttachedDrive, DriveRecord, Placement, Withheld
 from agent.model.marks import agree, as_mark, lasting, marks_of_drive, merged
@@ -16,6 +16,7 @@ from common.contract import names
 from common.contract.conditions import Condition, Health
 from common.contract.drive import DriveHealth
 from common.contract.volume import PersistentVolume
+from common.runtime.frozen import frozen
 
 # From the surest to the least sure, so that of two drives with one serial each keeps its own record.
 _FITS: tuple[Callable[[Marks, AttachedDrive], bool], ...] = (
@@ -139,7 +140,7 @@ def withhold(
     return tuple(marked(entry, entry.volume) if entry.volume else entry for entry in entries) if unfit else entries
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Usage:
     """What is on one drive."""
 

@@ -4,13 +4,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property, partial
 
 from agent.drives.record import WHOLE, AttachedDrive, Placement
 from agent.host.sysfs import BlockDevice, Sysfs, attribute, device_events, required
 from agent.model.volume import WEAK, Marks
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 from common.runtime.tasks import Late, Tasks
 
 _ALIAS_FOLDERS = ("by-id", "by-path", "by-partuuid", "by-partlabel")
@@ -91,7 +92,7 @@ def cause(result: Exception | Late) -> str:
     return "it is slow to answer" if isinstance(result, Late) else str(result)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Hardware:
     drives: tuple[AttachedDrive, ...] = ()
     placements: Mapping[int, tuple[Placement, ...]] = field(default_factory=dict)  # by device number, as is the next

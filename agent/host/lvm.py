@@ -8,7 +8,7 @@ import stat
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from agent.host.identify import opened
 from agent.model.volume import MIB
 from agent.pools.record import GROUP_PREFIX, LUKS_HEADER, Group, Layout, Member, Order, Slice, Stage
 from common.contract import names
+from common.runtime.frozen import frozen
 
 READY_TAG, PLACEHOLDER_TAG = "localpv.ready", "localpv.placeholder"
 STRIPE_SIZE = "256k"
@@ -97,7 +98,7 @@ def stripes(count: int) -> tuple[str, ...]:
     return (f"--stripes={count}", f"--stripesize={STRIPE_SIZE}") if count > 1 else ()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Contents:
     label: str = ""  # the UUID of the LVM physical volume that the drive is
     blank: bool = False
@@ -166,7 +167,7 @@ class LogicalVolume(NamedTuple):
     tags: Sequence[str] = ()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Report:
     """A volume group as some of its drives describe it. Its name is empty if they are in none."""
 

@@ -5,18 +5,18 @@ import stat
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from agent.host import device_mapper
 from agent.host.mounts import device_number
 from agent.host.sysfs import SECTOR, attribute, block_number
 from agent.pools.record import MAPPER, MAPPING_PREFIX
+from common.runtime.frozen import frozen
 
 _BLOCK = "/sys/block"
 REMOVE_TRIES = 25
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Mapping:
     """A name proves nothing, since a tenant can give it to a volume group of its own. Compare the UUID."""
 

@@ -9,8 +9,9 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache, cached_property
+
+from common.runtime.frozen import frozen
 
 MOUNTINFO = "/proc/self/mountinfo"
 _ESCAPE = re.compile(r"\\([0-7]{3})")
@@ -25,7 +26,7 @@ _ANSWER = struct.Struct("=4xIQII8xII16xIIQQ24xII8xII384x")  # The texts follow, 
 _READ_ONLY, _SHARED_OR_SLAVE = 0x1, 0x180000
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Mount:
     id: int
     parent: int

@@ -5,7 +5,7 @@ import math
 import os
 import posixpath
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +24,7 @@ from agent.model.wipe import FSCLEAN, BuiltIn
 from agent.pools.record import PoolSpace
 from common.contract.conditions import Condition, Health
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 from common.runtime.tasks import HUNG_AFTER, OUTLASTS_A_PASS, Late, Tasks
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ READ_ERRORS = (OSError, NotAVolume)
 TABLE_GOOD_FOR = 1.0  # Some changes to the mount table raise no event, such as the deletion of a bound folder.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Scan:
     entries: tuple[Entry, ...] = ()
     problems: tuple[str, ...] = ()  # these fail /ready
@@ -50,7 +51,7 @@ class Scan:
     boot_id: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Listing:
     names: list[str]
     mount_id: int  # of the mount that the folder is on

@@ -1,7 +1,7 @@
 """Two looks at a published volume that are too costly for every scan: for data on it, and for files beneath it."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from agent.host import contents
@@ -9,12 +9,13 @@ from agent.host.mount_points import has_files, has_files_beneath
 from agent.host.mounts import MountTable
 from agent.model.volume import FILESYSTEM, Entry, NotAVolume, SkipReason
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
 _Key = tuple[str, str, str]  # what is asked, the entry's path, and its volume's identity
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Answer:
     yes: bool
     first_asked: float

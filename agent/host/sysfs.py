@@ -8,7 +8,6 @@ import re
 import stat
 import struct
 from contextlib import suppress
-from dataclasses import dataclass
 
 from agent.drives.record import Drive
 from agent.host.device_mapper import linear_start
@@ -16,6 +15,7 @@ from agent.host.mounts import Mount, device_number
 from agent.model.marks import START, as_mark, by_kind, escaped, tidy
 from agent.model.volume import WEAK, Marks
 from agent.pools.record import MAPPING_PREFIX
+from common.runtime.frozen import frozen
 
 SECTOR = 512  # sysfs counts in these whatever the device's own size
 SATA = "ATA"  # the vendor that Linux gives every SATA drive
@@ -57,7 +57,7 @@ def block_number(path: str, dev: str = "/dev") -> int:
     return status.st_rdev if status and stat.S_ISBLK(status.st_mode) else 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class BlockDevice:
     name: str
     mapper_name: str  # its name under /dev/mapper, if it is the device mapper's

@@ -1,7 +1,7 @@
 """All that the ledger stores. To change it or any record in it, add a step in migrations.py."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from agent.drives.record import DriveRecord
 from agent.model.marks import KnownVolumes, as_mark
@@ -9,11 +9,12 @@ from agent.pools.record import Group
 from agent.volumes.record import PvRecord, Record
 from common.contract import names
 from common.contract.volume import PersistentVolume
+from common.runtime.frozen import frozen
 
 FORMAT = 3
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class History:
     """All that the ledger holds."""
 

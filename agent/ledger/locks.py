@@ -10,11 +10,12 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from agent.model.wipe import Refused
 from common.contract import names
+from common.runtime.frozen import frozen
 
 REPORT_SIZE = 4096
 LONGEST_ERROR = 600  # characters, of which JSON writes some as six bytes
@@ -22,7 +23,7 @@ SIZE = 512  # of a checkpoint file, which is overwritten in one call so that a k
 _SUCCESS = re.compile(rb'"level": "[^"]')
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Report:
     """How a wipe is going. It is kept in the lock file, so it is evidence for that very volume."""
 
@@ -96,7 +97,7 @@ class WipeLock:
         return Report(release)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Checkpoint:
     wipe: str  # a digest of the release, the cleaner, the device and the boot
     phase: str

@@ -1,12 +1,13 @@
 """A volume, which is what one claim gets, and the entry in a discovery folder that leads to it."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import Self
 
 from agent.drives.record import Drive, Withheld
 from agent.pools.record import Prepared
 from common.contract.conditions import Condition
+from common.runtime.frozen import frozen
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 FILESYSTEM, BLOCK = "Filesystem", "Block"
@@ -45,7 +46,7 @@ class SkipReason(StrEnum):
     WRONG_MODE = "wrong-mode"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Skip:
     """Why an entry is not published. Programs look at `reason`, and the rest is only ever shown."""
 
@@ -58,7 +59,7 @@ class Skip:
         return f"{self.problem}; {self.remedy}" if self.remedy else self.problem
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class TopFolder:
     """The attributes of a filesystem volume's root directory, which a wipe restores. The defaults are mkfs's."""
 
@@ -72,7 +73,7 @@ class TopFolder:
     lost_found: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Sample:
     """A cheap fingerprint of a volume's contents. The ledger stores it, so that a later write can be noticed.
 
@@ -99,7 +100,7 @@ def capacity(size: int) -> int:
     return size // unit * unit
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Usage:
     used_bytes: int
     free_bytes: int
@@ -107,7 +108,7 @@ class Usage:
     free_inodes: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Volume:
     """A block device or a mounted folder."""
 
@@ -128,7 +129,7 @@ class Volume:
     top_folder: TopFolder | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Entry:
     """A name in a discovery folder. It may lead to another volume tomorrow, or to none."""
 
@@ -155,7 +156,7 @@ class NotAVolume(Exception):
         super().__init__(self.skip.detail)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Link:
     """A symlink that the agent keeps in a discovery folder."""
 

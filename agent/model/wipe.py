@@ -1,13 +1,13 @@
 """One wipe: what is asked for, which cleaner does it, and how it can end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Self
 
 from agent.model.marks import agree
 from agent.model.volume import Marks, TopFolder, Volume
 from agent.pools.record import Slice
 from common.contract.volume import ClaimRef, PersistentVolume
+from common.runtime.frozen import frozen
 from common.runtime.logs import printable
 
 FOLDER = "/scripts/"
@@ -15,7 +15,7 @@ FSCLEAN, QUICK_RESET = "fsclean.sh", "quick_reset.sh"
 _PASSES = {QUICK_RESET: None, "blkdiscard.sh": None, "dd_zero.sh": 1, "shred.sh": 3, FSCLEAN: None}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BuiltIn:
     name: str
     passes: int = 0
@@ -65,7 +65,7 @@ def part_of(tick: Tick, index: int, count: int) -> Tick:
     return lambda done: tick(None if done is None else (index + done) / count)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class WipeRequest:
     """Everything that one wipe needs to know. A wipe Job gets it as JSON in its arguments."""
 
@@ -103,7 +103,7 @@ class WipeRequest:
         return is_this_release and pv.released and not pv.wipe_at
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Outcome:
     """How one attempt at a wipe ended: with the `level` of erasure that it achieved, or with an `error`."""
 

@@ -1,7 +1,7 @@
 """Adds to the entries what a scan of the folders cannot tell: why a slice is not there, and what is out of date."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import partial
 from operator import attrgetter
 
@@ -12,11 +12,12 @@ from agent.pools.facts import GroupFacts, NodeFacts, SliceState, source_of
 from agent.pools.plan import is_being_rekeyed, is_outdated, unchecked
 from agent.pools.record import Prepared, Slice, Stage
 from common.contract.conditions import Condition, Health
+from common.runtime.frozen import frozen
 
 _AS_SCANNED = attrgetter(*(each.name for each in fields(Entry) if each.name != "prepared"))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Standing:
     """How a group stands after a pass."""
 

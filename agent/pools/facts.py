@@ -1,7 +1,7 @@
 """Everything that the plan for a node's groups is made from."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 
 from agent.config.model import ClassSettings, Config, sources
@@ -11,9 +11,10 @@ from agent.model.marks import agree, marks_of_drive
 from agent.model.volume import Marks, Volume
 from agent.pools.record import Group, Member, Slice
 from common.contract.volume import PersistentVolume
+from common.runtime.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Device:
     node: str
     number: int
@@ -34,7 +35,7 @@ class Presence(Enum):
     ABSENT = auto()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class MemberFacts:
     member: Member
     presence: Presence
@@ -47,7 +48,7 @@ class SliceState(Enum):
     OPEN = auto()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class KeyCheck:
     """What was last found of an encrypted slice's keys. It holds while the first two fields do."""
 
@@ -59,7 +60,7 @@ class KeyCheck:
     read_error: str = ""  # set if its drive failed to read the header, so that neither of those is known
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class GroupFacts:
     group: Group
     members: Sequence[MemberFacts]
@@ -86,7 +87,7 @@ class GroupFacts:
         return {each.member: each.device.node for each in self.members if each.device and each.presence in written}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Candidates:
     """The drives that one rule of a class with `prepare` has found, from which new groups are made."""
 
@@ -98,7 +99,7 @@ class Candidates:
     missing_support: str = ""  # what the node or the image lacks
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class NodeFacts:
     config: Config
     history: History
@@ -114,7 +115,7 @@ class NodeFacts:
     slice_links: Mapping[str, str] = field(default_factory=dict)  # those that are: host path to the mapping's name
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Result:
     """What a step has done, or found."""
 

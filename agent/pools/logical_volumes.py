@@ -6,7 +6,7 @@ A power cut at any point therefore leaves no tenant's bytes in free space.
 
 import secrets
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from agent.cluster.other_pvs import OtherPvs
@@ -20,6 +20,7 @@ from agent.model.wipe import Refused, Tick, WipeError
 from agent.pools.facts import Result
 from agent.pools.record import MAPPER, Group, Layout, Slice
 from agent.volumes.record import Record
+from common.runtime.frozen import frozen
 
 FIRST_PLACEHOLDER = GIB
 
@@ -29,7 +30,7 @@ def random_number() -> int:
     return 10**14 + secrets.randbelow(9 * 10**14)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class LogicalVolumes:
     state_dir: Path
     node_name: str

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from agent.config.model import MOST_SLICES, SMALLEST_SLICE, Prepare
@@ -18,9 +17,10 @@ from agent.pools.facts import (
 from agent.pools.record import END_GUARD, EXTENT, GROUP_PREFIX, LUKS_HEADER, Group, Layout, Member, Stage, stem_for
 from common.contract import names
 from common.contract.drive import DriveHealth
+from common.runtime.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Cut:
     count: int
     size: int  # of each slice, as its tenant sees it
@@ -76,7 +76,7 @@ class Obstacle(Enum):
     TOO_SMALL_TO_FORMAT = auto()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Proposal:
     """The drives of one new group."""
 

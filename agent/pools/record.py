@@ -5,7 +5,6 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 
@@ -13,6 +12,7 @@ from common.contract import names
 from common.contract.objects import Claim, Node, StorageClass
 from common.contract.on_demand import MIB, Pools
 from common.contract.volume import ClaimRef
+from common.runtime.frozen import frozen
 
 GROUP_PREFIX = "localpv-"
 MAPPING_PREFIX = "localpv--"  # the device mapper doubles each dash of a volume group's name
@@ -34,7 +34,7 @@ class Stage(StrEnum):
     REMOVING = "removing"  # its volumes are given up, and closed
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Layout:
     """What a class's `prepare` asked for."""
 
@@ -50,14 +50,14 @@ class Layout:
         return ON_DEMAND_METADATA if self.on_demand else SLICES_METADATA
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Member:
     label: str  # the UUID in the LVM label that the agent writes on the drive
     size: int  # in whole MiB
     marks: tuple[str, ...] = ()  # none if the drive has been away ever since the group was adopted
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Order:
     """The claim that a volume was made for. Its logical volume has the same in a tag."""
 
@@ -66,7 +66,7 @@ class Order:
     access_mode: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Slice:
     """One volume of a group: a logical volume, and on top of that a LUKS mapping if it is encrypted."""
 
@@ -103,7 +103,7 @@ class Slice:
         return f"dm:{self.uuid}"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Group:
     name: str
     stage: Stage
@@ -154,7 +154,7 @@ class Group:
         return max(rows * EXTENT * len(self.members) - LUKS_HEADER * self.layout.encrypt, 0)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Prepared:
     """What `prepare` has to do with an entry."""
 
@@ -168,7 +168,7 @@ class Prepared:
     growth_problem: str = ""  # why it does not grow to the size that its claim asks for
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Demand:
     """What the cluster asks of the on-demand pools."""
 
@@ -178,7 +178,7 @@ class Demand:
     problem: str = ""  # why the agent cannot hear of claims
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class PoolSpace:
     """How an on-demand pool stands. The sizes are in bytes."""
 
@@ -192,7 +192,7 @@ class PoolSpace:
     is_listed: bool  # its record has been compared with what LVM lists
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Offer:
     """What the Node is to say of one on-demand class."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -24,9 +24,10 @@ from agent.pools.new_groups import Cut
 from agent.pools.record import MAPPER, MAPPING_PREFIX, Group, Slice, Stage
 from common.contract.volume import ClaimRef
 from common.kube.api import Api
+from common.runtime.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Workshop:
     state_dir: Path
     node_name: str

@@ -1,41 +1,40 @@
 """What a plan can ask for. The agent saves a step's record before it takes the step's action."""
 
-from dataclasses import dataclass
-
 from agent.model.volume import SkipReason
 from agent.volumes.facts import Fact, VolumeFacts
 from agent.volumes.record import PvRecord, Record
 from agent.volumes.situations import Reason, Situation
 from common.contract.volume import ClaimRef
+from common.runtime.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fetch:
     """Fetch one more fact, and classify this volume again."""
 
     fact: Fact
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Idle:
     """Change nothing, not even an annotation."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SkipEntry:
     """Publish nothing, and say why."""
 
     reason: SkipReason
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Keep:
     """The PV stays, with its labels and annotations brought up to date."""
 
     waiting_for: Reason | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Publish:
     """Create a PV.
 
@@ -47,7 +46,7 @@ class Publish:
     held: Reason | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Offer:
     """The second step of publishing: remove the claimRef, or name the one claim that the volume was made for."""
 
@@ -55,21 +54,21 @@ class Offer:
     claim: ClaimRef | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Hold:
     """Give the PV the claimRef in its record, and the policy Retain."""
 
     reason: Reason
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ReleaseForWipe:
     """Give a free PV this claimRef and the policy Delete. Kubernetes then marks it Released, which leads to a wipe."""
 
     claim: ClaimRef
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Withdraw:
     """Delete the PV, if it is still exactly as it was seen."""
 
@@ -77,7 +76,7 @@ class Withdraw:
     routine: bool = False  # nothing is wrong with the volume, so no claim has to be kept from it
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Wipe:
     """Start the wipe that the step's record names, or let it go on."""
 
@@ -85,7 +84,7 @@ class Wipe:
 Action = Fetch | Idle | SkipEntry | Keep | Publish | Offer | Hold | ReleaseForWipe | Withdraw | Wipe
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Step:
     facts: VolumeFacts
     situation: Situation

@@ -1,7 +1,7 @@
 """Brings the ledger's records up to date with every state of the node's PVs that was seen since the last pass."""
 
 import posixpath
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from agent.ledger.history import History
 from agent.volumes import tokens, transitions
@@ -13,6 +13,7 @@ from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Rec
 from agent.volumes.tokens import Verdict
 from common.contract import names
 from common.contract.volume import ClaimRef, PersistentVolume
+from common.runtime.frozen import frozen
 
 
 def catch_up(snapshot: Snapshot) -> History:
@@ -52,7 +53,7 @@ def catch_up(snapshot: Snapshot) -> History:
     return history
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Records:
     volumes: dict[str, Record]
     pvs: dict[str, PvRecord]

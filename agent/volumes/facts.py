@@ -1,7 +1,7 @@
 """Everything that a plan is made from: a snapshot of the node, and the facts about each of its volumes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from enum import Enum
 
@@ -13,9 +13,10 @@ from agent.volumes import tokens
 from agent.volumes.record import PvRecord, Record
 from common.contract.objects import Claim, Node, StorageClass
 from common.contract.volume import ClaimRef, PersistentVolume
+from common.runtime.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Snapshot:
     """The node at one moment."""
 
@@ -67,7 +68,7 @@ class Fact(Enum):
     RETAIN_STICKS = "retain_sticks"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Peers:
     """Other nodes' PVs for the same shared volume."""
 
@@ -75,7 +76,7 @@ class Peers:
     recent: bool = False  # there was one a moment ago, and its agent may be about to publish it again
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Fetched:
     """The costly facts about one volume. Each is None until it has been fetched."""
 
@@ -95,7 +96,7 @@ class Fetched:
 NOTHING_FETCHED = Fetched()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class VolumeFacts:
     """What is known of one host path, which has an entry, a PV or both."""
 

@@ -5,7 +5,6 @@ import posixpath
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -23,6 +22,7 @@ from common.kube.documents import Json, version_of
 from common.kube.errors import ApiError, Conflict, Forbidden, NotFound
 from common.kube.resources import EVENTS, JOBS, PODS
 from common.runtime import flags
+from common.runtime.frozen import frozen
 from common.runtime.logs import printable
 from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 
@@ -44,7 +44,7 @@ _NO_POD = "it has no pod yet"
 _NO_IMAGE = "useJobForCleaning is on and JOB_CONTAINER_IMAGE is not set; set it to the agent's image"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Job:
     name: str
     uid: str

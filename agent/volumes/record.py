@@ -1,6 +1,6 @@
 """The ledger's record of a volume, with its lifecycle, and of a PV. They are a part of the ledger's stored format."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
@@ -8,6 +8,7 @@ from pydantic import Discriminator
 
 from agent.model.volume import Marks, Sample, TopFolder
 from common.contract.volume import ClaimRef
+from common.runtime.frozen import frozen
 
 # The built-in cleaners report these levels once they have read samples back as zero.
 LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded")
@@ -56,7 +57,7 @@ class Origin(StrEnum):
     ACCEPTED = "accepted"  # unread or unknown data, which its class or an operator allows, or an adopted PV offered
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Clean:
     """No PVC could bind it since it was found, wiped or withdrawn. Its `origin` says whether it may be offered."""
 
@@ -66,7 +67,7 @@ class Clean:
     retain: bool = False  # an operator gave its last PV the policy Retain, which the next one keeps
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Offered:
     """It has been on offer. No PVC was seen to bind it, but one may have done so unseen."""
 
@@ -76,7 +77,7 @@ class Offered:
     retain: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Used:
     """It has, or may have, someone's data. A held volume is in this state."""
 
@@ -86,7 +87,7 @@ class Used:
     retained: bool = False  # that PV had the policy Retain, which no other PV of the volume can lift
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class WipeDue:
     """Its PV was seen deleted with the policy Delete, so it is to be wiped if its claim is gone too."""
 
@@ -95,7 +96,7 @@ class WipeDue:
     claim: ClaimRef
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Wiping:
     """The wipe for this claim's release may have begun."""
 
@@ -105,7 +106,7 @@ class Wiping:
     pv_deleted: bool = False  # its PV was seen deleted with the policy Delete, so the wipe goes on without one
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Wiped:
     """The wipe is finished and verified, and the released PV has yet to go."""
 
@@ -118,7 +119,7 @@ class Wiped:
 LifecycleState = Clean | Offered | Used | WipeDue | Wiping | Wiped
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Window:
     """How long a released volume's wipe still has to wait; see undo_window.py. The default is one that has closed."""
 
@@ -128,7 +129,7 @@ class Window:
     due: str = ""  # the time of day that the PV shows
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Record:
     """What the ledger knows of one volume."""
 
@@ -228,7 +229,7 @@ class Record:
         return Contents.KEPT if self.holds is Contents.KEPT else Contents.UNKNOWN
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class PvRecord:
     """What the ledger has accepted or decided for one PV. Where the PV differs from this, the PV is to be changed."""
 

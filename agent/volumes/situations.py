@@ -1,12 +1,12 @@
 """Every situation that a volume can be in. `plan.py` finds which one applies, and gives its action."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from agent.model.volume import Sample, SkipReason
 from agent.volumes.facts import Fact
 from agent.volumes.record import Origin, Window
 from common.contract.volume import ClaimRef
+from common.runtime.frozen import frozen
 
 
 class Reason(Enum):
@@ -71,7 +71,7 @@ class Reason(Enum):
 # Nothing can be decided yet.
 
 
-@dataclass(frozen=True)
+@frozen
 class Needs:
     """The decision needs a fact that has not been fetched."""
 
@@ -85,14 +85,14 @@ class Unsettled:
 # The volume has no PV of ours.
 
 
-@dataclass(frozen=True)
+@frozen
 class Ineligible:
     """The entry is no usable volume, or cannot be published now."""
 
     reason: SkipReason
 
 
-@dataclass(frozen=True)
+@frozen
 class PublishedByOthers:
     """A hand-made PV has its path, or another node has published this shared volume."""
 
@@ -100,28 +100,28 @@ class PublishedByOthers:
     claim: ClaimRef | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Blank:
     """It has no data, so it is published."""
 
     pv_name: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Offerable:
     """It is not blank, but it was free before, or its class allows data that the agent knows nothing of."""
 
     pv_name: str
 
 
-@dataclass(frozen=True)
+@frozen
 class NotOffered:
     """It has no PV, and `eligibility.withheld` says why it gets none. An on-demand volume goes back to its pool."""
 
     reason: SkipReason
 
 
-@dataclass(frozen=True)
+@frozen
 class DataWithoutPv:
     """It has data that nobody gave up."""
 
@@ -130,14 +130,14 @@ class DataWithoutPv:
     claim: ClaimRef
 
 
-@dataclass(frozen=True)
+@frozen
 class DeletedWithDelete:
     """Its PV was seen deleted with the policy Delete, and its claim is gone."""
 
     claim: ClaimRef
 
 
-@dataclass(frozen=True)
+@frozen
 class WipeNeedsPv:
     """As `DeletedWithDelete`, but the PV is created again first, because a Job, a deadline or others need one."""
 
@@ -168,7 +168,7 @@ class Unlabelled:
     """The PV lacks the agent's label, so no watch reports its changes."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Contradicted:
     """The PV would give away data that the ledger says is to be kept."""
 
@@ -183,7 +183,7 @@ class Available:
     """The PV is free and needs nothing. It may still be set aside while a peer is withdrawn."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadyToOffer:
     """The PV has the claimRef NOT_OFFERED and its volume has passed the checks, so the claimRef can be removed."""
 
@@ -196,7 +196,7 @@ class BeingRead:
     """The PV is set aside until all of its device has been read as zero."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Sampled:
     """The PV stays as it is, and the ledger has something new to keep about its volume's contents."""
 
@@ -204,7 +204,7 @@ class Sampled:
     sample: Sample | None
 
 
-@dataclass(frozen=True)
+@frozen
 class FreeWithData:
     """The PV is on offer or about to be, and its volume has data that nobody allowed it to have."""
 
@@ -212,21 +212,21 @@ class FreeWithData:
     claim: ClaimRef
 
 
-@dataclass(frozen=True)
+@frozen
 class UnknownDataToWipe:
     """The PV is on offer or about to be, its volume may have unknown data, and its class has unknownData: Wipe."""
 
     claim: ClaimRef  # one that does not exist
 
 
-@dataclass(frozen=True)
+@frozen
 class Unfit:
     """The volume is gone, different, unhealthy, cordoned or in use elsewhere, so no claim may get it."""
 
     reason: Reason
 
 
-@dataclass(frozen=True)
+@frozen
 class Obsolete:
     """Nothing is wrong with the volume, but the PV is no longer needed as it is, for example after a wipe."""
 
@@ -240,7 +240,7 @@ class Bound:
     """The PV is bound, or set aside for one PVC, and needs nothing."""
 
 
-@dataclass(frozen=True)
+@frozen
 class BoundAndReplaced:
     """A blank volume has taken the place of the PV's own, or its own is blank after a reboot."""
 
@@ -251,14 +251,14 @@ class BoundAndRestored:
     """The PV's own volume has taken its place back from a replacement that nobody wrote to."""
 
 
-@dataclass(frozen=True)
+@frozen
 class BoundButOtherVolume:
     """The PV's path now leads to another volume, which has data."""
 
     claim: ClaimRef
 
 
-@dataclass(frozen=True)
+@frozen
 class OtherVolumeAtPath:
     """The PV is released or only set aside, and its path leads to a volume that it has no right to."""
 
@@ -274,7 +274,7 @@ class Retained:
     """Its policy is not Delete. This is also where a held volume stays."""
 
 
-@dataclass(frozen=True)
+@frozen
 class WipeDelayed:
     """It is released with the policy Delete, and its class's wipeAfter has not passed."""
 
@@ -285,7 +285,7 @@ class DeadlinePassed:
     """The PV still shows a deadline, which promises that its data is whole. That goes before the wipe begins."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ReleasedWithDelete:
     """The volume at its path is the one that was released, so it is wiped."""
 
@@ -296,7 +296,7 @@ class Terminating:
     """The PV is deleted, and Kubernetes is about to remove it."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Blocked:
     """Something outside the agent keeps the PV from moving on."""
 

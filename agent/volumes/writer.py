@@ -1,7 +1,6 @@
 """Sends writes, each as a task of its own, and turns every outcome into a retry, an Event and a log line."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import structlog
@@ -11,6 +10,7 @@ from agent.volumes.events import Reporter
 from common.kube.documents import Json
 from common.kube.errors import ApiError
 from common.kube.events import Subject
+from common.runtime.frozen import frozen
 from common.runtime.tasks import Tasks
 
 log = structlog.get_logger()
@@ -28,7 +28,7 @@ class Altered(Exception):
         self.subject = subject
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Write:
     key: RetryKey
     content: str  # the same each time that the same write is made again

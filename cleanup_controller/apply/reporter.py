@@ -1,7 +1,5 @@
 """Records Events about a PV and its claim, once for each change."""
 
-from dataclasses import dataclass
-
 from cleanup_controller.model.facts import Delay, Facts
 from cleanup_controller.plan import messages
 from cleanup_controller.plan.classify import Situation
@@ -9,12 +7,13 @@ from cleanup_controller.plan.decide import Action, Plan
 from common.contract.conditions import CleanupStatus
 from common.kube.events import Recorder
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 
 _WARNINGS = (CleanupStatus.PAUSED, CleanupStatus.UNATTENDED)
 _REMIND_AFTER = 50 * 60.0  # The server drops an Event after an hour, so a lasting situation is reported again.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Reported:
     plan: Plan
     since: float  # The plan was last reported at this time.

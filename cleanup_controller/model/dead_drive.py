@@ -1,12 +1,11 @@
 """Everything that is known at one moment about a PV whose drive is, or was, dead."""
 
-from dataclasses import dataclass
-
 from common.contract.replacement import Workload
 from common.contract.volume import PersistentVolume
+from common.runtime.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Agent:
     """What the Leases of a Ready Node show."""
 
@@ -15,7 +14,7 @@ class Agent:
     lease_seconds: float
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class ReplacementFacts:
     """The fields are in the order in which they count. One that costs requests is None until it has been read."""
 

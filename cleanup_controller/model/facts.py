@@ -6,6 +6,7 @@ from enum import Enum, auto
 from cleanup_controller.model.records import CachedClaim, CachedVolume
 from common.contract.affinity import Host
 from common.contract.cleanup import opts_out
+from common.runtime.frozen import frozen
 
 
 class Approval(Enum):
@@ -24,7 +25,7 @@ class Delay:
     deadline: str  # This is the same moment on the wall clock, for messages.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Facts:
     volume: CachedVolume
     claim: CachedClaim | None = None  # This is whichever claim has the name that the PV refers to.

@@ -11,11 +11,12 @@ from common.contract.conditions import Condition
 from common.contract.volume import is_released
 from common.kube.events import Subject
 from common.kube.resources import CLAIMS, VOLUMES
+from common.runtime.frozen import frozen
 
 NO_STATUS = Condition()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CachedNode:
     name: str
     version: int
@@ -46,7 +47,7 @@ class Location:
         return max(([host.value for host in self.hosts if host.key == key] for key in keys), key=len, default=[])
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class CachedVolume:
     """A local PV. One whose class is not opted in has only its location and path, to show up duplicates."""
 
@@ -89,7 +90,7 @@ class CachedVolume:
         return Subject(CLAIMS, name, self.claim_uid, namespace)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class CachedClaim:
     """A claim that names a PV."""
 

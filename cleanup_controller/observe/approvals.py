@@ -7,7 +7,6 @@ during the PV's present delay. For any other mark, it asks the server to replay 
 """
 
 from contextlib import closing
-from dataclasses import dataclass
 
 from cleanup_controller.model.facts import Approval, Delay, Facts
 from cleanup_controller.model.records import CachedVolume
@@ -16,6 +15,7 @@ from common.contract.cleanup import APPROVED
 from common.kube.api import Api, watch_events
 from common.kube.errors import Expired, Unavailable
 from common.kube.resources import NODES
+from common.runtime.frozen import frozen
 
 REPLAY_SECONDS = 1  # The server sends the past changes at once, and ends the watch after this long.
 
@@ -24,7 +24,7 @@ def new_mark(facts: Facts) -> str:
     return f"{facts.nodes_version}/{facts.volume.claim_uid}"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Verdict:
     delay: Delay | None
     mark: str

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 import structlog
 
@@ -11,6 +10,7 @@ from common.kube.cache import Change, WatchCache
 from common.kube.documents import Json, version_of
 from common.kube.errors import ApiError, Forbidden, NotFound, Unavailable
 from common.kube.resources import Resource
+from common.runtime.frozen import frozen
 from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
@@ -23,7 +23,7 @@ KINDS = (  # The version is left open, because discovery tells which one is serv
 CONFIRM_AFTER = 2.0  # Discovery can omit a kind for a moment while its versions change, so it is asked twice.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CachedMachine:
     node: str
     version: int

@@ -5,7 +5,6 @@ The scheduler goes through every such object for every Node, so one for each Nod
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Self
 
 from cleanup_controller.on_demand.nodes import NodeOffers
@@ -18,12 +17,13 @@ from common.kube.cache import WatchCache
 from common.kube.documents import Json, version_of
 from common.kube.errors import Conflict, NotFound
 from common.kube.resources import CAPACITIES, STORAGE_CLASSES
+from common.runtime.frozen import frozen
 
 MANAGED_BY = "app.kubernetes.io/managed-by"
 KEEP_UNUSED = 60.0  # seconds. A Node's free space often goes back to where it just was
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Capacity:
     name: str
     uid: str

@@ -20,6 +20,7 @@ from common.kube.documents import Json
 from common.kube.errors import NotFound
 from common.kube.events import REPEAT_AFTER, Recorder, Subject
 from common.kube.resources import CLAIMS, NODES, PODS, VOLUMES
+from common.runtime.frozen import frozen
 from common.runtime.units import format_bytes, parse_bytes
 
 # The scheduler selects the node for a pod's claims one after another. This is how long the first waits for the others.
@@ -27,7 +28,7 @@ SIBLING_PATIENCE = 10.0
 _UNROUTED = {"labels": {names.NODE: None}, "annotations": {names.SELECTED_NODE: None, names.TOGETHER: None}}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Waiting:
     """A claim that needs a new volume, or a larger one."""
 

@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 
 from common.contract.on_demand import Pools, offered_bytes, offered_size, room_label
 from common.kube.api import Api
 from common.kube.cache import Change, WatchCache
 from common.kube.documents import Json, version_of
 from common.kube.resources import NODES
+from common.runtime.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class NodeOffer:
     version: int
     room: Mapping[str, str]  # the value of its label, for each class that it has one for

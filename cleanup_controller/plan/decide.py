@@ -1,12 +1,12 @@
 """The decision table: what the controller does in each situation."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import assert_never
 
 from cleanup_controller.model.facts import Facts
 from cleanup_controller.plan.classify import Situation, classify
 from common.contract.conditions import CleanupStatus
+from common.runtime.frozen import frozen
 
 
 class Action(Enum):
@@ -16,7 +16,7 @@ class Action(Enum):
     DELETE_VOLUME = auto()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Plan:
     situation: Situation
     action: Action = Action.KEEP

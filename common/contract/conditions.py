@@ -1,8 +1,9 @@
 """The annotations that hold "<Code>: <message>". Programs compare the code, and people read the message."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
+
+from common.runtime.frozen import frozen
 
 # A message with one of these is about a wait that ends by itself, and needs no person.
 WIPE_IS_QUEUED = "other wipes are running"
@@ -41,7 +42,7 @@ class CleanupStatus(StrEnum):
     UNATTENDED = "Unattended"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Condition:
     """The empty condition is false, and stands for an annotation that is absent."""
 

@@ -1,6 +1,6 @@
 """A LocalDrive: an operator writes its spec, and the agent of its node writes its status."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import Self
 
@@ -8,6 +8,7 @@ from common.contract import names
 from common.contract.conditions import Condition
 from common.kube.documents import Json, version_of
 from common.kube.resources import Resource
+from common.runtime.frozen import frozen
 
 DRIVES = Resource("local-volume-provisioner.internal", "v1alpha1", "localdrives", "LocalDrive")
 
@@ -35,7 +36,7 @@ class DriveHealth(StrEnum):
 _CONDITION_STATUS: dict[str, str] = {DriveHealth.FAILING: "False", DriveHealth.UNKNOWN: "Unknown"}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class DriveSpec:
     """`erase` and `forget` count only while they quote the token in the status, and `erase` only with `retire`."""
 
@@ -63,7 +64,7 @@ class DriveSpec:
         return self.cordoned or self.retire
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Erasure:
     """The record of a finished erase, for an audit. The ledger stores it too."""
 
@@ -97,7 +98,7 @@ class Erasure:
         }
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class DriveStatus:
     node: str = ""
     device: str = ""  # its node under /dev, or the last one that it had
@@ -163,7 +164,7 @@ class DriveStatus:
         }
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class LocalDrive:
     name: str
     uid: str

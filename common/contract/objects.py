@@ -1,18 +1,19 @@
 """Claims, Nodes and StorageClasses as frozen records, with only the fields that the programs read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Self
 
 from common.contract import names
 from common.kube.documents import Json, version_of
+from common.runtime.frozen import frozen
 from common.runtime.units import parse_bytes
 
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 LEGACY_CLASS = "volume.beta.kubernetes.io/storage-class"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Claim:
     """A PersistentVolumeClaim."""
 
@@ -60,7 +61,7 @@ class Claim:
         return f"{self.namespace}/{self.name}"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Node:
     name: str
     labels: Mapping[str, str]
@@ -95,7 +96,7 @@ class Node:
         return {"apiVersion": "v1", "kind": "Node", "name": self.name, "uid": self.uid}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class StorageClass:
     name: str
     version: int = 0

@@ -11,11 +11,12 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Self
 
 from common.contract import names
 from common.contract.objects import Claim, StorageClass
+from common.runtime.frozen import frozen
 from common.runtime.units import format_bytes, parse_bytes
 
 MIB = 1 << 20
@@ -59,7 +60,7 @@ def offered_bytes(label: str) -> int:
         return 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Pools:
     """One node's pools of one class, added up. The sizes are in bytes."""
 

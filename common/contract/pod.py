@@ -1,13 +1,14 @@
 """A pod as a frozen record, with only the fields that the plugin and the cleanup controller read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Self
 
 from common.kube.documents import Json
+from common.runtime.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Pod:
     name: str
     spec: Json

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
 
@@ -12,6 +11,7 @@ from common.contract.pod import Pod
 from common.contract.stateful_set import pod_names
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.documents import Json
+from common.runtime.frozen import frozen
 
 # Any other problem, such as a read-only or swapped disk, may leave the data whole, so it needs a person. So does one
 # of these if the agent adds the annotation `recoverable`.
@@ -64,7 +64,7 @@ def recovered_too_late(volume: str, claim: ClaimRef) -> str:
     )
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Workload:
     """What uses one claim."""
 

@@ -5,15 +5,16 @@ The Lease is renewed anyway, so this costs no request of its own, and a reader c
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from typing import Self
 
 from common.contract import names
+from common.runtime.frozen import frozen
 
 MOST_PROBLEMS, LONGEST_SENTENCE = 8, 1000  # Each renewal sends all of the report.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class SelfReport:
     version: str
     problems: tuple[str, ...] = ()  # why it is not ready

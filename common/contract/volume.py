@@ -1,7 +1,7 @@
 """A PersistentVolume as a frozen record, and the state that all three programs take it to be in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import Self
 
@@ -9,6 +9,7 @@ from common.contract import names
 from common.contract.conditions import Condition, Status
 from common.contract.ownership import publishing_nodes
 from common.kube.documents import Json, version_of
+from common.runtime.frozen import frozen
 from common.runtime.units import parse_bytes
 
 
@@ -30,7 +31,7 @@ def is_released(phase: str, claim_uid: str) -> bool:
     return bool(claim_uid) and phase in ("Released", "Failed")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ClaimRef:
     namespace: str
     name: str
@@ -53,7 +54,7 @@ class ClaimRef:
 NOT_OFFERED = ClaimRef("local-volume-provisioner.internal", "publishing")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class PersistentVolume:
     name: str
     uid: str

@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict, Expired, Forbidden, NotFound, NotLeading, Unavailable
 from common.kube.resources import Resource
 from common.kube.transport import Response, Transport
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 from common.runtime.pacing import RateLimit
 
 Query = Mapping[str, str]
@@ -23,7 +24,7 @@ _METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELE
 _ERRORS: dict[int, type[ApiError]] = {403: Forbidden, 404: NotFound, 409: Conflict, 410: Expired}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Api:
     transport: Transport
     clock: Clock
@@ -153,7 +154,7 @@ class Api:
             self.clock.sleep(error.retry_after)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Call:
     verb: str
     path: str

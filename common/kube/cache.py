@@ -1,13 +1,13 @@
 """A local copy of some objects, kept current by list-and-watch."""
 
 from collections.abc import Callable, Iterator, MutableMapping
-from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from common.kube.api import Api, Query
 from common.kube.documents import Json, version_of
 from common.kube.resources import Resource
 from common.kube.watch import Watch
+from common.runtime.frozen import frozen
 
 MOST_PAGES = 100  # a list that outlasts etcd's history, five minutes or so, has to start again
 
@@ -20,7 +20,7 @@ class Versioned(Protocol):
 T = TypeVar("T", bound=Versioned)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Change(Generic[T]):
     key: str
     old: T | None

@@ -1,18 +1,18 @@
 """Turns a kubeconfig's user into what is sent with each request, by kubectl's rules."""
 
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from urllib.parse import quote
 
 from common.kube import credential_plugin
 from common.kube.documents import Json
+from common.runtime.frozen import frozen
 
 # kubectl does not run the credential plugin of a user that has one of these.
 _GIVEN = ("token", "username", "client-certificate", "client-certificate-data")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Impersonation:
     """The flags --as, --as-uid and --as-group. Each one that is given replaces the kubeconfig's setting."""
 

@@ -11,7 +11,7 @@ import socket
 import threading
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import structlog
 
@@ -19,6 +19,7 @@ from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict, NotFound
 from common.kube.resources import LEASES
+from common.runtime.frozen import frozen
 from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
@@ -26,7 +27,7 @@ log = structlog.get_logger()
 STANDBY_POLL = 2.0  # standbys are few, so they can look often however slow the renewals are
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class LeaseSettings:
     namespace: str
     name: str

@@ -4,7 +4,7 @@ import queue
 import threading
 import uuid
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import structlog
 
@@ -12,6 +12,7 @@ from common.kube.api import Api
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Unavailable
 from common.kube.resources import EVENTS, Resource
+from common.runtime.frozen import frozen
 from common.runtime.pacing import backoff
 
 log = structlog.get_logger()
@@ -22,7 +23,7 @@ ATTEMPTS = 8
 LAST_CALL = 2.0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Subject:
     resource: Resource
     name: str

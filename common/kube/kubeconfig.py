@@ -6,18 +6,18 @@ refuses an empty file. Mistakes raise ValueError, with a text that quotes no cre
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
 from common.kube.documents import Json
+from common.runtime.frozen import frozen
 
 _SECTIONS = {"clusters": "cluster", "users": "user", "contexts": "context"}
 _FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Context:
     """The paths in `cluster` and `user` are absolute, and keys with empty values are left out."""
 

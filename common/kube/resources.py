@@ -1,10 +1,11 @@
 """Where each kind of object lives in the API."""
 
-from dataclasses import dataclass
 from urllib.parse import quote
 
+from common.runtime.frozen import frozen
 
-@dataclass(frozen=True, slots=True)
+
+@frozen
 class Resource:
     group: str
     version: str

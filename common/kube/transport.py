@@ -11,7 +11,6 @@ import ssl
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -27,6 +26,7 @@ from common.kube.credentials import Impersonation
 from common.kube.errors import Unavailable
 from common.runtime.clock import Clock
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 CONNECT_TIMEOUT = 5.0
@@ -77,7 +77,7 @@ class Response:
             return  # The response has ended by itself.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class _Connection:
     client: Any
     server: str

@@ -8,12 +8,12 @@ thread, and a thread that stays too long on one call is left behind with it.
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import structlog
 
 from common.runtime.clock import Clock
+from common.runtime.frozen import frozen
 
 log = structlog.get_logger()
 K = TypeVar("K", bound=Hashable)
@@ -26,7 +26,7 @@ HUNG_AFTER = 30.0  # long enough for a hard disk to spin up, and the kernel's ow
 OUTLASTS_A_PASS = 30.0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Late:
     """The call has not returned yet."""
 

@@ -1,19 +1,19 @@
 """Adds up the sizes of volumes, and of the pools that volumes are made from on demand."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from common.contract import names
 from common.contract.on_demand import Pools, pools_annotation
 from common.contract.replacement import volume_group_of
 from common.contract.volume import State
+from common.runtime.frozen import frozen
 from kubectl_localpv.classify.inventory import Filter, Row
 from kubectl_localpv.model.storage import NodeIndex
 
 ALL_NODES = "<all>"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Totals:
     """The sizes are in bytes."""
 

@@ -1,12 +1,12 @@
 """What keeps a claim from binding or being used. Nothing here has effects."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from common.contract.objects import Claim, Node
 from common.contract.pod import Pod
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
+from common.runtime.frozen import frozen
 from kubectl_localpv.classify import agent, fit, on_demand, remedies
 from kubectl_localpv.classify import drive as drives
 from kubectl_localpv.classify import volume as volumes
@@ -19,7 +19,7 @@ _MOST_SHOWN = 3
 _FILESYSTEM_OVERHEAD = 0.1
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Case:
     claim: Claim
     pod: Pod | None  # This is one of the pods that use the claim.

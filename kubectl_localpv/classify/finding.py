@@ -1,7 +1,6 @@
 """One answer of `explain`, and the facts about the cluster that its answers are drawn from."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from common.contract.objects import Claim
 from common.contract.self_report import SelfReport
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
+from common.runtime.frozen import frozen
 from kubectl_localpv.model.fullness import Fullness
 from kubectl_localpv.model.holder import Holder, Liveness
 from kubectl_localpv.model.rejection import Rejection
@@ -26,7 +26,7 @@ class Remedy(NamedTuple):
     command: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Finding:
     cause: str  # This is one word, which scripts can compare.
     message: str
@@ -49,7 +49,7 @@ def in_order(found: Iterable[Finding]) -> list[Finding]:
     return sorted(dict.fromkeys(found), key=lambda entry: (entry.cause != DATA_AT_RISK, entry.cause != NODE_CLOSED))
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ClusterView:
     nodes: NodeIndex
     volumes: Mapping[str, PersistentVolume]

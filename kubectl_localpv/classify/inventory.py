@@ -2,13 +2,14 @@
 
 import posixpath
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from common.contract import names
 from common.contract.conditions import Condition
 from common.contract.ownership import PROVISIONER
 from common.contract.replacement import REPLACEMENT_STATUS, filesystem_of
 from common.contract.volume import PersistentVolume, State
+from common.runtime.frozen import frozen
 from kubectl_localpv.classify import duplicates
 from kubectl_localpv.classify.volume import describe_fullness, is_adopted
 from kubectl_localpv.model.fullness import Fullness
@@ -21,7 +22,7 @@ _NO_AGENT = Condition("NoAgent", "its node has no live agent, so the last report
 _NOT_MANAGED = Condition("NotManaged", "no agent published it, so none checks or wipes it")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Row:
     volume: PersistentVolume
     node: str
@@ -52,7 +53,7 @@ class Row:
         return from_controller or volume.held or str(volume.status)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Filter:
     """A part that is empty admits every volume."""
 

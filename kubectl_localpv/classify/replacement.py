@@ -1,19 +1,20 @@
 """The reasons for which `replace` refuses a claim, and its warnings. Nothing here has effects."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from common.contract import names
 from common.contract.objects import Claim
 from common.contract.replacement import DEAD, Workload, is_dead
 from common.contract.volume import PersistentVolume
+from common.runtime.frozen import frozen
 from kubectl_localpv.classify import fit
 from kubectl_localpv.model.holder import Liveness
 from kubectl_localpv.model.storage import Storage
 from kubectl_localpv.text import listing
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Case:
     claim: Claim
     volume: PersistentVolume

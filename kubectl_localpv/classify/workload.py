@@ -1,19 +1,19 @@
 """What storage keeps a pod or a StatefulSet from running, and which replica a claim belongs to."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from common.contract.pod import Pod
 from common.contract.stateful_set import pod_names
 from common.contract.volume import ClaimRef
 from common.kube.documents import Json
+from common.runtime.frozen import frozen
 from kubectl_localpv.classify import claim as claims
 from kubectl_localpv.classify import fit
 from kubectl_localpv.classify.finding import ClusterView, Finding, finding
 from kubectl_localpv.model.storage import Storage
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Replica:
     """The pod of a StatefulSet that a claim is made for. The pod may be absent, or scaled away."""
 

@@ -7,7 +7,7 @@ then does it check the rest and ask, so that no deadline passes and no pod ends 
 import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import groupby
 
@@ -21,6 +21,7 @@ from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict, Forbidden
 from common.kube.resources import CLAIMS, NAMESPACES, PODS, STATEFUL_SETS, VOLUMES
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from common.runtime.units import format_bytes
 from kubectl_localpv.classify.release import RETAIN_PATCH, against_restore, may_be_partly_wiped
 from kubectl_localpv.classify.workload import Replica, replica_of
@@ -37,7 +38,7 @@ _MADE_TOGETHER = timedelta(minutes=1)  # A StatefulSet makes all of a pod's miss
 _DEADLINE_PATIENCE = 3.0  # A running agent writes the deadline on a released PV well within this many seconds.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class _Namespace:
     name: str
     claims: dict[str, Json]
@@ -68,7 +69,7 @@ class _Namespace:
         return others.union(replica.claim_names if replica else ()) - {name}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class _Restore:
     """One claim to bring back."""
 

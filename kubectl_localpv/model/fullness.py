@@ -1,11 +1,11 @@
 """How full a mounted volume is."""
 
-from dataclasses import dataclass
+from common.runtime.frozen import frozen
 
 NEARLY_FULL = 90  # percent; the alert LocalVolumeNearlyFull has the same threshold
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Fullness:
     """What is reserved for root counts as neither used nor free, as with df."""
 

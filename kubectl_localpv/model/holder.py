@@ -1,13 +1,13 @@
 """An agent or the controller, as its Lease shows it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from common.contract import names
 from common.contract.self_report import SelfReport
+from common.runtime.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Holder:
     namespace: str
     node: str  # This is the Lease's node label. The controller's Lease has none.

@@ -1,20 +1,20 @@
 """The whole installation at one moment, as `status` sees it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 
 from common.contract.drive import LocalDrive
 from common.contract.objects import Claim
 from common.contract.pod import Pod
 from common.kube.documents import Json
+from common.runtime.frozen import frozen
 from kubectl_localpv.model.fullness import Fullness
 from kubectl_localpv.model.holder import Holder
 from kubectl_localpv.model.rejection import Rejection
 from kubectl_localpv.model.storage import Storage
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Workload:
     """The agents' DaemonSet, or the controller's Deployment."""
 
@@ -47,7 +47,7 @@ class Workload:
         return f"{self.namespace}/{self.name}"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class WaitingPod:
     """A pod with no node that uses a claim of a local class."""
 
@@ -56,7 +56,7 @@ class WaitingPod:
     storage: Storage  # This has the claims and pods of its namespace.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Installation:
     """None stands for what could not be read, and `gaps` then has a sentence that says why."""
 

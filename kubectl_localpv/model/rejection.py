@@ -1,10 +1,11 @@
 """A write of an agent that the API server refused or altered, as an Event tells of it."""
 
-from dataclasses import dataclass
 from datetime import datetime
 
+from common.runtime.frozen import frozen
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+
+@frozen(kw_only=True)
 class Rejection:
     kind: str  # This is "PersistentVolume", or "Node" if the PV could not be created.
     name: str

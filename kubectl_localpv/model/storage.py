@@ -1,13 +1,13 @@
 """A snapshot of the cluster's volumes, Nodes and classes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from common.contract import affinity, names
 from common.contract.objects import Claim, Node, StorageClass
 from common.contract.on_demand import pools_annotation, room_label
 from common.contract.pod import Pod
 from common.contract.volume import PersistentVolume
+from common.runtime.frozen import frozen
 
 
 class NodeIndex:
@@ -42,7 +42,7 @@ class NodeIndex:
         return self.node_of(volume) not in self.by_name and not self.reaching(volume)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Storage:
     volumes: Mapping[str, PersistentVolume]
     nodes: NodeIndex

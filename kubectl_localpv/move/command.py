@@ -1,13 +1,14 @@
 """Finds the claims that are to move, checks and shows the plan for each, asks, and then takes them in turn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from common.contract.objects import Claim
 from common.contract.volume import ClaimRef
 from common.kube.resources import CONFIG_MAPS, PODS, STATEFUL_SETS
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from kubectl_localpv.classify.drive_requests import reached_by
 from kubectl_localpv.model import own_names
 from kubectl_localpv.model.subject import Kind, Subject
@@ -22,7 +23,7 @@ from kubectl_localpv.session import Session
 from kubectl_localpv.text import listing, size
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Options:
     wish: Wish
     keep_source: bool

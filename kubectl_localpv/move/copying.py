@@ -2,13 +2,13 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 
 from common.contract.pod import Pod
 from common.kube.documents import Json
 from common.kube.errors import ApiError, NotFound
 from common.kube.resources import EVENTS, PODS, SECRETS
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from kubectl_localpv.model import own_names
 from kubectl_localpv.move import copier, manifests
 from kubectl_localpv.move.record import Move, Phase
@@ -24,7 +24,7 @@ class DestinationNotEmpty(UsageError):
     """The destination has someone's data, so it must not be wiped when the move is undone."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Copying:
     rebinding: Rebinding
     move: Move

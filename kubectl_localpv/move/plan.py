@@ -1,7 +1,7 @@
 """Whether a claim can be moved, and where to. Nothing here has effects."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from common.contract import names
@@ -14,6 +14,7 @@ from common.contract.replacement import Workload
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from kubectl_localpv.classify import fit
 from kubectl_localpv.classify.workload import Replica, replica_of
 from kubectl_localpv.model import own_names
@@ -27,7 +28,7 @@ SOURCE_HEALTH = ("", Health.FAILING, Health.READ_ONLY)  # With any other, the PV
 _KNOWN_CONTROLLERS = ("StatefulSet", "ReplicaSet", "ReplicationController")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Wish:
     """Where the user wants the data. What is empty or 0 is left to the plan."""
 
@@ -38,7 +39,7 @@ class Wish:
     off_drives: Collection[str] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Case:
     """A bound claim, and its surroundings."""
 

@@ -1,13 +1,14 @@
 """The ConfigMap that holds a move while it is under way. Its format is public: see docs/internals.md."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from enum import StrEnum
 from typing import Self
 
 from common.contract import names
 from common.kube.documents import Json
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from kubectl_localpv.model import own_names
 
 VERSION = "1"
@@ -30,7 +31,7 @@ class Phase(StrEnum):
         return self not in (Phase.SWITCHING, Phase.STARTING, Phase.FINISHING)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class End:
     """The source or the destination."""
 
@@ -42,7 +43,7 @@ class End:
     policy: str = ""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Move:
     phase: Phase = Phase.PREPARING
     claim: Json  # This manifest makes the claim again as it was.

@@ -4,12 +4,13 @@ import queue
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.errors import ApiError, Forbidden
 from common.kube.resources import NODES
+from common.runtime.frozen import frozen
 from kubectl_localpv.model.fullness import Fullness
 from kubectl_localpv.model.storage import NodeIndex
 from kubectl_localpv.text import listing
@@ -21,7 +22,7 @@ PATIENCE = 3.0  # for all of them together
 _Claims = dict[tuple[str, str], Fullness]  # by namespace and name
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Measured:
     volumes: Mapping[str, Fullness] = field(default_factory=dict)  # by PV. One that no pod has mounted is absent
     gap: str = ""  # a sentence about the nodes that were not measured

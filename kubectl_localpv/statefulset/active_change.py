@@ -1,16 +1,16 @@
 """What the steps of a change share: the change itself, the live set, and a way to wait."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from common.kube.documents import Json
 from common.kube.resources import STATEFUL_SETS
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset.saved import SavedChange
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ActiveChange:
     session: Session
     change: SavedChange

@@ -1,12 +1,13 @@
 """Reads the manifest and the cluster, checks and shows the change, and only then starts it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict
 from common.kube.resources import CONFIG_MAPS, STATEFUL_SETS
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 from kubectl_localpv.observe.storage import read_storage
 from kubectl_localpv.session import Session
 from kubectl_localpv.statefulset import manifest, replicas, review, steps, validate
@@ -17,7 +18,7 @@ from kubectl_localpv.statefulset.saved import SavedChange, config_map_name
 _UPDATE_ATTEMPTS = 10
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Options:
     filename: str
     namespace: str  # This is empty unless -n was given.

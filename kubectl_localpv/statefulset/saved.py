@@ -1,12 +1,13 @@
 """The ConfigMap that holds a change while it is under way. Its format is public: see docs/internals.md."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Self
 
 from common.contract import names
 from common.kube.documents import Json
 from common.runtime.errors import UsageError
+from common.runtime.frozen import frozen
 
 VERSION = "1"
 LABEL = names.PREFIX + "statefulset-change"
@@ -16,7 +17,7 @@ def config_map_name(stateful_set: str) -> str:
     return names.shorten(f"localpv-change-{stateful_set}", 253)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class SavedChange:
     """Progress is not saved. It is read from the cluster, which unlike a record cannot be a step behind."""
 

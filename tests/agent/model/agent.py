@@ -9,7 +9,7 @@ import json
 import re
 import threading
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 from uuid import UUID
@@ -376,7 +376,14 @@ def first_plans(snapshot):
 def decision(step):
     facts = step.facts
     known = (facts.path, facts.pv, facts.record, facts.own_record, facts.overlaps, facts.siblings)
-    return known, type(step.situation), vars(step.situation), step.action, step.record, step.pv_record
+    return (
+        known,
+        type(step.situation),
+        is_dataclass(step.situation) and step.situation,
+        step.action,
+        step.record,
+        step.pv_record,
+    )
 
 
 def outcome(step):
