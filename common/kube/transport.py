@@ -1,10 +1,12 @@
-"""Credentials and HTTP: the one module that sends requests through the `kubernetes` package.
+"""Credentials and HTTP: the one module that sends requests, on the connections that the `kubernetes` package sets up.
 
 Its typed APIs and models are left alone. They cost 18 MiB and most of a second, and drop fields they don't know.
+Its `ApiClient` would add a third to the CPU time of each request.
 """
 
 import http.client
 import ipaddress
+import json
 import os
 import re
 import ssl
@@ -14,11 +16,11 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 import urllib3
-from kubernetes.client import ApiClient, Configuration
-from kubernetes.client.exceptions import ApiException
+from kubernetes.client import Configuration
+from kubernetes.client.rest import RESTClientObject
 from kubernetes.config import ConfigException, incluster_config, kube_config
 
 from common.kube import credentials, kubeconfig
@@ -37,9 +39,8 @@ RELOAD_INTERVAL = 1.0  # Credentials are read again at most this often, so that 
 def _network(server: str) -> Iterator[None]:
     try:
         yield
-    except (urllib3.exceptions.HTTPError, http.client.HTTPException, ApiException, ConfigException, OSError) as error:
-        cause = error.reason if isinstance(error, ApiException) else error
-        raise Unavailable(f"no answer from {server}: {' '.join(str(cause).split())}") from None
+    except (urllib3.exceptions.HTTPError, http.client.HTTPException, ConfigException, OSError) as error:
+        raise Unavailable(f"no answer from {server}: {' '.join(str(error).split())}") from None
 
 
 class Response:
@@ -79,7 +80,8 @@ class Response:
 
 @frozen(kw_only=True)
 class _Connection:
-    client: Any
+    settings: Any  # the library's, which renews the token
+    pools: urllib3.PoolManager
     server: str
     context: str  # This is empty for the pod's service account.
     namespace: str
@@ -124,26 +126,28 @@ class Transport:
         if (expiry := self._connection.expiry) and expiry <= self._clock.now():
             self.reload_credentials()
         connection = self._connection
+        url = f"{self.server}{path}?{urlencode(query, quote_via=quote)}" if query else self.server + path
         with _network(self.server):
-            _, url, basic_headers, _, _ = connection.client.param_serialize(
-                method,
-                path,
-                query_params=dict(query),
-                header_params=dict(headers),
-                auth_settings=["BearerToken"],
-                _host=self.server,  # The library resets its own host with each token that it hands out.
-            )
-            all_headers = urllib3.HTTPHeaderDict([*basic_headers.items(), *connection.headers])
-            timeouts = (min(timeout, CONNECT_TIMEOUT), timeout)
+            all_headers = urllib3.HTTPHeaderDict([*headers.items(), ("User-Agent", self._agent), *connection.headers])
+            if token := connection.settings.get_api_key_with_prefix("BearerToken", alias="authorization"):
+                all_headers["Authorization"] = token
             try:
-                reply = connection.client.call_api(method, url, all_headers, body, _request_timeout=timeouts)
-            except (ApiException, urllib3.exceptions.SSLError):
-                self.reload_credentials()  # This is a TLS error, and the cluster's CA may have been rotated.
+                reply = connection.pools.urlopen(
+                    method,
+                    url,
+                    redirect=False,
+                    headers=all_headers,
+                    body=None if body is None else json.dumps(body).encode(),
+                    timeout=urllib3.Timeout(connect=min(timeout, CONNECT_TIMEOUT), read=timeout),
+                    preload_content=False,
+                )
+            except urllib3.exceptions.SSLError:
+                self.reload_credentials()  # The cluster's CA may have been rotated.
                 raise
             except ValueError:
                 # The HTTP library's message would quote the header, and so the token.
                 raise Unavailable(f"cannot make a request to {self.server}; check that address and the token") from None
-        return Response(reply.response, self.server)
+        return Response(reply, self.server)
 
     def reload_credentials(self) -> bool:
         """Reads the credentials again. Returns False if that brought nothing to try.
@@ -189,7 +193,8 @@ class Transport:
         settings = Configuration()
         incluster_config.load_incluster_config(settings)
         return _Connection(
-            client=self._client(settings, ""),
+            settings=settings,
+            pools=self._pools(settings, ""),
             server=self._server or settings.host,
             context="",
             namespace=self._pod_namespace(),
@@ -213,7 +218,8 @@ class Transport:
         kube_config.KubeConfigLoader(only_this).load_and_set(settings)
         in_pod = self._like_kubectl and _has_service_account()
         return _Connection(
-            client=self._client(settings, cluster.get("proxy-url", "")),
+            settings=settings,
+            pools=self._pools(settings, cluster.get("proxy-url", "")),
             server=server.rstrip("/"),
             context=context.name,
             namespace=context.namespace or (self._pod_namespace() if in_pod else "default"),
@@ -227,7 +233,7 @@ class Transport:
         file = SERVICE_ACCOUNT / "namespace"
         return (file.read_text().strip() if file.exists() else "") or "default"
 
-    def _client(self, settings: Any, proxy_url: str) -> Any:
+    def _pools(self, settings: Any, proxy_url: str) -> urllib3.PoolManager:
         if self._server:
             settings.host = self._server
         if proxy_url:
@@ -241,15 +247,13 @@ class Transport:
         settings.keep_alive = True
         settings.connection_pool_maxsize = 32
         try:
-            client = ApiClient(settings)
+            pools: urllib3.PoolManager = RESTClientObject(settings).pool_manager
         except (ValueError, urllib3.exceptions.HTTPError):
             # The library's message would quote the address, which may hold a password.
             raise ValueError("the proxy's address does not start with http://, https:// or socks5://") from None
-        client.user_agent = self._agent
         if settings.host.startswith("https://"):
-            pool = client.rest_client.pool_manager.connection_pool_kw
-            pool.update(ssl_context=_tls(settings), ca_certs=None, cert_file=None, key_file=None)
-        return client
+            pools.connection_pool_kw.update(ssl_context=_tls(settings), ca_certs=None, cert_file=None, key_file=None)
+        return pools
 
 
 def _tls(settings: Any) -> ssl.SSLContext:
