@@ -8,7 +8,7 @@ import math
 import posixpath
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
@@ -25,12 +25,25 @@ from common.kube.cache import Change, WatchCache
 from common.kube.documents import Json
 from common.kube.errors import Conflict, Forbidden
 from common.kube.resources import CLAIMS, NODES, STORAGE_CLASSES, VOLUMES
+from common.runtime.frozen import shared
 
 log = structlog.get_logger()
 
 UNLABELLED = {"labelSelector": f"!{names.NODE}"}
 CLAIMS_PATIENCE = 30.0  # A shorter break in the watch of claims does not stop the pools from serving them.
 MOST_CHANGES = 4096  # a standby makes no passes. Dropping the oldest is no worse than a watch that missed them
+_REPEATED = (
+    "name",
+    "uid",
+    "path",
+    "storage_class",
+    "capacity",
+    "policy",
+    "phase",
+    "mode",
+    "access_modes",
+    "finalizers",
+)
 
 
 class ClusterView:
@@ -178,6 +191,9 @@ class ClusterView:
                 self.discoveries += known is None
         return pv
 
+    def known(self, name: str) -> PersistentVolume | None:
+        return self.pvs.get(name) or self._unwatched.get(name)
+
     def read(self, name: str) -> PersistentVolume | None:
         """The PV as the server has it now."""
         with self.pvs.lock:
@@ -228,15 +244,20 @@ class ClusterView:
 
 
 def _decode_to_keep(document: Json) -> PersistentVolume:
-    """A node's PVs differ in a few strings. Sharing the others between them saves much of their memory."""
+    """A node's PVs differ in a few strings, and one PV's versions in fewer. Sharing the rest saves much memory."""
     pv = PersistentVolume.decode(document)
-    labels, annotations = ({_shared(k): _shared(v) for k, v in each.items()} for each in (pv.labels, pv.annotations))
-    return replace(pv, labels=labels, annotations=annotations, terms=_shared_terms(json.dumps(pv.terms)))
+    return replace(
+        pv,
+        labels=_shared_mapping(tuple(pv.labels.items())),
+        annotations=_shared_mapping(tuple(pv.annotations.items())),
+        terms=_shared_terms(json.dumps(pv.terms)),
+        **{name: shared(getattr(pv, name)) for name in _REPEATED},
+    )
 
 
-@lru_cache(maxsize=256)  # On Python 3.12, sys.intern would keep every token for good.
-def _shared(text: str) -> str:
-    return text
+@lru_cache(maxsize=32)
+def _shared_mapping(items: tuple[tuple[str, str], ...]) -> Mapping[str, str]:
+    return {shared(key): shared(value) for key, value in items}
 
 
 @lru_cache(maxsize=16)
@@ -244,13 +265,18 @@ def _shared_terms(text: str) -> tuple[Json, ...]:
     return tuple(json.loads(text))
 
 
-def free_name(view: ClusterView, node: Node, entry: Entry, last_name: str) -> str:
-    """A name for the entry's new PV. Empty if its path turns out to have a PV, which is then added to the view."""
+def free_name(view: ClusterView, node: Node, entry: Entry, last_name: str, changes: Iterable[PvChange]) -> str:
+    """A name for the entry's new PV. Empty if its path turns out to have a PV, which is then added to the view.
+
+    `changes` are this pass's. If the last PV's deletion is among them, the snapshot has just read that name.
+    """
     parts = (entry.name, node.name, entry.storage_class)
     short, long = upstream_name(*parts), long_name(*parts, entry.host_path)
     if entry.prepared and entry.prepared.slice and (order := entry.prepared.slice.order):
         short = on_demand_name(order.claim_uid)
-    found = {name: view.read(name) for name in dict.fromkeys((short, last_name)) if name}
+    just_read = last_name if any(change.deleted and change.pv.name == last_name for change in changes) else ""
+    to_check = filter(None, dict.fromkeys((short, last_name)))
+    found = {name: view.known(name) if name == just_read else view.read(name) for name in to_check}
     name = long if found[short] or last_name == long else short
     if name not in found:
         found[name] = view.read(name)

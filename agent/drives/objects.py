@@ -124,7 +124,7 @@ class LocalDrives:
         self.cache.remember(self._api.request("patch", DRIVES, found.name, subresource=subresource, body=body))
 
     def _write(self, kind: str, name: str, content: Json, send: Callable[[], object]) -> None:
-        key, text = RetryKey(kind, "", name), json.dumps(content)
+        key, text = RetryKey(kind, "", name), names.digest(json.dumps(content))
         if not self._retries.due(key, text):
             return
         try:

@@ -15,6 +15,7 @@ from agent.host.sysfs import BlockDevice, Sysfs, block_number
 from agent.host.top_folder import read_top_folder
 from agent.model.marks import as_mark, escaped
 from agent.model.volume import BLOCK, FILESYSTEM, WEAK, NotAVolume, SkipReason, Usage, Volume
+from common.runtime.frozen import shared
 
 # The ioctl, the size of its answer and where the UUID is in it. XFS and btrfs have had their own for ever, so an
 # identity does not change with the kernel.
@@ -111,9 +112,9 @@ def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Vol
         marks=(as_mark(identity),),
         kind=FILESYSTEM,
         size=space.f_blocks * space.f_frsize,
-        drive=device.drive if device else Drive(kind=mount.fs_type),
+        drive=device.drive if device else shared(Drive(kind=mount.fs_type)),
         device=device.number if device else 0,
-        below=device.below if device else frozenset(),
+        below=device.below if device else shared(frozenset()),
         lies_on=(
             *((device.marks, *device.lies_on) if device else ()),
             *((as_mark(f"{filesystem}:{escaped(str(folder))}"),) for folder in PurePosixPath(mount.root).parents),
@@ -122,8 +123,8 @@ def _mounted(descriptor: int, path: str, table: MountTable, sysfs: Sysfs) -> Vol
         root=mount.root,
         read_only=bool(mount.options & {"ro", *_ABORTED} or space.f_flag & os.ST_RDONLY),
         aborted=bool(mount.options & _ABORTED),
-        usage=usage,
-        top_folder=read_top_folder(descriptor),
+        usage=shared(usage),
+        top_folder=shared(read_top_folder(descriptor)),
     )
 
 

@@ -16,6 +16,7 @@ from agent.host.mounts import MountTable
 from agent.host.sysfs import Sysfs, attribute
 from agent.model.volume import BLOCK, Entry, Marks, NotAVolume, Sample, Skip, SkipReason, Volume
 from common.runtime.clock import Clock
+from common.runtime.frozen import shared
 from common.runtime.tasks import Late, Tasks
 
 PAGES = 64  # these are read beside a device's ends. Changing their number would make every stored digest differ
@@ -80,7 +81,7 @@ class Samples:
             sample = Sample(digest=sample_digest(descriptor, volume.size), counter=counter, sectors_written=sectors)
         else:
             sample = Sample(digest="" if folder_is_blank(descriptor) else str(os.fstat(descriptor).st_mtime_ns))
-        self._latest[volume.marks] = sample
+        self._latest[volume.marks] = sample = shared(sample)
         return sample
 
 

@@ -111,7 +111,7 @@ class Scanner:
             self._volumes.expire()
             self.mount_events.begin()
             self.readings.forget()
-            self._sound = {}
+        reusable = {} if afresh else self._sound
         self.mount_events.note(settings.folder for _, _, settings in folders)
         listings = self._listings.run({c.folder: partial(_list, c.folder) for _, _, c in folders})
         entries: list[Entry] = []
@@ -136,7 +136,7 @@ class Scanner:
                 continue
             self._last_listing[settings.folder] = listing
             entries += [
-                self._sound.get((name, source, entry)) or _entry(name, source, settings, entry, around_folders)
+                reusable.get((name, source, entry)) or _entry(name, source, settings, entry, around_folders)
                 for entry in listing.names
             ]
 
@@ -162,6 +162,7 @@ class Scanner:
             for e in entries
         ]
         entries = self._spot_checks.annotate(entries, published, bound, table, None if afresh else wanted)
+        entries = [_same_if_equal(self._sound.get((e.storage_class, e.source, e.name)), e) for e in entries]
         self._last_volume = {entry.path: entry.volume for entry in entries if entry.volume}
         sound = (entry for entry in entries if entry.volume and not (entry.pending or entry.fault or entry.skip))
         self._sound = {(entry.storage_class, entry.source, entry.name): entry for entry in sound}
@@ -239,7 +240,8 @@ class Scanner:
 
     def _probe(self, path: str, table: MountTable, sysfs: Sysfs, sampled: Set[str]) -> Volume:
         try:
-            with open_volume(path, os.O_RDONLY | contents.DIRECT, table, sysfs) as (descriptor, volume):
+            with open_volume(path, os.O_RDONLY | contents.DIRECT, table, sysfs) as (descriptor, found):
+                volume = _same_if_equal(self._last_volume.get(path), found)
                 now = self._clock.monotonic()
                 if due := now - self._last_read.get(volume.identity, -math.inf) >= self._health_period:
                     device = sysfs.by_number(volume.device) if volume.device else None
@@ -281,6 +283,11 @@ class Scanner:
         code = Health.FAILING if isinstance(result, OSError) and result.errno not in OWN_ERRORS else Health.UNKNOWN
         fault = Condition(code, f"checking it failed: {_cause(result)}")
         return replace(entry, volume=last, fault=fault, unreadable=isinstance(result, _CannotBeRead))
+
+
+def _same_if_equal(earlier: T | None, now: T) -> T:
+    """Whatever still refers to the earlier record would otherwise keep a second copy in memory."""
+    return earlier if earlier is not None and earlier == now else now
 
 
 def _list(folder: str) -> _Listing:

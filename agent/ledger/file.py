@@ -26,6 +26,7 @@ log = structlog.get_logger()
 FILE = "ledger.json"
 SET_ASIDE = "ledger.unreadable-"
 LEAST_ROOM = 16 * 1024
+_BUFFER = 64 * 1024
 _LARGE = ("volumes", "pvs", "drives", "groups")  # the fields of the history that hold records
 
 
@@ -130,34 +131,36 @@ class Ledger:
         """Whether the history is on disk now. If it is not, `problem` says why."""
         if self._history == self._saved:
             return True
-        data = self._encode()
+        parts = self._encode()
+        length = sum(map(len, parts))
         try:
             if is_unsure := self._saved is None:
                 self._sync_folder()  # if the last swap is not on disk, the spare is still the ledger there
             self._saved = None
-            self._longest = max(self._longest, len(data))
-            _overwrite(self._spare, data, math.inf if is_unsure else self._longest)
+            self._longest = max(self._longest, length)
+            _overwrite(self._spare, parts, math.inf if is_unsure else self._longest)
             self._swap()
         except OSError as error:
             self.problem = f"cannot write {self._file}: {error.strerror}; give the state folder room and write access"
             return False
         self._saved, self.problem = self._history, ""
         for file in (self._file, self._spare):
-            _reserve_room(file, len(data))
+            _reserve_room(file, length)
         return True
 
-    def _encode(self) -> bytes:
-        """Only the records that have changed since the last call are encoded, since a node can have thousands."""
+    def _encode(self) -> list[bytes]:
+        """The document, in parts. A node can have thousands of records, so only those that have changed are encoded."""
         parts = [_adapter().dump_json(self._history, exclude=set(_LARGE))[:-1]]
         for name, before in self._encoded.items():
             self._encoded[name] = now = {
                 key: known
                 if (known := before.get(key)) and known[0] is record
-                else (record, _member(name, key, record))
+                else (record, b"," + _member(name, key, record))
                 for key, record in getattr(self._history, name).items()
             }
-            parts.append(b',"%s":{%s}' % (name.encode(), b",".join([text for _, text in now.values()])))
-        return b"".join((*parts, b"}"))
+            members = [text for _, text in now.values()]
+            parts += [b',"%s":{' % name.encode(), *(text[1:] for text in members[:1]), *members[1:], b"}"]
+        return [*parts, b"}"]
 
     def _parse(self, data: bytes) -> tuple[int, History]:
         """The format that was found, and the contents. A field that this release does not know is left out."""
@@ -190,7 +193,7 @@ class Ledger:
     def _keep_copy(self, found: int, data: bytes) -> None:
         copy = self._folder / f"ledger.format-{found}.json"
         try:
-            _overwrite(copy, data, math.inf)
+            _overwrite(copy, [data], math.inf)
             os.truncate(copy, len(data))
             self._sync_folder()
         except OSError as error:
@@ -231,19 +234,19 @@ def _member(name: str, key: str, record: object) -> bytes:
     return _adapter().dump_json(History(**alone), include={name})[len(f'{{"{name}":{{') : -2]
 
 
-def _overwrite(path: Path, data: bytes, old_length: float) -> None:
+def _overwrite(path: Path, parts: Iterable[bytes], old_length: float) -> None:
     """Writes and syncs a file without giving up its blocks. Spaces fill what is left of it.
 
     Beyond `old_length`, it stops at the first page of spaces. After a failed sync, old spaces may be in the page cache
     alone, so that length is then infinite.
     """
     path.touch()
-    with path.open("r+b") as file:
-        used = file.write(data)
+    with path.open("r+b", buffering=_BUFFER) as file:
+        used = length = sum(map(file.write, parts))
         while (page := file.read(LEAST_ROOM)) and (used < old_length or page != b" " * len(page)):
             used += len(page)
-        file.seek(len(data))
-        file.write(b" " * (used - len(data)))
+        file.seek(length)
+        file.writelines(_spaces(used - length))
         file.flush()
         os.fsync(file.fileno())
 
@@ -252,4 +255,8 @@ def _reserve_room(path: Path, needed: int) -> None:
     """Pads a file so that the ledger can grow to three times its size, as it does when every volume is being wiped."""
     with suppress(OSError), path.open("ab") as file:  # the disk may be full already
         if (size := file.tell()) < max(3 * needed, LEAST_ROOM):
-            file.write(b" " * (max(4 * needed, LEAST_ROOM) - size))
+            file.writelines(_spaces(max(4 * needed, LEAST_ROOM) - size))
+
+
+def _spaces(count: int) -> Iterator[bytes]:
+    return (b" " * min(_BUFFER, count - done) for done in range(0, count, _BUFFER))

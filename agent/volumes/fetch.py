@@ -180,7 +180,8 @@ class Fetcher:
         pv, record = facts.pv, facts.record
         match fact:
             case Fact.FREE_NAME if facts.entry:
-                return free_name(self._view, facts.snapshot.node, facts.entry, record.pv_name if record else "")
+                snapshot, last_name = facts.snapshot, record.pv_name if record else ""
+                return free_name(self._view, snapshot.node, facts.entry, last_name, snapshot.pv_changes)
             case Fact.LIVE_CLAIMS:
                 claims = [each.claim for each in (record, facts.own_record, facts.pv_record, pv) if each]
                 claims += [*(record.claims[-1:] if record else ()), facts.claim_as_first_seen]

@@ -8,7 +8,7 @@ from pydantic import Discriminator
 
 from agent.model.volume import Marks, Sample, TopFolder
 from common.contract.volume import ClaimRef
-from common.runtime.frozen import frozen
+from common.runtime.frozen import frozen, shared
 
 # The built-in cleaners report these levels once they have read samples back as zero.
 LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded")
@@ -204,7 +204,7 @@ class Record:
         elif isinstance(state, Clean | Offered) and isinstance(self.state, Clean | Offered):
             state = replace(state, holds=self.state.holds)
         taken = not self.is_used and isinstance(state, Used)
-        after = replace(self, state=state, sample=None if taken else self.sample)
+        after = replace(self, state=shared(state), sample=None if taken else self.sample)
         # Retain ends an open window. A closed one stays closed, because the wipe may have begun.
         if self.window and (after.claim != self.claim or (after.retained and self.window.left)):
             return replace(after, window=None)
@@ -221,7 +221,7 @@ class Record:
     def found_blank(self) -> Self:
         state = replace(self.state, holds=Contents.NOTHING) if isinstance(self.state, Clean | Offered) else self.state
         origin = Origin.WIPED if self.origin is Origin.WIPED else Origin.BLANK
-        return replace(self, state=state, origin=origin, sample=Sample())
+        return replace(self, state=shared(state), origin=origin, sample=shared(Sample()))
 
     def _contents_when(self, state: Used) -> Literal[Contents.CLAIMS, Contents.KEPT, Contents.UNKNOWN]:
         if self.claims:

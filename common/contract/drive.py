@@ -8,7 +8,7 @@ from common.contract import names
 from common.contract.conditions import Condition
 from common.kube.documents import Json, version_of
 from common.kube.resources import Resource
-from common.runtime.frozen import frozen
+from common.runtime.frozen import frozen, shared
 
 DRIVES = Resource("local-volume-provisioner.internal", "v1alpha1", "localdrives", "LocalDrive")
 
@@ -121,16 +121,16 @@ class DriveStatus:
     def decode(cls, status: Json) -> Self:
         health: Json = next((each for each in status.get("conditions", ()) if each["type"] == "Healthy"), {})
         return cls(
-            node=status.get("node", ""),
+            node=shared(status.get("node", "")),
             device=status.get("device", ""),
-            model=status.get("model", ""),
+            model=shared(status.get("model", "")),
             serial=status.get("serial", ""),
             size=status.get("sizeBytes", 0),
-            state=status.get("state", ""),
+            state=shared(status.get("state", "")),
             reason=status.get("reason", ""),
-            health=Condition(health.get("reason", ""), health.get("message", "")),
+            health=shared(Condition(health.get("reason", ""), health.get("message", ""))),
             served=status.get("served", False),
-            classes=tuple(status.get("classes", ())),
+            classes=shared(tuple(status.get("classes", ()))),
             volumes=tuple(status.get("volumes", ())),
             withdrawn_volumes=tuple(status.get("withdrawnVolumes", ())),
             claims=tuple(status.get("claims", ())),
@@ -178,15 +178,16 @@ class LocalDrive:
     @classmethod
     def decode(cls, document: Json) -> Self:
         meta = document["metadata"]
+        nodes = (owner["uid"] for owner in meta.get("ownerReferences", ()) if owner["kind"] == "Node")
         return cls(
             name=meta["name"],
             uid=meta["uid"],
             version=version_of(document),
             generation=meta["generation"],
-            node_uid=next((owner["uid"] for owner in meta.get("ownerReferences", ()) if owner["kind"] == "Node"), ""),
-            spec=DriveSpec.decode(document.get("spec", {})),
+            node_uid=shared(next(nodes, "")),
+            spec=shared(DriveSpec.decode(document.get("spec", {}))),
             status=DriveStatus.decode(document.get("status", {})),
-            installation=meta.get("annotations", {}).get(names.INSTALLATION, ""),
+            installation=shared(meta.get("annotations", {}).get(names.INSTALLATION, "")),
         )
 
 

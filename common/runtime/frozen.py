@@ -7,9 +7,9 @@ is mypy that refuses an assignment to a field.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
-from typing import Any, TypeVar, dataclass_transform, overload
+from typing import Any, TypeVar, cast, dataclass_transform, overload
 
 T = TypeVar("T")
 
@@ -28,6 +28,19 @@ def frozen(cls: Any = None, /, *, kw_only: bool = False) -> Any:
     cls._values = attrgetter("__class__", *(each.name for each in fields(cls) if each.compare))
     cls.__eq__, cls.__hash__, cls.__repr__ = _equals, _hash, _describe
     return cls
+
+
+def shared(value: T) -> T:
+    """An equal value that was seen lately, or else this one. A node's thousands of records repeat most of their values.
+
+    `sys.intern` takes only strings, and on Python 3.12 it keeps each for good.
+    """
+    return cast(T, _recent(value))
+
+
+@lru_cache(maxsize=256, typed=True)
+def _recent(value: object) -> object:
+    return value
 
 
 def _equals(self: Any, other: Any) -> Any:

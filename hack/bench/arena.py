@@ -26,6 +26,7 @@ from lab.process import Process, Program
 from lab.wait import until
 
 CLASS = "bench"
+RESCAN_PERIOD = 10  # the agents' default, in seconds
 CONFIG, STATE = Path("/etc/provisioner/config"), Path("/var/lib/local-volume-provisioner")
 
 

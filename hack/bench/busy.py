@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from bench import population
-from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, created, median_of
+from bench.arena import CLASS, RESCAN_PERIOD, Arena, Figure, Pair, arena, cpu_seconds, created, median_of
 from bench.cost import VOLUMES_PER_AGENT, behind_proxy, with_selected_drives
 from bench.speed import time_mount
 from common.kube.resources import CLAIMS, VOLUMES
@@ -22,7 +22,6 @@ from lab.wait import until
 
 EVENTS_PER_SECOND = 4
 SECONDS = 30
-RESCAN_PERIOD = 10  # the agents' default
 LEAST_REQUESTS = 4  # to recycle a volume: read its claim and its PV, delete that PV, and create the next
 _MOUNTINFO = Path("/proc/self/mountinfo")
 

@@ -11,7 +11,19 @@ from functools import partial
 from pathlib import Path
 
 from bench import population
-from bench.arena import CLASS, Arena, Figure, Pair, arena, cpu_seconds, created, median_of, peak_mib, wait_quiet
+from bench.arena import (
+    CLASS,
+    RESCAN_PERIOD,
+    Arena,
+    Figure,
+    Pair,
+    arena,
+    cpu_seconds,
+    created,
+    median_of,
+    peak_mib,
+    wait_quiet,
+)
 from common.contract.volume import PersistentVolume
 from common.kube.cache import Change
 from common.kube.resources import CLAIMS, NODES, VOLUMES
@@ -93,7 +105,11 @@ def many_volumes(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
             seconds = on.time_until(lambda: started.append(on.start(pair.agent)), created, count)  # noqa: B023
             yield Figure(row, "s", pair.name, seconds)
             yield Figure(f"Agent's CPU time for {count:,} PVs", "CPU s", pair.name, cpu_seconds(started[0]))
-            yield Figure(f"Agent's peak memory with {count:,} volumes", "MiB", pair.name, peak_mib(started[0]))
+            memory = f"Agent's peak memory with {count:,} volumes"
+            yield Figure(memory, "MiB", pair.name, peak_mib(started[0]))
+            time.sleep(RESCAN_PERIOD)
+            wait_quiet(started[0])
+            yield Figure(f"{memory}, after a rescan and any LocalDrives", "MiB", pair.name, peak_mib(started[0]))
 
 
 def lost_nodes(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
