@@ -217,7 +217,8 @@ class Observer:
         with self._lock:
             self._topology.change_volume(change.old, change.new)
             self._apply_brake()
-            self._review_duplicates(self._duplicates.change(change.old, change.new) | ({change.key} & self._duplicated))
+            if to_review := self._duplicates.change(change.old, change.new) | ({change.key} & self._duplicated):
+                self._review_duplicates(to_review)
             if change.old and change.old.opted_in and not (change.new and change.new.opted_in):
                 self._delays.pop(change.key, None)
                 self._wake(change.key)  # The reconciler then drops what it remembers of this PV.

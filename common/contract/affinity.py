@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from common.contract import names
@@ -28,25 +29,24 @@ def pinned_hosts(terms: Sequence[Json], identity_labels: Collection[str] = ()) -
 
     A term names hosts with `In` on the hostname label, on one of `identity_labels`, or on the field `metadata.name`.
     """
-    hosts: list[Host] = []
-    for term in terms:
-        if not (named := named_hosts([term], identity_labels)):
-            return ()
-        hosts += named
-    return tuple(dict.fromkeys(hosts))
+    named = [_hosts_in(term, identity_labels) for term in terms]
+    return tuple(dict.fromkeys(chain(*named))) if all(named) else ()
 
 
 def named_hosts(terms: Iterable[Json], identity_labels: Collection[str] = ()) -> tuple[Host, ...]:
     """The hosts that any term names, even where another term admits more Nodes, as a shared disk's does."""
-    hosts: list[Host] = []
-    for term in terms:
-        for rule in term.get("matchExpressions") or ():
-            if rule["operator"] == "In" and (rule["key"] == names.HOSTNAME or rule["key"] in identity_labels):
-                hosts += [Host(rule["key"], value) for value in rule.get("values") or ()]
-        for rule in term.get("matchFields") or ():
-            if rule["operator"] == "In" and rule["key"] == "metadata.name":
-                hosts += [Host(NODE_NAME, value) for value in rule.get("values") or ()]
-    return tuple(dict.fromkeys(hosts))
+    return tuple(dict.fromkeys(host for term in terms for host in _hosts_in(term, identity_labels)))
+
+
+def _hosts_in(term: Json, identity_labels: Collection[str]) -> list[Host]:
+    hosts = []
+    for rule in term.get("matchExpressions") or ():
+        if rule["operator"] == "In" and (rule["key"] == names.HOSTNAME or rule["key"] in identity_labels):
+            hosts += [Host(rule["key"], value) for value in rule.get("values") or ()]
+    for rule in term.get("matchFields") or ():
+        if rule["operator"] == "In" and rule["key"] == "metadata.name":
+            hosts += [Host(NODE_NAME, value) for value in rule.get("values") or ()]
+    return hosts
 
 
 def _meets_term(term: Json, name: str, labels: Mapping[str, str]) -> bool:

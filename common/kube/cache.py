@@ -104,7 +104,7 @@ class WatchCache(Watch, Generic[T]):
             for key in [key for key in before if key not in items]:
                 self._on_change(Change(key, before[key], None))
             for key, item in items.items():
-                if (old := before.get(key)) != item:
+                if (old := before.get(key) if before else None) != item:
                     self._on_change(Change(key, old, item))
 
     def _read(self, options: Query) -> tuple[MutableMapping[str, T], int]:
@@ -115,7 +115,8 @@ class WatchCache(Watch, Generic[T]):
             version = version_of(page)
             for document in page["items"]:
                 if (item := self._decode(document)) is not None:
-                    old = self._items.get(key := key_of(document))
+                    key = key_of(document)
+                    old = self._items.get(key) if self._items else None
                     items[key] = old if old is not None and old == item else item  # a relist does not double memory
         return items, version
 
