@@ -13,7 +13,7 @@ from agent.ledger.history import History
 from agent.model.pvs import upstream_name
 from agent.model.volume import BLOCK, Entry, Skip, SkipReason, capacity
 from agent.volumes import eligibility, messages
-from agent.volumes.contents import may_hide_a_missing_volume
+from agent.volumes.contents import is_read_whole_when_new
 from agent.volumes.facts import Snapshot, VolumeFacts
 from agent.volumes.pairing import identified, pair
 from common.contract.objects import Node
@@ -107,7 +107,7 @@ def _describe(facts: VolumeFacts, blank: bool | Skip | None) -> str:
     if node := facts.snapshot.node.name:
         notes.insert(0, upstream_name(entry.name, node, entry.storage_class))
     verb, reason = "publish", eligibility.reason_to_hold_unknown_data(facts)
-    read_whole = volume.kind == BLOCK and (facts.settings.reads_new_devices_whole or may_hide_a_missing_volume(facts))
+    read_whole = volume.kind == BLOCK and is_read_whole_when_new(facts)
     if facts.record:
         verb = "known"
         notes.append(f"the ledger has it as {facts.record.state.name}")

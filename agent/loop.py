@@ -98,6 +98,7 @@ class Loop:
         signals: Signals,
         leading: Callable[[], bool],
         on_turn: Callable[[], None],
+        on_started: Callable[[], None],
         discovery_period: float,
         config_period: float,
     ) -> None:
@@ -112,6 +113,7 @@ class Loop:
         self._signals = signals
         self._leading = leading
         self._on_turn = on_turn
+        self._on_started = on_started
         self._discovery_period = discovery_period
         self._config_period = config_period
         self._clock = reconciler.api.clock
@@ -203,7 +205,9 @@ class Loop:
                 return
             scan = self._inventory.withhold(self._discovery.scan)
             if (problems := reconciler.reconcile(config, scan, now)) is not None:
-                self.problems = problems
+                was_starting, self.problems = self.problems == [STARTING], problems
+                if was_starting:
+                    self._on_started()
                 self._inventory.planned(reconciler.steps, self._discovery.verdicts)
                 self._hand_volumes_back()
             self._offers.sync()

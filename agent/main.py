@@ -188,6 +188,7 @@ def _wire(options: argparse.Namespace, config: LiveConfig, node_name: str, state
         signals=signals,
         leading=lambda: elector.leading,
         on_turn=elector.renew_if_outdated,
+        on_started=elector.poke,  # Until the Lease is renewed, its report says that the agent is not ready.
         discovery_period=options.discovery_period,
         config_period=options.config_sync_period,
     )

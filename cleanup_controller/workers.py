@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 
 from common.kube.workqueue import WorkQueue
 
@@ -33,12 +34,23 @@ class Workers:
     def _dispatch(self, name: str) -> float | None:
         if earlier := self._slow.get(name):
             if not earlier.done():
+                earlier.add_done_callback(lambda _: self._queue.add(name))  # It may have missed this change.
                 return None
-            del self._slow[name]
+            self._slow.pop(name, None)
             earlier.result()  # If it failed, this raises, so that the queue logs the error and backs off.
         task = self._executor.submit(self._handle, name)
         if wait([task], PATIENCE).done:
             return task.result()
         self._slow[name] = task
-        task.add_done_callback(lambda _: self._queue.add(name))
+        task.add_done_callback(partial(self._ended_late, name))
         return None
+
+    def _ended_late(self, name: str, task: Future[float | None]) -> None:
+        """It runs again only when it asked to, or work that is always slow would never rest."""
+        if task.cancelled() or task.exception():
+            self._queue.add(name)
+            return
+        if self._slow.get(name) is task:
+            self._slow.pop(name, None)
+        if (delay := task.result()) is not None:
+            self._queue.add(name, delay)

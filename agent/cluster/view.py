@@ -272,7 +272,7 @@ def free_name(view: ClusterView, node: Node, entry: Entry, last_name: str, chang
     """
     parts = (entry.name, node.name, entry.storage_class)
     short, long = upstream_name(*parts), long_name(*parts, entry.host_path)
-    if entry.prepared and entry.prepared.slice and (order := entry.prepared.slice.order):
+    if order := entry.order:
         short = on_demand_name(order.claim_uid)
     just_read = last_name if any(change.deleted and change.pv.name == last_name for change in changes) else ""
     to_check = filter(None, dict.fromkeys((short, last_name)))

@@ -13,7 +13,18 @@ from agent.destroy.stacks import deactivate_holders, forget_partitions
 from agent.destroy.sweep import SweepSettings
 from agent.ledger.locks import CheckpointFile, Report, WipeLock
 from agent.model.volume import BLOCK, Volume
-from agent.model.wipe import FSCLEAN, BuiltIn, Refused, Stopped, Tick, WipeError, WipeRequest
+from agent.model.wipe import (
+    CUSTOM_AND_NOT_ZERO,
+    CUSTOM_AND_ZERO,
+    FSCLEAN,
+    KEY_DESTROYED,
+    BuiltIn,
+    Refused,
+    Stopped,
+    Tick,
+    WipeError,
+    WipeRequest,
+)
 from agent.operations import Control
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
@@ -66,7 +77,7 @@ class WipeAttempt:
                 self._destroying = True
                 keys.replace_key(self._state_dir, self._encrypted, request.crypt_queues)
                 # The class's own cleaner then works through the new key, so that what it leaves can be read.
-                level = f"{keys.LEVEL}, then {self._run_cleaner(lock)}" if request.command else keys.LEVEL
+                level = f"{KEY_DESTROYED}, then {self._run_cleaner(lock)}" if request.command else KEY_DESTROYED
             else:
                 level = self._run_cleaner(lock)
             self._tick(None)
@@ -164,8 +175,7 @@ class WipeAttempt:
             if volume.kind == BLOCK:
                 if (wiper := DeviceWiper(descriptor, volume, self._tick)).is_marked_unfinished():
                     wiper.clear_last_page()
-                zero = wiper.reads_as_zero()
-                level = f"custom ({'reads' if zero else 'does not read'} as zero)"
+                level = CUSTOM_AND_ZERO if wiper.reads_as_zero() else CUSTOM_AND_NOT_ZERO
             else:
                 level = finish_filesystem(descriptor, "custom")
             self._make_like_new(descriptor, volume)

@@ -21,7 +21,6 @@ from agent.model.volume import MIB, NotAVolume, Volume
 from agent.model.wipe import Refused, WipeError
 from agent.pools.record import LUKS_HEADER, MAPPER, Slice
 
-LEVEL = "key-destroyed"
 KEY_SIZE = 64
 SECTOR = 512
 _BLKSSZGET = 0x1268

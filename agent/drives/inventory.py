@@ -56,6 +56,7 @@ class _Observed:
     with_health_log: Mapping[str, AttachedDrive]
     objects: Mapping[str, LocalDrive] | None
     pools: Sequence[PoolSpace]
+    pool_on: Mapping[str, str]  # by the drive's name: the volume group that is using it
     boot_id: str
 
 
@@ -170,7 +171,8 @@ class Inventory:
     def _observe(self, scan: Scan) -> _Observed:
         hardware = self._reader.read()
         members = [(pool.name, pool.storage_class, pool.devices) for pool in scan.pools]
-        sources = (hardware, self._requests, members, [entry.volume and entry.volume.marks for entry in scan.entries])
+        marks = [entry.volume and entry.volume.marks for entry in scan.entries]
+        sources = (hardware, self._requests, members, scan.pool_on, marks)
         if self._observed and sources == self._observed_from:
             return self._observed
         objects, stored = self.objects.current(), self._ledger.history.drives
@@ -200,6 +202,7 @@ class Inventory:
             with_health_log={name: attached[name] for name in in_use if attached[name].drive.kind in _WITH_HEALTH_LOG},
             objects=objects,
             pools=scan.pools,
+            pool_on={name: pool for each, pool in scan.pool_on.items() for name, _ in layout.under_device(each)},
             boot_id=scan.boot_id,
         )
         return self._observed
@@ -226,6 +229,7 @@ class Inventory:
                 marks_on_it=marks,
                 others_pvs=others,
                 verdict=_told(verdicts, drive.node) if drive and not used.steps else "",
+                pool=observed.pool_on.get(name, ""),
                 erase=self.erase_progress.get(name),
             )
         plans = {each.name: plan_drive(each) for each in self._with_pvs_elsewhere(facts.values())}

@@ -115,6 +115,7 @@ class DriveFacts:
     others_pvs: Sequence[PersistentVolume] = ()  # those on it of other installations and, if it is retiring, nodes
     unanswered: str = ""  # why it is not known whether other nodes have any
     verdict: str = ""  # what the deviceSelectors made of it
+    pool: str = ""  # the volume group that is still active on it, or is being taken down
     erase: EraseProgress | None = None  # while a thread works on that
 
 
@@ -132,8 +133,11 @@ def plan_drive(facts: DriveFacts) -> DrivePlan:
     waits += [facts.unanswered] if facts.unanswered else []
     erase = None
     if facts.attached and record.erase_requested and not waits and not _why_not_erased(facts):
-        erase = _erase_request(facts, facts.attached)
-        record = replace(record, erasing_whole=erase.whole)
+        if facts.pool:
+            waits.append(f"the volume group {facts.pool} is taken down first; if that lasts, see the Node's Events")
+        else:
+            erase = _erase_request(facts, facts.attached)
+            record = replace(record, erasing_whole=erase.whole)
     state, reason = _state(facts, waits, erase is not None)
     pvs = [*usage.pvs, *facts.others_pvs]
     names = {pv.name for pv in pvs}

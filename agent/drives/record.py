@@ -5,7 +5,7 @@ from dataclasses import field
 from enum import Enum, auto
 
 from common.contract.conditions import Condition
-from common.contract.drive import DriveSpec, Erasure
+from common.contract.drive import DriveHealth, DriveSpec, Erasure
 from common.contract.volume import ClaimRef
 from common.runtime.frozen import frozen
 
@@ -83,6 +83,11 @@ class DriveRecord:
     @property
     def out_of_service(self) -> bool:
         return self.spec.out_of_service
+
+    @property
+    def is_unfit(self) -> bool:
+        """Whether nothing on it may be offered or built."""
+        return self.out_of_service or self.health.code == DriveHealth.FAILING
 
     @property
     def erase_requested(self) -> bool:

@@ -115,11 +115,7 @@ def withhold(
     entries: tuple[Entry, ...], layout: Layout, records: Mapping[str, DriveRecord], erasing: Collection[str]
 ) -> tuple[Entry, ...]:
     """The entries, with each one marked that lies on a drive which is out of service or failing."""
-    unfit = {
-        name: record
-        for name, record in records.items()
-        if record.out_of_service or name in erasing or record.health.code == DriveHealth.FAILING
-    }
+    unfit = {name: record for name, record in records.items() if record.is_unfit or name in erasing}
 
     def marked(entry: Entry, volume: Volume) -> Entry:
         # If sysfs has not told yet where the volume lies, the ledger may.

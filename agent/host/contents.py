@@ -56,21 +56,29 @@ def is_zero_at(descriptor: int, offset: int, length: int) -> bool:
 
 def reads_all_zero(descriptor: int, size: int, tick: Tick, start: int = 0) -> bool:
     """Reads that many bytes. Two threads take turns, so that the drive reads one piece while the other is compared."""
-    offsets, over = iter(range(0, size, MIB)), threading.Event()
+    offsets, failed = iter(range(0, size, MIB)), threading.Event()
+
+    def read_on() -> bool:
+        with mmap.mmap(-1, MIB) as aligned, memoryview(aligned) as buffer:
+            for offset in offsets:
+                if failed.is_set():
+                    return False
+                tick(offset / size)
+                with buffer[: size - offset] as piece:
+                    if os.preadv(descriptor, [piece], start + offset) != len(piece):
+                        raise OSError(0, f"the device ends before byte {start + offset + len(piece)}")
+                    if not is_zero(piece):
+                        return False
+        return True
 
     def compare() -> bool:
+        """A thread that has found no piece left must not stop the other, which may have the last one to read."""
+        all_zero = False
         try:
-            with mmap.mmap(-1, MIB) as aligned, memoryview(aligned) as buffer:
-                for offset in itertools.takewhile(lambda _: not over.is_set(), offsets):
-                    tick(offset / size)
-                    with buffer[: size - offset] as piece:
-                        if os.preadv(descriptor, [piece], start + offset) != len(piece):
-                            raise OSError(0, f"the device ends before byte {start + offset + len(piece)}")
-                        if not is_zero(piece):
-                            return False
-            return True
+            return (all_zero := read_on())
         finally:
-            over.set()
+            if not all_zero:
+                failed.set()
 
     with ThreadPoolExecutor(1, "read") as pool:
         other = pool.submit(compare)

@@ -4,11 +4,13 @@ import ctypes
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from agent.host import mounts
 from agent.host.mounts import MountTable
+from agent.model.volume import Entry
 
+_STRANDED = ".stranded"
 _OPEN_TREE, _CLONE, _CURRENT_FOLDER = 428, 1, -100  # the system call has this number on every architecture
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -41,6 +43,29 @@ def has_files(path: str) -> bool:
     """For a mount point with nothing mounted on it."""
     with os.scandir(path) as entries:
         return not os.path.islink(path) and any(entries)
+
+
+def move_stranded_files(entry: Entry, timestamp: str) -> str:
+    """Moves away files that were written to the mount point while its disk was unmounted. Nothing is deleted.
+
+    Returns the host path that they went to, or nothing if there were none.
+    """
+    with beneath_mount(entry.path) as (bare, files):
+        if not files:
+            return ""
+        root = f"/proc/self/fd/{bare}"
+        os.makedirs(f"{root}/{_STRANDED}", 0o700, exist_ok=True)
+        target = f"{_STRANDED}/{entry.name[:200]}-{timestamp}"
+        os.mkdir(f"{root}/{target}")
+        try:
+            for name in files:
+                os.rename(f"{root}/{entry.name}/{name}", f"{root}/{target}/{name}")
+        except OSError as error:
+            with suppress(OSError):
+                os.rmdir(f"{root}/{target}")
+            problem = f"the folder beneath its mount has files that cannot be moved ({error.strerror})"
+            raise OSError(f"{problem}; unmount the disk, and empty that folder") from None
+    return posixpath.join(posixpath.dirname(entry.host_path), target)
 
 
 def _is_source_of_a_mount(path: str, table: MountTable) -> bool:

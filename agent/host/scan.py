@@ -48,6 +48,7 @@ class Scan:
     duplicated_marks: frozenset[str] = frozenset()  # those that several drives have, if that can matter
     unselected: Mapping[str, int] = field(default_factory=dict)  # devices that a rule left for having data, with sizes
     pools: tuple[PoolSpace, ...] = ()  # those that make volumes on demand
+    pool_on: Mapping[int, str] = field(default_factory=dict)  # by device number: the group that is using that device
     boot_id: str = ""
 
 

@@ -7,7 +7,7 @@ from agent.model.marks import as_mark
 from common.contract import names
 from common.contract.affinity import NODE_NAME, Host, named_hosts
 from common.contract.objects import Node
-from common.contract.ownership import PROVISIONER, publishing_nodes
+from common.contract.ownership import publishing_nodes
 from common.contract.volume import PersistentVolume
 
 
@@ -42,7 +42,7 @@ def is_on(node: Node, pv: PersistentVolume) -> bool:
 
 def keeps_data(pv: PersistentVolume) -> bool:
     """Whether the PV has or had a real PVC. A claimRef that the agent made up for unknown data does not count."""
-    return pv.claim is not None and not pv.unclaimed and pv.claim.namespace != PROVISIONER
+    return pv.claim is not None and not pv.unclaimed and not pv.claim.is_made_up
 
 
 def describe_other_pv(pv: PersistentVolume) -> str:

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Self
 
 from agent.drives.record import Drive, Withheld
-from agent.pools.record import Prepared
+from agent.pools.record import Order, Prepared, Slice
 from common.contract.conditions import Condition
 from common.runtime.frozen import frozen
 
@@ -148,6 +148,16 @@ class Entry:
     pending: bool = False  # it is slow to answer, so nothing should be concluded yet
     looks_blank: bool | None = None  # of a bound volume, when it was last looked at
     stranded_files: bool = False  # the mount point's own folder has files, which are not on the volume
+
+    @property
+    def slice(self) -> Slice | None:
+        """If the agent built its volume in a pool."""
+        return self.prepared.slice if self.prepared else None
+
+    @property
+    def order(self) -> Order | None:
+        """The claim that its volume was made for, if it was made on demand."""
+        return self.slice.order if self.slice else None
 
 
 class NotAVolume(Exception):

@@ -14,6 +14,11 @@ FOLDER = "/scripts/"
 FSCLEAN, QUICK_RESET = "fsclean.sh", "quick_reset.sh"
 _PASSES = {QUICK_RESET: None, "blkdiscard.sh": None, "dd_zero.sh": 1, "shred.sh": 3, FSCLEAN: None}
 
+# A finished wipe reports a level. A built-in cleaner reports one of the first three once samples read as zero.
+LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded")
+KEY_DESTROYED = "key-destroyed"
+CUSTOM_AND_ZERO, CUSTOM_AND_NOT_ZERO = "custom (reads as zero)", "custom (does not read as zero)"
+
 
 @frozen
 class BuiltIn:

@@ -16,7 +16,6 @@ from agent.pools.record import ON_DEMAND_METADATA, Demand, Group, Order, Slice, 
 from agent.volumes.eligibility import is_free
 from agent.volumes.record import Clean, Contents, Offered, Record
 from common.contract import affinity
-from common.contract.drive import DriveHealth
 from common.contract.objects import Claim
 from common.contract.on_demand import provisioner_of, why_not_served
 from common.contract.self_report import no_storage_class
@@ -84,8 +83,7 @@ def problem_of_pool(node: NodeFacts, demand: Demand, facts: GroupFacts) -> str:
         return "its class has encrypt: true, and it is encrypted only once all its volumes are gone"
     if not facts.complete:
         return "it lacks a drive; see kubectl localpv drives"
-    drives = drive_records(node, group.members)
-    if any(drive.out_of_service or drive.health.code == DriveHealth.FAILING for drive in drives):
+    if any(drive.is_unfit for drive in drive_records(node, group.members)):
         return "its drive is cordoned or failing; see kubectl localpv drives"
     if not facts.surveyed:
         return "its volumes have not been listed yet"

@@ -22,7 +22,6 @@ from agent.pools.record import Group, Slice, Stage, stem_for
 from agent.volumes.eligibility import is_free
 from agent.volumes.record import Offered, Record, Wiping
 from common.contract import names
-from common.contract.drive import DriveHealth
 
 CHECK_KEYS_EVERY = 3600.0  # so that a Secret that was deleted is made again, and every volume gets its new key
 
@@ -133,9 +132,7 @@ def is_outdated(node: NodeFacts, group: Group) -> bool:
     source = source_of(node.config, group)
     if source and (not source[2].device_selector or source[0] in node.config.paused):
         return False
-    if any(
-        each.out_of_service or each.health.code == DriveHealth.FAILING for each in drive_records(node, group.members)
-    ):
+    if any(each.is_unfit for each in drive_records(node, group.members)):
         return False
     if not source:  # its folder has left the config, and a rule of another folder may want its drives
         drives = node.groups[group.name].drives.values() if group.name in node.groups else ()

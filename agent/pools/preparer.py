@@ -19,7 +19,7 @@ from agent.pools import links, messages, new_groups, plan
 from agent.pools.allocation import Allocation, problem_of_class
 from agent.pools.allocator import Allocator, Work
 from agent.pools.entries import Standing, prepared_entries
-from agent.pools.facts import GroupFacts, NodeFacts, keeps_crypt_queues, source_of, wants_recovery
+from agent.pools.facts import GroupFacts, NodeFacts, SliceState, keeps_crypt_queues, source_of, wants_recovery
 from agent.pools.new_groups import Obstacle, Proposal
 from agent.pools.observe import Observer
 from agent.pools.plan import Action
@@ -44,6 +44,7 @@ class Preparation:
     verdicts: dict[tuple[str, str], Verdict] = field(default_factory=dict)  # by class and device
     notices: list[str] = field(default_factory=list)
     pools: tuple[PoolSpace, ...] = ()
+    pool_on: dict[int, str] = field(default_factory=dict)  # as in Scan
     offers: Mapping[str, Offer] = field(default_factory=dict)  # by class
     busy: bool = False  # volumes may be about to appear
     next_due: float = math.inf  # the time at which a step that was put off can start
@@ -57,6 +58,7 @@ class Preparation:
             entries=prepared_entries(scan.entries, self.node, self.standings, self.old_links, slice_links, before),
             notices=(*scan.notices, *self.notices),
             pools=self.pools,
+            pool_on=self.pool_on,
             more_to_come=scan.more_to_come or self.busy,
         )
 
@@ -188,10 +190,10 @@ class Preparer:
             done.warn("", messages.without_a_folder(group))
 
         self._set_links(done, facts, wanted=group.stage is Stage.READY)
-        running, closing = (
-            self._steps.control(group.name),
-            self._steps.running.get(group.name) == (Action.GIVE_UP, group.name),
-        )
+        running = self._steps.control(group.name)
+        closing = self._steps.running.get(group.name) == (Action.GIVE_UP, group.name)
+        if running or any(state is not SliceState.INACTIVE for state in facts.slices.values()):
+            done.pool_on |= {each.device.number: group.name for each in facts.members if each.device}
         done.standings.append(Standing(facts=facts, problem=problem, closing=closing, allocation=done.allocation))
         detail = problem.detail if problem else messages.membership(group, running.share_done if running else None)
         done.tell(storage_class, [each.device.node for each in facts.members if each.device], SELECTED, detail)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from agent.cluster.retries import Retries, RetryKey
 from agent.model.pvs import PvChange
-from agent.model.volume import BLOCK
 from agent.volumes import manifest, messages
 from agent.volumes.actions import Fetch, Hold, Idle, Keep, Offer, Publish, ReleaseForWipe, Step, Wipe, Withdraw
 from agent.volumes.eligibility import wanted_by
@@ -125,9 +124,8 @@ class Applier:
                 return self._keep(step, action, status, ledger_saved)
             case Wipe():
                 self._retries.forget(RetryKey(CREATE, facts.path))  # so that creating the next PV does not back off
-                request, config = wipe_request(step), facts.snapshot.config
-                by_job = config.use_job_for_cleaning and request.kind == BLOCK
-                status = self._wipes.ensure(request, config.job_tolerations if by_job else None)
+                tolerations = facts.snapshot.config.job_tolerations if facts.is_wiped_by_job else None
+                status = self._wipes.ensure(wipe_request(step), tolerations)
                 return self._keep(step, Keep(), status) if facts.pv else []
             case Fetch():
                 return self._report(step, retry_key(FETCH, facts))

@@ -12,6 +12,7 @@ from agent.volumes.pairing import lies_in, ownership
 from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped, WipeDue, Wiping
 from agent.volumes.tokens import Verdict
 from common.contract import names
+from common.contract.stamp import stamp_on
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.runtime.frozen import frozen
 
@@ -70,7 +71,7 @@ class _Records:
         return record
 
     def _created_as(self, pv: PersistentVolume) -> PvRecord | None:
-        if stamp := tokens.stamp_on(pv):
+        if stamp := stamp_on(pv):
             return self.pvs.get(stamp)
         named = (pv.name, pv.annotations.get(names.DISK))  # a webhook may have removed the stamp
         return next(

@@ -8,17 +8,19 @@ then on, `while_on_offer` compares new samples with that one, and holds the volu
 from typing import TypeVar
 
 from agent.model.volume import BLOCK, Sample, Skip, SkipReason
+from agent.model.wipe import CUSTOM_AND_ZERO, LEVELS_THAT_LEAVE_ZEROES
 from agent.volumes import eligibility
 from agent.volumes import situations as s
 from agent.volumes.eligibility import missing_lookalikes
 from agent.volumes.facts import Fact, VolumeFacts
-from agent.volumes.record import LEVELS_THAT_LEAVE_ZEROES, Clean, Contents, Origin, Record, Wiped
+from agent.volumes.record import Clean, Contents, Origin, Record, Wiped
 from agent.volumes.situations import Reason
-from agent.volumes.tokens import UNKNOWN_DATA, claim_in, placeholder, stamp_on
+from agent.volumes.tokens import UNKNOWN_DATA, placeholder
+from common.contract.stamp import claim_in, stamp_on
 from common.contract.volume import PersistentVolume
 
 T = TypeVar("T", bool, Sample)
-_LEVELS_THAT_READ_AS_ZERO = (*LEVELS_THAT_LEAVE_ZEROES, "custom (reads as zero)")
+_LEVELS_THAT_READ_AS_ZERO = (*LEVELS_THAT_LEAVE_ZEROES, CUSTOM_AND_ZERO)
 
 
 def is_blank(facts: VolumeFacts) -> bool | s.Situation:
@@ -45,6 +47,11 @@ def may_hide_a_missing_volume(facts: VolumeFacts) -> bool:
     if eligibility.is_a_slice(facts):
         return False
     return bool(facts.shares_drive_with) or not all(record.had_signature for record in missing_lookalikes(facts))
+
+
+def is_read_whole_when_new(facts: VolumeFacts) -> bool:
+    """For a device."""
+    return facts.settings.reads_new_devices_whole or may_hide_a_missing_volume(facts)
 
 
 def is_blank_replacement(facts: VolumeFacts) -> bool | s.Situation:
@@ -90,7 +97,7 @@ def before_offer(facts: VolumeFacts, record: Record) -> s.Situation:
     just_built = eligibility.is_a_slice(facts) and not earlier
     if just_built and eligibility.wanted_by(facts) and not (sample.digest or record.claims):
         return s.ReadyToOffer(Origin.WIPED, sample)  # the sample has both of its ends, so they are not read again
-    read_whole = not just_built and (facts.settings.reads_new_devices_whole or may_hide_a_missing_volume(facts))
+    read_whole = not just_built and is_read_whole_when_new(facts)
     if read_whole and _is_device(facts) and facts.settings.wipes_unknown_data:  # a wipe is quicker than that reading
         if isinstance(reason := why_hold_unknown_data(facts), s.Needs):
             return reason

@@ -11,6 +11,7 @@ from agent.volumes.facts import Fact, VolumeFacts
 from agent.volumes.record import Clean, Contents, PvRecord, Record, Wiped, Wiping
 from agent.volumes.situations import Reason
 from agent.volumes.tokens import Verdict
+from common.contract.stamp import stamp_on
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 
 
@@ -80,7 +81,7 @@ def _from_the_past(facts: VolumeFacts, pv: PersistentVolume) -> s.Situation | No
     if pv.unclaimed and not facts.in_place:
         return None  # it is withdrawn, as any free PV without its volume is
     record = facts.pv_record
-    if pv.claim == NOT_OFFERED and record and record.held and record.previous_stamp == tokens.stamp_on(pv):
+    if pv.claim == NOT_OFFERED and record and record.held and record.previous_stamp == stamp_on(pv):
         return _hold(facts, pv, Reason.PV_FROM_THE_PAST)  # only the write failed, and an empty volume can be held too
     if volume and volume.holds is Contents.NOTHING:
         if pv.claim is None and isinstance(volume.state, Clean) and volume.pv_uid == pv.uid:

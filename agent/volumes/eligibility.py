@@ -15,8 +15,8 @@ from agent.pools.record import Order
 from agent.volumes.facts import Snapshot, VolumeFacts
 from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used
 from agent.volumes.situations import Reason
-from agent.volumes.tokens import claim_in, stamp_on
 from common.contract import names
+from common.contract.stamp import claim_in, stamp_on
 from common.contract.volume import ClaimRef, PersistentVolume
 
 
@@ -58,13 +58,11 @@ def key_problem(facts: VolumeFacts) -> str:
 
 def is_a_slice(facts: VolumeFacts) -> bool:
     """Whether the agent built the volume in a pool. Its marks never change, and any data on it is a tenant's."""
-    return bool(facts.entry and facts.entry.prepared and facts.entry.prepared.slice)
+    return bool(facts.entry and facts.entry.slice)
 
 
 def order_of(facts: VolumeFacts) -> Order | None:
-    """The claim that the volume was made for, if it was made on demand."""
-    prepared = facts.entry.prepared if facts.entry else None
-    return prepared.slice.order if prepared and prepared.slice else None
+    return facts.entry.order if facts.entry else None
 
 
 def wanted_by(facts: VolumeFacts) -> ClaimRef | None:

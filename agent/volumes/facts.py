@@ -8,7 +8,7 @@ from enum import Enum
 from agent.config.model import ClassSettings, Config
 from agent.ledger.history import History
 from agent.model.pvs import PvChange
-from agent.model.volume import Entry, Marks, Sample, Skip, Volume, capacity
+from agent.model.volume import BLOCK, Entry, Marks, Sample, Skip, Volume, capacity
 from agent.volumes import tokens
 from agent.volumes.record import PvRecord, Record
 from common.contract.objects import Claim, Node, StorageClass
@@ -126,8 +126,7 @@ class VolumeFacts:
     def capacity(self) -> int:
         """The volume's size as its PV shows it. It is not rounded if it was made for a claim, which has to fit."""
         assert self.entry and self.volume
-        is_exact = self.entry.prepared and self.entry.prepared.slice and self.entry.prepared.slice.order
-        return self.volume.size if is_exact else capacity(self.volume.size)
+        return self.volume.size if self.entry.order else capacity(self.volume.size)
 
     @property
     def settings(self) -> ClassSettings:
@@ -176,7 +175,12 @@ class VolumeFacts:
         other_tenants = self.record.claims[:-1] if self.record else ()
         released = (pv for pv in self.siblings if pv.released and pv.policy != "Delete")
         retained = (pv for pv in released if not pv.held or pv.claim in other_tenants)
-        return next((pv for pv in retained if self.pv and pv.claim_uid != self.pv.claim_uid), None)
+        own = self.pv.claim if self.pv else self.record.claim if self.record else None
+        return next((pv for pv in retained if pv.claim_uid != (own.uid if own else "")), None)
+
+    @property
+    def is_wiped_by_job(self) -> bool:
+        return self.snapshot.config.use_job_for_cleaning and self.volume is not None and self.volume.kind == BLOCK
 
     @property
     def other_finalizers(self) -> list[str]:

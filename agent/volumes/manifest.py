@@ -191,7 +191,7 @@ def _own_labels(facts: VolumeFacts) -> dict[str, str]:
 def _volume_annotations(facts: VolumeFacts) -> dict[str, str]:
     volume = facts.volume
     assert volume
-    made = facts.entry.prepared.slice if facts.entry and facts.entry.prepared else None
+    made = facts.entry.slice if facts.entry else None
     marks = merged(facts.record.marks if facts.record else (), volume.marks)
     return {
         names.DISK: volume.identity,

@@ -13,7 +13,6 @@ from agent.volumes.situations import Reason
 from agent.volumes.spec import outdated_field
 from common.contract import names
 from common.contract.conditions import Condition, Status
-from common.contract.ownership import PROVISIONER
 from common.runtime.units import format_bytes
 
 # The names in braces are filled in by `sentence`.
@@ -43,7 +42,7 @@ _SENTENCES = {
         "{path} is no longer the disk that {pv.claim} released, but {volume.identity}, which may have {data}"
     ),
     Reason.RELEASED_BUT_OTHER_DRIVE: (
-        "{path} has the filesystem UUID that {pv.claim} released, but is on another drive, so it may be a copy"
+        "{path} has the filesystem UUID that {last_claim} released, but is on another drive, so it may be a copy"
     ),
     Reason.WRITTEN_WHILE_FREE: "something wrote to {path} while no claim had it, such as a pod that was force-deleted",
     Reason.ABSENT: "{absence}",
@@ -116,7 +115,7 @@ def sentence(reason: Reason, facts: VolumeFacts) -> str:
         overlapped=_overlapped(facts) if reason is Reason.WAITS_FOR_OVERLAP else "",
         lookalike=" or ".join(str(record.claim or record.path) for record in missing_lookalikes(facts)[:3]),
         last_claim=last_claim,
-        data=f"data of {last_claim}" if last_claim and last_claim.namespace != PROVISIONER else "data",
+        data=f"data of {last_claim}" if last_claim and not last_claim.is_made_up else "data",
         unknown_data=f"{facts.path} has data that the agent knows nothing of",
         lost_ledger=facts.snapshot.lost_ledger,
         key_problem=eligibility.key_problem(facts),

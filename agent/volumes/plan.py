@@ -140,6 +140,8 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
     match record.state if record and record.path == facts.path else None:
         case WipeDue(claim=claim) | Wiping(claim=claim, pv_deleted=True):
             assert record
+            if _is_on_another_drive(facts, record):
+                return _held_without_pv(facts, name, Reason.RELEASED_BUT_OTHER_DRIVE)
             needs_pv = _wipe_needs_pv(facts) or open_window(facts, record, claim)
             waits = None if needs_pv else _before_a_wipe(facts, record)
             if isinstance(waits, s.Needs):
@@ -415,9 +417,10 @@ def _peers(facts: VolumeFacts) -> Peers | None:
 
 
 def _wipe_needs_pv(facts: VolumeFacts) -> bool:
+    """Whatever can hold a wipe up is told on a PV, so that is created again for it."""
     assert facts.volume
-    by_job = facts.snapshot.config.use_job_for_cleaning and facts.volume.kind == BLOCK
-    return by_job or facts.settings.shared or facts.volume.identity in facts.snapshot.failed_wipes
+    may_wait = facts.retaining_sibling or facts.volume.identity in facts.snapshot.failed_wipes
+    return bool(may_wait) or facts.is_wiped_by_job or facts.settings.shared
 
 
 def _terminating(facts: VolumeFacts) -> s.Situation:

@@ -1,27 +1,24 @@
 """The requests that create, change, expand and delete PVs. The server's answer counts, and not what was sent."""
 
 import json
-import os
-import posixpath
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from agent.cluster.retries import RetryKey
 from agent.cluster.view import ClusterView, live_claim
-from agent.host.mount_points import beneath_mount
+from agent.host.mount_points import move_stranded_files
 from agent.model.pvs import labelled_for
-from agent.model.volume import FILESYSTEM, Entry
+from agent.model.volume import FILESYSTEM
 from agent.volumes import manifest
 from agent.volumes.actions import Hold, Keep, Offer, Publish, ReleaseForWipe, Step, Withdraw
 from agent.volumes.counters import Counters
 from agent.volumes.events import Reporter, about
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.growth import why_not_expanded
-from agent.volumes.tokens import without_token
 from agent.volumes.writer import Altered, Write, differences
 from common.contract import names
 from common.contract.conditions import Condition
+from common.contract.stamp import without_token
 from common.contract.volume import NOT_OFFERED, PersistentVolume
 from common.kube.api import DRY_RUN, Api
 from common.kube.documents import Json
@@ -30,7 +27,6 @@ from common.kube.resources import VOLUMES
 from common.runtime.units import format_bytes
 
 CREATE = "create"
-FOLDER = ".stranded"
 
 
 def retry_key(kind: str, facts: VolumeFacts) -> RetryKey:
@@ -173,26 +169,3 @@ def _to_existing(kind: str, facts: VolumeFacts, patch: Json, send: Callable[[], 
     assert facts.pv
     content = facts.pv.uid + _as_content(patch)
     return Write(key=retry_key(kind, facts), content=content, send=send, subject=about(facts.pv), quiet=quiet)
-
-
-def move_stranded_files(entry: Entry, timestamp: str) -> str:
-    """Moves away files that were written to the mount point while its disk was unmounted. Nothing is deleted.
-
-    Returns the host path that they went to, or nothing if there were none.
-    """
-    with beneath_mount(entry.path) as (bare, files):
-        if not files:
-            return ""
-        root = f"/proc/self/fd/{bare}"
-        os.makedirs(f"{root}/{FOLDER}", 0o700, exist_ok=True)
-        target = f"{FOLDER}/{entry.name[:200]}-{timestamp}"
-        os.mkdir(f"{root}/{target}")
-        try:
-            for name in files:
-                os.rename(f"{root}/{entry.name}/{name}", f"{root}/{target}/{name}")
-        except OSError as error:
-            with suppress(OSError):
-                os.rmdir(f"{root}/{target}")
-            problem = f"the folder beneath its mount has files that cannot be moved ({error.strerror})"
-            raise OSError(f"{problem}; unmount the disk, and empty that folder") from None
-    return posixpath.join(posixpath.dirname(entry.host_path), target)

@@ -1,23 +1,20 @@
 """One pass over the node's volumes: observe, plan, save the ledger, act, and lift the start-up taint if it is time."""
 
 import secrets
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
-import structlog
 from prometheus_client import CollectorRegistry
 
 from agent.cluster.other_pvs import OtherPvs
-from agent.cluster.retries import Retries, RetryKey
+from agent.cluster.retries import Retries
 from agent.cluster.view import ClusterView
 from agent.config.model import Config
 from agent.host.scan import Scan, Scanner
 from agent.ledger.file import Ledger
 from agent.model.volume import SkipReason
-from agent.pools.record import PoolSpace
 from agent.volumes import messages, transitions
 from agent.volumes.actions import Fetch, Idle, Keep, SkipEntry, Step, Wipe
 from agent.volumes.applier import Applier
@@ -27,28 +24,25 @@ from agent.volumes.counters import Counters
 from agent.volumes.events import Reporter
 from agent.volumes.facts import Snapshot
 from agent.volumes.fetch import GOOD_FOR, Fetcher
-from agent.volumes.health import health
 from agent.volumes.jobs import Jobs
 from agent.volumes.pairing import identified, pair
 from agent.volumes.pv_writes import PvWrites
 from agent.volumes.record import PvRecord, Record, Wiping
-from agent.volumes.situations import BeingRead, Untracked, WipeDelayed
+from agent.volumes.situations import WipeDelayed
+from agent.volumes.startup_taint import all_published, is_tainted, lift, missing_volumes
 from agent.volumes.undo_window import seconds_left
 from agent.volumes.wipes import Wipes
-from agent.volumes.writer import Write, Writer
-from common.contract.ownership import PROVISIONER
+from agent.volumes.writer import Writer
 from common.contract.self_report import no_storage_class
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.errors import ApiError, Conflict
 from common.kube.events import Recorder
-from common.kube.resources import NODES
 from common.runtime.tasks import Tasks
 
 YOUNG_NODE = timedelta(minutes=10)
 ABANDONED_AFTER = 10.0
 WRITES_AT_ONCE = 4
-log = structlog.get_logger()
 T = TypeVar("T")
 
 
@@ -276,51 +270,6 @@ def _with_changes(records: Mapping[str, T], before: Mapping[str, T], after: Mapp
     for key in before.keys() - after.keys():
         del changed[key]
     return changed
-
-
-def is_tainted(snapshot: Snapshot) -> bool:
-    config = snapshot.config
-    return config.remove_taint and any(taint["key"] == config.taint_key for taint in snapshot.node.taints)
-
-
-def missing_volumes(snapshot: Snapshot, steps: Sequence[Step], pools: Sequence[PoolSpace]) -> list[str]:
-    """An on-demand pool that takes claims counts as a volume."""
-    usable = Counter(pool.storage_class for pool in pools if not pool.problem) + Counter(
-        pv.storage_class
-        for step in steps
-        if (pv := step.facts.pv) and step.facts.ours and not (health(step) or pv.held or pv.deleting)
-    )
-    return [
-        f'the start-up taint stays: class "{name}" has {usable[name]} of its minVolumes of {settings.min_volumes}'
-        for name, settings in snapshot.config.classes.items()
-        if usable[name] < settings.min_volumes
-    ]
-
-
-def all_published(steps: Sequence[Step]) -> bool:
-    return all(map(_is_settled, steps))
-
-
-def _is_settled(step: Step) -> bool:
-    """Whether the start-up taint need not wait for this volume. It waits for one that is being read or adopted."""
-    if step.action == SkipEntry(SkipReason.READING) or isinstance(step.situation, Untracked | BeingRead):
-        return False
-    pv = step.facts.pv
-    if pv and pv.claim and pv.claim.namespace == PROVISIONER and pv.policy == "Delete":
-        return False  # it is on offer only once its unknown data has been wiped
-    return isinstance(step.action, Keep | SkipEntry | Wipe)
-
-
-def lift(api: Api, snapshot: Snapshot) -> Write:
-    node, key = snapshot.node, snapshot.config.taint_key
-
-    def send() -> None:
-        others = [taint for taint in node.taints if taint["key"] != key]
-        # The patch replaces the whole list, so it must not land on a Node that has changed since.
-        api.patch(NODES, node.name, {"metadata": {"resourceVersion": str(node.version)}, "spec": {"taints": others}})
-        log.info("lifted the start-up taint", key=key)
-
-    return Write(key=RetryKey("untaint", "", node.name), content=key, send=send)
 
 
 def build_reconciler(

@@ -7,11 +7,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Discriminator
 
 from agent.model.volume import Marks, Sample, TopFolder
+from agent.model.wipe import KEY_DESTROYED, LEVELS_THAT_LEAVE_ZEROES
 from common.contract.volume import ClaimRef
 from common.runtime.frozen import frozen, shared
-
-# The built-in cleaners report these levels once they have read samples back as zero.
-LEVELS_THAT_LEAVE_ZEROES = ("zeroed", "discarded", "shredded")
 
 
 class Lifecycle(StrEnum):
@@ -185,7 +183,7 @@ class Record:
     @property
     def is_wiped_for_good(self) -> bool:
         """Whether its last wipe covered all of it, so that a pool need not zero it again."""
-        return self.last_wipe.startswith((*LEVELS_THAT_LEAVE_ZEROES, "key-destroyed"))
+        return self.last_wipe.startswith((*LEVELS_THAT_LEAVE_ZEROES, KEY_DESTROYED))
 
     @property
     def retain(self) -> bool:

@@ -8,9 +8,9 @@ import json
 
 from agent.volumes.eligibility import order_of
 from agent.volumes.facts import VolumeFacts
-from agent.volumes.tokens import claim_in, stamp_on
 from common.contract import names
 from common.contract.objects import StorageClass
+from common.contract.stamp import claim_in, stamp_on
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
 

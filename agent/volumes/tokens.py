@@ -16,10 +16,10 @@ from agent.volumes.record import PvRecord
 from common.contract import names
 from common.contract.conditions import Health
 from common.contract.ownership import PROVISIONER
+from common.contract.stamp import RETAIN, claim_in, stamp_on
 from common.contract.volume import ClaimRef, PersistentVolume
 
 UNKNOWN_DATA = ClaimRef(PROVISIONER, "unknown-data")  # a PV is released by this so that a new disk is wiped
-_RETAIN = "/Retain"
 _HAS_TOKEN = re.compile(r"[^/]*/[0-9a-f]{16}(/Retain)?")
 
 
@@ -102,7 +102,7 @@ def for_new_pv(name: str, identity: str, claim: ClaimRef | None, policy: str, he
 def adopted(pv: PersistentVolume, identity: str) -> PvRecord:
     """The record of a PV that the ledger does not know. Its stamp shows whether a Retain has just been lifted."""
     stamp = stamp_on(pv)
-    was_retained = pv.claim_uid and claim_in(stamp) == pv.claim_uid and stamp.endswith(_RETAIN)
+    was_retained = pv.claim_uid and claim_in(stamp) == pv.claim_uid and stamp.endswith(RETAIN)
     policy = "Retain" if was_retained else pv.policy
     record = with_annotations(PvRecord(identity=identity, claim=claim_of(pv), policy=policy, stamp=stamp), pv)
     # A hold is written with a stamp for its claimRef and Retain, so any other stamp comes from an old manifest.
@@ -131,19 +131,6 @@ def claim_of(pv: PersistentVolume) -> ClaimRef | None:
     return None if pv.unclaimed else pv.claim
 
 
-def stamp_on(pv: PersistentVolume) -> str:
-    return pv.annotations.get(names.LAST_CLAIM, "")
-
-
-def without_token(stamp: str) -> str:
-    return claim_in(stamp) + (_RETAIN if stamp.endswith(_RETAIN) else "")
-
-
-def claim_in(stamp: str) -> str:
-    """The UID of the last claim that the PV had, if any."""
-    return stamp.partition("/")[0]
-
-
 def _renewed(record: PvRecord, pv: PersistentVolume, claim: ClaimRef | None, policy: str, nonce: str) -> PvRecord:
     uid = claim.uid if claim else ""
     stamp = _stamp(uid or claim_in(record.stamp), bool(uid) and policy == "Retain", nonce, record.stamp, pv.name)
@@ -153,5 +140,5 @@ def _renewed(record: PvRecord, pv: PersistentVolume, claim: ClaimRef | None, pol
 
 
 def _stamp(claim_uid: str, retained: bool, nonce: str, *unique: str) -> str:
-    """It reads `<claim UID>/<token>[/Retain]`. The nonce is random, and new at each pass."""
-    return f"{claim_uid}/{names.digest(nonce, *unique)[:16]}{_RETAIN if retained else ''}"
+    """The nonce is random, and new at each pass."""
+    return f"{claim_uid}/{names.digest(nonce, *unique)[:16]}{RETAIN if retained else ''}"

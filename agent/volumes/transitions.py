@@ -8,7 +8,7 @@ from agent.model.wipe import WipeRequest
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used, Window, Wiped, WipeDue, Wiping
 from agent.volumes.spec import operator_retained
-from agent.volumes.tokens import claim_in, stamp_on
+from common.contract.stamp import claim_in, stamp_on
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume
 
 
@@ -132,8 +132,7 @@ def seen(record: Record, facts: VolumeFacts) -> Record:
     # Keep a Released volume's `lies_on` until its wipe, so that a copy of it on another drive is noticed. For a slice,
     # the group's record has the drives.
     released = record.is_used and (facts.pv is None or facts.pv.released)
-    is_slice = facts.entry.prepared and facts.entry.prepared.slice
-    lies_on = record.lies_on if is_slice or (released and record.lies_on) else facts.volume.lies_on
+    lies_on = record.lies_on if facts.entry.slice or (released and record.lies_on) else facts.volume.lies_on
     found = (marks, facts.volume.size, had_signature, lies_on)
     if found == (record.marks, record.size, record.had_signature, record.lies_on):
         return record

@@ -311,7 +311,7 @@ def wipe_request(step: Step) -> WipeRequest:
         pv_deleted=facts.pv is None,
         shared=settings.shared,
         size=facts.volume.size,
-        slice=facts.entry.prepared.slice if facts.entry.prepared else None,
+        slice=facts.entry.slice,
         crypt_queues=settings.keeps_crypt_queues,
     )
 

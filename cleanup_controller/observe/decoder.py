@@ -9,7 +9,7 @@ from cleanup_controller.model.records import NO_STATUS, CachedClaim, CachedNode,
 from common.contract import names
 from common.contract.affinity import NODE_NAME, Host, pinned_hosts
 from common.contract.conditions import Condition
-from common.contract.ownership import publishing_nodes
+from common.contract.ownership import recorded_nodes
 from common.contract.replacement import REPLACEMENT_STATUS, filesystem_of, is_reported_dead, volume_group_of
 from common.kube.documents import Json, version_of
 
@@ -30,7 +30,9 @@ class Decoder:
         if "local" not in spec:
             return None
         terms = spec.get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", ())
-        location = self._location(pinned_hosts(terms, self._keys), _recorded_nodes(meta))
+        annotations, claim = meta.get("annotations", {}), spec.get("claimRef")
+        nodes = recorded_nodes(annotations, meta.get("labels", {}), meta.get("ownerReferences", ()))
+        location = self._location(pinned_hosts(terms, self._keys), nodes)
         phase = sys.intern(document.get("status", {}).get("phase", "Pending"))
         unusable = "deletionTimestamp" in meta and phase != "Bound"
         path = "" if unusable else sys.intern(posixpath.normpath(spec["local"]["path"]))
@@ -38,7 +40,6 @@ class Decoder:
             return CachedVolume(
                 name=meta["name"], uid="", version=version_of(document), location=location, opted_in=False, path=path
             )
-        annotations, claim = meta.get("annotations", {}), spec.get("claimRef")
         status = annotations.get(names.CLEANUP_STATUS)
         return CachedVolume(
             name=meta["name"],
@@ -87,12 +88,3 @@ def _dead_drive(meta: Json, location: Location) -> str:
         return ""
     drive = annotations.get(names.SERIAL) or filesystem_of(annotations) or volume_group_of(annotations) or meta["name"]
     return f"{location.recorded_nodes[:1]} {drive}"
-
-
-def _recorded_nodes(meta: Json) -> tuple[str, ...]:
-    annotations = meta.get("annotations", {})
-    stated = annotations.get(names.NODE_NAME) or meta.get("labels", {}).get(names.NODE)
-    # The less likely reading of `provisioned-by` is needed only where nothing else gives the name.
-    publishers = publishing_nodes(annotations)[: 1 if stated else None]
-    owners = [owner["name"] for owner in meta.get("ownerReferences", ()) if owner["kind"] == "Node"]
-    return tuple(dict.fromkeys(filter(None, [stated, *publishers, *owners])))

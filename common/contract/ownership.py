@@ -1,10 +1,11 @@
-"""The `provisioned-by` annotation, which names the Node whose agent published a PV. Upstream writes it the same way."""
+"""Which Node a PV belongs to. `provisioned-by` names the one whose agent published it, as upstream writes it too."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from common.contract import names
+from common.kube.documents import Json
 
 PROVISIONER = "local-volume-provisioner"
 _PROVISIONED_BY = re.compile(rf"{PROVISIONER}-(.+?)(-[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}})?")
@@ -28,3 +29,14 @@ def _nodes_in(annotation: str) -> tuple[str, ...]:
         return ()
     name, uid = match.groups()
     return (name, name + uid) if uid else (name,)
+
+
+def recorded_nodes(
+    annotations: Mapping[str, str], labels: Mapping[str, str], owners: Iterable[Json]
+) -> tuple[str, ...]:
+    """Every name that a PV's metadata gives its Node, the likeliest first."""
+    stated = annotations.get(names.NODE_NAME) or labels.get(names.NODE)
+    # The less likely reading of `provisioned-by` is needed only where nothing else gives the name.
+    publishers = publishing_nodes(annotations)[: 1 if stated else None]
+    owning = [owner["name"] for owner in owners if owner["kind"] == "Node"]
+    return tuple(dict.fromkeys(filter(None, [stated, *publishers, *owning])))

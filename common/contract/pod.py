@@ -53,7 +53,8 @@ class Pod:
 
     @property
     def claims(self) -> list[str]:
-        return [*claimed_volumes(self.spec).values(), *self.ephemeral]
+        """Each once, although several of its volumes may name the same claim."""
+        return list(dict.fromkeys([*claimed_volumes(self.spec).values(), *self.ephemeral]))
 
     @property
     def ephemeral(self) -> list[str]:

@@ -1,14 +1,14 @@
 """The rules for giving up a claim whose drive is dead, which the plugin and the cleanup controller share."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import Self
 
 from common.contract import names
 from common.contract.conditions import Condition, Health
 from common.contract.pod import Pod
-from common.contract.stateful_set import pod_names
+from common.contract.stateful_set import owner_of, pod_names
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.documents import Json
 from common.runtime.frozen import frozen
@@ -84,7 +84,7 @@ class Workload:
         for stateful_set in sets:
             name = stateful_set["metadata"]["name"]
             replicas = set(pod_names(stateful_set))
-            made_for = set(_replicas_with(claim, stateful_set))
+            made_for = {owner[0]} if (owner := owner_of(claim, stateful_set)) else set()
             if made_for or f"StatefulSet {name}" in controllers:
                 others |= replicas
                 own |= made_for
@@ -98,12 +98,3 @@ class Workload:
             replicas_down=tuple(sorted(others - own - up)),
             other_claims=tuple(name for pod in peers for name in pod.claims),
         )
-
-
-def _replicas_with(claim: str, stateful_set: Json) -> Iterator[str]:
-    """A set names a claim <template>-<set>-<ordinal>. The replica may be absent or scaled away."""
-    stem, _, ordinal = claim.rpartition("-")
-    name = stateful_set["metadata"]["name"]
-    for template in stateful_set["spec"].get("volumeClaimTemplates", ()):
-        if ordinal.isdecimal() and stem == f"{template['metadata'].get('name', '')}-{name}":
-            yield f"{name}-{ordinal}"

@@ -7,7 +7,7 @@ from typing import Self
 
 from common.contract import names
 from common.contract.conditions import Condition, Status
-from common.contract.ownership import publishing_nodes
+from common.contract.ownership import PROVISIONER, publishing_nodes
 from common.kube.documents import Json, version_of
 from common.runtime.frozen import frozen
 from common.runtime.units import parse_bytes
@@ -40,6 +40,11 @@ class ClaimRef:
     @classmethod
     def decode(cls, document: Json) -> Self:
         return cls(document.get("namespace", ""), document.get("name", ""), document.get("uid", ""))
+
+    @property
+    def is_made_up(self) -> bool:
+        """No PVC ever had this name. The agent or the plugin uses it to hold a volume, or to have it wiped."""
+        return self.namespace == PROVISIONER
 
     def encode(self) -> Json:
         reference = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": self.namespace}

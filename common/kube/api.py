@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict, Expired, Forbidden, NotFound, NotLeading, Unavailable
-from common.kube.resources import Resource
+from common.kube.resources import PODS, Resource
 from common.kube.transport import Response, Transport
 from common.runtime.clock import Clock
 from common.runtime.frozen import frozen
@@ -113,6 +113,10 @@ class Api:
         """A document that is not an object, such as /apis/<group>."""
         return _decode(self._send(_Call("get", path, path, "", {}, None, ""), self.timeout).read())
 
+    def log(self, pod: str, namespace: str, query: Query) -> str:
+        call = _Call("get", PODS.path(namespace, pod, "log"), "pods/log", namespace, query, None, "*/*")
+        return self._send(call, self.timeout).read().decode(errors="replace")
+
     def request(
         self,
         verb: str,
@@ -135,7 +139,7 @@ class Api:
             "Accept": call.accept or "application/json",
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
         }
-        attempt = 0
+        attempt, reloaded = 0, False
         while True:
             attempt += 1
             if self.limit:
@@ -146,7 +150,7 @@ class Api:
             if response.status < 300:
                 return response
             error = call.failure(response)
-            if response.status == 401 and self.transport.reload_credentials():
+            if response.status == 401 and not reloaded and (reloaded := self.transport.reload_credentials()):
                 continue
             turned_away = response.status == 429 or method == "GET"
             if not (turned_away and 0 < error.retry_after <= LONGEST_RETRY_AFTER and attempt < self.attempts):

@@ -96,7 +96,7 @@ class ImageStore:
 
     def archive(self, name: str) -> Path:
         """The image as a file that containerd imports."""
-        file = self.folder / f"{name.split('/')[-1].partition(':')[0]}.tar"
+        file = self.folder / f"{name.split('/')[-1].replace(':', '-')}.tar"
         if not file.exists():
             self.buildah("push", name, f"docker-archive:{file}:{name}")
         return file

@@ -59,9 +59,12 @@ class Machine:
 
         until(runtime_answers, f"containerd on {self.name}", pause=0.1)
         for archive in archives:
-            # On standard input, because the node may not see the file.
-            run("sh", "-c", 'exec "$@" <"$0"', archive, *self._enter, "ctr", "-n", "k8s.io", "images", "import", "-")
+            self.load_image(archive)
         (self.folder / "images-loaded").touch()
+
+    def load_image(self, archive: Path) -> None:
+        """From standard input, because the node may not see the file."""
+        run("sh", "-c", 'exec "$@" <"$0"', archive, *self._enter, "ctr", "-n", "k8s.io", "images", "import", "-")
 
     def run(self, *command: str | Path) -> str:
         """As root on the node."""

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from common.contract import names
 from common.contract.conditions import Condition
-from common.contract.ownership import PROVISIONER
 from common.contract.replacement import REPLACEMENT_STATUS, filesystem_of
 from common.contract.volume import PersistentVolume, State
 from common.runtime.frozen import frozen
@@ -99,11 +98,7 @@ def _row(volume: PersistentVolume, nodes: NodeIndex, others: Sequence[Persistent
         problem is _NODE_GONE and volume.state in (State.WIPING, State.RELEASED)
     )
     # A volume that is held with nobody's data in particular is reserved for a made-up claim in this namespace.
-    claim = (
-        None
-        if volume.unclaimed or (volume.claim and volume.claim.namespace == PROVISIONER and volume.held)
-        else volume.claim
-    )
+    claim = None if volume.unclaimed or (volume.claim and volume.claim.is_made_up and volume.held) else volume.claim
     return Row(
         volume=volume,
         node=nodes.node_of(volume),

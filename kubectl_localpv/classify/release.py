@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from common.contract import names
 from common.contract.objects import Claim
-from common.contract.ownership import PROVISIONER
+from common.contract.stamp import RETAIN, stamp_on
 from common.contract.volume import NOT_OFFERED, PersistentVolume
 from kubectl_localpv.classify import fit
 from kubectl_localpv.model import own_names
@@ -69,7 +69,7 @@ def against_restore(volume: PersistentVolume, claim: Claim | None, begun: bool) 
     hand_over = f"kubectl localpv release {name} --keep-data --claim NAMESPACE/NAME"
     if is_of_a_move(volume):
         return f"{name} last had a temporary claim of a move; to give it to a claim, run {hand_over}"
-    if volume.claim.namespace == PROVISIONER and volume.held:
+    if volume.claim.is_made_up and volume.held:
         return f"it is not known whose data {name} has; to give it to a claim, run {hand_over}"
     if claim and claim.uid == volume.claim_uid and not claim.deleting and not begun:
         return f"{name} is bound to {claim}, which has not been deleted"
@@ -77,13 +77,10 @@ def against_restore(volume: PersistentVolume, claim: Claim | None, begun: bool) 
 
 
 def awaited_stamp(volume: PersistentVolume) -> str:
-    """The agent accepts one edit of a PV's claimRef or policy, and then writes a new stamp. The next edit waits for it.
-
-    A stamp reads "<claim UID>/<token>", and ends in "/Retain" if the PV had a claim and that policy.
-    """
-    if not (stamp := volume.annotations.get(names.LAST_CLAIM)):
+    """The agent accepts one edit of a PV's claimRef or policy, and then writes a new stamp. The next waits for it."""
+    if not (stamp := stamp_on(volume)):
         return ""
     retained = bool(volume.claim_uid) and volume.policy == "Retain"
-    if stamp.startswith(volume.claim_uid) and stamp.endswith("/Retain") == retained:
+    if stamp.startswith(volume.claim_uid) and stamp.endswith(RETAIN) == retained:
         return ""
     return f"the agent on {volume.annotations.get(names.NODE_NAME)} has not seen the last change to {volume.name}"

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from common.contract import names
 from common.contract.cleanup import APPROVED
 from common.contract.conditions import CleanupStatus, Condition, Health, Status
-from common.contract.ownership import PROVISIONER
 from common.contract.replacement import REPLACEMENT_STATUS, is_dead, is_out_of_order
 from common.contract.volume import NOT_OFFERED, ClaimRef, PersistentVolume, State
 from common.runtime.units import format_bytes
@@ -212,7 +211,7 @@ def _state(volume: PersistentVolume, node: str, kubectl: Kubectl) -> Finding | N
         records = kubectl("get", "configmaps", "-n", claim.namespace, "-l", own_names.MOVE)
         unfinished = ("First check that the move has finished, in which case this lists nothing", records)
         return finding("Retained", f"{name} keeps the copy that a move left behind.", unfinished, wipe)
-    restore = [_restore(volume, kubectl)] if claim and claim.namespace != PROVISIONER else []
+    restore = [_restore(volume, kubectl)] if claim and not claim.is_made_up else []
     if volume.state is State.HELD:
         return finding("Held", f"{name} is held: {volume.held}", keep, *restore, wipe)
     if volume.wipe_at:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from common.contract.pod import Pod
-from common.contract.stateful_set import pod_names
+from common.contract.stateful_set import owner_of, pod_names
 from common.contract.volume import ClaimRef
 from common.kube.documents import Json
 from common.runtime.frozen import frozen
@@ -40,17 +40,12 @@ class Replica:
 
 
 def replica_of(claim: str, sets: Iterable[Json]) -> Replica | None:
-    """A set names a claim <template>-<set>-<ordinal>."""
-    stem, _, ordinal = claim.rpartition("-")
-    for stateful_set in sets if ordinal.isdecimal() else ():
-        meta, spec = stateful_set["metadata"], stateful_set["spec"]
-        for template in spec.get("volumeClaimTemplates", ()):
-            if stem == f"{template['metadata'].get('name', '')}-{meta['name']}":
-                labels = template["metadata"].get("labels", {}) | spec["selector"].get("matchLabels", {})
-                metadata = template["metadata"] | {"name": claim, "namespace": meta["namespace"], "labels": labels}
-                return Replica(
-                    stateful_set, f"{meta['name']}-{ordinal}", {"metadata": metadata, "spec": template["spec"]}
-                )
+    for stateful_set in sets:
+        if found := owner_of(claim, stateful_set):
+            (pod, template), namespace = found, stateful_set["metadata"]["namespace"]
+            labels = template["metadata"].get("labels", {}) | stateful_set["spec"]["selector"].get("matchLabels", {})
+            metadata = template["metadata"] | {"name": claim, "namespace": namespace, "labels": labels}
+            return Replica(stateful_set, pod, {"metadata": metadata, "spec": template["spec"]})
     return None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from common.contract import affinity, names
 from common.contract.cleanup import APPROVED, opts_out
+from common.contract.ownership import recorded_nodes
 from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.documents import Json
@@ -52,7 +53,7 @@ def _stale_volumes(node: str, volumes: Sequence[PersistentVolume], nodes: NodeIn
 def _node_names(volume: PersistentVolume) -> set[str]:
     """The user may know a Node that is gone by its name or by its hostname label."""
     hosts = affinity.named_hosts(volume.terms)
-    return {volume.annotations.get(names.NODE_NAME, ""), *(host.value for host in hosts)}
+    return {*recorded_nodes(volume.annotations, volume.labels, volume.owners), *(host.value for host in hosts)}
 
 
 def _read_bound_claim(api: Api, volume: PersistentVolume) -> Json | None:

@@ -199,9 +199,8 @@ def _container(pod: Json) -> str:
 
 def _log(api: Api, pod: Json, previous: bool) -> list[object]:
     query = {"container": _container(pod), "tailLines": str(LOG_LINES), "previous": str(previous).lower()}
-    path = PODS.path(pod["metadata"]["namespace"], pod["metadata"]["name"], "log")
     try:
-        text = api.transport.send("GET", path, query, {}, None, api.timeout).read().decode(errors="replace")
+        text = api.log(pod["metadata"]["name"], pod["metadata"]["namespace"], query)
     except ApiError as error:
         return [f"not read: {error}"]
     return [_decoded(line) for line in text.splitlines() if '"cleaner output"' not in line]

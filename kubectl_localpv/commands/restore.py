@@ -106,8 +106,9 @@ def restore(session: Session, subjects: Sequence[Subject], timeout: float, parti
     for volume in volumes:
         try:
             restores.append(_keep(session, namespace, volume, timeout))
-        except UsageError as error:
-            problems[volume.claim.name if volume.claim else volume.name] = str(error)
+        except (UsageError, ApiError) as error:  # The wipes of the others must be stopped all the same.
+            problem = f"{volume.name} may not be retained: {error}" if isinstance(error, ApiError) else str(error)
+            problems[volume.claim.name if volume.claim else volume.name] = problem
     restores = [each for each in restores if partial or _has_all_its_data(session, namespace, each, problems)]
     if restores:
         try:

@@ -1,1 +1,1 @@
-"""The records that the other layers pass cluster. Nothing here has effects."""
+"""The records that the other layers pass around. Nothing here has effects."""

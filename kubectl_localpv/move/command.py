@@ -15,7 +15,7 @@ from kubectl_localpv.model.subject import Kind, Subject
 from kubectl_localpv.move import plan, preflight
 from kubectl_localpv.move.plan import Case, Wish
 from kubectl_localpv.move.record import End, Move, Phase
-from kubectl_localpv.move.steps import Mover
+from kubectl_localpv.move.steps import Mover, TakenOver
 from kubectl_localpv.observe.agents import read_liveness
 from kubectl_localpv.observe.drives import read_drives, read_drives_if_possible
 from kubectl_localpv.observe.storage import read_claim_document, read_nodes, read_storage, read_volumes
@@ -37,6 +37,13 @@ class Options:
 
 
 def move(session: Session, target: Subject, options: Options) -> None:
+    try:
+        _move(session, target, options)
+    except TakenOver as error:
+        raise UsageError(str(error)) from None
+
+
+def _move(session: Session, target: Subject, options: Options) -> None:
     claims, begun, wish = _resolve(session, target, options.wish)
     if options.abort:
         _abort(session, target, begun, options)

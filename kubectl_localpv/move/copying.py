@@ -130,9 +130,8 @@ class Copying:
         if not session.terminal.output.isatty():
             return
         with suppress(ApiError):
-            path = PODS.path(self.move.namespace, self.move.object_name(role), "log")
-            response = session.api.transport.send("GET", path, {"tailLines": "1"}, {}, None, session.api.timeout)
-            if found := re.fullmatch(r"([a-z ]+?)(?: (\d+)%)?\n", response.read().decode(errors="replace")):
+            line = session.api.log(self.move.object_name(role), self.move.namespace, {"tailLines": "1"})
+            if found := re.fullmatch(r"([a-z ]+?)(?: (\d+)%)?\n", line):
                 bar = f" {session.terminal.bar(int(found[2]), 100)} {found[2]}%" if found[2] else ""
                 session.terminal.progress(f"  {found[1]}{bar}")
 

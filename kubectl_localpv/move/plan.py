@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from common.contract import names
 from common.contract.conditions import Health
 from common.contract.drive import LocalDrive
 from common.contract.objects import Claim, Node
 from common.contract.on_demand import why_not_served
 from common.contract.pod import Pod, claimed_volumes
 from common.contract.replacement import Workload
+from common.contract.stamp import claim_in, stamp_on
 from common.contract.volume import PersistentVolume
 from common.kube.documents import Json
 from common.runtime.errors import UsageError
@@ -193,7 +193,7 @@ def _free_volumes(case: Case, wanted: Claim, wish: Wish, promised: Sequence[End]
     found: dict[str, list[PersistentVolume]] = {}
     for volume in sorted(case.storage.of_class(wanted.storage_class), key=lambda each: (each.capacity, each.name)):
         # The stamp of a PV that was handed on with its data starts with the UID of the claim that it had.
-        handed_on = volume.annotations.get(names.LAST_CLAIM, "").partition("/")[0]
+        handed_on = claim_in(stamp_on(volume))
         usable = volume.path and not (volume.claim or volume.deleting or volume.health or handed_on)
         if usable and volume.name not in avoided and fit.mismatches(wanted, volume).keys() <= {"TooSmall"}:
             for node in case.storage.nodes.reaching(volume):

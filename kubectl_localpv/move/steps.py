@@ -48,7 +48,7 @@ class _Paused(UsageError):
     """The move has to wait, but nothing is wrong with it, so its first copy is not thrown away."""
 
 
-class _TakenOver(Exception):
+class TakenOver(Exception):
     """Another run of the plugin has changed the record, so this one must not write again."""
 
 
@@ -64,26 +64,21 @@ class Mover:
     def run(self) -> None:
         """A failure before the switch puts the workload back on its source."""
         try:
-            try:
-                self._go_on()
-            except (UsageError, ApiError) as error:
-                if isinstance(error, _Paused | Unavailable) or self.move.phase is Phase.UNDOING:
-                    raise
-                if not self.move.phase.can_be_undone:
-                    raise UsageError(f"{error}; the source is kept, so run this again to go on") from None
-                self._pause_without_source(f"{error}; ")
-                self._session.terminal.warn(f"Warning: the move failed, and is being undone: {error}")
-                if isinstance(error, DestinationNotEmpty):
-                    self._keep_destination()
-                # The source's drive may be dying, which its agent can take minutes to report.
-                self.save(phase=Phase.UNDOING, keep_copy=bool(self.move.stopped))
-                self._undo()
-                raise UsageError(
-                    f"{self._claim} was not moved, and is still on {self.move.source.volume}: {error}"
-                ) from None
-        except _TakenOver:
+            self._go_on()
+        except (UsageError, ApiError) as error:
+            if isinstance(error, _Paused | Unavailable) or self.move.phase is Phase.UNDOING:
+                raise
+            if not self.move.phase.can_be_undone:
+                raise UsageError(f"{error}; the source is kept, so run this again to go on") from None
+            self._pause_without_source(f"{error}; ")
+            self._session.terminal.warn(f"Warning: the move failed, and is being undone: {error}")
+            if isinstance(error, DestinationNotEmpty):
+                self._keep_destination()
+            # The source's drive may be dying, which its agent can take minutes to report.
+            self.save(phase=Phase.UNDOING, keep_copy=bool(self.move.stopped))
+            self._undo()
             raise UsageError(
-                f"another command has taken over the move of {self._claim}; this one has stopped"
+                f"{self._claim} was not moved, and is still on {self.move.source.volume}: {error}"
             ) from None
 
     def abort(self) -> None:
@@ -115,7 +110,7 @@ class Mover:
     def _has_the_record(self) -> bool:
         saved = self._unguarded.get(CONFIG_MAPS, own_names.move_record(self.move.name), self.move.namespace)
         if not saved or saved["metadata"]["resourceVersion"] != self.move.version:
-            raise _TakenOver
+            raise TakenOver(f"another command has taken over the move of {self._claim}; this one has stopped")
         return True
 
     @property

@@ -16,7 +16,7 @@ CLOCKS_MAY_DIFFER_BY = 60  # seconds. An agent's Lease has more than this to spa
 def read_holders(api: Api, label: str) -> list[Holder]:
     """Of the Leases with that label.
 
-    This compares two machines' clocks, so it is shown to people and never decides a change.
+    This compares two machines' clocks, so it can make a command refuse, but never makes one act.
     """
     found = []
     for lease in api.items_quickly(LEASES, {"labelSelector": label}):

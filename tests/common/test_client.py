@@ -93,6 +93,28 @@ def test_a_rotated_token_is_picked_up(plane, cluster, disks, tmp_path, monkeypat
     until(lambda: whoami(api) == "second", pause=0.3)  # the server remembers a good token for 10 s
 
 
+def test_rejected_credentials_are_read_again_only_once_however_slow_that_is(plane, tmp_path, monkeypatch):
+    api = connect(plane.write_kubeconfig(tmp_path / "kubeconfig", {"token": "wrong"}))
+    send, sent = api.transport.send, []
+
+    def slowly(*request):
+        api.clock.sleep(2)
+        sent.append(request)
+        assert len(sent) <= 2
+        return send(*request)
+
+    monkeypatch.setattr(api.transport, "send", slowly)
+    with pytest.raises(Unavailable, match="rejects the credentials"):
+        whoami(api)
+    assert len(sent) == 2
+
+
+def test_a_log_that_may_not_be_read_is_an_error(plane, cluster, tmp_path):
+    api = connect(plane.write_kubeconfig(tmp_path / "kubeconfig", {"token": cluster.account("nobody")}))
+    with pytest.raises(Forbidden, match='grant the verb "get" on "pods/log"'):
+        api.log("agent", cluster.namespace, {})
+
+
 @pytest.mark.parametrize("text", ["", "{", "[]", "a: b", "token: 'secret"])
 def test_a_broken_kubeconfig_gets_one_line_that_quotes_nothing(tmp_path, text):
     (tmp_path / "kubeconfig").write_text(text)

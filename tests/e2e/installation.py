@@ -18,8 +18,8 @@ class Installation:
         self.folder = f"/mnt/{name}"
         self._installed = False
 
-    def install(self, class_settings=None, **values):
-        """Installs or upgrades, and waits for the rollout."""
+    def install(self, class_settings=None, source=CHART, **values):
+        """Installs or upgrades, and waits for the rollout. `source` is the chart's folder."""
         for node in self.lab.nodes:
             node.run("mkdir", "-p", self.folder)
         values = {
@@ -30,8 +30,11 @@ class Installation:
             **values,
             "cleanup": {"image": images.CLEANUP, **values.get("cleanup", {})},
         }
-        self.lab.helm("upgrade", "--install", self.name, CHART, f"--namespace={self.name}", values=values)
+        self.lab.helm("upgrade", "--install", self.name, source, f"--namespace={self.name}", values=values)
         self._installed = True
+        self.await_rollout()
+
+    def await_rollout(self):
         self.kubectl("rollout", "status", "daemonsets,deployments", f"--timeout={PATIENCE}s")
 
     def kubectl(self, *arguments):

@@ -79,6 +79,15 @@ def test_two_claims_of_one_pod_cannot_share_the_last_volume(sandbox):
     assert "other claims need the 1 free" in run_remedy(sandbox, sandbox.explain("pvc/one")["OtherClaim"])
 
 
+def test_a_pod_may_name_one_claim_in_two_volumes(sandbox):
+    sandbox.volume(sandbox.node("a"))
+    sandbox.claim("data")
+    volumes = [{"name": name, "persistentVolumeClaim": {"claimName": "data"}} for name in ("one", "two")]
+    spec = {"containers": [{"name": "c", "image": "app"}], "volumes": volumes, "schedulerName": "none"}
+    sandbox.api.create(PODS, {"metadata": {"name": "app"}, "spec": spec}, sandbox.name)
+    assert (causes := sandbox.explain("pvc/data").keys()) and "OtherClaim" not in causes
+
+
 def test_a_cordoned_node(sandbox):
     node = sandbox.node("a")
     sandbox.bound(node, "db")

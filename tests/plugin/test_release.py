@@ -76,3 +76,10 @@ def test_approval_covers_only_the_named_gone_nodes_and_respects_an_opt_out(sandb
     assert marks() == [None, None, "never", None, None]
     assert f"its claim {sandbox.name}/plain will be deleted" in sandbox.run("approve-cleanup", gone, "--yes").ok
     assert marks() == ["approved", None, "never", None, None]
+
+
+def test_a_node_that_only_provisioned_by_names_can_be_approved(sandbox):
+    """So it is with a PV of upstream's, on a Node whose hostname label is not its name."""
+    volume = sandbox.bound(node := sandbox.node("a"), "db", notes={names.NODE_NAME: ""})
+    sandbox.cluster.delete(NODES, node)
+    assert f"{volume} approved" in sandbox.run("approve-cleanup", node, "--yes").ok

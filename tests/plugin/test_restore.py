@@ -10,6 +10,7 @@ from common.contract import names
 from common.kube.resources import CLAIMS, NAMESPACES, PODS, STATEFUL_SETS, VOLUMES
 from kubectl_localpv.classify.release import awaited_stamp
 from kubectl_localpv.model import own_names
+from lab.admission import policy
 from lab.cluster import Cluster
 from lab.host import Host
 from lab.wait import until
@@ -111,6 +112,18 @@ def test_what_cannot_be_restored_is_refused_and_what_can_wait_is_kept(sandbox):
     sandbox.api.create(NAMESPACES, {"metadata": {"name": missing}})
     assert sandbox.run("restore", "--all", "-n", missing).ok
     assert (cluster.volume(orphan).phase, cluster.volume(orphan).policy) == ("Bound", "Delete")
+
+
+def test_one_refused_write_does_not_leave_the_other_volumes_to_be_wiped(sandbox):
+    node, cluster = sandbox.node("a"), sandbox.cluster
+    refused, other = (
+        sandbox.volume(node, notes=IN_WINDOW, claimRef={"namespace": sandbox.name, "name": name, "uid": f"old-{name}"})
+        for name in "ab"
+    )
+    until(lambda: cluster.volume(refused).released and cluster.volume(other).released, "the PVs to be released")
+    with policy(sandbox.api, f"object.metadata.name == '{refused}'", "it is frozen", "UPDATE"):
+        assert f"{refused} may not be retained" in sandbox.run("restore", "--all", "--yes").error
+    assert cluster.volume(other).phase == "Bound"
 
 
 def test_a_restore_loses_no_other_volume_and_binds_none_whose_disk_is_away(sandbox):

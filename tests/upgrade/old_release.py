@@ -21,6 +21,7 @@ class OldRelease:
         commit = COMMITS[version]
         if subprocess.run(["git", "-C", CHECKOUT, "cat-file", "-e", commit], capture_output=True).returncode:
             pytest.fail(f"commit {commit[:7]} is not in this clone; run git fetch --unshallow", pytrace=False)
+        self.version, self._folder = version, folder
         archive, self.site = folder / "source.tar", folder / "site"
         run("git", "-C", CHECKOUT, "archive", "--prefix=source/", f"--output={archive}", commit)
         offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
@@ -31,3 +32,17 @@ class OldRelease:
 
     def command(self, program):
         return [*self._env, str(self.site / "bin" / program)]
+
+    def chart(self):
+        run("tar", "-xf", self._folder / "source.tar", "-C", self._folder)
+        return next(self._folder.glob("source/**/local-volume-provisioner/Chart.yaml")).parent
+
+    def image(self, store, todays):
+        """Today's image with this release's code in front of its own, which takes no network to make."""
+        container, name = store.buildah("from", todays), f"{todays.partition(':')[0]}:{self.version}"
+        store.buildah("add", container, self.site, "/old")
+        take_scripts = "sed -i '1c #!/opt/venv/bin/python3' /old/bin/* && cp /old/bin/* /opt/venv/bin"
+        store.buildah("run", "--user=0", container, "sh", "-ec", take_scripts)
+        store.buildah("config", "--env", "PYTHONPATH=/old", container)
+        store.buildah("commit", "--rm", container, name)
+        return name

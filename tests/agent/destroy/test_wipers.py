@@ -5,6 +5,8 @@ import os
 import resource
 import subprocess
 import sys
+import threading
+import time
 import tracemalloc
 from contextlib import contextmanager
 from dataclasses import replace
@@ -507,3 +509,26 @@ def test_a_filesystem_wipe_tells_its_progress(disks, tmp_path):
     progress = []
     wipe(root, tick=progress.append)
     assert {round(share * 4) for share in progress if share is not None} == {0, 1, 2, 3, 4}
+
+
+def test_the_last_piece_is_read_although_the_other_thread_finds_none_left(tmp_path, monkeypatch):
+    """The thread that takes the last offset is held up until the other has ended."""
+    (file := tmp_path / "device").write_bytes(bytes((1 << 20) - 1) + b"x")
+    taken, nothing_left = threading.Event(), threading.Event()
+
+    class Offsets:
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if taken.is_set():
+                nothing_left.set()
+                raise StopIteration
+            taken.set()
+            assert nothing_left.wait(60)
+            time.sleep(0.1)
+            return 0
+
+    monkeypatch.setattr(contents, "range", lambda *_: Offsets(), raising=False)
+    with file.open("rb") as device:
+        assert not contents.reads_all_zero(device.fileno(), 1 << 20, lambda _: None)

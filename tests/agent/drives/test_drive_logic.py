@@ -204,6 +204,15 @@ def test_what_an_erase_covers(own, partitions, fields, erased):
     assert erased or (plan.status.state, "not erased" in plan.status.reason) == ("Retired", True)
 
 
+def test_an_erase_waits_for_the_pool_on_its_drive():
+    record = DriveRecord(volumes={"v": (WHOLE,)}, spec=DriveSpec(retire=True, erase="t"), token="t")
+    usage = Usage(record=record, steps=(), pvs=(), volumes={})
+    facts = DriveFacts(name="d", node_name="n", boot_id="this", attached=attached("serial:x"), usage=usage)
+    waiting = plan_drive(replace(facts, pool="localpv-1"))
+    assert (waiting.erase, waiting.status.state, "localpv-1" in waiting.status.reason) == (None, "Retiring", True)
+    assert plan_drive(facts).erase
+
+
 @pytest.mark.parametrize(
     ("volume", "state"),
     [

@@ -5,7 +5,9 @@ import subprocess
 import pytest
 
 from agent.destroy.live_check import no_claim_is_left
+from agent.ledger.file import Ledger
 from agent.model.wipe import Refused
+from agent.volumes.record import Wiping
 from common.contract import names
 from common.kube.resources import CLAIMS, VOLUMES
 from lab.disks import Disks
@@ -281,3 +283,51 @@ def test_a_disk_that_is_renamed_during_its_wipe_gets_no_pv_until_that_ends(rig):
     assert rig.pv(moved) is None
     rig.set_policy(used, "Retain")
     rig.held(moved)
+
+
+def test_deleting_a_pv_whose_wipe_waits_for_another_pvs_retain_does_not_start_that_wipe(rig):
+    old = rig.link("old")
+    rig.start()
+    used = rig.use(old)
+    rig.set_policy(used, "Retain")
+    rig.says(old, "/Retain", names.LAST_CLAIM)
+    new = old.rename(old.with_name("new"))
+    second = rig.held(new)
+    rig.release(used)
+    rig.wait(old, lambda pv: pv.released)
+    rig.set_policy(second, "Delete")
+    rig.says(new, f"{used.name} retains data")
+
+    rig.delete(second)
+    again = rig.wait(new, lambda pv: pv.uid != second.uid and pv.phase != "Pending")
+    assert (again.released, has_canary(new)) == (True, True)
+    rig.says(new, f"{used.name} retains data")
+    rig.delete(used)
+    rig.offered(new, after=again)
+    assert is_empty(new)
+
+
+@pytest.mark.parametrize("pv_deleted", [False, True])
+def test_a_copy_of_the_released_filesystem_on_another_drive_is_held(rig, pv_deleted):
+    path = rig.disks.mount(original := rig.disks.filesystem(), rig.folder / "a")
+    agent = rig.start()
+    used = rig.use(path)
+    rig.disks.tmpfs(inside := path / "in-the-way")
+    rig.release(used)
+    rig.says(path, "another mount inside")
+    agent.kill()
+    rig.disks.unmount(inside)
+    rig.disks.unmount(path)
+    (copy := rig.disks.device(len(data := original.read_bytes()))).write_bytes(data)
+    rig.disks.mount(copy, path)
+    if pv_deleted:
+        rig.delete(used)
+        rig.gone(used)
+        ledger = Ledger(rig.host.state_dir, rig.api.clock)  # It is put as if the agent had seen that deletion.
+        ledger.load()
+        ((identity, record),) = ledger.history.volumes.items()
+        ledger.put_volumes({identity: record.become(Wiping(claim=used.claim, pv_deleted=True))})
+        assert ledger.save()
+    rig.start()
+    assert "on another drive, so it may be a copy" in rig.held(path).held
+    assert has_canary(path)
