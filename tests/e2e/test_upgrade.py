@@ -26,7 +26,8 @@ def test_a_database_runs_on_through_an_upgrade_and_its_volume_is_wiped_later(
         each.load_image(store.archive(cleanup))
     lab.kubectl("delete", "crd", str(DRIVES), "--ignore-not-found")
     node.add_filesystem(f"{chart.folder}/used")
-    chart.install(source=release.chart(), image=agent, cleanup={"image": cleanup, "enabled": True})
+    controller = {"image": cleanup, "enabled": True, "storageClassNames": [chart.name]}
+    chart.install(source=release.chart(), image=agent, cleanup=controller)
     assert f'"version": "{version}"' in chart.kubectl("logs", chart.agent_on(node))
     (used,) = chart.available()
     database = Database(chart, tenants)
