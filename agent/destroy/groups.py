@@ -108,7 +108,8 @@ def remove_group(state_dir: Path, group: Group, drives: Drives, rate: int, tick:
     for mapping in sorted(own, key=lambda mapping: mapping.name, reverse=True):  # each LUKS mapping before its volume
         mappings.remove(mapping)
     lvm.remove_links(group.name)
-    keys.destroy_key_files(state_dir, group.name)
+    if drives or group.stage is not Stage.BUILDING:  # Only its drives can tell that it was never finished.
+        keys.destroy_key_files(state_dir, group.name)
     for number, (member, node) in enumerate(drives.items()):
         _unlabel(member, node, group.unwiped, rate, part_of(tick, number, len(drives)))
 

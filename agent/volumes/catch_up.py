@@ -8,8 +8,8 @@ from agent.volumes import tokens, transitions
 from agent.volumes.disputes import is_bound_again
 from agent.volumes.eligibility import is_gone_from_its_pool
 from agent.volumes.facts import Snapshot
-from agent.volumes.pairing import lies_in, ownership
-from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, Wiped, WipeDue, Wiping
+from agent.volumes.pairing import ownership
+from agent.volumes.record import Clean, Contents, Offered, Origin, PvRecord, Record, Used, WipeDue, Wiping
 from agent.volumes.tokens import Verdict
 from common.contract import names
 from common.contract.stamp import stamp_on
@@ -48,7 +48,6 @@ def catch_up(snapshot: Snapshot) -> History:
     ledger.forget_pvs_that_are_gone(snapshot)
     _distrust_wipes_after_absence(snapshot, ledger.volumes, places)
     _free_unwritten_replacements(snapshot, ledger.volumes, places)
-    _forget_what_a_wipe_covered(snapshot, ledger.volumes)
     ledger.forget_empty_originals()
     _forget_absent(snapshot, ledger.volumes)
     return history
@@ -190,16 +189,6 @@ def _free_unwritten_replacements(snapshot: Snapshot, known: dict[str, Record], p
         else:
             free = replace(record.become(Clean()), claims=(), pv_name="", pv_uid="")
             known[identity] = replace(free, origin=Origin.UNKNOWN)
-
-
-def _forget_what_a_wipe_covered(snapshot: Snapshot, known: dict[str, Record]) -> None:
-    """Wiping a device also ends the filesystem on it, whose record would keep the drive from being retired."""
-    volumes = (entry.volume for entry in snapshot.entries if entry.volume)
-    wiped = [each for each in volumes if (record := known.get(each.identity)) and isinstance(record.state, Wiped)]
-    with_pvs = {snapshot.identity_of(pv) for pv in snapshot.pvs} if wiped else set()
-    for identity, record in list(known.items()) if wiped else ():
-        if record.is_used and identity not in with_pvs and any(lies_in(record, volume) for volume in wiped):
-            del known[identity]
 
 
 def _forget_absent(snapshot: Snapshot, known: dict[str, Record]) -> None:

@@ -173,7 +173,13 @@ class VolumeFacts:
     def retaining_sibling(self) -> PersistentVolume | None:
         """Another PV that keeps a different claim's data on this volume. A hold counts if that claim had the volume."""
         other_tenants = self.record.claims[:-1] if self.record else ()
-        released = (pv for pv in self.siblings if pv.released and pv.policy != "Delete")
+
+        def retains(pv: PersistentVolume) -> bool:
+            """A Delete that the ledger has not accepted may be from an old manifest."""
+            recorded = self.snapshot.history.pvs.get(pv.uid)
+            return pv.policy != "Delete" or (recorded is not None and recorded.policy == "Retain")
+
+        released = (pv for pv in self.siblings if pv.released and retains(pv))
         retained = (pv for pv in released if not pv.held or pv.claim in other_tenants)
         own = self.pv.claim if self.pv else self.record.claim if self.record else None
         return next((pv for pv in retained if pv.claim_uid != (own.uid if own else "")), None)

@@ -44,6 +44,10 @@ _SENTENCES = {
     Reason.RELEASED_BUT_OTHER_DRIVE: (
         "{path} has the filesystem UUID that {last_claim} released, but is on another drive, so it may be a copy"
     ),
+    Reason.RETAINED_BY_OTHER_PV: (
+        "{retaining.name} retains data of {retaining.claim} on the same disk; "
+        "to give that up, first run kubectl delete pv {retaining.name}"
+    ),
     Reason.WRITTEN_WHILE_FREE: "something wrote to {path} while no claim had it, such as a pod that was force-deleted",
     Reason.ABSENT: "{absence}",
     Reason.INELIGIBLE: "{path}: {obstacle}",
@@ -67,10 +71,6 @@ _SENTENCES = {
     Reason.WAITS_FOR_READ: "{path} has not been read: {unread.detail}; if that lasts, check the disk",
     Reason.WAITS_FOR_OVERLAP: (
         "{path} overlaps {overlapped}; remove one of the two from the folder, or run kubectl delete pv {pv.name}"
-    ),
-    Reason.WAITS_FOR_RETAINING_PV: (
-        "{retaining.name} retains data of {retaining.claim} on the same disk; "
-        "to give that up, run kubectl delete pv {retaining.name}"
     ),
     Reason.WAITS_FOR_PEER: "{peer} is a PV for the same shared disk; once that is unused, run kubectl delete pv {peer}",
     Reason.WAITS_FOR_OTHER_PV: (

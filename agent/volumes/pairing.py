@@ -12,7 +12,7 @@ from enum import IntEnum, auto
 from agent.ledger.history import History
 from agent.model.marks import agree, lasting
 from agent.model.pvs import labelled_for, pinned_to, published_on
-from agent.model.volume import BLOCK, Entry, Volume
+from agent.model.volume import BLOCK, Entry, Marks, Volume
 from agent.volumes.facts import Snapshot, VolumeFacts
 from agent.volumes.record import Record
 from common.contract.volume import PersistentVolume
@@ -119,16 +119,16 @@ def _shares_drive(missing: Mapping[str, Record]) -> Callable[[Volume], dict[str,
         return {
             identity: missing[identity]
             for identity in sorted(near)
-            if lies_in(missing[identity], volume)
+            if lies_in(missing[identity], volume.marks)
             or any(agree(missing[identity].marks, each) for each in volume.lies_on)
         }
 
     return find
 
 
-def lies_in(record: Record, volume: Volume) -> bool:
-    """Whether the recorded volume lies wholly on `volume`, as a partition or a filesystem does on its device."""
-    return any(agree(marks, volume.marks) for marks in record.lies_on)
+def lies_in(record: Record, marks: Marks) -> bool:
+    """Whether the recorded volume lies wholly on the one with those marks, as a filesystem does on its device."""
+    return any(agree(each, marks) for each in record.lies_on)
 
 
 class Precedence(IntEnum):

@@ -140,8 +140,8 @@ def _by_contents(facts: VolumeFacts, name: str) -> s.Situation:
     match record.state if record and record.path == facts.path else None:
         case WipeDue(claim=claim) | Wiping(claim=claim, pv_deleted=True):
             assert record
-            if _is_on_another_drive(facts, record):
-                return _held_without_pv(facts, name, Reason.RELEASED_BUT_OTHER_DRIVE)
+            if reason := _why_hold_instead_of_wiping(facts, record):
+                return _held_without_pv(facts, name, reason)
             needs_pv = _wipe_needs_pv(facts) or open_window(facts, record, claim)
             waits = None if needs_pv else _before_a_wipe(facts, record)
             if isinstance(waits, s.Needs):
@@ -336,14 +336,12 @@ def _last_tenant_lives(facts: VolumeFacts) -> bool | s.Needs:
 def _released_with_delete(facts: VolumeFacts, record: Record, pv: PersistentVolume, claim: ClaimRef) -> s.Situation:
     if isinstance(record.state, Wiped):
         return _wiped(facts, record, pv)
-    if _is_on_another_drive(facts, record):
-        return s.OtherVolumeAtPath(Reason.RELEASED_BUT_OTHER_DRIVE, claim, take_over=True)
+    if reason := _why_hold_instead_of_wiping(facts, record):
+        return s.OtherVolumeAtPath(reason, claim, take_over=True)
     if window := open_window(facts, record, claim):
         return s.WipeDelayed(window)
     if pv.wipe_at:
         return s.DeadlinePassed()
-    if facts.retaining_sibling:
-        return s.Blocked(Reason.WAITS_FOR_RETAINING_PV)
     if not labelled_for(facts.snapshot.node, pv):
         return s.Blocked(Reason.WAITS_FOR_LABEL)
     if not isinstance(record.state, Wiping):  # after that, each try of the wipe asks the server itself
@@ -370,6 +368,16 @@ def _wiped(facts: VolumeFacts, record: Record, pv: PersistentVolume) -> s.Situat
         if isinstance(sample, Sample) and not was_written(facts, record, sample):
             return s.Sampled(record.origin, sample)
     return _terminating(facts) if pv.deleting else s.Obsolete(Reason.WIPED)
+
+
+def _why_hold_instead_of_wiping(facts: VolumeFacts, record: Record) -> Reason | None:
+    """The volume may have other data than its claim gave up.
+
+    A wipe that only waited for the retaining PV would begin however that went, even by an old manifest or a hand-over.
+    """
+    if facts.retaining_sibling:
+        return Reason.RETAINED_BY_OTHER_PV
+    return Reason.RELEASED_BUT_OTHER_DRIVE if _is_on_another_drive(facts, record) else None
 
 
 def _is_on_another_drive(facts: VolumeFacts, record: Record) -> bool:
@@ -417,10 +425,8 @@ def _peers(facts: VolumeFacts) -> Peers | None:
 
 
 def _wipe_needs_pv(facts: VolumeFacts) -> bool:
-    """Whatever can hold a wipe up is told on a PV, so that is created again for it."""
     assert facts.volume
-    may_wait = facts.retaining_sibling or facts.volume.identity in facts.snapshot.failed_wipes
-    return bool(may_wait) or facts.is_wiped_by_job or facts.settings.shared
+    return facts.is_wiped_by_job or facts.settings.shared or facts.volume.identity in facts.snapshot.failed_wipes
 
 
 def _terminating(facts: VolumeFacts) -> s.Situation:
@@ -466,7 +472,8 @@ def _decide(situation: s.Situation, facts: VolumeFacts) -> _Decision:  # noqa: C
             known = record or (Record(state=Clean(), path=facts.path) if eligibility.is_a_slice(facts) else None)
             return _Decision(SkipEntry(reason), known and transitions.withheld(known, facts))
         case s.DataWithoutPv(reason, name, claim):
-            return _publish(facts, name, claim, transitions.held(transitions.publishing(facts, name), claim), reason)
+            held = transitions.held(transitions.publishing(facts, name), claim, at_path=True)
+            return _publish(facts, name, claim, held, reason)
         case s.WipeNeedsPv(name, claim):
             return _publish(facts, name, claim, transitions.publishing(facts, name).become(Used(claim=claim)))
         case s.ReleasedWithDelete(claim) | s.DeletedWithDelete(claim):  # the only way to a wipe
@@ -593,6 +600,5 @@ def _hold(facts: VolumeFacts, reason: Reason, claim: ClaimRef, take_over: bool) 
             pv_record = replace(pv_record, identity=facts.volume.identity, held="", replaced="", original="")
     why = (reason is Reason.PV_FROM_THE_PAST and pv.held) or messages.held(reason, facts, pv.name)
     pv_record = tokens.put_right(pv_record, pv, claim, why, facts.snapshot.nonce)
-    return _Decision(
-        Hold(reason), transitions.held(record, claim) if record and record.pv_uid == pv.uid else None, pv_record
-    )
+    held = transitions.held(record, claim, at_path=take_over) if record and record.pv_uid == pv.uid else None
+    return _Decision(Hold(reason), held, pv_record)

@@ -120,6 +120,7 @@ class Reconciler:
         """
         failed = False
         finished: dict[str, Record] = {}
+        covered: list[str] = []
         for outcome in self.wipes.collect():
             self.counters.wipe_ended(outcome)
             self.reporter.wipe_ended(outcome)
@@ -128,7 +129,10 @@ class Reconciler:
             if outcome.level and (record := finished.get(identity) or self.ledger.history.volumes.get(identity)):
                 result = f"{outcome.level} at {self.api.clock.timestamp()}"
                 finished[identity] = transitions.wipe_finished(record, outcome.request, result)
+                if not finished[identity].is_used:
+                    covered += transitions.covered_by_wipe(self.ledger.history, outcome.request)
         if finished:
+            self.ledger.forget_volumes(covered)
             self.ledger.put_volumes(finished)
             self._save_ledger()
         return failed

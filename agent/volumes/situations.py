@@ -37,6 +37,7 @@ class Reason(Enum):
     RESERVED_BUT_OVERLAPPING = auto()
     RELEASED_BUT_OTHER_VOLUME = auto()
     RELEASED_BUT_OTHER_DRIVE = auto()
+    RETAINED_BY_OTHER_PV = auto()
     WRITTEN_WHILE_FREE = auto()
 
     # Why a PV is deleted.
@@ -61,7 +62,6 @@ class Reason(Enum):
     WAITS_FOR_HEALTH = auto()
     WAITS_FOR_READ = auto()
     WAITS_FOR_OVERLAP = auto()
-    WAITS_FOR_RETAINING_PV = auto()
     WAITS_FOR_PEER = auto()
     WAITS_FOR_OTHER_PV = auto()
     WAITS_FOR_FINALIZER = auto()

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from agent.ledger.history import History
 from agent.model.marks import merged
 from agent.model.volume import BLOCK, Sample
 from agent.model.wipe import WipeRequest
 from agent.volumes.facts import VolumeFacts
+from agent.volumes.pairing import lies_in
 from agent.volumes.record import Clean, Contents, Offered, Origin, Record, Used, Window, Wiped, WipeDue, Wiping
 from agent.volumes.spec import operator_retained
 from common.contract.stamp import claim_in, stamp_on
@@ -92,9 +94,13 @@ def publishing(facts: VolumeFacts, pv_name: str) -> Record:
     return replace(facts.record or Record(state=Clean()), path=facts.path, pv_name=pv_name, pv_uid="")
 
 
-def held(record: Record, claim: ClaimRef) -> Record:
-    """Saved before the hold is sent, so that the volume counts as held whatever the server makes of it."""
-    return replace(record.become(Used(claim=claim, retained=True)), origin=Origin.UNKNOWN, sample=None, lies_on=())
+def held(record: Record, claim: ClaimRef, at_path: bool) -> Record:
+    """Saved before the hold is sent, so that the volume counts as held whatever the server makes of it.
+
+    An operator decides on a volume that is `at_path` as it is now, so what it lies on is learnt anew.
+    """
+    record = record.become(Used(claim=claim, retained=True))
+    return replace(record, origin=Origin.UNKNOWN, sample=None, lies_on=() if at_path else record.lies_on)
 
 
 def wipe_begun(record: Record, claim: ClaimRef, pv_deleted: bool) -> Record:
@@ -117,6 +123,12 @@ def wipe_finished(record: Record, request: WipeRequest, result: str) -> Record:
     sample = None if request.kind == BLOCK else Sample()
     record = replace(record, claims=(), had_signature=False, origin=Origin.WIPED, sample=sample)
     return cleaned(record) if pv_is_gone else record
+
+
+def covered_by_wipe(history: History, request: WipeRequest) -> list[str]:
+    """Wiping a device also ends the filesystem on it, whose record would keep the drive from being retired."""
+    inside = [key for key, record in history.volumes.items() if record.is_used and lies_in(record, request.marks)]
+    return [key for key in inside if all(pv.identity != key for pv in history.pvs.values())]
 
 
 def seen(record: Record, facts: VolumeFacts) -> Record:

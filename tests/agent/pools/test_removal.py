@@ -4,6 +4,7 @@ import pytest
 
 from agent.cluster.other_pvs import OtherPvs
 from agent.destroy import groups
+from agent.destroy.keys import write_key
 from agent.host import lvm
 from agent.host.identify import open_volume
 from agent.model.volume import MIB
@@ -27,6 +28,16 @@ def test_an_unfinished_group_is_not_removed_from_under_a_pv(rig, tmp_path):
     workshop = Workshop(tmp_path, rig.node, rig.api, OtherPvs(rig.api, rig.node, None), None)
     with pytest.raises(Refused, match=f"{pv.name} is still on it"):
         workshop.recover(group, drives)
+
+
+@pytest.mark.parametrize(("stage", "kept"), [(Stage.BUILDING, True), (Stage.REMOVING, False)])
+def test_a_group_that_an_old_ledger_calls_unfinished_keeps_its_keys_while_its_drives_are_away(
+    disks, tmp_path, stage, kept
+):
+    group, _ = group_on(disks.device(SIZE), stage=stage)
+    write_key(key := tmp_path / "keys" / f"{group.name}-slice0")
+    groups.remove_group(tmp_path, group, {}, 0, lambda _: None)
+    assert key.exists() == kept
 
 
 def test_zeroing_a_broken_group_heeds_the_rate_can_be_stopped_and_leaves_the_label_to_the_last(

@@ -285,7 +285,8 @@ def test_a_disk_that_is_renamed_during_its_wipe_gets_no_pv_until_that_ends(rig):
     rig.held(moved)
 
 
-def test_deleting_a_pv_whose_wipe_waits_for_another_pvs_retain_does_not_start_that_wipe(rig):
+@pytest.mark.parametrize("then", ["its PV is deleted", "the other is handed on", "the other is deleted"])
+def test_a_wipe_that_another_pvs_retain_has_kept_back_does_not_start_by_itself(rig, then):
     old = rig.link("old")
     rig.start()
     used = rig.use(old)
@@ -296,14 +297,19 @@ def test_deleting_a_pv_whose_wipe_waits_for_another_pvs_retain_does_not_start_th
     rig.release(used)
     rig.wait(old, lambda pv: pv.released)
     rig.set_policy(second, "Delete")
-    rig.says(new, f"{used.name} retains data")
+    rig.says(new, f"{used.name} retains data", names.HELD)
 
-    rig.delete(second)
-    again = rig.wait(new, lambda pv: pv.uid != second.uid and pv.phase != "Pending")
-    assert (again.released, has_canary(new)) == (True, True)
-    rig.says(new, f"{used.name} retains data")
+    if then == "the other is handed on":
+        rig.patch(used, claimRef=None)
+    else:
+        rig.delete(second if then == "its PV is deleted" else used)
+    rig.gone(second if then == "its PV is deleted" else used)
+    held = rig.held(new)
+    stays(lambda: has_canary(new) and rig.pv(new).held)
     rig.delete(used)
-    rig.offered(new, after=again)
+    rig.gone(used)
+    rig.set_policy(held, "Delete")
+    rig.offered(new, after=held)
     assert is_empty(new)
 
 

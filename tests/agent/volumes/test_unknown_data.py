@@ -8,7 +8,7 @@ import pytest
 
 from agent.model.pvs import upstream_name
 from common.contract import names
-from common.kube.resources import NODES
+from common.kube.resources import NODES, VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import CANARY, MIB, has_canary, is_empty, relink, write_canary, writes_to
 
@@ -135,6 +135,39 @@ def test_a_retained_mount_is_recognised_when_its_device_is_linked_instead(rig, h
     assert f"same drive as {path}" in rig.held(link).held
     assert CANARY in device.read_bytes()
     assert not history.offers(link)
+
+
+def test_a_mount_that_was_held_while_it_was_away_is_still_recognised_under_its_device(rig, history):
+    rig.configure(unknownData="Wipe")
+    device, path, bound = used_filesystem(rig)
+    kept = retained(rig, bound)
+    rig.disks.unmount(path)
+    rig.says(path, "Missing", names.HEALTH)
+    old_stamp = {"annotations": {names.LAST_CLAIM: bound.annotations[names.LAST_CLAIM]}}
+    rig.api.patch(VOLUMES, kept.name, {"metadata": old_stamp, "spec": {"persistentVolumeReclaimPolicy": "Delete"}})
+    rig.held(path)
+    assert f"same drive as {path}" in rig.held(link := rig.link("b", device)).held
+    assert CANARY in device.read_bytes()
+    assert not history.offers(link)
+
+
+@pytest.mark.parametrize("pv_deleted", [False, True])
+def test_the_wipe_of_a_device_ends_the_record_of_the_filesystem_on_it(rig, pv_deleted):
+    rig.configure(blockCleanerCommand=rig.cleaner(wait=True))
+    device, path, bound = used_filesystem(rig)
+    kept = retained(rig, bound)
+    rig.disks.unmount(path)
+    rig.says(path, "Missing", names.HEALTH)
+    rig.delete(kept)
+    rig.gone(kept)
+    rig.set_policy(held := rig.held(link := rig.link("b", device)), "Delete")
+    until(rig.runs, "the wipe to begin")
+    if pv_deleted:
+        rig.delete(held)
+        rig.ledger_has('"pv_deleted":true')
+    rig.finish()
+    rig.offered(link, after=held)
+    assert bound.annotations[names.DISK] not in (rig.host.state_dir / "ledger.json").read_text()
 
 
 def test_a_retained_device_is_recognised_when_its_tenants_filesystem_is_mounted_instead(rig, history):
