@@ -192,9 +192,9 @@ class Preparer:
         self._set_links(done, facts, wanted=group.stage is Stage.READY)
         running = self._steps.control(group.name)
         closing = self._steps.running.get(group.name) == (Action.GIVE_UP, group.name)
-        # A broken group may never be taken down. The erase then finds its mappings, and says how to remove them.
+        # An erase must not wait for a group that is broken or cannot be activated, which may never be taken down.
         is_active = facts.complete and any(state is not SliceState.INACTIVE for state in facts.slices.values())
-        if is_active or closing or (running and group.stage is not Stage.READY):
+        if is_active or closing or (running and not (problem and group.stage is Stage.READY)):
             done.pool_on |= {each.device.number: group.name for each in facts.members if each.device}
         done.standings.append(Standing(facts=facts, problem=problem, closing=closing, allocation=done.allocation))
         detail = problem.detail if problem else messages.membership(group, running.share_done if running else None)

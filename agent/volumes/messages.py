@@ -45,8 +45,8 @@ _SENTENCES = {
         "{path} has the filesystem UUID that {last_claim} released, but is on another drive, so it may be a copy"
     ),
     Reason.RETAINED_BY_OTHER_PV: (
-        "{retaining.name} retains data of {retaining.claim} on the same disk; "
-        "to give that up, first run kubectl delete pv {retaining.name}"
+        "its wipe was called off, since {retaining.name} retained data of {retaining.claim} on the same disk; "
+        "if that PV is still Released for that claim, give it up first"
     ),
     Reason.WRITTEN_WHILE_FREE: "something wrote to {path} while no claim had it, such as a pod that was force-deleted",
     Reason.ABSENT: "{absence}",

@@ -375,9 +375,9 @@ def _why_hold_instead_of_wiping(facts: VolumeFacts, record: Record) -> Reason | 
 
     A wipe that only waited for the retaining PV would begin however that went, even by an old manifest or a hand-over.
     """
-    if facts.retaining_sibling:
-        return Reason.RETAINED_BY_OTHER_PV
-    return Reason.RELEASED_BUT_OTHER_DRIVE if _is_on_another_drive(facts, record) else None
+    if _is_on_another_drive(facts, record):  # This is first, since any hold forgets which drive the volume was on.
+        return Reason.RELEASED_BUT_OTHER_DRIVE
+    return Reason.RETAINED_BY_OTHER_PV if facts.retaining_sibling else None
 
 
 def _is_on_another_drive(facts: VolumeFacts, record: Record) -> bool:

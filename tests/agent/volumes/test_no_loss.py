@@ -297,7 +297,7 @@ def test_a_wipe_that_another_pvs_retain_has_kept_back_does_not_start_by_itself(r
     rig.release(used)
     rig.wait(old, lambda pv: pv.released)
     rig.set_policy(second, "Delete")
-    rig.says(new, f"{used.name} retains data", names.HELD)
+    rig.says(new, f"{used.name} retained data", names.HELD)
 
     if then == "the other is handed on":
         rig.patch(used, claimRef=None)
