@@ -51,7 +51,9 @@ def wipe(session: Session, wanted: Sequence[str]) -> None:
             if not _is_wiped(session.api, volume):
                 raise
         follow = session.kubectl("localpv", "explain", f"pv/{volume.name}")
-        session.terminal.say(f"{volume.name} will be wiped and offered again; follow it with: {follow}")
+        session.terminal.say(
+            f"{volume.name} will be wiped and offered again, if its checks pass; follow it with: {follow}"
+        )
 
 
 def _is_wiped(api: Api, shown: PersistentVolume) -> bool:

@@ -452,7 +452,7 @@ def test_a_bound_volume_that_lost_one_overlap_still_prevents_a_wipe():
 
 def test_a_released_disk_is_not_wiped_while_another_pv_retains_it():
     keeper = volume("Released", "Retain", path=B, claim=ClaimRef("db", "data-1", "another"))
-    assert outcome(planned({A: DISK}, [keeper, volume("Released", path=A)])[1][A]) == "waiting"
+    assert outcome(planned({A: DISK}, [keeper, volume("Released", path=A)])[1][A]) == "hold"
 
 
 def test_a_released_disk_is_not_wiped_while_a_bound_pv_leads_to_it():

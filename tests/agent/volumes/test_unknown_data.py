@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from agent.ledger.file import Ledger
 from agent.model.pvs import upstream_name
 from common.contract import names
 from common.kube.resources import NODES, VOLUMES
@@ -167,7 +168,7 @@ def test_the_wipe_of_a_device_ends_the_record_of_the_filesystem_on_it(rig, pv_de
         rig.ledger_has('"pv_deleted":true')
     rig.finish()
     rig.offered(link, after=held)
-    assert bound.annotations[names.DISK] not in (rig.host.state_dir / "ledger.json").read_text()
+    assert list(Ledger(rig.host.state_dir, rig.api.clock).read().volumes) == [held.annotations[names.DISK]]
 
 
 def test_a_retained_device_is_recognised_when_its_tenants_filesystem_is_mounted_instead(rig, history):
