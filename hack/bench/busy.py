@@ -37,8 +37,13 @@ def mount_beside_others(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
                 for number in range(VOLUMES_PER_AGENT):
                     on.disks.mount(on.disks.filesystem(), on.discovery / f"volume{number}")
                 on.start(pair.agent).wait_ready()
-                until(lambda: len(on.cluster.volumes(on.node)) == VOLUMES_PER_AGENT, "the first PVs", timeout=120)
+                until(lambda: _published(on) == VOLUMES_PER_AGENT, "the first PVs", timeout=120)
                 yield Figure(row, "s", pair.name, median_of(partial(time_mount, on), 21, seconds=20))
+
+
+def _published(on: Arena) -> int:
+    """It goes by their paths, since only this project labels its PVs."""
+    return sum(pv["spec"]["local"]["path"].startswith(f"{on.discovery}/") for pv in on.plane.api.items(VOLUMES))
 
 
 def busy_node(pairs: Sequence[Pair], scale: int) -> Iterator[Figure]:
