@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
+from agent.pools.record import END_GUARD, LUKS_HEADER, SLICES_METADATA
 from bench.arena import Arena, Figure, Pair, arena, created
 from common.contract.volume import PersistentVolume
 from lab.guest.agent import GuestAgent
@@ -17,7 +18,7 @@ from lab.wait import until
 
 SAMPLES = 7
 SIZES = {"GiB": 1 << 30, "TiB": 1 << 40}
-_OVERHEAD = 2 << 20  # This is for LVM's metadata and the LUKS header.
+_OVERHEAD = SLICES_METADATA + LUKS_HEADER + END_GUARD
 
 
 def recycle_encrypted(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
@@ -42,7 +43,7 @@ def recycle_encrypted(pairs: Sequence[Pair], _scale: int) -> Iterator[Figure]:
 def _recycle(on: Arena, unit: str, number: int) -> float:
     def offered() -> PersistentVolume | None:
         free = (pv for pv in on.cluster.volumes(on.node) if pv.phase == "Available" and not pv.claim)
-        return next((pv for pv in free if pv.capacity == SIZES[unit]), None)
+        return next((pv for pv in free if pv.storage_class == unit.lower()), None)
 
     on.cluster.bind(claim := f"{unit.lower()}-{number}", until(offered, f"a PV of 1 {unit}", 300, 0.2))
     time.sleep(2)  # The agent stamps the PV.
