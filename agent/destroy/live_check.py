@@ -13,6 +13,7 @@ from agent.model.pvs import describe_other_pv, keeps_data
 from agent.model.volume import Marks
 from agent.model.wipe import Refused, WipeRequest
 from common.contract import names
+from common.contract.stamp import stamp_on
 from common.contract.volume import ClaimRef, PersistentVolume
 from common.kube.api import Api
 from common.kube.resources import VOLUMES
@@ -31,7 +32,7 @@ def before_wipe(api: Api, request: WipeRequest) -> None:
             raise Refused(f"{request.pv_name} still exists, although it was seen deleted")
     elif not (pv and request.allowed_by(pv) and posixpath.normpath(pv.path) == request.host_path):
         raise Refused(f"{request.pv_name} is no longer released with policy Delete")
-    elif request.stamps and pv.annotations.get(names.LAST_CLAIM, "") not in ("", *request.stamps):
+    elif request.stamps and stamp_on(pv) not in ("", *request.stamps):
         raise Refused(f"{request.pv_name} has just been changed by a backup or an old manifest")
     elif names.NODE not in pv.labels:
         raise Refused(f"{request.pv_name} has lost the agent's label, so the agent would not notice a change to it")
