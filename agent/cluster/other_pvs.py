@@ -11,6 +11,7 @@ import posixpath
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from agent.cluster.view import UNLABELLED
@@ -31,6 +32,15 @@ from common.runtime.tasks import OUTLASTS_A_PASS, Late, Tasks
 ASK_AGAIN_AFTER = 5.0
 # Selects PVs that stand for a replacement or have no `disk` label yet. They are matched by their annotations.
 _WITHOUT_DISK_LABEL = f"{names.NODE},!{names.DISK}"
+_LABELS_IN_A_SELECTOR = 100  # A proxy in front of the API server may refuse a URL of more than 8 KiB.
+_ByLabel = dict[str, dict[str, PersistentVolume]]  # The inner key is the PV's name.
+
+
+class Sought(NamedTuple):
+    """A volume's marks, and those of each device that it lies on."""
+
+    marks: Marks
+    lies_on: Iterable[Marks] = ()
 
 
 def lease_name(lease: LeaseSettings, node_name: str) -> str:
@@ -45,27 +55,38 @@ class OtherPvs:
         self._node_name = node_name
         self._lease = lease
 
-    def search(self, marks: Marks, lies_on: Iterable[Marks] = ()) -> list[PersistentVolume]:
-        """The PVs for the volume with these marks, for the devices that it lies on, and for a filesystem on it."""
-        own = {mark_label(mark): mark for mark in lasting(marks)}
-        wanted = own | {mark_label(mark): mark for each in lies_on for mark in lasting(each)}
-        if not wanted:
-            return []
-        selectors = [_WITHOUT_DISK_LABEL, f"{names.DISK} in ({','.join(sorted(wanted))})"]
-        selectors += [f"{names.DEVICE} in ({','.join(sorted(own))})"] if own else []
-        by_mark: dict[str, dict[str, PersistentVolume]] = {}
+    def search(self, marks: Marks) -> list[PersistentVolume]:
+        return self.search_each({marks: Sought(marks)})[marks]
+
+    def search_each(self, volumes: Mapping[Hashable, Sought]) -> dict[Hashable, list[PersistentVolume]]:
+        """The PVs for each volume, for the devices that it lies on, and for a filesystem on it."""
+        own = {key: lasting(volume.marks) for key, volume in volumes.items()}
+        wanted = {key: [*own[key], *lasting(chain(*volume.lies_on))] for key, volume in volumes.items()}
+        of_disk, on_device = self._list(chain(*wanted.values()), chain(*own.values()))
+        answers = {}
+        for key in volumes:
+            found: dict[str, PersistentVolume] = {}
+            for mark in wanted[key]:
+                label = mark_label(mark)
+                pvs = of_disk[label] | (on_device[label] if mark in own[key] else {})
+                repeats = not is_worldwide(mark) and any(map(self._is_in_place_elsewhere, pvs.values()))
+                found |= {name: pv for name, pv in pvs.items() if not repeats or self.is_on_this_node(pv)}
+            answers[key] = [found[name] for name in sorted(found)]
+        return answers
+
+    def _list(self, disks: Iterable[str], devices: Iterable[str]) -> tuple[_ByLabel, _ByLabel]:
+        """The PVs whose volume has one of the first marks, and those whose filesystem is on one of the second."""
+        of_disk: _ByLabel = {mark_label(mark): {} for mark in disks}
+        on_device: _ByLabel = {mark_label(mark): {} for mark in devices}
+        selectors = [_WITHOUT_DISK_LABEL] if of_disk else []
+        selectors += [*_any_of(names.DISK, of_disk), *_any_of(names.DEVICE, on_device)]
         for selector in selectors:
             for pv in map(PersistentVolume.decode, self.api.items(VOLUMES, query={"labelSelector": selector})):
-                for label in mark_labels_of(pv) & wanted.keys() | {pv.labels.get(names.DEVICE, "")} & own.keys():
-                    by_mark.setdefault(wanted[label], {})[pv.name] = pv
-        found = {
-            name: pv
-            for mark, pvs in by_mark.items()
-            for repeats in [not is_worldwide(mark) and any(map(self._is_in_place_elsewhere, pvs.values()))]
-            for name, pv in pvs.items()
-            if not repeats or self.is_on_this_node(pv)
-        }
-        return [found[name] for name in sorted(found)]
+                for label in mark_labels_of(pv) & of_disk.keys():
+                    of_disk[label][pv.name] = pv
+                if (label := pv.labels.get(names.DEVICE, "")) in on_device:
+                    on_device[label][pv.name] = pv
+        return of_disk, on_device
 
     def on_this_node(self, marks: Marks, paths: Collection[str]) -> list[PersistentVolume]:
         """This node's PVs, of any installation, that have one of the marks.
@@ -105,6 +126,12 @@ class OtherPvs:
             return False
         age = self.api.clock.now() - datetime.fromisoformat(held["renewTime"])
         return age < timedelta(seconds=self._lease.duration)
+
+
+def _any_of(key: str, values: Iterable[str]) -> list[str]:
+    """Label selectors that together match each of the values."""
+    ordered, size = sorted(values), _LABELS_IN_A_SELECTOR
+    return [f"{key} in ({','.join(ordered[first : first + size])})" for first in range(0, len(ordered), size)]
 
 
 def _leads_to_any(path: str, paths: Collection[str]) -> bool:

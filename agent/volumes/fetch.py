@@ -9,14 +9,13 @@ from agent.cluster.other_pvs import OtherPvs
 from agent.cluster.retries import Retries
 from agent.cluster.view import ClusterView, free_name, live_claims, pvs_of_shared_volume, retain_sticks
 from agent.host.scan import Scanner
-from agent.model.pvs import keeps_data
 from agent.model.volume import Skip, SkipReason
 from agent.volumes.actions import Fetch, Idle, SkipEntry, Step
 from agent.volumes.applier import FETCH
+from agent.volumes.elsewhere import Elsewhere
 from agent.volumes.facts import NOTHING_FETCHED, Fact, Fetched, Peers, Snapshot, VolumeFacts
 from agent.volumes.plan import plan
 from agent.volumes.pv_writes import retry_key
-from common.contract.volume import PersistentVolume
 from common.kube.api import Api
 from common.kube.errors import ApiError
 from common.runtime.tasks import Late, Tasks
@@ -53,29 +52,24 @@ class Fetcher:
         self._clock = api.clock
         self._view = view
         self._scanner = scanner
-        self._other_pvs = other_pvs
+        self.elsewhere = Elsewhere(other_pvs, scanner, tasks)
         self._tasks = tasks
         self._retries = retries
         self._kept: dict[Hashable, _Kept] = {}
         self._searched_at: dict[str, float] = {}  # by identity: when the last search that covered it ended
         self._searches_begun = self._last_finished_search = 0
         self._searches_before: dict[Hashable, int] = {}  # how many had begun when each wipe first asked for one
-        self._found_elsewhere: dict[str, tuple[PersistentVolume, ...]] = {}  # by identity
-        self._read_since_rescan: set[str] = set()  # the identities for which those are current
         self._started = self._clock.monotonic()
         self._peer_seen: dict[str, float] = {}
 
     def forget_peers(self) -> None:
         """Has the next pass ask again about the PVs that other nodes have for this node's disks."""
-        self._read_since_rescan = set()
+        self.elsewhere.rescanned()
         self._kept = {
             key: kept
             for key, kept in self._kept.items()
             if kept.fetched.peers is None or kept.fetched != Fetched(peers=kept.fetched.peers)
         }
-
-    def unshared(self) -> frozenset[str]:
-        return frozenset(identity for identity, pvs in self._found_elsewhere.copy().items() if not pvs)
 
     def plan_all(self, volumes: Sequence[VolumeFacts], at_rest: Collection[str]) -> list[Step]:
         """A step for each volume. Its action is `Fetch` only if that fact is slow to come, or failed."""
@@ -84,7 +78,7 @@ class Fetcher:
         steps = [plan(self._with_kept(facts)) for facts in volumes]
         present = {*at_rest, *(facts.volume.identity for facts in volumes if facts.volume)}
         self._searched_at = {identity: at for identity, at in self._searched_at.copy().items() if identity in present}
-        self._found_elsewhere = {key: pvs for key, pvs in self._found_elsewhere.copy().items() if key in present}
+        self.elsewhere.keep_only(present)
         if self._searches_before:
             keys = set(map(_key, volumes))
             self._searches_before = {key: count for key, count in self._searches_before.items() if key in keys}
@@ -143,6 +137,7 @@ class Fetcher:
         answers: dict[int, Any] = {}
         task_of: dict[int, Hashable] = {}
         calls: dict[Hashable, Callable[[], Any]] = {}
+        to_find: dict[Hashable, VolumeFacts] = {}
         for index, (facts, fact) in wanted.items():
             if fact in read:
                 answers[index] = read[fact][facts.path]
@@ -150,11 +145,16 @@ class Fetcher:
                 answers[index] = self._scanner.all_zero(facts.entry)
             elif fact is Fact.SEARCHED and self._was_searched_for(facts):
                 answers[index] = True
-            elif self._retries.due(retry_key(FETCH, facts)):
+            elif not self._retries.due(retry_key(FETCH, facts)):
+                continue
+            elif fact is Fact.OTHER_PVS:
+                task_of[index] = _key(facts)
+                to_find[task_of[index]] = facts
+            else:
                 next_search = (_SEARCH, self._last_finished_search)  # so that no earlier one's late answer is taken
                 task_of[index] = next_search if fact is Fact.SEARCHED else (_key(facts), fact)
                 calls[task_of[index]] = partial(self._ask_server, facts, fact)
-        results = self._tasks.run(calls)
+        results = self._tasks.run(calls) | (self.elsewhere.find(to_find) if to_find else {})
         for index, task in task_of.items():
             if self._is_answer(results[task], *wanted[index]):
                 answers[index] = results[task]
@@ -188,8 +188,6 @@ class Fetcher:
                 return live_claims(self._api, dict.fromkeys(filter(None, claims)))
             case Fact.PEERS:
                 return self._peers(facts)
-            case Fact.OTHER_PVS:
-                return self._keeping_data_on(facts)
             case Fact.SERVER_VERSION if pv:
                 live = self._view.read(pv.name)
                 return live.version if live and live.uid == pv.uid else 0
@@ -207,29 +205,6 @@ class Fetcher:
         if others:
             self._peer_seen[identity] = now
         return Peers(others, now - self._peer_seen.get(identity, self._started) < SHARED_GRACE)
-
-    def _keeping_data_on(self, facts: VolumeFacts) -> tuple[PersistentVolume, ...]:
-        """The other PVs that keep a PVC's data on this volume.
-
-        A volume can wait days for such a PV to go, so one that was found is read by name at each rescan, with no
-        search.
-        """
-        volume, ours = facts.volume, {*facts.snapshot.history.pvs, *facts.snapshot.at_rest.values()}
-        assert volume
-
-        def with_data(pvs: Iterable[PersistentVolume]) -> tuple[PersistentVolume, ...]:
-            others = (pv for pv in pvs if pv.uid not in ours and not (facts.pv and pv.uid == facts.pv.uid))
-            return tuple(filter(keeps_data, others))
-
-        found = self._found_elsewhere.get(volume.identity, ())
-        if volume.identity not in self._read_since_rescan:
-            found = with_data(self._other_pvs.as_they_are_now(found))
-        if not found and not volume.filesystem.startswith("tmpfs:"):
-            marks = (*volume.marks, *(mark for partition in self._scanner.partitions(volume) for mark in partition))
-            found = with_data(self._other_pvs.search(marks, volume.lies_on))
-        self._found_elsewhere[volume.identity] = found
-        self._read_since_rescan.add(volume.identity)
-        return found
 
     def _search(self, snapshot: Snapshot) -> bool:
         """One search serves every volume that is there when it begins."""

@@ -185,7 +185,7 @@ class Reconciler:
             pv_changes=pv_changes,
             lost_ledger=self.ledger.lost,
             abandoned=self._abandoned(pvs),
-            unshared=self.fetcher.unshared(),
+            unshared=self.fetcher.elsewhere.unshared(),
             failed_wipes=self.wipes.failed(),
             being_created=being_created,
             rejected=self.retries.rejected_names(),

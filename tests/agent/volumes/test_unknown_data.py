@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
+from urllib.parse import quote
 
 import pytest
 
+from agent.cluster.other_pvs import OtherPvs, Sought
 from agent.ledger.file import Ledger
-from agent.model.pvs import upstream_name
+from agent.model.pvs import mark_label, upstream_name
 from common.contract import names
 from common.kube.resources import NODES, VOLUMES
 from lab.wait import stays, until
@@ -431,6 +433,47 @@ def test_a_bound_disk_is_held_on_another_node_though_its_claim_has_written_nothi
     held = other.held(moved)
     assert bound.name in held.held
     stays(lambda: other.pv(moved).uid == held.uid and not history.offers(moved))
+
+
+def test_new_disks_share_a_slow_search_and_each_gets_its_own_answer(rig, other, cluster, history, proxy):
+    """The claims have written nothing, so only the search tells their disks from the new ones."""
+    devices = [rig.disks.device() for _ in range(2)]
+    links = [rig.link(f"used{number}", device) for number, device in enumerate(devices)]
+    rig.start()
+    bound = [cluster.bind(link.name, rig.offered(link)) for link in links]
+    for link in links:
+        link.unlink()
+    search = rf"GET /api/v1/persistentvolumes\?.*{quote(f'!{names.DISK}', safe='')}"
+    other.behind(proxy)
+    proxy.stall(search)
+    moved, new = [other.link("early", devices[0])], [other.mount(f"new{number}", "ext4") for number in range(4)]
+    new += [other.link(f"new{number}") for number in range(4, 8)]
+    other.start()
+    moved.append(other.link("late", devices[1]))
+    other.wait(moved[1], lambda pv: pv.phase == "Available")
+    other.offered(other.mount("needs-no-search"))
+    assert len(proxy.seen(search)) == 1
+    assert not any(map(history.offers, (*moved, *new)))
+
+    proxy.heal()
+    for path, pv in zip(moved, bound, strict=True):
+        assert pv.name in other.held(path).held
+    for path in new:
+        other.offered(path)
+    assert not any(map(history.offers, moved))
+    assert len(proxy.seen(search)) < len(new)
+
+
+def test_a_search_for_more_disks_than_one_selector_takes_finds_each(rig):
+    marks = sorted((f"wwid:naa.{rig.node}-{number}" for number in range(250)), key=mark_label)
+    expected = {mark: [] for mark in marks}
+    for number in (0, 99, 100, 249):
+        pv = rig.upstream_pv(f"{rig.node}-{number}", rig.folder / str(number))
+        labels = {names.NODE: "another", names.DISK: mark_label(marks[number])}
+        rig.api.patch(VOLUMES, pv.name, {"metadata": {"labels": labels, "annotations": {names.DISK: marks[number]}}})
+        expected[marks[number]] = [pv.name]
+    found = OtherPvs(rig.api, rig.node, None).search_each({mark: Sought((mark,)) for mark in marks})
+    assert {mark: [pv.name for pv in pvs] for mark, pvs in found.items()} == expected
 
 
 @pytest.mark.parametrize("meanwhile", ["bound", "being wiped"])
