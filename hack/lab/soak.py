@@ -16,6 +16,8 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import structlog
+
 from agent.model.pvs import upstream_name
 from common.kube.errors import NotFound
 from common.kube.resources import VOLUMES
@@ -23,7 +25,7 @@ from common.runtime.units import parse_duration
 from lab.admission import Webhook, of_class
 from lab.cluster import rule
 from lab.host import Host
-from lab.soak_tenant import SIZE, STALL, Tenant, Timeline
+from lab.soak_tenant import SIZE, STALL, Cues, Tenant, Timeline
 from lab.soak_webhook import Meddler
 from lab.stage import Stage, stage
 from lab.wait import until
@@ -68,9 +70,12 @@ class Soak:
             on.disks.mount(on.disks.filesystem(SIZE), path)
         for path in paths[1::2]:
             path.symlink_to(on.disks.device(SIZE))
+        cues = Cues(on.plane.api)
+        on.cleanup.callback(cues.stop)
+        pv_names = {path: upstream_name(path.name, NODE, CLASS) for path in paths}
         self.tenants = [
-            Tenant(on.cluster, self.timeline, path, upstream_name(path.name, NODE, CLASS), options.seed, self.count)
-            for path in paths
+            Tenant(on.cluster, self.timeline, cues, path, name, options.seed, self.count)
+            for path, name in pv_names.items()
         ]
         self.agent = self.host.start_agent()
 
@@ -203,6 +208,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, help="keep the agent's whole log in this file")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # Its own watch is interrupted on purpose.
     began = time.monotonic()
     with stage("soak") as on:
         soak = Soak(on, options)

@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from typing import TypeVar
 
 from common.contract import names
 from common.contract.volume import PersistentVolume
+from common.kube.api import Api
+from common.kube.cache import WatchCache
 from common.kube.documents import Json
 from common.kube.errors import ApiError, Conflict, NotFound
 from common.kube.resources import CLAIMS, VOLUMES
@@ -24,6 +27,9 @@ T = TypeVar("T")
 SIZE = 8 * MIB
 STALL = 180  # seconds
 WITHDRAWAL = 45  # seconds for the agent to take back a PV from the past, through its restarts and refused writes
+LOOK_ANYWAY = 5.0  # seconds
+_ZEROES = bytes(64 << 10)
+Cue = Callable[[PersistentVolume], bool]
 
 
 class Violation(Exception):
@@ -67,14 +73,57 @@ class Canary:
             raise Violation(f"LOSS: the data of {self.claim} on {self.pv.name} is gone {when}")
 
 
+class Cues:
+    """Tells a tenant when to ask the server about its PV, since polling would take most of the machine.
+
+    The watch can lag or be from before a restore, so nothing is judged by it.
+    """
+
+    def __init__(self, api: Api) -> None:
+        self._changed: defaultdict[str, threading.Event] = defaultdict(threading.Event)
+        self._pvs = WatchCache(
+            api,
+            VOLUMES,
+            PersistentVolume.decode,
+            relist_after_failure=True,
+            on_change=lambda change: self._changed[change.key].set(),
+        )
+        self.stop = self._pvs.stop
+        threading.Thread(target=self._pvs.run, daemon=True).start()
+
+    def wait(self, pv_name: str, cue: Cue) -> None:
+        """Returns once the PV fits the cue or is held, and after `LOOK_ANYWAY` at the latest."""
+        changed, deadline = self._changed[pv_name], time.monotonic() + LOOK_ANYWAY
+        while not ((pv := self._pvs.get(pv_name)) and (cue(pv) or _is_held(pv))):
+            if not changed.wait(deadline - time.monotonic()):
+                return
+            changed.clear()
+
+
+def _is_held(pv: PersistentVolume) -> bool:
+    return pv.released and pv.policy == "Retain" and not pv.deleting
+
+
+def _is_offered(pv: PersistentVolume) -> bool:
+    return not (pv.claim or pv.deleting)
+
+
 class Tenant:
     def __init__(
-        self, cluster: Cluster, timeline: Timeline, path: Path, pv_name: str, seed: int, count: Callable[[str], object]
+        self,
+        cluster: Cluster,
+        timeline: Timeline,
+        cues: Cues,
+        path: Path,
+        pv_name: str,
+        seed: int,
+        count: Callable[[str], object],
     ) -> None:
         self.path = path
         self.last_seen: PersistentVolume | None = None
         self._cluster, self._api = cluster, cluster.api
         self._timeline = timeline
+        self._cues = cues
         self._pv_name = pv_name
         self._chance = random.Random(f"{seed}{path.name}")
         self._count = count
@@ -134,7 +183,7 @@ class Tenant:
             mine = pv and pv.claim and pv.claim.name == claim and self._cluster.claim_phase(claim) == "Bound"
             return pv if mine else None
 
-        pv = self._wait(bound, f"{claim} to bind")
+        pv = self._wait(bound, f"{claim} to bind", lambda pv: pv.phase == "Bound")
         file = self.path / f"{claim}.db" if self.path.is_dir() else self.path
         canary = Canary(pv=pv, claim=claim, file=file, offset=self._chance.randrange(SIZE - 100))
         self._check_blank(f"is bound to {claim}")
@@ -194,15 +243,18 @@ class Tenant:
                 self._write(lambda: canary.check("although its policy was Retain"))
             return bool(pv and pv.uid != canary.pv.uid and pv.released and pv.policy == "Retain")
 
-        self._wait(held, "the retained volume to be held")
+        self._wait(held, "the retained volume to be held", _is_held)
         self._count("retained and found intact")
 
     def _await_offer(self, old_uid: str) -> PersistentVolume:
+        def is_fresh(pv: PersistentVolume) -> bool:
+            return _is_offered(pv) and pv.uid != old_uid
+
         def offered() -> PersistentVolume | None:
             pv = self._free_if_held()
-            return pv if pv and not (pv.claim or pv.deleting) and pv.uid != old_uid else None
+            return pv if pv and is_fresh(pv) else None
 
-        pv = self._wait(offered, f"a fresh PV after {old_uid or 'the start'}")
+        pv = self._wait(offered, f"a fresh PV after {old_uid or 'the start'}", is_fresh)
         self._check_blank("is offered")
         return pv
 
@@ -211,10 +263,10 @@ class Tenant:
 
         def offered() -> PersistentVolume | None:
             pv = self._free_if_held()
-            return pv if pv and not (pv.claim or pv.deleting) else None
+            return pv if pv and _is_offered(pv) else None
 
         while True:
-            pv = self._wait(offered, "a fresh PV after one from the past")
+            pv = self._wait(offered, "a fresh PV after one from the past", _is_offered)
             self._await_agent()
             deadline = time.monotonic() + WITHDRAWAL
             while (now := self._wait(lambda: [offered()], "the API server")[0]) and now.uid == pv.uid:
@@ -238,7 +290,7 @@ class Tenant:
     def _free_if_held(self) -> PersistentVolume | None:
         """Does the operator's part, and gives the PV as it was found."""
         pv = self._volume()
-        if pv and pv.released and pv.policy == "Retain" and not pv.deleting:
+        if pv and _is_held(pv):
             self._write(lambda: self._set_policy("Delete", {"resourceVersion": str(pv.version)}, "held, then freed"))
         return pv
 
@@ -255,7 +307,8 @@ class Tenant:
     def _blank(self) -> bool:
         if self.path.is_dir():
             return set(os.listdir(self.path)) <= {"lost+found"}
-        return self.path.read_bytes() == bytes(SIZE)
+        with self.path.open("rb", buffering=0) as device:
+            return all(device.read(len(_ZEROES)) == _ZEROES for _ in range(SIZE // len(_ZEROES)))
 
     def _check_blank(self, state: str) -> None:
         if not self._blank():
@@ -274,9 +327,11 @@ class Tenant:
 
         self._wait(done, "the API server")
 
-    def _wait(self, check: Callable[[], T | None], what: str) -> T:
+    def _wait(self, check: Callable[[], T | None], what: str, cue: Cue | None = None) -> T:
         def patient() -> T | None:
             try:
+                if cue:
+                    self._cues.wait(self._pv_name, cue)
                 return check()
             except ApiError:
                 time.sleep(0.5)
