@@ -214,11 +214,10 @@ class Tenant:
         self._wait(replace, "the old manifest to be applied")
         self._count("old manifests applied")
 
-        def answered() -> bool:
-            pv = self._volume()
-            return not pv or pv.released or bool(pv.claim and self._canary and pv.claim.name == self._canary.claim)
+        def answered(pv: PersistentVolume) -> bool:
+            return pv.released or bool(pv.claim and self._canary and pv.claim.name == self._canary.claim)
 
-        self._wait(answered, "Kubernetes to release the PV or bind it again")
+        self._wait_unless_gone(answered, "Kubernetes to release the PV or bind it again")
         self._await_agent()
 
     def _recover(self) -> None:
@@ -281,11 +280,13 @@ class Tenant:
         patch = {"metadata": {"annotations": {names.NODE_NAME: None}}}
         self._write(lambda: self._api.patch(VOLUMES, self._pv_name, patch))
 
-        def seen() -> bool:
-            pv = self._volume()
-            return not pv or pv.deleting or bool(pv.held) or names.NODE_NAME in pv.annotations
+        def seen(pv: PersistentVolume) -> bool:
+            return pv.deleting or bool(pv.held) or names.NODE_NAME in pv.annotations
 
-        self._wait(seen, "the agent to look at the PV")
+        self._wait_unless_gone(seen, "the agent to look at the PV")
+
+    def _wait_unless_gone(self, wanted: Cue, what: str) -> None:
+        self._wait(lambda: not (pv := self._volume()) or wanted(pv), what, wanted)
 
     def _free_if_held(self) -> PersistentVolume | None:
         """Does the operator's part, and gives the PV as it was found."""
