@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from agent.model.marks import lasting, merged
 from agent.model.pvs import mark_label, shared_disk_label
 from agent.model.volume import BLOCK
-from agent.volumes.actions import Hold, Keep, Offer, Publish, Step
+from agent.volumes.actions import Hold, Keep, Offer, Publish, ReleaseForWipe, Step
 from agent.volumes.facts import VolumeFacts
 from agent.volumes.health import health, is_blank_after_reboot, why_recoverable
 from agent.volumes.record import PvRecord
@@ -87,17 +87,34 @@ def patch(step: Step, action: Keep | Offer | Hold, status: Condition, ledger_sav
             spec["claimRef"] = action.claim.encode() if action.claim else None
         owned = facts.snapshot.config.set_owner
 
-    metadata: Json = {
-        "labels": {key: value for key, value in labels.items() if pv.labels.get(key) != value},
-        "annotations": {key: value for key, value in annotations.items() if pv.annotations.get(key) != value},
-    }
-    metadata = {key: value for key, value in metadata.items() if value}
+    metadata = _changed(pv, labels, annotations)
     # A PV with the policy Retain must not be owned by its Node, or deleting the Node would delete the PV.
     owned = owned and spec.get("persistentVolumeReclaimPolicy", pv.policy) != "Retain"
     others = [owner for owner in pv.owners if owner["kind"] != "Node"]
     if owned != (len(others) < len(pv.owners)):
         metadata["ownerReferences"] = [*others, node.owner_reference] if owned else others
     return {"metadata": metadata, "spec": spec} if metadata or spec else {}
+
+
+def release(step: Step, action: ReleaseForWipe) -> Json:
+    """The patch that gives a free volume up for a wipe.
+
+    It also names the volume, or after an old manifest the PV would ask for another disk's wipe, and be believed if the
+    ledger were lost.
+    """
+    pv = step.facts.pv
+    assert pv
+    spec = {"claimRef": action.claim.encode(), "persistentVolumeReclaimPolicy": "Delete"}
+    return {"metadata": _changed(pv, *_bookkeeping(step, pv)), "spec": spec}
+
+
+def _changed(pv: PersistentVolume, labels: Changes, annotations: Changes) -> Json:
+    """The metadata of a patch that gives the PV those of these that it lacks."""
+    metadata = {
+        "labels": {key: value for key, value in labels.items() if pv.labels.get(key) != value},
+        "annotations": {key: value for key, value in annotations.items() if pv.annotations.get(key) != value},
+    }
+    return {key: value for key, value in metadata.items() if value}
 
 
 def _from_the_record(record: PvRecord) -> dict[str, str]:

@@ -66,7 +66,7 @@ class PvWrites:
         return _to_existing("delete", step.facts, {}, partial(self._delete, step.facts, action))
 
     def release(self, step: Step, action: ReleaseForWipe) -> Write:
-        patch = {"spec": {"claimRef": action.claim.encode(), "persistentVolumeReclaimPolicy": "Delete"}}
+        patch = manifest.release(step, action)
 
         def send() -> None:
             self._reporter.released_for_a_wipe(self._patch(step.facts, patch))

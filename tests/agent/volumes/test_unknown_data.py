@@ -11,6 +11,8 @@ from agent.cluster.other_pvs import OtherPvs, Sought
 from agent.ledger.file import Ledger
 from agent.model.pvs import mark_label, upstream_name
 from common.contract import names
+from common.contract.volume import PersistentVolume
+from common.kube.api import watch_events
 from common.kube.resources import NODES, VOLUMES
 from lab.wait import stays, until
 from tests.agent.rig import CANARY, MIB, has_canary, is_empty, relink, write_canary, writes_to
@@ -462,6 +464,26 @@ def test_new_disks_share_a_slow_search_and_each_gets_its_own_answer(rig, other, 
         other.offered(path)
     assert not any(map(history.offers, moved))
     assert len(proxy.seen(search)) < len(new)
+
+
+def test_a_release_for_unknown_data_names_its_own_disk_whatever_an_old_manifest_left_on_the_pv(rig, proxy):
+    rig.configure(unknownData="Wipe")
+    write_canary(link := rig.link())
+    rig.behind(proxy)
+    proxy.fail("PATCH /api/v1/persistentvolumes/", 500)
+    rig.start(ready=False)
+    pv = rig.wait(link, lambda pv: pv.phase == "Available")
+    rig.agent.stop()
+    other_disk = {"annotations": {names.DISK: "wwid:naa.other"}, "labels": {names.DISK: mark_label("wwid:naa.other")}}
+    rig.api.patch(VOLUMES, pv.name, {"metadata": other_disk})
+    proxy.heal()
+    since = {"resourceVersion": str(pv.version), "fieldSelector": f"metadata.name={pv.name}", "timeoutSeconds": "60"}
+    rig.start()
+    states = (PersistentVolume.decode(each) for _, each in watch_events(rig.api.watch(VOLUMES, "", since)))
+    released = next(state for state in states if state.claim_uid)
+    assert released.policy == "Delete"
+    assert released.annotations[names.DISK] == pv.annotations[names.DISK]
+    assert released.labels[names.DISK] == pv.labels[names.DISK]
 
 
 def test_a_search_for_more_disks_than_one_selector_takes_finds_each(rig):
