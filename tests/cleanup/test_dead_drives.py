@@ -30,6 +30,7 @@ def start(scene, *flags, after="0.3s", **options):
 
 
 def dead(scene, word, node="a", health="Missing: it is unmounted", annotations=None, **options):
+    """Call it before the controller starts, or the claim may be deleted before it is seen to be Bound."""
     return scene.pair(word, node, annotations={names.HEALTH: health} | (annotations or {}), **options)
 
 
@@ -137,7 +138,7 @@ def test_the_slices_of_one_pool_count_as_one_dead_drive(scene, agents, identity)
 def test_three_dead_drives_pause_until_each_recovers_also_under_the_next_leader(scene, agents):
     one_drive = [dead(scene, f"dir{n}", annotations={names.DISK: f"xfs:1234:/dir{n}"}) for n in range(3)]
     opted_out = dead(scene, "opted-out", annotations={names.CLEANUP: "never"})
-    second, third = dead(scene, "second"), scene.pair("third", "a")
+    second, third, alone = dead(scene, "second"), scene.pair("third", "a"), scene.pair("alone", "a")
     controller = start(scene, BRAKE, after="1h")
     for name in (*one_drive, second):
         agents.wait_status(name, "will be replaced at")
@@ -151,7 +152,8 @@ def test_three_dead_drives_pause_until_each_recovers_also_under_the_next_leader(
         agents.report(name, None)
     start(scene, BRAKE)
     until(lambda: not agents.status(second), "the recovered PV's status to go")
-    scene.wait_gone(dead(scene, "alone"))
+    agents.report(alone)
+    scene.wait_gone(alone)
     assert scene.untouched(third, opted_out)
 
 
