@@ -13,6 +13,7 @@ from kubectl_localpv.move.plan import carried_over
 from kubectl_localpv.move.record import End, Move, Phase
 from lab.cluster import rule
 from lab.wait import until
+from tests.plugin.sandbox import Keyboard
 from tests.plugin.sets import Web
 
 BUDGETS = Resource("policy", "v1", "poddisruptionbudgets", "PodDisruptionBudget")
@@ -206,6 +207,18 @@ def test_a_move_whose_source_is_lost_during_the_stop_waits_with_both_volumes(san
         assert sandbox.shell(f"{refusal.rpartition(' with ')[2]} --yes").ok
     assert cluster.volume(source if fate == "comes back" else copy).claim.name == "db"
     assert (cluster.claim_phase("db"), list(sandbox.api.items(CONFIG_MAPS, sandbox.name))) == ("Bound", [])
+
+
+@pytest.mark.parametrize("flags", [(), ("--keep-source",)], ids=["its next write is a step", "it saves first"])
+def test_a_move_that_another_command_has_undone_meanwhile_stops(sandbox, flags):
+    source, _ = stopped_move(sandbox, Phase.STOPPING, None)
+
+    def abort():
+        assert move(sandbox, "db", "--abort").ok
+
+    assert "another command has taken over" in move(sandbox, "db", *flags, keyboard=Keyboard("y\n", abort)).error
+    claim = sandbox.api.get(CLAIMS, "db", sandbox.name)
+    assert (claim["spec"]["volumeName"], claim["metadata"].get("deletionTimestamp")) == (source, None)
 
 
 def test_a_move_that_goes_on_later_checks_again_before_it_evicts(sandbox):
